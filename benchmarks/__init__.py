@@ -1,0 +1,1 @@
+"""Speed and memory targets, measured beside other replay buffers: `pytest benchmarks`."""

@@ -1,0 +1,1 @@
+"""Declares, finds, measures and reports the rows. Adding a row needs no change here."""

@@ -1,0 +1,51 @@
+"""Read a process's memory use. Run as a script, this file is the watcher of its parent."""
+
+import gc
+import select
+import subprocess
+import sys
+from collections.abc import Callable
+
+import psutil
+
+MEGABYTE = 1_000_000
+POLL_SECONDS = 0.001
+
+
+def resident_bytes() -> int:
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def anonymous_bytes(process: psutil.Process) -> int:
+    """Resident memory less the pages of files, which the OS can reclaim (Linux only)."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def peak_extra_anonymous_bytes(work: Callable[[], object]) -> int:
+    """How far anonymous memory rises while `work` runs.
+
+    Another process watches, because a thread would miss any peak reached under the GIL.
+    """
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, __file__], stdin=pipe, stdout=pipe) as watcher:
+        assert watcher.stdout is not None
+        before = int(watcher.stdout.readline())
+        work()
+        peak, _ = watcher.communicate(b"stop\n")
+    return int(peak) - before
+
+
+def watch_parent() -> None:
+    """Print the parent's anonymous memory now, and its peak once told to stop."""
+    parent = psutil.Process().parent()
+    peak = anonymous_bytes(parent)
+    print(peak, flush=True)
+    while not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
+        peak = max(peak, anonymous_bytes(parent))
+    print(max(peak, anonymous_bytes(parent)))
+
+
+if __name__ == "__main__":
+    watch_parent()

@@ -1,0 +1,1 @@
+"""The usual work written for libraries whose API is not TorchRL's."""
