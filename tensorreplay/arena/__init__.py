@@ -1,0 +1,19 @@
+"""Named arrays that hold all mutable state, and the base class of the parts that own them."""
+
+from tensorreplay.arena.arena import Arena, ArraySpec, Role
+from tensorreplay.arena.memory import CPU, Files, Memory, Ram, empty_tensor
+from tensorreplay.arena.part import Part
+from tensorreplay.arena.random_stream import RandomStream
+
+__all__ = [
+    "CPU",
+    "Arena",
+    "ArraySpec",
+    "Files",
+    "Memory",
+    "Part",
+    "Ram",
+    "RandomStream",
+    "Role",
+    "empty_tensor",
+]

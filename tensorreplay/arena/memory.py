@@ -1,0 +1,161 @@
+"""The places that an arena's host arrays can live in: RAM and memory-mapped files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import mmap
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tensorreplay.arena.dtypes import carrier, to_tensor
+from tensorreplay.errors import CapacityError
+
+CPU = torch.device("cpu")
+_ALWAYS_FITS = 1 << 24
+_SUFFIX = ".memmap"
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Return an uninitialised CPU tensor, whatever torch's default device is."""
+    return to_tensor(np.empty(shape, carrier(dtype)[0]), dtype)
+
+
+def refuse_past(free: int, needed: int, place: str, way_out: str) -> None:
+    """Raise a `CapacityError` if `needed` bytes are more than the `free` ones."""
+    if needed > free:
+        raise CapacityError(
+            f"{needed} bytes are needed in {place}, but only {free} are free. {way_out}"
+        )
+
+
+class Memory(ABC):
+    """Hands out zeroed host arrays by name."""
+
+    @abstractmethod
+    def check_room(self, nbytes: int) -> None:
+        """Raise a `CapacityError` unless `nbytes` more bytes fit."""
+
+    @abstractmethod
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Return a new array. An older one of the same name stays valid for who holds it."""
+
+    def release(self, name: str) -> None:  # noqa: B027
+        """Forget the array called `name`."""
+
+
+class Ram(Memory):
+    """This process's own memory. Pages are only taken when first written."""
+
+    def check_room(self, nbytes: int) -> None:
+        if nbytes > _ALWAYS_FITS:
+            refuse_past(_free_ram(), nbytes, "RAM", "Lower max_size, or use LazyMemmapStorage.")
+
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+
+def _free_ram() -> int:
+    import psutil
+
+    free = psutil.virtual_memory().available
+    # A container's limit is invisible to psutil. Its file cache can be reclaimed.
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        group = Path("/sys/fs/cgroup")
+        limit = int((group / "memory.max").read_text())
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    return int(free)
+
+
+class Files(Memory):
+    """Memory-mapped files in one folder, a temporary one if `folder` is None.
+
+    Blocks are reserved up front, so that a full disk is an error and not a SIGBUS.
+    """
+
+    way_out = "Lower max_size, or choose a scratch_dir on a larger disk."
+
+    def __init__(self, folder: str | None, *, existsok: bool = False, remove: bool = False) -> None:
+        self._folder = None if folder is None else Path(folder).absolute()
+        self._existsok = existsok
+        self._remove = remove
+        self._paths: set[Path] = set()
+
+    @property
+    def folder(self) -> Path:
+        """The folder, made on first use."""
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="tensorreplay-"))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if self._remove:
+            self._remove = False
+            weakref.finalize(self, _remove_files, self._folder, self._paths, os.getpid())
+        return self._folder
+
+    def path(self, name: str) -> Path:
+        """Return the file of an array. The digest keeps any two names apart on any disk."""
+        hint = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
+        digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
+        return self.folder / f"{hint}.{digest}{_SUFFIX}"
+
+    def check_room(self, nbytes: int) -> None:
+        folder = self.folder
+        if not (self._existsok or self._paths) and any(folder.glob("*" + _SUFFIX)):
+            raise RuntimeError(
+                f"{folder} already holds a memory-mapped storage. "
+                "Pass existsok=True to replace it, or choose another scratch_dir."
+            )
+        refuse_past(shutil.disk_usage(folder).free, nbytes, str(folder), self.way_out)
+
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not nbytes:
+            return np.zeros(shape, dtype)
+        path = self.path(name)
+        # A new inode, so that whoever maps an older file of this name keeps their rows.
+        path.unlink(missing_ok=True)
+        self._paths.add(path)
+        with open(path, "x+b", buffering=0) as file:
+            try:
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, nbytes)
+                else:
+                    file.truncate(nbytes)
+            except OSError as error:
+                self.release(name)
+                raise CapacityError(
+                    f"{nbytes} bytes are needed in {path.parent}, where "
+                    f"{shutil.disk_usage(path.parent).free} are free: {error}. {self.way_out}"
+                ) from error
+            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
+
+    def release(self, name: str) -> None:
+        path = self.path(name)
+        self._paths.discard(path)
+        path.unlink(missing_ok=True)
+
+    def remove(self) -> bool:
+        """Delete the files, and the folder if that empties it. Tell whether there were any."""
+        found = bool(self._paths)
+        if self._folder is not None:
+            _remove_files(self._folder, self._paths, os.getpid())
+        return found
+
+
+def _remove_files(folder: Path, paths: set[Path], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    while paths:
+        paths.pop().unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,15 @@
+"""Buffers, which wire a storage, a writer, a sampler and views under one lock."""
+
+from tensorreplay.buffers.base import ReplayBuffer
+from tensorreplay.buffers.prioritized import (
+    PrioritizedReplayBuffer,
+    TensorDictPrioritizedReplayBuffer,
+)
+from tensorreplay.buffers.tensordict import TensorDictReplayBuffer
+
+__all__ = [
+    "PrioritizedReplayBuffer",
+    "ReplayBuffer",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+]

@@ -1,0 +1,76 @@
+"""Put what a sampler says about each row into a batch, wherever transforms moved the row."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema.private_api import set_entry
+from tensorreplay.storages.labels import spread
+
+
+def attach(batch: TensorDictBase, info: Info, places: torch.Tensor | None = None) -> None:
+    """Set each entry of `info`, which has one value per drawn row.
+
+    `places` holds, for each element of the batch, the drawn row that it came from. Without it,
+    rows are still in order along the first dimension.
+    """
+    shape, device = batch.batch_size, batch.device
+    plain = type(batch) is TensorDict
+    if isinstance(batch, LazyStackedTensorDict):
+        batch.unlock_()
+    for key, value in info.items():
+        if type(value) is tuple:
+            value = torch.stack(value, -1)
+        elif not isinstance(value, torch.Tensor):
+            value = torch.as_tensor(value)
+        if not value.ndim:
+            value = value.expand(shape)
+        elif places is not None:
+            value = value[places.to(value.device)]
+        elif len(shape) != 1:
+            value = spread(value, 1, shape)
+        fits = value.shape[0] == shape[0] if shape else True
+        if plain and fits and type(key) is str and (device is None or value.device == device):
+            set_entry(batch, key, value)
+        else:
+            batch.set(key, value)
+
+
+def trace(drawn: torch.Tensor, carried: Any, before: torch.Size, after: torch.Size) -> Any:
+    """Return the `places` of a batch whose shape transforms took from `before` to `after`.
+
+    `drawn` identifies each drawn row, and `carried` is what the batch now holds in their place,
+    if anything. It shows where rows went when they were also reordered, repeated or dropped.
+    """
+    count, same_count = len(drawn), math.prod(before) == math.prod(after)
+    places = None
+    if same_count:
+        places = spread(torch.arange(count, device=drawn.device), 1, before).reshape(after)
+    elif after[:1] == (count,):
+        places = spread(torch.arange(count, device=drawn.device), 1, after)
+    if (
+        isinstance(carried, torch.Tensor)
+        and carried.shape == after
+        and carried.dtype is drawn.dtype
+    ):
+        carried = carried.to(drawn.device)
+        if places is None or not torch.equal(drawn[places], carried):
+            ranked, order = drawn.sort()
+            found = order[torch.searchsorted(ranked, carried.contiguous()).clamp(max=count - 1)]
+            moved = not same_count or torch.equal(
+                carried.flatten().sort().values, drawn[places].flatten().sort().values
+            )
+            if moved and torch.equal(drawn[found], carried):
+                return found
+    if places is None:
+        raise RuntimeError(
+            f"a transform turned a batch of shape {list(before)} into {list(after)} and lost its "
+            "'index' key, so the sample's metadata cannot follow. Keep that key, or use a "
+            "ReplayBuffer with return_info=True."
+        )
+    return places

@@ -1,0 +1,1 @@
+"""What exists only for TorchRL's sake."""

@@ -1,0 +1,128 @@
+"""The storages and writers of an ensemble's members, each seen as one part."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensorreplay.arena import Part
+from tensorreplay.buffers.transforms import Transform
+from tensorreplay.ensemble.selection import select
+from tensorreplay.schema.batches import copy_row
+from tensorreplay.storages import Storage
+from tensorreplay.writers import Writer
+
+UNROUTED = "an ensemble is written through its members: use rb[i].extend(data)"
+
+
+def members_of(kind: type, parts: Sequence[Any]) -> tuple[Any, ...]:
+    """Return `parts` if there are any and each is a `kind`."""
+    if not parts:
+        raise ValueError("an ensemble needs at least one member")
+    for part in parts:
+        if not isinstance(part, kind):
+            raise TypeError(f"expected a tensorreplay {kind.__name__}, got {type(part).__name__}")
+    return tuple(parts)
+
+
+class StorageEnsemble(Storage):
+    """Several storages, each with an optional transform for reads. Its length counts them.
+
+    >>> storages = StorageEnsemble(TensorStorage(torch.zeros(3)), TensorStorage(torch.ones(5)))
+    >>> len(storages), len(storages[1])
+    (2, 5)
+    """
+
+    def __init__(
+        self, *storages: Storage, transforms: Sequence[Transform | None] | None = None
+    ) -> None:
+        self._storages: tuple[Storage, ...] = members_of(Storage, storages)
+        if transforms is not None and len(transforms) != len(storages):
+            raise TypeError(f"got {len(transforms)} transforms for {len(storages)} storages")
+        self._transforms = transforms
+        super().__init__(1)
+        self.max_size = sum(storage.max_size for storage in storages)
+
+    def _parts(self) -> dict[str, Part]:
+        return {str(number): storage for number, storage in enumerate(self._storages)}
+
+    def __len__(self) -> int:
+        return len(self._storages)
+
+    def attach(self, buffer: Any) -> None:
+        if not hasattr(buffer, "_on_write"):
+            raise TypeError("attach to a member's storage: an ensemble has no rows of its own")
+
+    def get(self, index: Any) -> list[tuple[int, Any]]:
+        """Return (member, rows) for each line of `index["buffer_ids"]` and `index["index"]`."""
+        found = []
+        for member, rows in zip(index.get("buffer_ids").tolist(), index.get("index"), strict=True):
+            storage = self._storages[member]
+            data = storage.get(rows if storage.ndim == 1 else rows.unbind(-1))
+            transform = None if self._transforms is None else self._transforms[member]
+            found.append((member, transform(copy_row(data)) if transform else data))
+        return found
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        raise RuntimeError(UNROUTED)
+
+    def __getitem__(self, index: Any) -> Any:
+        index, *rows = index if isinstance(index, tuple) else (index,)
+        chosen = select(index, len(self))
+        if isinstance(chosen, int):
+            return self._storages[chosen][tuple(rows)] if rows else self._storages[chosen]
+        if rows:
+            return [self[(member, *rows)] for member in chosen or range(len(self))]
+        if chosen is None:
+            return self
+        transforms = self._transforms and [self._transforms[member] for member in chosen]
+        return StorageEnsemble(
+            *(self._storages[member] for member in chosen), transforms=transforms
+        )
+
+    def _empty(self) -> None:
+        for storage in self._storages:
+            storage._empty()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self._storages))})"
+
+
+class WriterEnsemble(Writer):
+    """The writers of an ensemble's members. It writes nothing itself.
+
+    >>> writers = WriterEnsemble(RoundRobinWriter(), ImmutableDatasetWriter())
+    >>> writers[1]
+    ImmutableDatasetWriter()
+    """
+
+    def __init__(self, *writers: Writer) -> None:
+        super().__init__()
+        self._writers: tuple[Writer, ...] = members_of(Writer, writers)
+
+    def _parts(self) -> dict[str, Part]:
+        return {str(number): writer for number, writer in enumerate(self._writers)}
+
+    @property
+    def _write_count(self) -> int:  # type: ignore[override]
+        return sum(writer._write_count for writer in self._writers)
+
+    def add(self, data: Any = None) -> Any:
+        raise NotImplementedError(UNROUTED)
+
+    def extend(self, data: Any = None) -> torch.Tensor:
+        raise NotImplementedError(UNROUTED)
+
+    def __len__(self) -> int:
+        return len(self._writers)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = select(index, len(self))
+        if isinstance(chosen, int):
+            return self._writers[chosen]
+        return self if chosen is None else WriterEnsemble(*(self._writers[i] for i in chosen))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self._writers))})"

@@ -1,0 +1,45 @@
+"""The errors that tensorreplay raises, and the limits behind `LimitError`."""
+
+MAX_DEPTH = 32
+MAX_LEAVES = 4096
+MAX_ROWS = 2**40
+
+
+class SchemaError(RuntimeError):
+    """A write does not fit the keys, shapes or dtypes that the storage holds.
+
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(4))
+    >>> rb.add(TensorDict(x=torch.zeros(2)))
+    0
+    >>> rb.add(TensorDict(x=torch.zeros(3)))
+    Traceback (most recent call last):
+    tensorreplay.errors.SchemaError: key 'x': expected shape [2], got [3]
+    """
+
+
+class PriorityError(ValueError, RuntimeError):
+    """Priorities are not one finite, non-negative number for each row.
+
+    >>> rb = PrioritizedReplayBuffer(alpha=1, beta=1)
+    >>> rb.update_priority(rb.add(torch.zeros(2)), -1.0)
+    Traceback (most recent call last):
+    tensorreplay.errors.PriorityError: a priority must be finite and not negative, got -1.0
+    """
+
+
+class CapacityError(RuntimeError, MemoryError):
+    """Memory or disk cannot hold a storage's capacity.
+
+    >>> ReplayBuffer(storage=LazyTensorStorage(2**40)).add(torch.zeros(1024))
+    Traceback (most recent call last):
+    tensorreplay.errors.CapacityError: ... bytes are needed in RAM, but only ... are free...
+    """
+
+
+class LimitError(ValueError):
+    """An input is past one of the documented limits.
+
+    >>> LazyTensorStorage(2**41)
+    Traceback (most recent call last):
+    tensorreplay.errors.LimitError: max_size is 2199023255552, past the limit of 2^40 rows
+    """

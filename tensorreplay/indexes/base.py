@@ -1,0 +1,54 @@
+"""The catching up that all indexes share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from tensorreplay.arena import Part
+from tensorreplay.storages import Storage
+from tensorreplay.storages.journal import CLOCK
+
+
+class Index(Part, ABC):
+    """State derived from a storage's rows. Call `catch_up` under its lock before each use."""
+
+    storage: Storage
+    _caches = ("_seen",)
+
+    def __init__(self) -> None:
+        self._bind()
+        self._seen[0] = -1
+
+    def _bind(self) -> None:
+        self._seen = self._arena.counters("seen", 1)
+        """The journal's tick that this index reflects, or -1."""
+
+    def follow(self, storage: Storage) -> None:
+        """Index `storage` from now on, starting afresh if it is another one."""
+        if getattr(self, "storage", storage) is not storage:
+            self._seen[0] = -1
+        self.storage = storage
+
+    def catch_up(self) -> None:
+        """Take in every write since the last call."""
+        journal, seen = self.storage._journal, self._seen[0]
+        clock = journal.header[CLOCK]
+        if seen != clock:
+            entries = journal.since(seen)
+            if entries is None or not self.apply(entries):
+                self.rebuild()
+            self._seen[0] = clock
+
+    @abstractmethod
+    def apply(self, entries: np.ndarray) -> bool:
+        """Take in journal entries, oldest first. Return False to ask for a `rebuild` instead."""
+
+    @abstractmethod
+    def rebuild(self) -> None:
+        """Recompute everything from the storage. `_seen` still holds the old tick."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Catch up, then raise AssertionError if an invariant does not hold. For tests."""

@@ -1,0 +1,185 @@
+"""Each stored row's priority, under a tree of their masses."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+from tensorreplay import kernels
+from tensorreplay.arena import ArraySpec, RandomStream, Role
+from tensorreplay.checks import non_negative
+from tensorreplay.indexes.base import Index
+from tensorreplay.kernels import contract
+from tensorreplay.kernels.contract import ALPHA, BETA, EPS, MAX_MASS
+from tensorreplay.storages.journal import CLEARED, LENGTH
+
+_TREE = ("priorities", "masses", "nodes", "highest")
+
+
+class PriorityIndex(Index):
+    """A new row gets the highest priority ever seen, or with `within_buffer` the highest stored."""
+
+    _caches = ("tree", "settings", "_dropped")
+
+    def __init__(
+        self,
+        alpha: float,
+        beta: float,
+        eps: float,
+        within_buffer: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
+        self._within_buffer, self._device = within_buffer, device
+        self.elsewhere = device is not None
+        """Whether the tree may be on another device than the rows."""
+        super().__init__()
+        self.settings[ALPHA] = non_negative("alpha", alpha)
+        self.settings[BETA] = non_negative("beta", beta)
+        self.settings[EPS] = non_negative("eps", eps)
+
+    def _bind(self) -> None:
+        super()._bind()
+        arena = self._arena
+        self.settings = arena.counters("settings", 3, torch.float64)
+        self._dropped = arena.counters("dropped", 1)
+        self.tree: kernels.PriorityTree | None = None
+        if "priorities" in arena:
+            backend = kernels.backend_for(arena.specs["priorities"].device)
+            self.tree = backend.PriorityTree(*map(arena.tensor, _TREE), self.settings)  # type: ignore[call-arg,arg-type]
+
+    def _restored(self) -> None:
+        if self.tree is not None:
+            self.tree.rebuild(self.storage._header[LENGTH])
+
+    @property
+    def device(self) -> torch.device:
+        """Where the tree lives: with the storage's rows, unless another device was asked for."""
+        if self._device is not None:
+            return self._device
+        return self.storage._slot_device if hasattr(self, "storage") else torch.device("cpu")
+
+    @property
+    def dropped(self) -> int:
+        """How many updates came too late, for a row that had been overwritten."""
+        arena = self._arena
+        return int(self._dropped[0] + (arena.tensor("late")[0] if "late" in arena else 0))
+
+    def current(self) -> kernels.PriorityTree | None:
+        """Return the tree, caught up, or None if the storage has never held a row."""
+        self.catch_up()
+        return self.tree
+
+    def apply(self, entries: np.ndarray) -> bool:
+        tree = self.tree
+        if tree is None or len(tree.masses) < self.storage._journal.size:
+            return False
+        stored = entries[(entries >= 0) & (entries < self.storage._header[LENGTH])]
+        tree.renew(torch.from_numpy(stored).to(tree.masses.device, non_blocking=True))
+        return True
+
+    def rebuild(self) -> None:
+        journal, seen = self.storage._journal, self._seen[0]
+        self._allocate(journal.size)
+        tree = self.tree
+        if tree is None:
+            return
+        if seen < journal.header[CLEARED]:
+            tree.highest.fill_(1.0)
+            tree.rebuild(0)
+        fresh = torch.from_numpy(journal.written_since(seen)).to(tree.masses.device)
+        tree.renew(fresh)
+
+    def _allocate(self, slots: int) -> None:
+        size, old, device = contract.padded(slots), self.tree, self.device
+        if size <= (0 if old is None else len(old.masses)):
+            return
+        nodes = (3 if self._within_buffer else 2, contract.tree_levels(size)[-1])
+        self._arena.allocate(
+            {
+                "priorities": ArraySpec((size,), torch.float64, Role.ROWS, device),
+                "masses": ArraySpec((size,), torch.float64, Role.DERIVED, device),
+                "nodes": ArraySpec(nodes, torch.float64, Role.DERIVED, device),
+                "highest": ArraySpec((1,), torch.float64, Role.STATE, device),
+            }
+        )
+        self._bind()
+        assert self.tree is not None
+        if old is None:
+            self.tree.highest.fill_(1.0)
+        else:
+            self.tree.highest.copy_(old.highest)
+            self.tree.priorities[: len(old.priorities)] = old.priorities
+            self.tree.rebuild(min(len(old.priorities), self.storage._header[LENGTH]))
+
+    def validate(self, values: torch.Tensor) -> None:
+        """Raise the error that `update` would for these priorities, and change nothing."""
+        if values.numel():
+            for value in map(float, values.aminmax()):
+                if not (0 <= value < math.inf and self._fits(value, self.settings[ALPHA])):
+                    raise contract.priority_error(value)
+
+    def _fits(self, priority: float, alpha: float) -> bool:
+        return alpha * math.log(max(priority + self.settings[EPS], 1.0)) <= math.log(MAX_MASS)
+
+    def update(
+        self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None
+    ) -> None:
+        """Set one priority per slot, all or none. Drop those whose generation is not current."""
+        tree, storage = self.current(), self.storage
+        if tree is None:
+            self.validate(values)
+            if slots.numel() and slots.max() >= storage.max_size:
+                raise contract.slot_error(int(slots.max()), storage.max_size)
+            return
+        device = tree.masses.device
+        if values.device != device or slots.device != device:
+            slots, values = slots.to(device), values.to(device)
+        pair = None
+        if generations is not None:
+            pair = (generations.to(device), storage._journal.writes_on(device))
+        stale = tree.update(slots, values, storage._header[LENGTH], storage.max_size, pair)
+        if isinstance(stale, int) or stale.is_cpu:
+            self._dropped[0] += int(stale)
+        else:  # Counted where it is, as reading it would wait for the device.
+            if "late" not in self._arena:
+                self._arena.allocate({"late": ArraySpec((1,), torch.int64, Role.STATE, device)})
+            self._arena.tensor("late").add_(stale)
+
+    def draw(
+        self, stream: RandomStream, count: int, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return `count` slots and their importance weights."""
+        tree = self.current()
+        assert tree is not None
+        return tree.draw(stream, count, dtype)
+
+    def default(self) -> float:
+        """Return the priority that a new row would get."""
+        tree = self.current() if hasattr(self, "storage") else None
+        return 1.0 if tree is None else float(tree.default())
+
+    def set_alpha(self, alpha: float) -> None:
+        """Change alpha, which reweights every stored row."""
+        alpha = non_negative("alpha", alpha)
+        if alpha == self.settings[ALPHA]:
+            return
+        tree = self.current() if hasattr(self, "storage") else None
+        if tree is not None and not self._fits(float(tree.highest), alpha):
+            raise ValueError(f"with alpha={alpha}, the mass of a stored priority would overflow")
+        self.settings[ALPHA] = alpha
+        self._restored()
+
+    def check(self) -> None:
+        tree, length = self.current(), len(self.storage)
+        if tree is None:
+            assert not length
+            return
+        masses = (tree.priorities[:length] + self.settings[EPS]) ** self.settings[ALPHA]
+        total, least = tree.nodes[:2, tree.levels[-2]]
+        assert torch.allclose(tree.masses[:length], masses, rtol=1e-12, atol=0)
+        assert not tree.masses[length:].any()
+        assert torch.isclose(total, masses.sum(), rtol=1e-12, atol=0)
+        positive = tree.masses[tree.masses > 0]
+        assert least == (positive.min() if len(positive) else 0)

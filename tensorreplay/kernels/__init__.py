@@ -1,0 +1,41 @@
+"""The inner loops, with two back ends behind the contract in `contract.py`.
+
+Numba serves the CPU. Plain torch serves every other device, and the CPU too when Numba cannot
+load or when the environment variable `TENSORREPLAY_KERNELS` is `torch`.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+
+import torch
+
+from tensorreplay.kernels import portable
+from tensorreplay.kernels.contract import Backend, PriorityTree, RowMover
+
+__all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover"]
+
+
+@functools.cache
+def backend_for(device: torch.device) -> Backend:
+    """Return the fastest back end for `device`. Numba is only imported here."""
+    choice = os.environ.get("TENSORREPLAY_KERNELS", "numba")
+    if choice not in ("numba", "torch"):
+        raise ValueError(f"TENSORREPLAY_KERNELS must be 'numba' or 'torch', got {choice!r}")
+    if device.type == "cpu" and choice == "numba":
+        try:
+            from tensorreplay.kernels import cpu
+        except (ImportError, OSError) as error:
+            warnings.warn(f"Numba did not load ({error}); using slower kernels.", stacklevel=2)
+        else:
+            return cpu.BACKEND
+    return portable.BACKEND
+
+
+def row_mover(columns: list[torch.Tensor], device: torch.device) -> RowMover:
+    """Return the fastest mover that can address `columns`, whose slots are on `device`."""
+    if all(column.is_cpu and column[:1].is_contiguous() for column in columns):
+        return backend_for(device).RowMover(columns)
+    return portable.BACKEND.RowMover(columns)

@@ -1,0 +1,163 @@
+"""What a back end must provide. Slots are always contiguous one-dimensional int64 tensors."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tensorreplay.arena import RandomStream
+from tensorreplay.errors import PriorityError
+
+FAN_OUT = 8
+"""Children per node of a priority tree: one cache line of float64."""
+MAX_MASS = 1e290
+"""Even 2^40 rows of this mass have a finite sum."""
+SHUFFLE_ROUNDS = 6
+ALPHA, BETA, EPS = range(3)
+"""Positions in a priority tree's `settings`."""
+
+
+class RowMover(ABC):
+    """Copies rows into and out of columns, which all have one row per slot.
+
+    Leaves given to it must already have their column's dtype, device and row shape, and be
+    contiguous. They may overlap the columns. A slot out of range raises IndexError before
+    anything is written.
+    """
+
+    def __init__(self, columns: list[torch.Tensor]) -> None:
+        self.columns = columns
+
+    @abstractmethod
+    def allocate(self, lead: tuple[int, ...]) -> list[torch.Tensor]:
+        """Return uninitialised leaves with `lead` in place of each column's first dimension."""
+
+    @abstractmethod
+    def gather_into(
+        self, out: Sequence[torch.Tensor], at: int, slots: torch.Tensor, limit: int
+    ) -> None:
+        """Copy `slots`, all below `limit`, into the leaves from `allocate`, from row `at` on."""
+
+    @abstractmethod
+    def scatter(self, slots: torch.Tensor, leaves: Sequence[torch.Tensor]) -> None:
+        """Write one row to each of `slots`, which are distinct."""
+
+    @abstractmethod
+    def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
+        """Write `count` rows from slot `start` on, wrapping around; the last rows stay."""
+
+
+class PriorityTree(ABC):
+    """Draws slots in proportion to (priority + eps) ** alpha.
+
+    `nodes` holds the levels of `tree_levels` end to end. Its rows are sums, least positive
+    masses (0 for none) and, if it has a third row, highest priorities. Parents are recomputed
+    from their children, so sums cannot drift. `settings` is on the host, `highest` (one
+    element) with the arrays.
+    """
+
+    def __init__(
+        self,
+        priorities: torch.Tensor,
+        masses: torch.Tensor,
+        nodes: torch.Tensor,
+        highest: torch.Tensor,
+        settings: memoryview,
+    ) -> None:
+        self.priorities, self.masses, self.nodes = priorities, masses, nodes
+        self.highest, self.settings = highest, settings
+        self.levels = tree_levels(len(masses))
+
+    @abstractmethod
+    def update(
+        self,
+        slots: torch.Tensor,
+        values: torch.Tensor,
+        length: int,
+        capacity: int,
+        generations: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> int | torch.Tensor:
+        """Set priorities, all or none, and return how many were stale. The last duplicate wins.
+
+        Negative slots, and those from `length` up to `capacity`, are skipped. `generations`
+        pairs the sampled generation of each entry with every slot's count of writes.
+        """
+
+    @abstractmethod
+    def renew(self, slots: torch.Tensor) -> None:
+        """Give `slots` the default priority."""
+
+    @abstractmethod
+    def rebuild(self, length: int) -> None:
+        """Recompute every mass and node from the first `length` priorities."""
+
+    @abstractmethod
+    def draw(
+        self, stream: RandomStream, count: int, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return slots, and their weights (mass / least mass) ** -beta."""
+
+    def default(self) -> torch.Tensor:
+        """Return a new row's priority: the highest stored if that is tracked, else ever seen."""
+        if len(self.nodes) == 2:
+            return self.highest[0]
+        root = self.nodes[:, self.levels[-2]]
+        return torch.where(root[0] > 0, root[2], 1.0)
+
+
+class Backend(NamedTuple):
+    """One implementation of every kernel."""
+
+    RowMover: type[RowMover]
+    PriorityTree: type[PriorityTree]
+    uniform: Callable[[RandomStream, int, int, torch.device], torch.Tensor]
+    """`uniform(stream, count, high, device)` draws slots below `high` with replacement."""
+    shuffled: Callable[[int, int, int, int, torch.device], torch.Tensor]
+    """`shuffled(seed, size, start, end, device)` returns a stretch of a permutation of `size`.
+
+    Both back ends give the same one: see `shuffle_radix`.
+    """
+
+
+def padded(count: int) -> int:
+    """Round `count` up to whole nodes."""
+    return -(-count // FAN_OUT) * FAN_OUT
+
+
+def tree_levels(leaves: int) -> list[int]:
+    """Return where each level above the leaves starts in `nodes`, then where the last ends."""
+    starts, width = [0], leaves
+    while len(starts) == 1 or width > 1:
+        width = padded(width) // FAN_OUT
+        starts.append(starts[-1] + padded(width))
+    return starts
+
+
+def shuffle_radix(size: int) -> int:
+    """Return the base in which a shuffle writes each number as two digits.
+
+    A Feistel network of `SHUFFLE_ROUNDS` rounds permutes those pairs, and is applied again to a
+    result that is not below `size`. So any stretch of an epoch costs only its own length.
+    """
+    return max(8, math.isqrt(size - 1) + 1)
+
+
+def slot_error(slot: int, limit: int) -> IndexError:
+    """Return the error for a slot that is not below `limit`."""
+    return IndexError(f"index {slot} is out of range for {limit} rows")
+
+
+def priority_error(value: float) -> PriorityError:
+    """Return the error for a priority that a tree refuses."""
+    if 0 <= value < float("inf"):
+        return PriorityError(f"the priority {value} is too large: its mass would overflow")
+    return PriorityError(f"a priority must be finite and not negative, got {value}")
+
+
+def no_mass_error() -> RuntimeError:
+    """Return the error for a draw from a tree whose masses are all zero."""
+    return RuntimeError("cannot sample: every stored row has priority 0, and eps is 0")

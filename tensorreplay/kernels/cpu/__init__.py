@@ -1,0 +1,8 @@
+"""The Numba back end, for CPU tensors."""
+
+from tensorreplay.kernels.contract import Backend
+from tensorreplay.kernels.cpu.draws import shuffled, uniform
+from tensorreplay.kernels.cpu.rows import RowMover
+from tensorreplay.kernels.cpu.tree import PriorityTree
+
+BACKEND = Backend(RowMover, PriorityTree, uniform, shuffled)

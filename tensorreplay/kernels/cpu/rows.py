@@ -1,0 +1,182 @@
+"""Move the rows of all leaves in one call, by address."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+import torch
+
+from tensorreplay.arena.dtypes import carrier
+from tensorreplay.kernels import contract
+from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
+from tensorreplay.kernels.cpu.jit import kernel
+
+# The lines of a mover's table, which has one entry per column. `_OTHER` is set for each call to
+# the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
+_OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
+_FINE, _OVERLAP = -1, -2
+_AHEAD = 16
+_LONG_COPY = 1 << 18
+"""Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
+
+_address = torch.Tensor.data_ptr
+
+
+@numba.njit(inline="always")
+def _first_outside(slots: int, count: int, limit: int) -> int:
+    for row in range(count):
+        if not 0 <= load_int64(slots + 8 * row) < limit:
+            return row
+    return _FINE
+
+
+@numba.njit(inline="always")
+def _overlaps(table: np.ndarray, count: int) -> bool:
+    for leaf in range(table.shape[1]):
+        start, size = table[_OTHER, leaf], count * table[_WIDTH, leaf]
+        before, after = 0, table.shape[1]
+        while before < after:
+            middle = (before + after) // 2
+            if table[_LOW, middle] < start + size:
+                before = middle + 1
+            else:
+                after = middle
+        if size and before and table[_HIGH, before - 1] > start:
+            return True
+    return False
+
+
+@numba.njit(inline="always")
+def _copy_rows(out: int, base: int, stride: int, width: int, slots: int, count: int) -> None:
+    for row in range(count):
+        if row + _AHEAD < count:
+            ahead = base + load_int64(slots + 8 * (row + _AHEAD)) * stride
+            prefetch(ahead)
+            if width > 8:
+                prefetch(ahead + min(width - 1, 64))
+        copy_bytes(out + row * width, base + load_int64(slots + 8 * row) * stride, width)
+
+
+@kernel
+def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> int:
+    outside = _first_outside(slots, count, limit)
+    if outside != _FINE:
+        return outside
+    for leaf in range(table.shape[1]):
+        base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
+        out = table[_OTHER, leaf] + at * width
+        if width == 1:
+            _copy_rows(out, base, stride, 1, slots, count)
+        elif width == 4:
+            _copy_rows(out, base, stride, 4, slots, count)
+        elif width == 8:
+            _copy_rows(out, base, stride, 8, slots, count)
+        elif width:
+            _copy_rows(out, base, stride, width, slots, count)
+    return _FINE
+
+
+@kernel
+def _scatter(table: np.ndarray, slots: int, count: int, limit: int) -> int:
+    outside = _first_outside(slots, count, limit)
+    if outside != _FINE:
+        return outside
+    if _overlaps(table, count):
+        return _OVERLAP
+    for leaf in range(table.shape[1]):
+        base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
+        for row in range(count if width else 0):
+            target = base + load_int64(slots + 8 * row) * stride
+            copy_bytes(target, table[_OTHER, leaf] + row * width, width)
+    return _FINE
+
+
+@kernel
+def _write_ring(table: np.ndarray, start: int, count: int, capacity: int) -> int:
+    if _overlaps(table, count):
+        return _OVERLAP
+    for leaf in range(table.shape[1]):
+        base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
+        row = max(0, count - capacity)
+        while width and row < count:
+            slot = (start + row) % capacity
+            run = min(count - row, capacity - slot) if stride == width else 1
+            copy_bytes(base + slot * stride, table[_OTHER, leaf] + row * width, run * width)
+            row += run
+    return _FINE
+
+
+@kernel(nogil=True)
+def _gather_long(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> int:
+    return _gather(table, at, slots, count, limit)  # type: ignore[no-any-return]
+
+
+@kernel(nogil=True)
+def _write_ring_long(table: np.ndarray, start: int, count: int, capacity: int) -> int:
+    return _write_ring(table, start, count, capacity)  # type: ignore[no-any-return]
+
+
+class RowMover(contract.RowMover):
+    """Calls share one table, so the caller holds the storage's lock."""
+
+    def __init__(self, columns: list[torch.Tensor]) -> None:
+        super().__init__(columns)
+        self._capacity = len(columns[0]) if columns else 1
+        self._table = table = np.zeros((6, len(columns)), np.int64)
+        table[_ADDRESS] = [column.data_ptr() for column in columns]
+        table[_STRIDE] = [column.stride(0) * column.itemsize for column in columns]
+        table[_WIDTH] = [math.prod(column.shape[1:]) * column.itemsize for column in columns]
+        ends = table[_ADDRESS] + (self._capacity - 1) * table[_STRIDE] + table[_WIDTH]
+        order = table[_ADDRESS].argsort()
+        ends[table[_WIDTH] == 0] = 0
+        table[_LOW], table[_HIGH] = table[_ADDRESS, order], np.maximum.accumulate(ends[order])
+        self._set_other = struct.Struct(f"{len(columns)}q").pack_into
+        self._table_bytes = table.reshape(-1).data
+        self._long_count = _LONG_COPY // max(1, int(table[_WIDTH].sum()))
+        self._carriers = [carrier(column.dtype)[0] for column in columns]
+        self._carried = [
+            (leaf, column.dtype)
+            for leaf, column in enumerate(columns)
+            if carrier(column.dtype)[1] is not column.dtype
+        ]
+        self._shapes: tuple[tuple[int, ...] | None, list[tuple[int, ...]]] = (None, [])
+
+    def allocate(self, lead: tuple[int, ...]) -> list[torch.Tensor]:
+        known, shapes = self._shapes
+        if lead != known:
+            shapes = [(*lead, *column.shape[1:]) for column in self.columns]
+            self._shapes = (lead, shapes)
+        leaves = list(map(torch.from_numpy, map(np.empty, shapes, self._carriers)))
+        for leaf, dtype in self._carried:
+            leaves[leaf] = leaves[leaf].view(dtype)
+        return leaves
+
+    def gather_into(
+        self, out: Sequence[torch.Tensor], at: int, slots: torch.Tensor, limit: int
+    ) -> None:
+        count = slots.numel()
+        self._set_other(self._table_bytes, 0, *map(_address, out))
+        gather = _gather if count < self._long_count else _gather_long
+        outside = gather(self._table, at, slots.data_ptr(), count, limit)
+        if outside != _FINE:
+            raise contract.slot_error(int(slots[outside]), limit)
+
+    def scatter(self, slots: torch.Tensor, leaves: Sequence[torch.Tensor]) -> None:
+        if not self.columns:
+            return
+        self._set_other(self._table_bytes, 0, *map(_address, leaves))
+        outcome = _scatter(self._table, slots.data_ptr(), slots.numel(), self._capacity)
+        if outcome == _OVERLAP:
+            self.scatter(slots, [leaf.clone() for leaf in leaves])
+        elif outcome != _FINE:
+            raise contract.slot_error(int(slots[outcome]), self._capacity)
+
+    def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
+        self._set_other(self._table_bytes, 0, *map(_address, leaves))
+        write = _write_ring if count < self._long_count else _write_ring_long
+        if write(self._table, start, count, self._capacity) == _OVERLAP:
+            self.write_ring(start, count, [leaf.clone() for leaf in leaves])

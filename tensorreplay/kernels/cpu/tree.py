@@ -1,0 +1,221 @@
+"""The priority tree, searched and repaired one level at a time so that cache misses overlap."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from tensorreplay.arena import RandomStream
+from tensorreplay.arena.dtypes import carrier
+from tensorreplay.kernels import contract
+from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
+from tensorreplay.kernels.cpu.draws import random_fraction
+from tensorreplay.kernels.cpu.intrinsics import prefetch
+from tensorreplay.kernels.cpu.jit import kernel
+
+Array = np.ndarray
+_NO_GENERATIONS = np.zeros(0, np.int64)
+
+
+@numba.njit(inline="always")
+def _mass(priority: float, settings: Array) -> Any:
+    alpha, base = settings[ALPHA], priority + settings[EPS]
+    return base if alpha == 1.0 else base**alpha
+
+
+@numba.njit(inline="always")
+def _recompute(nodes: Array, at: int, sums: Array, least: Array, tops: Array, first: int) -> None:
+    total, low = 0.0, np.inf
+    for step in range(FAN_OUT):
+        child = np.uint64(first + step)
+        total += sums[child]
+        low = min(low, least[child] if least[child] > 0 else np.inf)
+    nodes[0, at] = total
+    nodes[1, at] = low if total > 0 else 0.0
+    if len(nodes) == 3:
+        top = 0.0
+        for step in range(FAN_OUT):
+            top = max(top, tops[first + step])
+        nodes[2, at] = top
+
+
+@kernel
+def _repair(priorities: Array, masses: Array, nodes: Array, levels: Array, places: Array) -> None:
+    """Recompute the ancestors of the leaves in `places`, which is overwritten."""
+    count = len(places)
+    sums, least, tops, below = masses, masses, priorities, 0
+    for level in range(len(levels) - 1):
+        start, kept, previous = levels[level], 0, -1
+        for entry in range(count):
+            parent = places[entry] // FAN_OUT
+            if parent != previous:
+                places[kept] = previous = parent
+                kept += 1
+        count = kept
+        if level and (start - below) // FAN_OUT < count:  # The whole level is less work.
+            count = (start - below) // FAN_OUT
+            for entry in range(count):
+                places[entry] = entry
+        for entry in range(count):
+            parent = places[entry]
+            _recompute(nodes, start + parent, sums, least, tops, below + parent * FAN_OUT)
+        sums, least, tops, below = nodes[0], nodes[1], nodes[-1], start
+
+
+@kernel
+def _update(
+    priorities: Array,
+    masses: Array,
+    nodes: Array,
+    levels: Array,
+    settings: Array,
+    highest: Array,
+    slots: Array,
+    values: Array,
+    length: int,
+    capacity: int,
+    sampled: Array,
+    writes: Array,
+) -> int:
+    """Return the number of stale entries, or ~position of a refused one."""
+    fresh = np.empty(len(slots))
+    for entry in range(len(slots)):
+        slot, value = slots[entry], np.float64(values[entry])
+        prefetch(np.int64(masses.ctypes.data) + 8 * slot)
+        prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
+        fresh[entry] = _mass(value, settings)
+        if slot >= capacity or not (0 <= value < np.inf and fresh[entry] <= MAX_MASS):
+            return ~entry
+    places = np.empty(len(slots), np.int64)
+    kept = stale = 0
+    for entry in range(len(slots)):
+        slot = slots[entry]
+        if slot < 0:
+            continue
+        if len(sampled) and (slot >= length or writes[slot] - 1 != sampled[entry]):
+            stale += 1
+        elif slot < length:
+            priorities[slot], masses[slot] = values[entry], fresh[entry]
+            highest[0] = max(highest[0], values[entry])
+            places[kept] = slot
+            kept += 1
+    _repair(priorities, masses, nodes, levels, places[:kept])
+    return stale
+
+
+@kernel
+def _renew(
+    priorities: Array,
+    masses: Array,
+    nodes: Array,
+    levels: Array,
+    settings: Array,
+    highest: Array,
+    slots: Array,
+) -> None:
+    priority, root = highest[0], levels[-2]
+    if len(nodes) == 3:
+        priority = nodes[2, root] if nodes[0, root] > 0 else 1.0
+    mass = _mass(priority, settings)
+    places = slots[(slots >= 0) & (slots < len(masses))]
+    for slot in places:
+        priorities[slot], masses[slot] = priority, mass
+    _repair(priorities, masses, nodes, levels, places)
+
+
+@kernel
+def _rebuild(
+    priorities: Array, masses: Array, nodes: Array, levels: Array, settings: Array, length: int
+) -> None:
+    for slot in range(len(masses)):
+        if slot < length:
+            masses[slot] = _mass(priorities[slot], settings)
+        elif masses[slot] != 0 or priorities[slot] != 0:  # Leaves unused pages untouched.
+            masses[slot] = priorities[slot] = 0
+    _repair(priorities, masses, nodes, levels, np.arange(0, len(masses), FAN_OUT))
+
+
+@kernel
+def _draw(
+    masses: Array,
+    nodes: Array,
+    levels: Array,
+    settings: Array,
+    seed: int,
+    slots: Array,
+    weights: Array,
+) -> bool:
+    total, least = nodes[0, levels[-2]], nodes[1, levels[-2]]
+    if not total > 0:
+        return False
+    rest = np.empty(len(slots))
+    for entry in range(len(slots)):
+        slots[entry], rest[entry] = 0, random_fraction(seed, entry) * total
+    for level in range(len(levels) - 2, -1, -1):
+        sums = nodes[0, levels[level - 1] :] if level else masses
+        for entry in range(len(slots)):
+            prefetch(np.int64(sums.ctypes.data) + 8 * FAN_OUT * slots[entry])
+        for entry in range(len(slots)):
+            first, left = slots[entry] * FAN_OUT, rest[entry]
+            child, passed, running = first, 0.0, 0.0
+            for step in range(FAN_OUT - 1):
+                running += sums[np.uint64(first + step)]
+                child += running <= left
+                passed = max(passed, running * (running <= left))
+            while child > first and sums[child] == 0:  # Rounding ran past the last mass.
+                child -= 1
+            slots[entry], rest[entry] = child, left - passed
+    for entry in range(len(slots)):
+        weights[entry] = (masses[slots[entry]] / least) ** -settings[BETA]
+    return True
+
+
+class PriorityTree(contract.PriorityTree):
+    def __init__(self, *arrays: Any) -> None:
+        super().__init__(*arrays)
+        self._arrays = (
+            self.priorities.numpy(),
+            self.masses.numpy(),
+            self.nodes.numpy(),
+            np.array(self.levels, np.int64),
+            np.asarray(self.settings),
+            self.highest.numpy(),
+        )
+
+    def update(
+        self,
+        slots: torch.Tensor,
+        values: torch.Tensor,
+        length: int,
+        capacity: int,
+        generations: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> int:
+        sampled = writes = _NO_GENERATIONS
+        if generations is not None:
+            sampled, writes = generations[0].numpy(), generations[1].numpy()
+        numbers = values.numpy().astype(np.float64)
+        outcome: int = _update(
+            *self._arrays, slots.numpy(), numbers, length, capacity, sampled, writes
+        )
+        if outcome >= 0:
+            return outcome
+        if slots[~outcome] >= capacity:
+            raise contract.slot_error(int(slots[~outcome]), capacity)
+        raise contract.priority_error(float(numbers[~outcome]))
+
+    def renew(self, slots: torch.Tensor) -> None:
+        _renew(*self._arrays, slots.numpy())
+
+    def rebuild(self, length: int) -> None:
+        _rebuild(*self._arrays[:5], length)
+
+    def draw(
+        self, stream: RandomStream, count: int, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        slots, weights = np.empty(count, np.int64), np.empty(count, carrier(dtype)[0])
+        if not _draw(*self._arrays[1:5], stream.seed(), slots, weights):
+            raise contract.no_mass_error()
+        return torch.from_numpy(slots), torch.from_numpy(weights)

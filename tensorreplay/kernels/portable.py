@@ -1,0 +1,187 @@
+"""The back end in plain torch, for any device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import RandomStream
+from tensorreplay.kernels import contract
+from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
+
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor as integers, which torch can index on every device."""
+    return tensor.view(_SAME_WIDTH.get(tensor.dtype.itemsize, tensor.dtype))
+
+
+def _check_slots(slots: torch.Tensor, limit: int) -> None:
+    # Slots on a device come from our own samplers, or were checked on their way there.
+    if slots.is_cpu:
+        bad = slots[(slots < 0) | (slots >= limit)]
+        if len(bad):
+            raise contract.slot_error(int(bad[0]), limit)
+
+
+class RowMover(contract.RowMover):
+    def allocate(self, lead: tuple[int, ...]) -> list[torch.Tensor]:
+        return [column.new_empty((*lead, *column.shape[1:])) for column in self.columns]
+
+    def gather_into(
+        self, out: Sequence[torch.Tensor], at: int, slots: torch.Tensor, limit: int
+    ) -> None:
+        _check_slots(slots, limit)
+        for column, leaf in zip(self.columns, out, strict=True):
+            if leaf.numel():
+                rows = leaf.view(-1, *column.shape[1:])[at : at + len(slots)]
+                torch.index_select(_bits(column), 0, slots.to(column.device), out=_bits(rows))
+
+    def scatter(self, slots: torch.Tensor, leaves: Sequence[torch.Tensor]) -> None:
+        if self.columns:
+            _check_slots(slots, len(self.columns[0]))
+        for column, rows in zip(self.columns, self._rows(len(slots), leaves), strict=True):
+            _bits(column).index_copy_(0, slots.to(column.device), _bits(rows))
+
+    def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
+        for column, rows in zip(self.columns, self._rows(count, leaves), strict=True):
+            capacity = len(column)
+            skipped = max(0, count - capacity)
+            first = (start + skipped) % capacity
+            head = min(count - skipped, capacity - first)
+            column[first : first + head] = rows[skipped : skipped + head]
+            column[: count - skipped - head] = rows[skipped + head :]
+
+    def _rows(self, count: int, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Shape leaves as `count` rows, copying those that share memory with a column."""
+        spans = [_span(column) for column in self.columns]
+        shaped = []
+        for column, leaf in zip(self.columns, leaves, strict=True):
+            rows = leaf.detach().reshape(count, *column.shape[1:])
+            low, high = _span(rows)
+            shaped.append(rows.clone() if any(a < high and low < b for a, b in spans) else rows)
+        return shaped
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    memory = tensor.untyped_storage()
+    return memory.data_ptr(), memory.data_ptr() + memory.nbytes()
+
+
+class PriorityTree(contract.PriorityTree):
+    def update(
+        self,
+        slots: torch.Tensor,
+        values: torch.Tensor,
+        length: int,
+        capacity: int,
+        generations: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> int | torch.Tensor:
+        values = values.double()
+        bad = ~(values.isfinite() & (values >= 0) & (self._mass(values) <= MAX_MASS))
+        if (bad | (slots >= capacity)).any():
+            if bad.any():
+                raise contract.priority_error(float(values[bad][0]))
+            raise contract.slot_error(int(slots.max()), capacity)
+        if not (length and len(slots)):
+            return 0 if generations is None else (slots >= 0).sum()
+        live = (slots >= 0) & (slots < length)
+        stale: int | torch.Tensor = 0
+        if generations is not None:
+            sampled, writes = generations
+            live &= writes[slots.clamp(0, length - 1)] - 1 == sampled
+            stale = ((slots >= 0) & ~live).sum()
+        torch.maximum(self.highest, torch.where(live, values, 0.0).max(), out=self.highest)
+        # Masks would need a host round trip. Instead every entry writes its slot's final
+        # value, and skipped entries, sorted to the front, rewrite the last entry's slot.
+        keys, order = torch.where(live, slots, -1).sort(stable=True)
+        keys = torch.where(keys < 0, keys[-1:], keys).clamp(min=0)
+        last = torch.searchsorted(torch.where(live[order], keys, -1), keys, right=True) - 1
+        final = torch.where(live.any(), values[order][last], self.priorities[keys])
+        self._write(keys, final)
+        return stale
+
+    def renew(self, slots: torch.Tensor) -> None:
+        self._write(slots, self.default().clone().expand(len(slots)))
+
+    def rebuild(self, length: int) -> None:
+        self.priorities[length:] = 0
+        self.masses[:length] = self._mass(self.priorities[:length])
+        self.masses[length:] = 0
+        width = len(self.masses)
+        for level in range(len(self.levels) - 1):
+            width = contract.padded(width) // FAN_OUT
+            self._recompute(level, torch.arange(width, device=self.masses.device))
+
+    def draw(
+        self, stream: RandomStream, count: int, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        device = self.masses.device
+        total, least = self.nodes[:2, self.levels[-2]]
+        if device.type == "cpu" and not total > 0:
+            raise contract.no_mass_error()
+        generator = stream.generator_on(device)
+        rest = total * torch.rand(count, 1, dtype=torch.float64, device=device, generator=generator)
+        slots = torch.zeros(count, dtype=torch.int64, device=device)
+        places = torch.arange(FAN_OUT, device=device)
+        for level in reversed(range(len(self.levels) - 1)):
+            children = self._below(level, 0)[slots]
+            sums = children.cumsum(1)
+            # Rounding can run past the end: then take the last child that has any mass.
+            last = (places * (children > 0)).amax(1, keepdim=True)
+            child = (sums <= rest).sum(1, keepdim=True).minimum(last)
+            rest = rest - torch.where(child > 0, sums.gather(1, (child - 1).clamp(min=0)), 0.0)
+            slots = slots * FAN_OUT + child[:, 0]
+        return slots, ((self.masses[slots] / least) ** -self.settings[BETA]).to(dtype)
+
+    def _mass(self, priorities: torch.Tensor) -> torch.Tensor:
+        return (priorities + self.settings[EPS]) ** self.settings[ALPHA]
+
+    def _write(self, slots: torch.Tensor, values: torch.Tensor) -> None:
+        self.priorities[slots] = values
+        self.masses[slots] = self._mass(values)
+        for level in range(len(self.levels) - 1):
+            slots = slots // FAN_OUT
+            self._recompute(level, slots)
+
+    def _below(self, level: int, row: int) -> torch.Tensor:
+        """Return the children of a level's nodes, one node per line."""
+        if level:
+            return self.nodes[row, self.levels[level - 1] : self.levels[level]].view(-1, FAN_OUT)
+        return (self.priorities if row == 2 else self.masses).view(-1, FAN_OUT)
+
+    def _recompute(self, level: int, parents: torch.Tensor) -> None:
+        at = parents + self.levels[level]
+        self.nodes[0, at] = self._below(level, 0)[parents].sum(1)
+        children = self._below(level, 1)[parents]
+        least = torch.where(children > 0, children, torch.inf).amin(1)
+        self.nodes[1, at] = least.nan_to_num(posinf=0.0)
+        if len(self.nodes) == 3:
+            self.nodes[2, at] = self._below(level, 2)[parents].amax(1)
+
+
+def uniform(stream: RandomStream, count: int, high: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(high, (count,), generator=stream.generator_on(device), device=device)
+
+
+def shuffled(seed: int, size: int, start: int, end: int, device: torch.device) -> torch.Tensor:
+    # On the host, as the number of passes depends on the values.
+    radix = contract.shuffle_radix(size)
+    values = np.arange(start, end, dtype=np.uint64)
+    waiting = np.arange(len(values))
+    while len(waiting):
+        high, low = np.divmod(values[waiting], radix)
+        for turn in range(contract.SHUFFLE_ROUNDS):
+            bits = seed + (low * 8 + turn + 1) * 0x9E3779B97F4A7C15
+            bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+            bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+            high, low = low, (high + (((bits ^ (bits >> 31)) >> 32) * radix >> 32)) % radix
+        values[waiting] = high * radix + low
+        waiting = waiting[values[waiting] >= size]
+    return torch.from_numpy(values.astype(np.int64)).to(device, non_blocking=True)
+
+
+BACKEND = contract.Backend(RowMover, PriorityTree, uniform, shuffled)

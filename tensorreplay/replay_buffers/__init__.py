@@ -1,0 +1,5 @@
+"""The import path `torchrl.data.replay_buffers`, mirrored."""
+
+from tensorreplay import *  # noqa: F403
+from tensorreplay import __all__, __getattr__  # noqa: F401
+from tensorreplay.replay_buffers import samplers, scheduler, storages, writers  # noqa: F401

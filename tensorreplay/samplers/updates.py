@@ -1,0 +1,79 @@
+"""Bring the many forms of a priority update into one: flat slots, and one value for each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.errors import PriorityError
+from tensorreplay.kernels.contract import priority_error, slot_error
+from tensorreplay.reductions import reduce_rows
+from tensorreplay.storages import Storage, indexing
+
+
+def as_slots(index: Any, storage: Storage | None) -> torch.Tensor:
+    """Return an index of any form as int64 slots. Negative entries stay negative."""
+    if isinstance(index, tuple):
+        index = torch.stack(torch.broadcast_tensors(*map(_integers, index)), -1)
+    elif isinstance(index, slice) and storage is not None:
+        return torch.arange(*index.indices(len(storage)))
+    else:
+        index = _integers(index)
+    if storage is not None and storage.ndim > 1 and index.ndim > 1:
+        grid = storage._grid
+        if index.shape[-1] != len(grid):
+            raise IndexError(
+                f"expected an index of shape [n, {len(grid)}], got {list(index.shape)}"
+            )
+        if index.is_cpu and index.numel():
+            for high, size in zip(index.reshape(-1, len(grid)).amax(0).tolist(), grid, strict=True):
+                if high >= size:
+                    raise slot_error(high, size)
+        index = storage._slots_of(index)
+    return index  # type: ignore[no-any-return]
+
+
+def _integers(index: Any) -> torch.Tensor:
+    if isinstance(index, torch.Tensor) and index.dtype is torch.int64:
+        return index.contiguous()
+    array = indexing.as_array(index)
+    return torch.from_numpy(
+        np.flatnonzero(array) if array.dtype.kind == "b" else array.astype(np.int64)
+    )
+
+
+def as_values(priority: Any) -> torch.Tensor:
+    """Return priorities of any form as a detached float32 or float64 tensor."""
+    if not isinstance(priority, torch.Tensor):
+        if isinstance(priority, (list, tuple)) and any(map(torch.is_tensor, priority)):
+            return torch.stack([as_values(value).double() for value in priority])
+        array = np.asarray(priority)
+        if array.dtype.kind not in "biuf":
+            raise PriorityError(f"priorities must be real numbers, got {priority!r}")
+        return torch.from_numpy(array.astype(np.float64))
+    if priority.requires_grad:
+        priority = priority.detach()
+    if priority.dtype is torch.float32 or priority.dtype is torch.float64:
+        return priority.resolve_neg()
+    if priority.is_complex():
+        raise PriorityError(f"priorities must be real numbers, got {priority.dtype}")
+    return priority.double()
+
+
+def per_row(values: torch.Tensor, rows: int, reduction: str | None) -> torch.Tensor:
+    """Return one value for each of `rows`. Several per row are only taken with a `reduction`."""
+    count = values.numel()
+    if count == rows:
+        return values if values.ndim == 1 else values.reshape(rows)
+    if count == 1:
+        return values.reshape(1).expand(rows).contiguous()
+    if reduction is None or rows not in np.cumprod((1, *values.shape)) or not count:
+        raise PriorityError(
+            f"expected one priority for each of {rows} rows, got shape {list(values.shape)}"
+        )
+    bad = values[~(values.isfinite() & (values >= 0))]
+    if len(bad):  # A reduction could hide it.
+        raise priority_error(float(bad[0]))
+    return reduce_rows(values, rows, reduction)

@@ -1,0 +1,73 @@
+"""Bring one written leaf into its column's form, or refuse it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.errors import SchemaError
+from tensorreplay.schema import objects
+from tensorreplay.schema.tree import Leaf, Path, show_key
+
+
+def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device, path: Path) -> Any:
+    """Return `value` as contiguous rows of `leaf` on `device`: itself, if it already is."""
+    is_tensor = isinstance(value, torch.Tensor)
+    if is_tensor != (leaf.dtype is not None):
+        kinds = ("a tensor", "a non-tensor value")
+        raise SchemaError(
+            f"{show_key(path)}: expected {kinds[is_tensor]}, got {kinds[not is_tensor]}"
+        )
+    shape = (*lead, *leaf.shape)
+    if not is_tensor and not value.ndim:
+        value = np.broadcast_to(value, shape)
+    if value.shape != shape:
+        raise SchemaError(
+            f"{show_key(path)}: expected shape {list(shape)}, got {list(value.shape)}"
+        )
+    if leaf.dtype is None:
+        return objects.copied(value)
+    if value.is_meta and device.type != "meta":
+        raise SchemaError(f"{show_key(path)}: a tensor on the meta device has no values to store")
+    if type(value) is not torch.Tensor:
+        value = torch.empty(shape, dtype=value.dtype, device=device).copy_(value.detach())
+    if value.dtype is not leaf.dtype:
+        value = _cast(value.detach(), leaf.dtype, path)
+    return value.to(device).resolve_conj().resolve_neg().contiguous()
+
+
+def conform_optional(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device) -> Any:
+    """Like `conform` for a leaf that is never an error: what does not fit is stored as zeros."""
+    shape = (*lead, *leaf.shape)
+    if leaf.dtype is None:
+        fits = isinstance(value, np.ndarray) and value.shape == shape
+        return objects.copied(value) if fits else objects.filled(shape, None)
+    rows = torch.zeros(shape, dtype=leaf.dtype, device=device)
+    if isinstance(value, torch.Tensor) and value.numel() == math.prod(shape):
+        rows.copy_(value.detach().reshape(shape))
+    return rows
+
+
+def _cast(value: torch.Tensor, dtype: torch.dtype, path: Path) -> torch.Tensor:
+    """Cast if no value changes. Double precision may also be rounded to single."""
+    source = value.dtype
+    inexact = dtype.is_floating_point or dtype.is_complex
+    if (source.is_floating_point and not inexact) or (source.is_complex and not dtype.is_complex):
+        kept = False
+    else:
+        cast = value.to(dtype)
+        if (source, dtype) in ((torch.float64, torch.float32), (torch.cdouble, torch.cfloat)):
+            kept = not cast.isinf().any() or torch.equal(cast.isinf(), value.isinf())
+        else:
+            same = (cast.to(source) == value) | (value != value)
+            if source.is_signed != dtype.is_signed and not inexact:
+                same &= (value if source.is_signed else cast) >= 0
+            kept = bool(same.all())
+    if not kept:
+        raise SchemaError(
+            f"{show_key(path)}: expected dtype {dtype}, got {source}, which would lose information"
+        )
+    return cast

@@ -1,0 +1,159 @@
+"""Every use of a private tensordict or torch name, each with a public fallback.
+
+The private routes are several times faster. Each is tried once at import, and the public one
+takes its place if a release has changed it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from torch.utils import _pytree as pytree
+
+__all__ = [
+    "entries",
+    "lazy_stack",
+    "make_guard",
+    "make_tensordict",
+    "one_level",
+    "pytree",
+    "set_entry",
+    "tensorclass_fields",
+    "without_dispatch",
+]
+
+Names = Sequence[str | None] | None
+Guard = Callable[[Sequence[Any]], bool]
+_new = object.__new__
+_form = operator.attrgetter("layout", "is_nested")
+
+
+def public_tensordict(
+    source: dict[str, Any], batch_size: torch.Size, device: torch.device | None, names: Names = None
+) -> TensorDict:
+    """Return a TensorDict of `source`, whose values already fit `batch_size` and `device`."""
+    return TensorDict(source, batch_size, device=device, names=names)  # type: ignore[arg-type]
+
+
+def private_tensordict(
+    source: dict[str, Any], batch_size: torch.Size, device: torch.device | None, names: Names = None
+) -> TensorDict:
+    made = _new(TensorDict)
+    made._tensordict = source
+    made._device = device
+    made._batch_size = batch_size
+    made._td_dim_names = names  # type: ignore[assignment]
+    return made
+
+
+def public_entries(data: TensorDict) -> dict[str, Any]:
+    """Return a plain TensorDict's top-level entries, for reading only."""
+    return {key: data.get(key) for key in data.keys()}  # noqa: SIM118
+
+
+def public_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict:
+    """Stack TensorDicts of one batch size and device lazily, along a new first dimension."""
+    return LazyStackedTensorDict(*parts)
+
+
+def private_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict:
+    return LazyStackedTensorDict._new_lazy_unsafe(*parts)  # type: ignore[func-returns-value,no-any-return]
+
+
+def public_guard(leaves: Sequence[torch.Tensor]) -> Guard:
+    """Return a test that other leaves lie in memory just as these do."""
+
+    def describe(values: Sequence[Any]) -> list[Any]:
+        return [
+            type(leaf) is torch.Tensor
+            and _form(leaf) == (torch.strided, False)
+            and (leaf.dtype, leaf.shape, leaf.stride(), leaf.device, leaf.is_conj(), leaf.is_neg())
+            for leaf in values
+        ]
+
+    expected = describe(leaves)
+    return lambda values: describe(values) == expected
+
+
+def private_guard(leaves: Sequence[torch.Tensor]) -> Guard:
+    from torch._C._dynamo.guards import TensorGuards
+
+    check = TensorGuards(*leaves, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    forms = list(map(_form, leaves))
+
+    def guard(values: Sequence[Any]) -> bool:
+        # TensorGuards aborts the process on a tensor without strides, so those go first.
+        try:
+            return list(map(_form, values)) == forms and check(*values)
+        except AttributeError:
+            return False
+
+    return guard
+
+
+def _holds(probe: Callable[[], bool]) -> bool:
+    try:
+        return probe()
+    except Exception:
+        return False
+
+
+def _tensordict_holds() -> bool:
+    size = torch.Size([2])
+    ours, theirs = private_tensordict({}, size, None), public_tensordict({}, size, None)
+    return vars(ours) == vars(theirs) and type(theirs._tensordict) is dict
+
+
+def _lazy_stack_holds() -> bool:
+    parts = [TensorDict()]
+    return vars(private_lazy_stack(parts)).keys() == vars(public_lazy_stack(parts)).keys()
+
+
+def _guard_holds() -> bool:
+    leaf = torch.zeros(2, 2, device="cpu")
+    guard = private_guard([leaf])
+    others = (leaf.T, leaf[:1], leaf.int(), leaf.to("meta"), leaf._neg_view())
+    return guard([leaf.clone()]) and not any(guard([other]) for other in others)
+
+
+_PLAIN = _holds(_tensordict_holds)
+make_tensordict = private_tensordict if _PLAIN else public_tensordict
+entries: Callable[[Any], dict[str, Any]] = (
+    operator.attrgetter("_tensordict") if _PLAIN else public_entries
+)
+lazy_stack = private_lazy_stack if _holds(_lazy_stack_holds) else public_lazy_stack
+make_guard = private_guard if _holds(_guard_holds) else public_guard
+
+
+def set_entry(data: Any, key: str, value: Any) -> None:
+    """Set a value that already fits, in an unlocked TensorDict of any kind."""
+    if _PLAIN and type(data) is TensorDict:
+        data._tensordict[key] = value
+    else:
+        data.set(key, value)
+
+
+def tensorclass_fields(data: Any) -> Any:
+    """Return the TensorDict inside a tensorclass."""
+    fields = getattr(data, "_tensordict", None)
+    return data.to_tensordict(retain_none=False) if fields is None else fields
+
+
+def one_level(value: Any) -> tuple[list[Any], Any]:
+    """Return a container's children, none for a leaf, and the spec that rebuilds it."""
+    visits = iter([False])
+    children, spec = pytree.tree_flatten(value, is_leaf=lambda _: next(visits, True))
+    return ([] if spec.is_leaf() else children), spec
+
+
+def without_dispatch() -> Any:
+    """Return a context in which TensorDict modules take a tensor as it is, not as an input key."""
+    from tensordict.nn import utils
+
+    switch = getattr(utils, "_set_dispatch_td_nn_modules", None)
+    return contextlib.nullcontext() if switch is None else switch(False)

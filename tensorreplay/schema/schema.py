@@ -1,0 +1,171 @@
+"""A row description, compiled so that no call walks keys generically."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict
+
+from tensorreplay.errors import MAX_LEAVES, LimitError
+from tensorreplay.schema import objects
+from tensorreplay.schema.private_api import entries, make_tensordict, pytree
+from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, leaves_of
+
+_Getter = Callable[[Any], tuple[Any, ...]]
+
+
+class _Step(NamedTuple):
+    """How to read or build one TensorDict of a row."""
+
+    branch: Branch
+    leaves: _Getter
+    """From its entries: the leaves."""
+    nested: _Getter | None
+    """From its entries: the TensorDicts."""
+    values: _Getter
+    """From all leaves followed by the TensorDicts built so far: its values."""
+
+
+def _getter(keys: Sequence[Any]) -> _Getter:
+    if len(keys) > 1:
+        return operator.itemgetter(*keys)
+    if keys:
+        (key,) = keys
+        return lambda source: (source[key],)
+    return lambda source: ()
+
+
+def _is_plain(node: Node) -> bool:
+    if isinstance(node, Leaf):
+        return node.dtype is not None
+    return node.kind is Kind.TENSORDICT and all(map(_is_plain, node.children))
+
+
+class Schema:
+    """Turns rows into flat lists of leaves, in the order of `paths`, and back."""
+
+    def __init__(self, root: Node) -> None:
+        self.root = root
+        self._steps: list[_Step] = []
+        leaves = dict(leaves_of(root))
+        if len(leaves) > MAX_LEAVES:
+            raise LimitError(f"rows would have more leaves than the limit of {MAX_LEAVES}")
+        self.paths = list(leaves)
+        if isinstance(root, Branch) and _is_plain(root):
+            self._compile(root)
+        self.leaves = [leaves[path] for path in self.paths]
+        self._plans: tuple[tuple[int, ...] | None, list[Any]] = (None, [])
+
+    @property
+    def is_tensordict(self) -> bool:
+        """Whether rows are TensorDicts, which can carry metadata."""
+        return isinstance(self.root, Branch) and self.root.kind in (
+            Kind.TENSORDICT,
+            Kind.LAZY_STACK,
+        )
+
+    def _compile(self, root: Branch) -> None:
+        """Order TensorDicts breadth first. They are built in reverse, children before parents."""
+        queue: list[tuple[tuple[Any, ...], Branch]] = [((), root)]
+        self.paths = []
+        for path, branch in queue:
+            for key, child in zip(branch.keys, branch.children, strict=True):
+                if isinstance(child, Leaf):
+                    self.paths.append((*path, key))
+                else:
+                    queue.append(((*path, key), child))
+        order = [*self.paths, *(path for path, _ in reversed(queue))]
+        place = {path: number for number, path in enumerate(order)}
+        for path, branch in queue:
+            pairs = list(zip(branch.keys, branch.children, strict=True))
+            nested = [key for key, child in pairs if isinstance(child, Branch)]
+            self._steps.append(
+                _Step(
+                    branch,
+                    _getter([key for key, child in pairs if isinstance(child, Leaf)]),
+                    _getter(nested) if nested else None,
+                    _getter([place[(*path, key)] for key in branch.keys]),
+                )
+            )
+
+    def read(self, data: Any, skip: Collection[str] = ()) -> list[Any] | None:
+        """Return the unchecked leaves of a plain TensorDict with exactly these keys, else None.
+
+        Other top-level keys may only be those in `skip`. A bare tensor is its own leaf.
+        """
+        if not self._steps:
+            return [data] if self.paths == [()] and type(data) is torch.Tensor else None
+        leaves: list[Any] = []
+        queue = [data]
+        try:
+            for node, (branch, own, nested, _) in zip(queue, self._steps):  # noqa: B905
+                if type(node) is not TensorDict:
+                    return None
+                source = entries(node)
+                extra = len(source) - len(branch.keys)
+                if extra and (node is not data or not _all_skipped(source, branch, skip)):
+                    return None
+                leaves += own(source)
+                if nested is not None:
+                    queue += nested(source)
+        except KeyError:
+            return None
+        return leaves
+
+    def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
+        """Return rows made of `leaves`, whose first dimensions are `lead`. Takes over the list."""
+        if not self._steps:
+            return _build(self.root, iter(leaves), lead, device, False)
+        known, plans = self._plans
+        if lead != known:
+            plans = [
+                (branch.keys, values, torch.Size((*lead, *branch.shape)), _names(branch, lead))
+                for branch, _, _, values in reversed(self._steps)
+            ]
+            self._plans = (lead, plans)
+        for keys, values, size, names in plans:
+            source = dict(zip(keys, values(leaves)))  # noqa: B905
+            leaves.append(make_tensordict(source, size, device, names and list(names)))
+        return leaves[-1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, (self.root,)
+
+
+def _all_skipped(source: dict[str, Any], branch: Branch, skip: Collection[str]) -> bool:
+    return all(key in skip for key in source.keys() - branch.keys)
+
+
+def _names(branch: Branch, lead: tuple[int, ...]) -> list[str | None] | None:
+    return None if branch.names is None else [*(None for _ in lead), *branch.names]
+
+
+def _build(
+    node: Node,
+    leaves: Iterator[Any],
+    lead: tuple[int, ...],
+    device: torch.device | None,
+    in_tensordict: bool,
+) -> Any:
+    if isinstance(node, Leaf):
+        leaf = next(leaves)
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        return objects.to_tensordict(leaf, device) if in_tensordict else leaf.tolist()
+    inside = node.kind in (Kind.TENSORDICT, Kind.TENSORCLASS)
+    values = [_build(child, leaves, lead, device, inside) for child in node.children]
+    if node.kind is Kind.LAZY_STACK:
+        return LazyStackedTensorDict(*values, stack_dim=len(lead) + node.detail)
+    if node.kind is Kind.PYTREE:
+        return pytree.tree_unflatten(values, node.detail)
+    if node.kind in (Kind.LIST, Kind.TUPLE):
+        return values if node.kind is Kind.LIST else tuple(values)
+    source = dict(zip(node.keys, values, strict=True))
+    if node.kind is Kind.DICT:
+        return source
+    made = make_tensordict(source, torch.Size((*lead, *node.shape)), device, _names(node, lead))
+    return made if node.kind is Kind.TENSORDICT else node.detail.from_tensordict(made)

@@ -1,0 +1,100 @@
+"""The description of one row, without any batch dimensions."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorreplay.errors import SchemaError
+
+Path = tuple[Any, ...]
+"""The keys from a row's root down to a leaf. A bare tensor's path is empty."""
+
+
+class Kind(enum.Enum):
+    """The containers that a row can be made of, and what each keeps in `Branch.detail`."""
+
+    TENSORDICT = "TensorDict"
+    TENSORCLASS = "tensorclass"
+    """The class."""
+    LAZY_STACK = "lazy stack"
+    """The stack's dimension, counted within the row."""
+    DICT = "dict"
+    LIST = "list"
+    TUPLE = "tuple"
+    PYTREE = "pytree"
+    """The one-level `TreeSpec` of any other container that torch can flatten."""
+
+
+class Leaf(NamedTuple):
+    """A tensor, or with a `dtype` of None, Python objects."""
+
+    dtype: torch.dtype | None
+    shape: tuple[int, ...]
+
+
+class Branch(NamedTuple):
+    """A container. `shape` and `names` are a TensorDict's batch dimensions within the row."""
+
+    kind: Kind
+    keys: tuple[Any, ...]
+    children: tuple[Branch | Leaf, ...]
+    shape: tuple[int, ...] = ()
+    names: tuple[str | None, ...] | None = None
+    detail: Any = None
+
+
+Node = Branch | Leaf
+_KEYED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
+
+
+def as_path(key: Any) -> Path:
+    """Return a TensorDict key, nested or not, as a flat tuple."""
+    if isinstance(key, (tuple, list)):
+        return tuple(name for part in key for name in as_path(part))
+    return (key,)
+
+
+def show_key(path: Path) -> str:
+    """Name a leaf in a message."""
+    if not path:
+        return "the data"
+    return f"key {path[0] if len(path) == 1 else path!r}"
+
+
+def leaves_of(node: Node, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """Yield every leaf in order."""
+    if isinstance(node, Leaf):
+        yield path, node
+    else:
+        for key, child in zip(node.keys, node.children, strict=True):
+            yield from leaves_of(child, (*path, key))
+
+
+def merge(stored: Node, given: Node, optional: Collection[Path], path: Path = ()) -> Node:
+    """Return `stored` with the keys that only `given` has. Leaves keep their stored form."""
+    if path in optional or (isinstance(stored, Leaf) and isinstance(given, Leaf)):
+        return stored
+    if isinstance(stored, Leaf) or isinstance(given, Leaf) or not _same_container(stored, given):
+        raise SchemaError(f"{show_key(path)}: expected {_show(stored)}, got {_show(given)}")
+    children = dict(zip(stored.keys, stored.children, strict=True))
+    for key, child in zip(given.keys, given.children, strict=True):
+        known = children.get(key)
+        children[key] = child if known is None else merge(known, child, optional, (*path, key))
+    return stored._replace(keys=tuple(children), children=tuple(children.values()))
+
+
+def _same_container(stored: Branch, given: Branch) -> bool:
+    if stored.kind in _KEYED and given.kind in _KEYED:
+        return stored.kind is not Kind.TENSORCLASS or given.detail in (None, stored.detail)
+    return (stored.kind, stored.keys, stored.detail) == (given.kind, given.keys, given.detail)
+
+
+def _show(node: Node) -> str:
+    if isinstance(node, Leaf):
+        return "a non-tensor value" if node.dtype is None else "a tensor"
+    name = node.detail.__name__ if node.kind is Kind.TENSORCLASS else node.kind.value
+    return f"a {name} with keys {list(node.keys)}"

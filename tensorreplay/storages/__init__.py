@@ -1,0 +1,15 @@
+"""Storages: the only parts that change rows."""
+
+from tensorreplay.storages.base import Storage
+from tensorreplay.storages.list import LazyStackStorage, ListStorage
+from tensorreplay.storages.memmap import LazyMemmapStorage
+from tensorreplay.storages.tensor import LazyTensorStorage, TensorStorage
+
+__all__ = [
+    "LazyMemmapStorage",
+    "LazyStackStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "Storage",
+    "TensorStorage",
+]

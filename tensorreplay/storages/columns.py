@@ -1,0 +1,245 @@
+"""One array per leaf, and the checked way into and out of them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from tensorreplay import kernels
+from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.arena.dtypes import to_tensor
+from tensorreplay.errors import SchemaError
+from tensorreplay.schema import Path, Schema, objects, show_key
+from tensorreplay.schema.batches import copy_row
+from tensorreplay.schema.conform import conform, conform_optional
+from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.private_api import Guard, make_guard
+from tensorreplay.schema.tree import Node, merge
+from tensorreplay.storages.indexing import last_of_each
+
+_MAX_GUARDS = 64
+
+
+class Layout(NamedTuple):
+    """All that is needed to read a tensor storage's arena. It is the note `layout` there."""
+
+    root: Node
+    grid: tuple[int, ...]
+    """The capacity along each storage dimension. Arrays hold these dimensions flattened."""
+    device: torch.device
+    shown_device: torch.device | None
+    """The `device` of the TensorDicts that are read."""
+
+
+def column_name(path: Path) -> str:
+    """Return the name of a leaf's array in the arena."""
+    return f"rows{list(path)!r}"
+
+
+class Write(NamedTuple):
+    """A write that has passed every check and changed nothing yet."""
+
+    leaves: list[Any]
+    layout: Layout | None = None
+    """Set if arrays must be allocated first."""
+
+
+def plan_write(
+    layout: Layout,
+    stored: Schema | None,
+    found: dict[Path, Any],
+    lead: tuple[int, ...],
+    optional: Collection[Path],
+    devices: dict[Path, torch.device],
+) -> Write:
+    """Check the leaves `found` in a write against `layout`, which may add keys to `stored`."""
+    unchanged = stored is not None and layout.root == stored.root
+    schema = stored if stored is not None and unchanged else Schema(layout.root)
+    leaves = []
+    for path, leaf in zip(schema.paths, schema.leaves, strict=True):
+        device = devices.get(path, layout.device)
+        if path in optional:
+            leaves.append(conform_optional(found.get(path), leaf, lead, device))
+        elif path in found:
+            leaves.append(conform(found[path], leaf, lead, device, path))
+        else:
+            kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
+            raise SchemaError(
+                f"{show_key(path)} is missing: expected {kind} of shape {[*lead, *leaf.shape]}, "
+                f"got only {[key[0] if len(key) == 1 else key for key in found]}"
+            )
+    return Write(leaves, None if unchanged else layout)
+
+
+def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
+    """Return the columns of `layout` that `arena` does not hold yet."""
+    schema, capacity = Schema(layout.root), math.prod(layout.grid)
+    return {
+        column_name(path): ArraySpec(
+            (capacity, *leaf.shape),
+            leaf.dtype,
+            Role.ROWS,
+            CPU if leaf.dtype is None else layout.device,
+        )
+        for path, leaf in zip(schema.paths, schema.leaves, strict=True)
+        if column_name(path) not in arena
+    }
+
+
+class Columns:
+    """The arrays of a tensor storage. Leaves are always in the order of `schema.paths`."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.layout: Layout = arena.notes["layout"]
+        self.schema = schema = Schema(self.layout.root)
+        self.capacity = math.prod(self.layout.grid)
+        self._places = {path: place for place, path in enumerate(schema.paths)}
+        self._arrays = [arena.arrays[column_name(path)] for path in schema.paths]
+        self._objects: list[tuple[int, np.ndarray]] = []
+        tensors = {}
+        for place, (path, leaf) in enumerate(zip(schema.paths, schema.leaves, strict=True)):
+            if leaf.dtype is None:
+                self._objects.append((place, arena.array(column_name(path))))
+            else:
+                tensors[path] = arena.tensor(column_name(path))
+        self._tensors = tensors
+        self._devices = {path: tensor.device for path, tensor in tensors.items()}
+        self.mover = kernels.row_mover(list(tensors.values()), self.layout.device)
+        self.form = None if self._objects else hash((self.layout.root, *self._devices.values()))
+        """Differs between columns whose rows cannot share one batch. None if they never can."""
+        self.row_bytes = sum(tensor[:1].nbytes for tensor in tensors.values())
+        self._guards: dict[tuple[int, ...], Guard] = {}
+
+    def check(
+        self, data: Any, lead: tuple[int, ...], skip: Collection[str], optional: Collection[Path]
+    ) -> Write:
+        """Check a write of rows of shape `lead`. What was seen to fit before is let through."""
+        given = self.schema.read(data, skip)
+        guard = self._guards.get(lead)
+        if given is not None and guard is not None and guard(given):
+            return Write(given)
+        if given and all(isinstance(leaf, torch.Tensor) and not leaf.is_nested for leaf in given):
+            found, layout = dict(zip(self.schema.paths, given, strict=True)), self.layout
+        else:
+            root, found = flatten(data, len(lead), skip)
+            layout = self.layout._replace(root=merge(self.layout.root, root, optional))
+        write = plan_write(layout, self.schema, found, lead, optional, self._devices)
+        if write.layout is not None:
+            new = [path for path in found if path not in self._places and path not in optional]
+            if new:
+                names = ", ".join(map(show_key, new))
+                warnings.warn(
+                    f"This write brings the new {names}; older rows hold zeros there.", stacklevel=6
+                )
+        elif given and all(a is b for a, b in zip(given, write.leaves, strict=True)):
+            if len(self._guards) >= _MAX_GUARDS:
+                self._guards.clear()
+            self._guards[lead] = make_guard(given)
+        return write
+
+    def check_keys(
+        self, values: dict[Path, Any], lead: tuple[int, ...], skip: Collection[str]
+    ) -> tuple[Write, dict[Path, Any]]:
+        """Check a write of some keys only, and return it with each key's rows."""
+        known = dict(zip(self.schema.paths, self.schema.leaves, strict=True))
+        patch = TensorDict(batch_size=lead)
+        for path, value in values.items():
+            if isinstance(value, (bool, int, float)):
+                shape = known[path].shape if path in known else ()
+                value = torch.tensor(value, device="cpu").expand((*lead, *shape))
+            try:
+                patch.set(path, value)
+            except RuntimeError as error:
+                raise SchemaError(
+                    f"{show_key(path)}: expected {list(lead)} rows. {error}"
+                ) from None
+        root, found = flatten(patch, len(lead), skip)
+        layout = self.layout._replace(root=merge(self.layout.root, root, ()))
+        schema = Schema(layout.root)
+        rows = {
+            path: conform(found[path], leaf, lead, self._devices.get(path, layout.device), path)
+            for path, leaf in zip(schema.paths, schema.leaves, strict=True)
+            if path in found
+        }
+        # Copies, as one key's rows may be a live view of another's.
+        rows = {path: copy_row(value) for path, value in rows.items()}
+        return Write([], None if layout == self.layout else layout), rows
+
+    def write_keys(self, rows: dict[Path, Any], slots: np.ndarray) -> None:
+        """Write what `check_keys` returned. The last duplicate slot wins."""
+        kept = last_of_each(slots)
+        kept = np.arange(len(slots)) if kept is None else kept
+        for path, value in rows.items():
+            column: Any = self._tensors.get(path, self._arrays[self._places[path]])
+            column[slots[kept]] = value.reshape((len(slots), *column.shape[1:]))[kept]
+
+    def write_ring(self, start: int, count: int, leaves: list[Any]) -> None:
+        """Write `count` rows from slot `start` on, wrapping around."""
+        if self._objects:
+            kept = np.arange(max(0, count - self.capacity), count)
+            leaves = self._put_objects((start + kept) % self.capacity, leaves, count, kept)
+        self.mover.write_ring(start, count, leaves)
+
+    def scatter(self, slots: np.ndarray, leaves: list[Any], kept: np.ndarray | None) -> None:
+        """Write row i to `slots[i]`, for each i in `kept` if that is given."""
+        count = len(slots)
+        slots = slots if kept is None else slots[kept]
+        leaves = self._put_objects(slots, leaves, count, slice(None) if kept is None else kept)
+        if kept is not None:
+            pairs = zip(leaves, self._tensors.values(), strict=True)
+            leaves = [leaf.reshape(count, *column.shape[1:])[kept] for leaf, column in pairs]
+        self.mover.scatter(torch.from_numpy(np.ascontiguousarray(slots)), leaves)
+
+    def gather(self, slots: torch.Tensor, lead: tuple[int, ...], length: int) -> Any:
+        """Return copies of the rows in `slots`, shaped as `lead`."""
+        leaves: list[Any] = self.mover.allocate(lead)
+        self.mover.gather_into(leaves, 0, slots, length)
+        for place, array in self._objects:
+            rows = array[slots.numpy(force=True)].reshape((*lead, *array.shape[1:]))
+            leaves.insert(place, objects.copied(rows))
+        return self.schema.build(leaves, lead, self.layout.shown_device)
+
+    def column(self, path: Path) -> torch.Tensor:
+        """Return one leaf's live tensor, with one row per slot."""
+        if path not in self._tensors:
+            stored = [key[0] if len(key) == 1 else key for key in self._tensors]
+            raise KeyError(f"{show_key(path)} is not a stored tensor. The stored keys are {stored}")
+        return self._tensors[path]
+
+    def describe(self) -> str:
+        """List each leaf's key, dtype and shape."""
+        shown = [
+            f"{'.'.join(map(str, path)) or 'data'}: "
+            f"{str(leaf.dtype or 'object').removeprefix('torch.')}{list(leaf.shape)}"
+            for path, leaf in zip(self.schema.paths, self.schema.leaves, strict=True)
+        ]
+        return "{" + ", ".join(shown) + "}"
+
+    def view(self, shape: tuple[int, ...], index: tuple[Any, ...] = ()) -> Any:
+        """Return live rows: the first ones, as many as fill `shape`, cut by ints and slices."""
+        count, index = math.prod(shape), (*index, ...)
+        leaves = []
+        for array, leaf in zip(self._arrays, self.schema.leaves, strict=True):
+            rows: Any = array[:count].reshape((*shape, *leaf.shape))[index]
+            if leaf.dtype is None:
+                rows = objects.copied(rows)
+            elif isinstance(rows, np.ndarray):
+                # Cut in NumPy, so that saving or sending the view takes these rows alone.
+                rows = to_tensor(rows, leaf.dtype)
+            leaves.append(rows)
+        lead = np.broadcast_to(False, shape)[index].shape
+        return self.schema.build(leaves, lead, self.layout.shown_device)
+
+    def _put_objects(
+        self, slots: np.ndarray, leaves: list[Any], count: int, kept: Any
+    ) -> list[Any]:
+        """Write the non-tensor leaves, and return the others."""
+        for place, array in self._objects:
+            array[slots] = leaves[place].reshape((count, *array.shape[1:]))[kept]
+        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,49 @@
+"""The metadata keys of TensorDict buffers, as storages see them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from tensorreplay.storages.journal import LENGTH, Journal
+
+INDEX, GENERATION, WEIGHT = "index", "index_generation", "priority_weight"
+RESERVED = frozenset({INDEX, GENERATION, WEIGHT})
+"""Keys that describe a sample and not a row. TensorDict buffers never store them."""
+
+
+def spread(value: torch.Tensor, dims: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """Repeat a value, whose first `dims` dimensions are those of `shape`, over the rest of it."""
+    if dims == len(shape):
+        return value
+    own, extra = value.shape[dims:], (1,) * (len(shape) - dims)
+    return value.reshape((*shape[:dims], *extra, *own)).expand((*shape, *own)).contiguous()
+
+
+def with_index(data: TensorDictBase, index: torch.Tensor) -> TensorDictBase:
+    """Return a shallow copy of `data` whose only metadata is `index`."""
+    labelled = data.exclude(*RESERVED).unlock_()
+    return labelled.set(INDEX, spread(index, index.ndim, labelled.batch_size))
+
+
+def written_back(data: Any, slots: np.ndarray, journal: Journal, grid: tuple[int, ...]) -> Any:
+    """Tell for each row of `data` whether it was read from the very row that it now overwrites.
+
+    Such a write edits the row, which keeps its generation and priority. None means no row is.
+    """
+    index = data.get(INDEX, None) if isinstance(data, TensorDictBase) else None
+    if not isinstance(index, torch.Tensor) or not slots.size or index.numel() % slots.size:
+        return None
+    source = index.numpy(force=True).reshape(slots.size, -1)
+    if len(grid) > 1 and source.shape[1] < len(grid):
+        return None
+    places = np.stack(np.unravel_index(slots, grid), 1) if len(grid) > 1 else slots[:, None]
+    same = (source[:, : len(grid)] == places).all(1) & (slots < journal.header[LENGTH])
+    generation = data.get(GENERATION, None)
+    if isinstance(generation, torch.Tensor) and same.any() and not generation.numel() % slots.size:
+        sampled = generation.numpy(force=True).reshape(slots.size, -1)[:, 0]
+        same &= sampled == journal.writes.take(slots, mode="clip") - 1
+    return same if same.any() else None

@@ -1,0 +1,53 @@
+"""The storage whose arrays are memory-mapped files."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from tensorreplay.arena import Files
+from tensorreplay.storages.tensor import Device, LazyTensorStorage
+
+
+class LazyMemmapStorage(LazyTensorStorage):
+    """A storage in memory-mapped files, for more rows than RAM holds.
+
+    The files go in `scratch_dir`, or in a temporary folder. They are working space, not a
+    checkpoint. `auto_cleanup`, the default for a temporary folder, deletes them with the
+    storage. `existsok` allows a folder that another storage has used.
+
+    >>> rb = ReplayBuffer(storage=LazyMemmapStorage(8))
+    >>> rb.extend(torch.arange(3.0))
+    tensor([0, 1, 2])
+    >>> rb[1:]
+    tensor([1., 2.])
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        device: Device = "cpu",
+        ndim: int = 1,
+        existsok: bool = False,
+        compilable: bool = False,
+        shared_init: bool = False,
+        auto_cleanup: bool | None = None,
+    ) -> None:
+        if device not in ("auto", None) and torch.device(device).type != "cpu":
+            raise ValueError(
+                f"memory-mapped rows are on the CPU, not on {device}. "
+                "Move samples with rb.append_transform(lambda batch: batch.to(device))."
+            )
+        self.scratch_dir = None if scratch_dir is None else os.path.join(scratch_dir, "")
+        self.existsok = existsok
+        remove = scratch_dir is None if auto_cleanup is None else auto_cleanup
+        self._arena.memory = Files(self.scratch_dir, existsok=existsok, remove=remove)
+        super().__init__(max_size, ndim=ndim, compilable=compilable, shared_init=shared_init)
+
+    def cleanup(self) -> bool:
+        """Delete this storage's files, and tell whether there were any. Rows stay readable."""
+        memory = self._arena.memory
+        return isinstance(memory, Files) and memory.remove()
