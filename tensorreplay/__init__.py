@@ -87,3 +87,21 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     raise explain_missing(__name__, name)
+
+
+import importlib as _importlib  # noqa: E402
+
+for _area in [
+    "trajectories",
+    "memory",
+    "ensembles",
+    "checkpoints",
+    "datasets",
+    "remote",
+    "systems",
+    "rollouts",
+    "compat",
+]:
+    _module = _importlib.import_module("tensorreplay._api." + _area)
+    globals().update({_name: getattr(_module, _name) for _name in _module.__all__})
+    __all__ += _module.__all__

@@ -11,6 +11,7 @@ import re
 import shutil
 import tempfile
 import weakref
+import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tensorreplay.errors import CapacityError
 
 CPU = torch.device("cpu")
 _ALWAYS_FITS = 1 << 24
+_HUGE_PAGE = 1 << 21
 _SUFFIX = ".memmap"
 
 
@@ -61,7 +63,19 @@ class Ram(Memory):
             refuse_past(_free_ram(), nbytes, "RAM", "Lower max_size, or use LazyMemmapStorage.")
 
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return np.zeros(shape, dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return np.zeros(shape, dtype)
+        # Random reads are bound by address translation, so even a column of flags gets a huge
+        # page. The odd offset keeps one slot's leaves out of the same cache set.
+        offset = 64 * (zlib.crc32(name.encode(errors="replace")) % 61)
+        size = (nbytes + offset + 3 * _HUGE_PAGE // 4) // _HUGE_PAGE * _HUGE_PAGE
+        size = max(size, nbytes + offset)
+        block = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        start = -np.frombuffer(block, np.uint8).ctypes.data % _HUGE_PAGE
+        with contextlib.suppress(OSError):
+            block.madvise(mmap.MADV_HUGEPAGE, start, size)
+        return np.ndarray(shape, dtype, block, start + offset)
 
 
 def _free_ram() -> int:

@@ -9,17 +9,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from torch.compiler import is_dynamo_compiling
 
 from tensorreplay.buffers import metadata
-from tensorreplay.buffers.access import Access, pinned, transposed
+from tensorreplay.buffers.access import pinned, transposed
+from tensorreplay.buffers.extras import Extras
+from tensorreplay.buffers.persistence import Persistence
 from tensorreplay.buffers.prefetch import Ahead, defer
+from tensorreplay.buffers.sharing import Sharing
 from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
 from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.flatten import leading_shape
+from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import ListStorage, TensorStorage, indexing
 from tensorreplay.storages.journal import LENGTH
 from tensorreplay.storages.labels import GENERATION, INDEX
@@ -34,7 +38,7 @@ def eagerly(method: Any, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
-class ReplayBuffer(Access):
+class ReplayBuffer(Extras, Persistence, Sharing):
     """A replay buffer for tensors, TensorDicts, tensorclasses, pytrees or any objects.
 
     Args:
@@ -103,6 +107,8 @@ class ReplayBuffer(Access):
             return self._nothing()
         if self._dim_extend:
             data = transposed(data, self._dim_extend)
+        if not (self._prioritized or self._hears):
+            return self._writer.extend(data)
         return self._write(data, True, update_priority is not False)  # type: ignore[no-any-return]
 
     def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
@@ -120,9 +126,9 @@ class ReplayBuffer(Access):
 
     def _brings_priorities(self, data: Any) -> bool:
         key = self.priority_key
-        if key is None or not isinstance(data, TensorDictBase):
-            return False
-        return data.get(key, None) is not None
+        if type(data) is TensorDict or isinstance(data, TensorDictBase):
+            return key is not None and get_entry(data, key) is not None
+        return False
 
     def _nothing(self) -> torch.Tensor:
         return torch.zeros(0, self._storage.ndim, dtype=torch.int64)
@@ -143,7 +149,7 @@ class ReplayBuffer(Access):
             return self._sampler.can_sample(self._storage, self._size_of(batch_size))
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """Return a batch that is the caller's own, and with `return_info` the sampler's metadata."""
+        """Return a batch that is the caller's own, and with `return_info` its metadata."""
         if is_dynamo_compiling():
             return eagerly(ReplayBuffer.sample, self, batch_size, return_info)
         size = self._batch_size
@@ -220,12 +226,14 @@ class ReplayBuffer(Access):
         shape = self._storage._live_shape()
         return torch.from_numpy(indexing.resolve(index, shape, shape[0]))
 
-    def _fetch(self, info: Info) -> Any:
-        """Copy the drawn rows out of the storage."""
+    def _fetch(self, info: Info, label: bool | None = None) -> Any:
+        """Copy the drawn rows out of the storage. `label` says whether they must show `index`."""
         storage, index = self._storage, info[INDEX]
         if self._own_reads:
-            seen = self._collate_fn is not None or bool(self._transform.reads)
-            rows = storage._gather(index, seen or not self._is_tensordict)
+            if label is None:
+                seen = self._collate_fn is not None or bool(self._transform.reads)
+                label = seen or not self._is_tensordict
+            rows = storage._gather(index, label)
             if self._collate_fn is not None and storage._collate is not None:
                 rows = copy_row(rows)
         else:
@@ -267,8 +275,8 @@ class ReplayBuffer(Access):
         return metadata.trace(drawn.reshape(-1), carried, before, after)
 
     def _attach_info(self, batch: Any, info: Info, places: torch.Tensor | None) -> None:
-        if isinstance(batch, TensorDictBase):
-            metadata.attach(batch.unlock_() if batch.is_locked else batch, info, places)
+        if type(batch) is TensorDict or isinstance(batch, TensorDictBase):
+            metadata.attach(batch, info, places)
         elif not is_tensor_collection(batch):
             raise RuntimeError(
                 f"{type(self).__name__} puts metadata in its samples, and cannot in a "

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.private_api import set_entry
@@ -21,12 +21,12 @@ def attach(batch: TensorDictBase, info: Info, places: torch.Tensor | None = None
     """
     shape, device = batch.batch_size, batch.device
     plain = type(batch) is TensorDict
-    if isinstance(batch, LazyStackedTensorDict):
+    if not plain or batch.is_locked:
         batch.unlock_()
     for key, value in info.items():
         if type(value) is tuple:
             value = torch.stack(value, -1)
-        elif not isinstance(value, torch.Tensor):
+        elif type(value) is not torch.Tensor:
             value = torch.as_tensor(value)
         if not value.ndim:
             value = value.expand(shape)

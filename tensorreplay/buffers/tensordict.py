@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.buffers.base import ReplayBuffer
 from tensorreplay.writers import TensorDictRoundRobinWriter
@@ -32,7 +32,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         """Write a batch of rows. With `update_priority=False` their priority key is not used."""
-        if not isinstance(tensordicts, TensorDictBase):
+        if type(tensordicts) is not TensorDict and not isinstance(tensordicts, TensorDictBase):
             raise ValueError(
                 f"{type(self).__name__} only takes TensorDicts, got {type(tensordicts).__name__}. "
                 "Use a ReplayBuffer for other data."

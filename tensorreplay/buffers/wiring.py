@@ -10,6 +10,7 @@ import torch
 from tensorreplay.arena import Part
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
+from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.samplers import PrioritizedSampler, RandomSampler, Sampler
 from tensorreplay.schema import as_path
@@ -21,7 +22,7 @@ T = TypeVar("T")
 SAMPLE_CALLS, SAMPLED_ROWS = range(2)
 
 
-class Wiring(Part):
+class Wiring(Persistent):
     """A buffer's constructor and parts. `ReplayBuffer` documents the arguments."""
 
     priority_key: Any = None
@@ -62,9 +63,14 @@ class Wiring(Part):
         dim_extend: int | None = None,
         checkpointer: Any = None,
         generator: torch.Generator | None = None,
+        consume_after_n_samples: int | None = None,
         shared: bool = False,
         compilable: bool | None = None,
         delayed_init: bool | None = None,
+        service_backend: str = "direct",
+        service_backend_options: dict[str, Any] | None = None,
+        transport: str = "auto",
+        transport_options: dict[str, Any] | None = None,
         views: Sequence[View] = (),
     ) -> None:
         if transform is not None and transform_factory is not None:
@@ -77,6 +83,11 @@ class Wiring(Part):
             raise ValueError(f"dim_extend must not be negative, got {dim_extend}")
         if pin_memory and not torch.accelerator.is_available():
             raise RuntimeError("pin_memory=True needs an accelerator, and torch finds none")
+        if service_backend != "direct" or service_backend_options:
+            raise ValueError(f"service_backend must be 'direct' or 'ray', got {service_backend!r}")
+        if transport not in ("auto", "direct") or transport_options:
+            raise ValueError("only a remote buffer has a transport other than 'auto' or 'direct'")
+        self._consume_after_n_samples = consume_after_n_samples
         self._views = (*(() if sample_unit is None else (sample_unit,)), *views)
         for view in self._views:
             if not isinstance(view, View):

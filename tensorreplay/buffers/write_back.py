@@ -11,6 +11,7 @@ from tensordict import is_tensor_collection
 from tensorreplay.buffers.wiring import Wiring
 from tensorreplay.errors import PriorityError
 from tensorreplay.samplers import PrioritizedSampler, updates
+from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import GENERATION, INDEX
 
 
@@ -73,18 +74,18 @@ class WriteBack(Wiring):
 
     def _read_update(self, sample: Any, priority: Any) -> Update:
         """Return the update that a sample, with its priority key or `priority`, stands for."""
-        index = sample.get(INDEX, None)
+        index = get_entry(sample, INDEX)
         if index is None:
             raise KeyError(f"the sample has no {INDEX!r} key, so its rows cannot be found")
         if priority is None and self.priority_key is not None:
-            priority = sample.get(self.priority_key, None)
+            priority = get_entry(sample, self.priority_key)
             if priority is None:
                 priority = self._sampler.default_priority
         if priority is None:
             raise TypeError("update_priority needs priorities, as this buffer has no priority_key")
         reduction = getattr(self._sampler, "reduction", "max")
         values = updates.as_values(priority)
-        update = self._as_update(index, values, sample.get(GENERATION, None), reduction)
+        update = self._as_update(index, values, get_entry(sample, GENERATION), reduction)
         for view in reversed(self._views):
             update = Update(*view._write_back(sample, update, self._storage))
         return update
@@ -122,8 +123,8 @@ class WriteBack(Wiring):
     def _apply(self, update: Update) -> None:
         """Hand an update to the sampler. The caller holds the lock."""
         sampler = self._sampler
-        if isinstance(sampler, PrioritizedSampler) and not self._custom_updates:
-            sampler._update(*update)
+        if not self._custom_updates:
+            sampler._update(*update)  # type: ignore[attr-defined]
         else:
             sampler.update_priority(*self._as_arguments(update), storage=self._storage)
 

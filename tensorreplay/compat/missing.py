@@ -3,7 +3,24 @@
 from __future__ import annotations
 
 _SPECS = frozenset(
-    ["Binary", "Bounded", "BoundedContinuous", "BoundedDiscrete", "Categorical", "Choice", "Composite", "MultiCategorical", "MultiOneHot", "NonTensor", "OneHot", "Stacked", "StackedComposite", "TensorSpec", "Unbounded", "UnboundedContinuous", "UnboundedDiscrete"]
+    {
+        "Binary",
+        "Bounded",
+        "BoundedContinuous",
+        "BoundedDiscrete",
+        "Categorical",
+        "Choice",
+        "Composite",
+        "MultiCategorical",
+        "MultiOneHot",
+        "NonTensor",
+        "OneHot",
+        "Stacked",
+        "StackedComposite",
+        "Unbounded",
+        "UnboundedContinuous",
+        "UnboundedDiscrete",
+    }
 )
 
 

@@ -20,6 +20,7 @@ from tensorreplay.ensemble.drawing import BUFFER_IDS
 from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
 from tensorreplay.ensemble.sampler import SamplerEnsemble
 from tensorreplay.ensemble.selection import select
+from tensorreplay.samplers import PrioritizedSampler
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import indexing
@@ -106,6 +107,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def _bind(self) -> None:
         super()._bind()
+        self._weighted = any(isinstance(rb._sampler, PrioritizedSampler) for rb in self._rbs)
         self._generations = any(
             rb._sampler._needs_generations or rb._writer.tracks_generations for rb in self._rbs
         )
@@ -146,7 +148,9 @@ class ReplayBufferEnsemble(ReplayBuffer):
         chosen = self._sampler._choose(self._storage, share)
         members = [self._rbs[number] for number in chosen]
         storages = [member._storage for member in members]
-        if self._can_fuse(chosen):
+        forms = self._plain_forms(chosen)
+        lazy = self._lazy or len(forms) > 1
+        if len(forms) == 1 and not lazy:
             fused = self._fused(members, share)
             if fused is not None:
                 return Ahead(
@@ -159,19 +163,20 @@ class ReplayBufferEnsemble(ReplayBuffer):
                     infos.append(drawing.draw_exactly(member, share, self._generations))
                 except RuntimeError as error:
                     raise RuntimeError(f"member {number}: {error}") from error
-                parts.append(member._fetch(infos[-1]))
-        return Ahead(lambda: self._labelled(self._joined(chosen, parts), chosen, infos), storages)
+                parts.append(member._fetch(infos[-1], label=not forms))
+        return Ahead(
+            lambda: self._labelled(self._joined(chosen, parts, lazy), chosen, infos), storages
+        )
 
-    def _can_fuse(self, chosen: list[int]) -> bool:
-        if self._lazy or self._collate_fn is not None:
-            return False
+    def _plain_forms(self, chosen: list[int]) -> set[Any]:
+        """Return the kinds of rows that are stored, or nothing if any part may be changed."""
         forms = set()
         for number in chosen:
             columns = drawing.plain_columns(self._rbs[number])
             if columns is None or self._transforms[number].reads or self._collate_fns[number]:
-                return False
+                return set()
             forms.add(columns.form)
-        return len(forms) == 1
+        return forms if self._collate_fn is None else set()
 
     def _fused(self, members: list[ReplayBuffer], share: int) -> tuple[Any, list[Info]] | None:
         """Copy like members' rows straight into one dense batch."""
@@ -191,7 +196,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
                 columns.mover.gather_into(leaves, part * share, slots, len(storage))
         return first.schema.build(leaves, lead, first.layout.shown_device), infos
 
-    def _joined(self, chosen: Sequence[int], parts: Sequence[Any]) -> Any:
+    def _joined(self, chosen: Sequence[int], parts: Sequence[Any], lazy: bool) -> Any:
         """Collate and transform each member's rows, and stack them."""
         done = []
         for number, part in zip(chosen, parts, strict=True):
@@ -199,12 +204,15 @@ class ReplayBufferEnsemble(ReplayBuffer):
             if not member._views:
                 part = member._collate(part) if collate is None else collate(copy_row(part))
             done.append(self._transforms[number](member._transform(part)))
+        return self._stacked(done, lazy)
+
+    def _stacked(self, parts: list[Any], lazy: bool) -> Any:
         if self._collate_fn is not None:
-            return self._collate_fn(done)
-        return stacking.stack_parts(done, self._lazy)
+            return self._collate_fn(parts)
+        return stacking.stack_parts(parts, lazy)
 
     def _labelled(self, batch: Any, chosen: list[int], infos: list[Info]) -> tuple[Any, Any]:
-        info = drawing.stacked_info(chosen, infos)
+        info = drawing.stacked_info(chosen, infos, self._weighted)
         if isinstance(batch, TensorDictBase):
             self._label(batch, info)
         if self._transform.reads:
@@ -264,9 +272,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         for number, index in zip(chosen, indices, strict=True):
             member = self._rbs[number]
             parts.append(self._transforms[number](copy_row(member[index])))
-        return (
-            self._collate_fn(parts) if self._collate_fn else stacking.stack_parts(parts, self._lazy)
-        )
+        return self._transform(self._stacked(parts, self._lazy))
 
     def _read_pairs(self, ids: np.ndarray, index: Any) -> Any:
         index = indexing.as_array(index)
@@ -287,7 +293,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
                 return self._transforms[number](member[tuple(coordinates)])
             return self._transforms[number](copy_row(member[places]))
 
-        return stacking.stack_parts(list(map(rows, ids, index)), self._lazy)
+        return self._transform(self._stacked(list(map(rows, ids, index)), self._lazy))
 
     def __repr__(self) -> str:
         members = [f"{number}: {rb!r}," for number, rb in enumerate(self._rbs[:8])]

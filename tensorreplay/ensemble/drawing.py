@@ -44,13 +44,14 @@ def plain_columns(member: ReplayBuffer) -> Columns | None:
     return columns if columns is not None and columns.form is not None else None
 
 
-def stacked_info(members: Sequence[int], infos: Sequence[Info]) -> Info:
+def stacked_info(members: Sequence[int], infos: Sequence[Info], weighted: bool) -> Info:
     """Stack what all parts report. Uniform members beside prioritized ones get weight 1."""
     indices = [_index_tensor(info[INDEX]) for info in infos]
     count, device = len(indices[0]), indices[0].device
     ids = torch.from_numpy(np.array(members)[:, None].repeat(count, 1)).to(device)
     stacked: Info = {(INDEX, BUFFER_IDS): ids, (INDEX, INDEX): _stack(indices)}
-    for key in {key: None for info in infos for key in info if key != INDEX}:
+    keys = {key: None for info in infos for key in info if key != INDEX}
+    for key in {WEIGHT: None, **keys} if weighted else keys:
         values = [info.get(key) for info in infos]
         if key == WEIGHT:
             values = [torch.ones(count, device=device) if v is None else v for v in values]

@@ -146,4 +146,5 @@ class SamplerEnsemble(Sampler):
 
     def __repr__(self) -> str:
         mix = "sample_from_all=True" if self.sample_from_all else f"p={self.p}"
-        return f"{type(self).__name__}({len(self)} members, {mix}, num_buffer_sampled={self.num_buffer_sampled})"
+        parts = f"num_buffer_sampled={self.num_buffer_sampled}"
+        return f"{type(self).__name__}({len(self)} members, {mix}, {parts})"

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import RandomStream
@@ -121,6 +122,8 @@ class Backend(NamedTuple):
 
     Both back ends give the same one: see `shuffle_radix`.
     """
+    mark_run: Callable[[np.ndarray, np.ndarray, np.ndarray, int, int, int], None]
+    """`mark_run(writes, stamps, log, start, end, clock)` journals new rows in a range of slots."""
 
 
 def padded(count: int) -> int:

@@ -184,4 +184,13 @@ def shuffled(seed: int, size: int, start: int, end: int, device: torch.device) -
     return torch.from_numpy(values.astype(np.int64)).to(device, non_blocking=True)
 
 
-BACKEND = contract.Backend(RowMover, PriorityTree, uniform, shuffled)
+def mark_run(
+    writes: np.ndarray, stamps: np.ndarray, log: np.ndarray, start: int, end: int, clock: int
+) -> None:
+    ticks = np.arange(clock, clock + end - start)
+    writes[start:end] += 1
+    stamps[start:end] = ticks + 1
+    log[ticks[-len(log) :] % len(log)] = np.arange(start, end)[-len(log) :]
+
+
+BACKEND = contract.Backend(RowMover, PriorityTree, uniform, shuffled, mark_run)

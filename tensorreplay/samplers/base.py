@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from tensorreplay.arena import Part, RandomStream
+from tensorreplay.checkpoint import Persistent
 from tensorreplay.storages import Storage
 
 Info = dict[Any, Any]
@@ -26,7 +27,7 @@ class SamplerMeta(ABCMeta):
         return super().__call__(*args, **kwargs)
 
 
-class Sampler(Part, metaclass=SamplerMeta):
+class Sampler(Persistent, metaclass=SamplerMeta):
     """The base class of samplers. A subclass defines `sample`.
 
     >>> class Newest(Sampler):

@@ -26,6 +26,10 @@ def stack_alike(items: Sequence[Any]) -> Any | None:
     try:
         schema = _schema(flatten(first, 0)[0])
         rows = [schema.read(item) or _read_slowly(schema, item) for item in items]
+        if any(
+            [leaf.shape for leaf in row] != [leaf.shape for leaf in rows[0]] for row in rows[1:2]
+        ):
+            return None  # Most unlike rows show at once, and torch's refusal is slow.
         leaves = [
             np.stack(column) if type(column[0]) is np.ndarray else torch.stack(column)
             for column in zip(*rows, strict=True)

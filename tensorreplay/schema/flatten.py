@@ -42,7 +42,9 @@ def leading_shape(data: Any, lead: int) -> tuple[int, ...]:
     """Return the sizes of the `lead` dimensions that count the rows of `data`."""
     if not lead:
         return ()
-    if type(data) is TensorDict or isinstance(data, torch.Tensor) or is_tensor_collection(data):
+    if type(data) is TensorDict:
+        shape = data.batch_size
+    elif isinstance(data, torch.Tensor) or is_tensor_collection(data):
         if getattr(data, "is_nested", False) is True:
             raise _unsupported(())
         shape = data.shape
@@ -56,7 +58,7 @@ def leading_shape(data: Any, lead: int) -> tuple[int, ...]:
             f"this write needs data with {lead} leading batch dimension(s), got shape "
             f"{list(shape)}. Use add() for one row, or set the data's batch_size."
         )
-    return tuple(shape[:lead])
+    return tuple(shape)[:lead]
 
 
 def _visit(

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 __all__ = [
     "entries",
+    "get_entry",
     "lazy_stack",
     "make_guard",
     "make_tensordict",
@@ -128,6 +129,13 @@ entries: Callable[[Any], dict[str, Any]] = (
 )
 lazy_stack = private_lazy_stack if _holds(_lazy_stack_holds) else public_lazy_stack
 make_guard = private_guard if _holds(_guard_holds) else public_guard
+
+
+def get_entry(data: Any, key: Any) -> Any:
+    """Return an entry of a TensorDict of any kind, or of a dict, or None."""
+    if _PLAIN and type(data) is TensorDict and type(key) is str:
+        return data._tensordict.get(key)
+    return data.get(key, None)
 
 
 def set_entry(data: Any, key: str, value: Any) -> None:

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import CPU, Part
+from tensorreplay.arena import CPU
+from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_overridden, row_count
 from tensorreplay.schema import Path
 from tensorreplay.schema.flatten import leading_shape
@@ -22,7 +23,7 @@ from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 
 
-class Storage(Part, ABC):
+class Storage(Persistent, ABC):
     """The base class of storages. A subclass defines `set`, `get` and `__len__`.
 
     >>> class DictStorage(Storage):
@@ -48,6 +49,8 @@ class Storage(Part, ABC):
     """Keys that a write may bring or lack without an error or a warning."""
     _collate: Callable[[Any], Any] | None = None
     """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
+    _undo: Any = None
+    """In a shared storage, what must hear of slots just before they are overwritten."""
     _caches = ("_lock", "_journal", "_header", "_attached", "_eager", "_deferred", "_custom_set")
     _lock: Any
     """Guards this storage and every part of the buffers on it."""
@@ -167,6 +170,9 @@ class Storage(Part, ABC):
         inner = self._grid[1:]
         return (len(self) // math.prod(inner), *inner)
 
+    def _check_shareable(self) -> None:
+        """Refuse sharing unless all that a write changes is its slots in `Role.ROWS` arrays."""
+
     def _label(self) -> None:
         """Show each row's slot under `index` from now on."""
         self._labelled = True
@@ -208,6 +214,8 @@ class Storage(Part, ABC):
             slots = indexing.resolve(index, shape, shape[0])
             if slots.size:
                 self._settle()
+                if self._undo is not None:
+                    self._undo.save(slots.reshape(-1))
                 self._write_keys(values, slots)
                 self._journal.edit(slots.reshape(-1))
 
@@ -215,7 +223,7 @@ class Storage(Part, ABC):
         raise NotImplementedError(f"{type(self).__name__} cannot write single keys")
 
     def _index_of(self, slots: torch.Tensor) -> Any:
-        """Return slots as samplers report them: a tensor, or a tuple of them with `ndim` above 1."""
+        """Return slots as samplers report them: a tensor, or with `ndim` above 1 a tuple."""
         return slots if self.ndim == 1 else indexing.coordinates(slots, self._grid)
 
     def _slots_of(self, index: Any) -> torch.Tensor:

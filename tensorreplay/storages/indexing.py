@@ -25,7 +25,7 @@ def as_array(index: Any) -> np.ndarray:
 
 
 def positions(index: Any, length: int, limit: int) -> np.ndarray:
-    """Resolve an index along one dimension. Negatives count from `length`; all stay below `limit`."""
+    """Resolve an index along one dimension. Negatives count from `length`; `limit` bounds all."""
     if index is Ellipsis:
         index = slice(None)
     if isinstance(index, slice):

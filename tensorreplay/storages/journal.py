@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from tensorreplay.arena import Arena, ArraySpec, Role
+from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.kernels import backend_for
 
 LENGTH, CURSOR, CLOCK, FLOOR, CLEARED, APPENDED, LAST = range(7)
 """Positions in `Journal.header`.
@@ -74,8 +75,8 @@ class Journal:
             stamps[start] = header[CLOCK] = clock + 1
             log[clock % room] = start
         elif end <= capacity:
-            self.writes[start:end] += 1
-            self._stamp(slice(start, end), np.arange(start, end))
+            backend_for(CPU).mark_run(self.writes, self.stamps, self._log, start, end, clock)
+            header[CLOCK] = clock + count
         else:
             laps, rest = divmod(count, capacity)
             if laps:
@@ -145,7 +146,7 @@ class Journal:
         if self._mirror is None or self._mirror[1].device != device:
             self._mirror = (self.header[CLOCK], torch.from_numpy(self.writes).to(device))
         tick, mirror = self._mirror
-        if device.type != "cpu" and tick != self.header[CLOCK]:
+        if device != CPU and tick != self.header[CLOCK]:
             changed = self.since(tick)
             if changed is None:
                 mirror.copy_(torch.from_numpy(self.writes))

@@ -209,7 +209,10 @@ class TensorStorage(Storage):
             slots = slots.reshape(-1)
             edits = labels.written_back(data, slots, self._journal, grid) if self._skip else None
             kept = indexing.last_of_each(slots)
-            self._ready(write).scatter(slots, write.leaves, kept)
+            columns = self._ready(write)
+            if self._undo is not None:
+                self._undo.save(slots)
+            columns.scatter(slots, write.leaves, kept)
             if kept is not None:
                 slots, edits = slots[kept], None if edits is None else edits[kept]
             self._record(slots, set_cursor, edits)
@@ -228,10 +231,13 @@ class TensorStorage(Storage):
                 grid = self._first_grid(lead[batched:]) if self._columns is None else self._grid
                 if lead[batched:] != grid[1:]:
                     raise SchemaError(
-                        f"expected rows for {list(grid[1:])} environments, got {list(lead[batched:])}"
+                        f"expected {list(grid[1:])} environments, got {list(lead[batched:])}"
                     )
         write = self._check(data, lead, grid)
-        self._ready(write).write_ring(start, count, write.leaves)
+        columns = self._ready(write)
+        if self._undo is not None:
+            self._undo.save_run(start, count)
+        columns.write_ring(start, count, write.leaves)
         self._journal.append(count, self.max_size)
         if self._eager:
             self._announce(torch.arange(start, start + count) % self.max_size)

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import torch
 
-from tensorreplay.arena import Part
+from tensorreplay.checkpoint import Persistent
 from tensorreplay.storages import Storage
 
 
-class Writer(Part, ABC):
+class Writer(Persistent, ABC):
     """The base class of writers. A subclass defines `add` and `extend` with `_storage.set`.
 
     >>> class FirstSlot(Writer):

@@ -74,7 +74,7 @@ class TensorDictMaxValueWriter(Writer):
         """Return the score of each row of `data`, which has `lead` dimensions of rows."""
         if not is_tensor_collection(data):
             raise RuntimeError(
-                f"{type(self).__name__} ranks TensorDicts or tensorclasses, got {type(data).__name__}"
+                f"only TensorDicts and tensorclasses can be ranked, got {type(data).__name__}"
             )
         if lead and isinstance(data, LazyStackedTensorDict):
             return [self._rank(row, 0)[0] for row in data.unbind(0)]

@@ -41,11 +41,13 @@ def uniform(stream: RandomStream, count: int, high: int, device: torch.device) -
 
 
 @kernel
-def _fill_shuffled(out: np.ndarray, seed: int, size: int, start: int, radix: int) -> None:
-    high, low = np.empty_like(out), np.empty_like(out)
-    for entry in range(len(out)):
+def _fill_shuffled(
+    out: np.ndarray, work: np.ndarray, seed: int, size: int, start: int, radix: int
+) -> None:
+    high, low, waiting, count = work[0], work[1], work[2], len(out)
+    for entry in range(count):
         high[entry], low[entry] = divmod(start + entry, radix)
-    waiting, count = np.arange(len(out)), len(out)
+        waiting[entry] = entry
     while count:
         for turn in range(SHUFFLE_ROUNDS):
             for entry in range(count):
@@ -67,5 +69,5 @@ def _fill_shuffled(out: np.ndarray, seed: int, size: int, start: int, radix: int
 
 def shuffled(seed: int, size: int, start: int, end: int, device: torch.device) -> torch.Tensor:
     out = np.empty(end - start, np.int64)
-    _fill_shuffled(out, seed, size, start, shuffle_radix(size))
+    _fill_shuffled(out, np.empty((3, len(out)), np.int64), seed, size, start, shuffle_radix(size))
     return torch.from_numpy(out)

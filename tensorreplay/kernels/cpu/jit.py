@@ -16,12 +16,13 @@ import numba
 def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = False) -> Any:
     """Decorate a kernel. With `nogil` other threads run meanwhile, which only pays for long ones.
 
+    Kernels cannot allocate: counting references to arrays would double their time.
     Numba caches beside the source or under the home folder. If both are read-only we use a
     private temporary folder, and if that fails too, no cache.
     """
     if function is None:
         return functools.partial(kernel, nogil=nogil)
-    compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    compiled = numba.njit(function, nogil=nogil, error_model="numpy", _nrt=False)
     try:
         compiled.enable_caching()
     except RuntimeError:

@@ -19,7 +19,7 @@ from tensorreplay.kernels.cpu.jit import kernel
 # the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
 _OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
 _FINE, _OVERLAP = -1, -2
-_AHEAD = 16
+_AHEAD = 24
 _LONG_COPY = 1 << 18
 """Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
 
@@ -52,13 +52,21 @@ def _overlaps(table: np.ndarray, count: int) -> bool:
 
 @numba.njit(inline="always")
 def _copy_rows(out: int, base: int, stride: int, width: int, slots: int, count: int) -> None:
+    for row in range(min(count, _AHEAD)):
+        prefetch(base + load_int64(slots + 8 * row) * stride)
     for row in range(count):
         if row + _AHEAD < count:
             ahead = base + load_int64(slots + 8 * (row + _AHEAD)) * stride
             prefetch(ahead)
             if width > 8:
                 prefetch(ahead + min(width - 1, 64))
-        copy_bytes(out + row * width, base + load_int64(slots + 8 * row) * stride, width)
+        target, source = out + row * width, base + load_int64(slots + 8 * row) * stride
+        if 16 <= width <= 256:  # Cheaper than a call to memcpy.
+            for offset in range(0, width - 16, 16):
+                copy_bytes(target + offset, source + offset, 16)
+            copy_bytes(target + width - 16, source + width - 16, 16)
+        else:
+            copy_bytes(target, source, width)
 
 
 @kernel
@@ -180,3 +188,14 @@ class RowMover(contract.RowMover):
         write = _write_ring if count < self._long_count else _write_ring_long
         if write(self._table, start, count, self._capacity) == _OVERLAP:
             self.write_ring(start, count, [leaf.clone() for leaf in leaves])
+
+
+@kernel
+def mark_run(
+    writes: np.ndarray, stamps: np.ndarray, log: np.ndarray, start: int, end: int, clock: int
+) -> None:
+    at = clock % len(log)
+    for slot in range(max(start, 0), min(end, len(writes))):
+        writes[slot] += 1
+        stamps[slot], log[at] = clock + 1 + slot - start, slot
+        at = at + 1 if at + 1 < len(log) else 0

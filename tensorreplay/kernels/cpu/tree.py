@@ -13,7 +13,7 @@ from tensorreplay.arena.dtypes import carrier
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
 from tensorreplay.kernels.cpu.draws import random_fraction
-from tensorreplay.kernels.cpu.intrinsics import prefetch
+from tensorreplay.kernels.cpu.intrinsics import opaque, prefetch
 from tensorreplay.kernels.cpu.jit import kernel
 
 Array = np.ndarray
@@ -27,14 +27,27 @@ def _mass(priority: float, settings: Array) -> Any:
 
 
 @numba.njit(inline="always")
+def _children(values: Array, first: int) -> Any:
+    v, i, one = values, np.uint64(first), np.uint64(1)
+    j, k, m = i + np.uint64(2), i + np.uint64(4), i + np.uint64(6)
+    return v[i], v[i + one], v[j], v[j + one], v[k], v[k + one], v[m], v[m + one]
+
+
+@numba.njit(inline="always")
+def _lower(a: Any, b: Any) -> Any:
+    """Return the lower of two masses, where 0 means none. Less one, 0 is the highest uint64."""
+    one = np.uint64(1)
+    bits = min(np.float64(a).view(np.uint64) - one, np.float64(b).view(np.uint64) - one)
+    return np.uint64(bits + one).view(np.float64)
+
+
+@numba.njit(inline="always")
 def _recompute(nodes: Array, at: int, sums: Array, least: Array, tops: Array, first: int) -> None:
-    total, low = 0.0, np.inf
-    for step in range(FAN_OUT):
-        child = np.uint64(first + step)
-        total += sums[child]
-        low = min(low, least[child] if least[child] > 0 else np.inf)
-    nodes[0, at] = total
-    nodes[1, at] = low if total > 0 else 0.0
+    a, b, c, d, e, f, g, h = _children(sums, first)
+    nodes[0, at] = ((a + b) + (c + d)) + ((e + f) + (g + h))
+    a, b, c, d, e, f, g, h = _children(least, first)
+    left, right = _lower(_lower(a, b), _lower(c, d)), _lower(_lower(e, f), _lower(g, h))
+    nodes[1, at] = _lower(left, right)
     if len(nodes) == 3:
         top = 0.0
         for step in range(FAN_OUT):
@@ -59,6 +72,9 @@ def _repair(priorities: Array, masses: Array, nodes: Array, levels: Array, place
             count = (start - below) // FAN_OUT
             for entry in range(count):
                 places[entry] = entry
+        for entry in range(count if level < 2 else 0):
+            prefetch(np.int64(nodes[0].ctypes.data) + 8 * (start + places[entry]))
+            prefetch(np.int64(nodes[1].ctypes.data) + 8 * (start + places[entry]))
         for entry in range(count):
             parent = places[entry]
             _recompute(nodes, start + parent, sums, least, tops, below + parent * FAN_OUT)
@@ -79,17 +95,18 @@ def _update(
     capacity: int,
     sampled: Array,
     writes: Array,
+    fresh: Array,
+    places: Array,
 ) -> int:
     """Return the number of stale entries, or ~position of a refused one."""
-    fresh = np.empty(len(slots))
     for entry in range(len(slots)):
         slot, value = slots[entry], np.float64(values[entry])
         prefetch(np.int64(masses.ctypes.data) + 8 * slot)
         prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
+        prefetch(np.int64(writes.ctypes.data) + 8 * slot * (len(writes) > 0))
         fresh[entry] = _mass(value, settings)
         if slot >= capacity or not (0 <= value < np.inf and fresh[entry] <= MAX_MASS):
             return ~entry
-    places = np.empty(len(slots), np.int64)
     kept = stale = 0
     for entry in range(len(slots)):
         slot = slots[entry]
@@ -120,22 +137,36 @@ def _renew(
     if len(nodes) == 3:
         priority = nodes[2, root] if nodes[0, root] > 0 else 1.0
     mass = _mass(priority, settings)
-    places = slots[(slots >= 0) & (slots < len(masses))]
-    for slot in places:
+    for slot in slots:
+        if not 0 <= slot < len(masses):
+            raise IndexError("a slot is outside the priority tree")
         priorities[slot], masses[slot] = priority, mass
-    _repair(priorities, masses, nodes, levels, places)
+    _repair(priorities, masses, nodes, levels, slots)
 
 
 @kernel
 def _rebuild(
-    priorities: Array, masses: Array, nodes: Array, levels: Array, settings: Array, length: int
+    priorities: Array,
+    masses: Array,
+    nodes: Array,
+    levels: Array,
+    settings: Array,
+    length: int,
+    firsts: Array,
 ) -> None:
     for slot in range(len(masses)):
         if slot < length:
             masses[slot] = _mass(priorities[slot], settings)
         elif masses[slot] != 0 or priorities[slot] != 0:  # Leaves unused pages untouched.
             masses[slot] = priorities[slot] = 0
-    _repair(priorities, masses, nodes, levels, np.arange(0, len(masses), FAN_OUT))
+    _repair(priorities, masses, nodes, levels, firsts)
+
+
+@numba.njit(inline="always")
+def _halve(at: Any, left: float, lower: float, upper: float, width: int) -> Any:
+    up = opaque(np.uint64((left >= lower) & (upper > 0)))
+    passed = np.uint64(np.float64(lower).view(np.uint64) * up).view(np.float64)
+    return at + up * np.uint64(width), left - passed
 
 
 @kernel
@@ -147,11 +178,11 @@ def _draw(
     seed: int,
     slots: Array,
     weights: Array,
+    rest: Array,
 ) -> bool:
     total, least = nodes[0, levels[-2]], nodes[1, levels[-2]]
     if not total > 0:
         return False
-    rest = np.empty(len(slots))
     for entry in range(len(slots)):
         slots[entry], rest[entry] = 0, random_fraction(seed, entry) * total
     for level in range(len(levels) - 2, -1, -1):
@@ -159,15 +190,14 @@ def _draw(
         for entry in range(len(slots)):
             prefetch(np.int64(sums.ctypes.data) + 8 * FAN_OUT * slots[entry])
         for entry in range(len(slots)):
-            first, left = slots[entry] * FAN_OUT, rest[entry]
-            child, passed, running = first, 0.0, 0.0
-            for step in range(FAN_OUT - 1):
-                running += sums[np.uint64(first + step)]
-                child += running <= left
-                passed = max(passed, running * (running <= left))
-            while child > first and sums[child] == 0:  # Rounding ran past the last mass.
-                child -= 1
-            slots[entry], rest[entry] = child, left - passed
+            # Three halvings without a branch. Rounding never leads into a half without mass.
+            at, left = np.uint64(slots[entry] * FAN_OUT), rest[entry]
+            a, b, c, d, e, f, g, h = _children(sums, at)
+            at, left = _halve(at, left, (a + b) + (c + d), (e + f) + (g + h), 4)
+            a, b = sums[at], sums[at + np.uint64(1)]
+            c, d = sums[at + np.uint64(2)], sums[at + np.uint64(3)]
+            at, left = _halve(at, left, a + b, c + d, 2)
+            slots[entry], rest[entry] = _halve(at, left, sums[at], sums[at + np.uint64(1)], 1)
     for entry in range(len(slots)):
         weights[entry] = (masses[slots[entry]] / least) ** -settings[BETA]
     return True
@@ -176,6 +206,7 @@ def _draw(
 class PriorityTree(contract.PriorityTree):
     def __init__(self, *arrays: Any) -> None:
         super().__init__(*arrays)
+        self._writes: tuple[Any, Array] = (None, _NO_GENERATIONS)
         self._arrays = (
             self.priorities.numpy(),
             self.masses.numpy(),
@@ -195,10 +226,14 @@ class PriorityTree(contract.PriorityTree):
     ) -> int:
         sampled = writes = _NO_GENERATIONS
         if generations is not None:
-            sampled, writes = generations[0].numpy(), generations[1].numpy()
-        numbers = values.numpy().astype(np.float64)
+            sampled = generations[0].numpy()
+            if generations[1] is not self._writes[0]:
+                self._writes = (generations[1], generations[1].numpy())
+            writes = self._writes[1]
+        numbers, count = values.numpy().astype(np.float64), slots.numel()
+        work = np.empty(count), np.empty(count, np.int64)
         outcome: int = _update(
-            *self._arrays, slots.numpy(), numbers, length, capacity, sampled, writes
+            *self._arrays, slots.numpy(), numbers, length, capacity, sampled, writes, *work
         )
         if outcome >= 0:
             return outcome
@@ -207,15 +242,15 @@ class PriorityTree(contract.PriorityTree):
         raise contract.priority_error(float(numbers[~outcome]))
 
     def renew(self, slots: torch.Tensor) -> None:
-        _renew(*self._arrays, slots.numpy())
+        _renew(*self._arrays, slots.numpy().copy())
 
     def rebuild(self, length: int) -> None:
-        _rebuild(*self._arrays[:5], length)
+        _rebuild(*self._arrays[:5], length, np.arange(0, len(self.masses), FAN_OUT))
 
     def draw(
         self, stream: RandomStream, count: int, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         slots, weights = np.empty(count, np.int64), np.empty(count, carrier(dtype)[0])
-        if not _draw(*self._arrays[1:5], stream.seed(), slots, weights):
+        if not _draw(*self._arrays[1:5], stream.seed(), slots, weights, np.empty(count)):
             raise contract.no_mass_error()
         return torch.from_numpy(slots), torch.from_numpy(weights)
