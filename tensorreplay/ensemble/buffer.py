@@ -17,6 +17,7 @@ from tensorreplay.buffers.prefetch import Ahead
 from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.ensemble import drawing, stacking
 from tensorreplay.ensemble.drawing import BUFFER_IDS
+from tensorreplay.ensemble.members import as_member
 from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
 from tensorreplay.ensemble.sampler import SamplerEnsemble
 from tensorreplay.ensemble.selection import select
@@ -75,7 +76,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
             raise ValueError("with samplers=, give the mixing arguments to the SamplerEnsemble")
         if storages is not None:
             rbs = _members_from(storages, samplers, writers)
-        self._rbs: tuple[ReplayBuffer, ...] = members_of(ReplayBuffer, rbs)
+        self._rbs: tuple[ReplayBuffer, ...] = members_of(ReplayBuffer, list(map(as_member, rbs)))
+        rbs = self._rbs
         for name, given in (("transforms", transforms), ("collate_fns", collate_fns)):
             if given is not None and len(given) != len(rbs):
                 raise ValueError(f"got {len(given)} {name} for {len(rbs)} members")
