@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from tensorreplay.buffers.conditional import ConditionalUpdateResult
+
+__all__ = ["ConditionalUpdateResult"]

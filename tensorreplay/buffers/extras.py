@@ -1,7 +1,167 @@
-"""A buffer's less common methods of TorchRL's interface."""
+"""A buffer's less common methods of TorchRL's interface. Their work is done elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
 
 from tensorreplay.buffers.access import Access
+from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
+from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
+from tensorreplay.schema.flatten import leading_shape
+
+SERVICES: dict[str, Callable[..., Any]] = {}
+"""For each `service_backend`, what takes a buffer class and its arguments and serves it."""
 
 
 class Extras(Access):
     """Part of `ReplayBuffer`."""
+
+    _caches = ("_iterator", "_failed_update")
+    _iterator: Iterator[Any] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        serve = SERVICES.get(kwargs.get("service_backend", "direct"))
+        if serve is not None:
+            return serve(cls, *args, **kwargs)  # type: ignore[no-any-return]
+        return super().__new__(cls, *args, **kwargs)
+
+    @property
+    def service_backend(self) -> str:
+        """Where the rows are: "direct", for in this process."""
+        return "direct"
+
+    def client(self) -> Self:
+        """Return what a worker should be handed, which for a local buffer is the buffer."""
+        return self
+
+    def stats(self) -> dict[str, int | float | bool]:
+        """Return sizes and counters for logging. A delayed buffer is not built for this."""
+        pending = self._pending
+        size = stored = written = calls = rows = queued = 0
+        if pending is not None:
+            capacity = getattr(pending["storage"], "max_size", None)
+        else:
+            queued = len(self._prefetcher or ())
+            with self._storage._lock:
+                size, stored, capacity = len(self), len(self._storage), self._storage.max_size
+                written = self._writer._write_count
+                calls, rows = self._counts[SAMPLE_CALLS], self._counts[SAMPLED_ROWS]
+        found: dict[str, int | float | bool] = {
+            "size": size,
+            "storage_size": stored,
+            "sampleable_size": size,
+            "write_count": written,
+            "sample_calls": calls,
+            "samples_returned": rows,
+            "prefetch_queue_size": queued,
+            "initialized": pending is None,
+        }
+        if capacity is not None:
+            found.update(capacity=capacity, utilization=stored / capacity)
+        return found
+
+    def update_if_present(
+        self,
+        *,
+        index: torch.Tensor,
+        generation: torch.Tensor,
+        patch: Mapping[Any, torch.Tensor] | TensorDictBase,
+        version_key: Any = None,
+        version: int | torch.Tensor | None = None,
+        require_newer: bool = False,
+    ) -> ConditionalUpdateResult:
+        """Write the keys in `patch` to those sampled rows that have not been overwritten since.
+
+        `index` and `generation` are a sample's `index` and `index_generation`. With a
+        `version_key`, a row is only patched if `version` is at least the stored one, or with
+        `require_newer` above it, and the version is stored too. A refused patch changes nothing.
+
+        >>> writer = TensorDictRoundRobinWriter(track_generations=True)
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(2), writer=writer)
+        >>> index = rb.extend(TensorDict(value=torch.zeros(2), batch_size=[2]))
+        >>> generation = rb.writer.generations_of(index)
+        >>> _ = rb.add(TensorDict(value=5.0))
+        >>> patch = {"value": torch.ones(2)}
+        >>> rb.update_if_present(index=index, generation=generation, patch=patch).updated
+        tensor([False,  True])
+        >>> rb["value"]
+        tensor([5., 1.])
+        """
+        if not (self._writer.tracks_generations or self._sampler._needs_generations):
+            raise RuntimeError(
+                "Conditional updates are not supported by this buffer, as its samples carry no "
+                "generation: give it a writer with track_generations=True"
+            )
+        storage = self._storage
+        with storage._lock:
+            return check_patch(
+                storage, index, generation, patch, version_key, version, require_newer
+            ).apply()
+
+    def submit_update_if_present(
+        self,
+        *,
+        index: torch.Tensor,
+        generation: torch.Tensor,
+        patch: Mapping[Any, torch.Tensor] | TensorDictBase,
+        version_key: Any = None,
+        version: int | torch.Tensor | None = None,
+        require_newer: bool = False,
+    ) -> Future[ConditionalUpdateResult]:
+        """Like `update_if_present`, with the result or the error in a future.
+
+        The update runs at once, so the future is done on return.
+        """
+        if not getattr(self, "is_alive", True):
+            raise RuntimeError("A shut down replay buffer cannot accept updates.")
+        future: Future[ConditionalUpdateResult] = Future()
+        try:
+            result = self.update_if_present(
+                index=index,
+                generation=generation,
+                patch=patch,
+                version_key=version_key,
+                version=version,
+                require_newer=require_newer,
+            )
+        except Exception as error:
+            vars(self).setdefault("_failed_update", error)
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+        return future
+
+    def synchronize(self) -> None:
+        """Wait for prefetched batches, and raise any error from them or a submitted update."""
+        if self.initialized and self._prefetcher is not None:
+            self._prefetcher.ready()
+        error = vars(self).pop("_failed_update", None)
+        if error is not None:
+            raise error
+
+    def next(self) -> Any:
+        """Return the next batch of an iteration that the buffer keeps, or None when it ends."""
+        if self._iterator is None:
+            self._iterator = iter(self)  # type: ignore[call-overload]
+        batch = None
+        try:
+            batch = next(self._iterator, None)
+        finally:
+            if batch is None:
+                self._iterator = None
+        return batch.clear_device_() if is_tensor_collection(batch) else batch
+
+    def read_all_in_order(self, end: int | None = None) -> Any:
+        """Return `rb[:end]`: the rows in the order of their slots."""
+        return self[:end]
+
+    def write_all(self, data: Any, end: int | None = None) -> None:
+        """Overwrite `rb[:end]`, by default as many rows as `data` has."""
+        if end is None:
+            end = len(data) if isinstance(data, list) else leading_shape(data, 1)[0]
+        self[:end] = data

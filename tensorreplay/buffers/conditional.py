@@ -1,0 +1,168 @@
+"""Patch stored rows, but only those that still are the rows that were sampled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorClass, TensorDictBase
+
+from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.storages import Storage, TensorStorage, indexing
+
+
+class ConditionalUpdateResult(TensorClass["nocast"]):
+    """What `update_if_present` did with each record, as masks in the order of its `index`.
+
+    `version_rejected` is None unless versions were compared.
+
+    >>> result = ConditionalUpdateResult(updated=torch.tensor([True, False]), batch_size=[2])
+    >>> result.updated_count, result.stale_count
+    (1, 1)
+    """
+
+    updated: torch.Tensor
+    version_rejected: torch.Tensor | None = None
+
+    @property
+    def updated_count(self) -> int:
+        """How many records were patched."""
+        return int(self.updated.count_nonzero())
+
+    @property
+    def version_rejected_count(self) -> int:
+        """How many records found their row, but lost the comparison of versions."""
+        return 0 if self.version_rejected is None else int(self.version_rejected.count_nonzero())
+
+    @property
+    def stale_count(self) -> int:
+        """How many records' rows had been overwritten or emptied."""
+        return len(self.updated) - self.updated_count - self.version_rejected_count
+
+
+class Patch(NamedTuple):
+    """A conditional update that has passed every check and changed nothing yet."""
+
+    storage: Storage
+    slots: np.ndarray
+    generations: np.ndarray
+    values: dict[Path, torch.Tensor]
+    version_key: Path | None
+    require_newer: bool
+
+    def apply(self) -> ConditionalUpdateResult:
+        """Write the records that qualify. The caller holds the storage's lock."""
+        storage, slots = self.storage, self.slots
+        live = (slots >= 0) & (slots < len(storage))
+        live[live] = storage._journal.writes[slots[live]] - 1 == self.generations[live]
+        kept = np.flatnonzero(live)
+        if self.version_key is not None and len(kept):
+            kept = self._newest(kept, self.version_key)
+        if len(kept) and self.values:
+            values = {path: value[kept] for path, value in self.values.items()}
+            storage._edit(values, storage._index_of(torch.from_numpy(slots[kept])))
+        updated = np.zeros_like(live)
+        updated[kept] = True
+        rejected = None if self.version_key is None else torch.from_numpy(live & ~updated)
+        return ConditionalUpdateResult(
+            updated=torch.from_numpy(updated), version_rejected=rejected, batch_size=[len(live)]
+        )
+
+    def _newest(self, records: np.ndarray, key: Path) -> np.ndarray:
+        """Return, for each slot, its last record of the highest version, if that is new enough."""
+        offered = self.values[key][records].reshape(-1).cpu()
+        stored = self.storage._column(key, torch.from_numpy(self.slots[records])).reshape(-1).cpu()
+        passed = offered > stored if self.require_newer else offered >= stored
+        ranked = records[passed.numpy()][offered[passed].argsort(stable=True).numpy()]
+        last = indexing.last_of_each(self.slots[ranked])
+        return ranked if last is None else ranked[last]
+
+
+def check_patch(
+    storage: Storage,
+    index: Any,
+    generation: Any,
+    patch: Mapping[Any, Any] | TensorDictBase,
+    version_key: Any = None,
+    version: Any = None,
+    require_newer: bool = False,
+) -> Patch:
+    """Check the arguments of `update_if_present`. The caller holds the storage's lock."""
+    if not isinstance(storage, TensorStorage):
+        raise RuntimeError(
+            f"Conditional updates are not supported by {type(storage).__name__}: "
+            "use a LazyTensorStorage or a LazyMemmapStorage"
+        )
+    if not storage.initialized:
+        raise RuntimeError("Conditional updates need an initialized storage: write to it first")
+    slots, generations = _slots(storage, index), indexing.as_array(generation).reshape(-1)
+    if len(slots) != len(generations):
+        raise ValueError(
+            "index and generation must address the same number of records, "
+            f"got {len(slots)} and {len(generations)}"
+        )
+    if (version_key is None) != (version is None):
+        raise ValueError("version_key and version must be provided together")
+    entries = patch.items(True, True) if isinstance(patch, TensorDictBase) else patch.items()
+    given = {as_path(key): torch.as_tensor(value) for key, value in entries}
+    if version_key is not None:
+        if isinstance(version_key, str) and "." in version_key:
+            raise ValueError(f"give version_key as a tuple, not as the dotted {version_key!r}")
+        version_key = as_path(version_key)
+        if version_key in given:
+            raise ValueError(f"the version_key, {show_key(version_key)}, may not appear in patch")
+        given[version_key] = _versions(storage, version_key, version, len(slots))
+    values = {path: _fitted(storage, path, value, len(slots)) for path, value in given.items()}
+    return Patch(storage, slots, generations, values, version_key, require_newer)
+
+
+def _slots(storage: Storage, index: Any) -> np.ndarray:
+    """Return one slot per record: -1 where the index is outside the storage."""
+    if isinstance(index, tuple):
+        index = np.stack([indexing.as_array(part) for part in index], -1)
+    array, grid = indexing.as_array(index), storage._grid
+    if array.dtype.kind == "b":
+        raise TypeError("index must hold the rows' positions, not a mask")
+    if len(grid) > 1 and array.shape[-1:] != (len(grid),):
+        raise ValueError(f"expected an index of shape [n, {len(grid)}], got {list(array.shape)}")
+    places = array.astype(np.int64).reshape(-1, len(grid))
+    inside = ((places >= 0) & (places < grid)).all(1)
+    return np.where(inside, np.ravel_multi_index(tuple(places.T), grid, mode="clip"), -1)
+
+
+def _no_rows(storage: Storage, path: Path) -> torch.Tensor:
+    return storage._column(path, torch.zeros(0, dtype=torch.int64))
+
+
+def _versions(storage: Storage, path: Path, version: Any, count: int) -> torch.Tensor:
+    column = _no_rows(storage, path)
+    if column.shape[1:].numel() != 1:
+        raise ValueError(
+            f"version_key must name a per-record scalar, but {show_key(path)} has shape "
+            f"{list(column.shape[1:])}"
+        )
+    versions = torch.as_tensor(version)
+    if type(version) is int and versions.to(column.dtype).item() == version:
+        versions = versions.to(column.dtype)
+    if versions.ndim and versions.numel() != count:
+        raise ValueError(
+            f"version must be a scalar or hold one entry per record, got shape "
+            f"{list(versions.shape)} for {count} records"
+        )
+    return versions.reshape(-1).expand(count)
+
+
+def _fitted(storage: Storage, path: Path, value: torch.Tensor, count: int) -> torch.Tensor:
+    column = _no_rows(storage, path)
+    shape = torch.Size([count, *column.shape[1:]])
+    if value.dtype != column.dtype:
+        raise ValueError(
+            f"dtype mismatch for {show_key(path)}: expected {column.dtype}, got {value.dtype}"
+        )
+    if value.numel() != shape.numel():
+        raise ValueError(
+            f"shape mismatch for {show_key(path)}: expected {list(shape)}, got {list(value.shape)}"
+        )
+    return value.detach().reshape(shape)
