@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part
 from tensorreplay.buffers import ReplayBuffer, metadata
@@ -159,6 +159,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
                     functools.partial(self._labelled, fused[0], chosen, fused[1]), storages
                 )
         infos, parts = [], []
+        plain = lazy and bool(forms)
         for number, member in zip(chosen, members, strict=True):
             with member._storage._lock:
                 try:
@@ -166,6 +167,9 @@ class ReplayBufferEnsemble(ReplayBuffer):
                 except RuntimeError as error:
                     raise RuntimeError(f"member {number}: {error}") from error
                 parts.append(member._fetch(infos[-1], label=not forms))
+        if plain and all(type(part) is TensorDict for part in parts):
+            batch = stacking.stack_lazily(parts)
+            return Ahead(lambda: self._labelled(batch, chosen, infos), storages)
         return Ahead(
             lambda: self._labelled(self._joined(chosen, parts, lazy), chosen, infos), storages
         )

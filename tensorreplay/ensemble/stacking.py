@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
+from tensorreplay.arena import CPU
 from tensorreplay.ensemble.drawing import BUFFER_IDS
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import stack_alike, stack_rows
@@ -22,6 +23,11 @@ def stack_parts(parts: Sequence[Any], lazy: bool) -> Any:
     dense = None if lazy else stack_alike(parts)
     if dense is not None:
         return dense
+    return stack_lazily(parts)
+
+
+def stack_lazily(parts: Sequence[Any]) -> Any:
+    """Stack TensorDicts without copying them."""
     if len({(part.batch_size, part.device) for part in parts}) == 1:
         return lazy_stack(parts)
     if len({part.device for part in parts}) > 1:
@@ -32,6 +38,16 @@ def stack_parts(parts: Sequence[Any], lazy: bool) -> Any:
 def label(batch: TensorDictBase, info: Info, dims: int = 2) -> None:
     """Set `info`, whose first `dims` dimensions are the batch's. A lazy stack stays lazy."""
     if isinstance(batch, LazyStackedTensorDict) and batch.stack_dim == 0 and dims:
+        parts = batch.tensordicts
+        if dims == 2 and len(info) == 2 and batch.device in (None, CPU) and batch.ndim == 2:
+            ids, index = info[INDEX, BUFFER_IDS], info[INDEX, INDEX]
+            if index.is_cpu and not batch.is_locked:
+                shape, device = parts[0].batch_size, batch.device
+                for part, a, b in zip(parts, ids.unbind(0), index.unbind(0), strict=True):
+                    set_entry(
+                        part, INDEX, make_tensordict({BUFFER_IDS: a, INDEX: b}, shape, device)
+                    )
+                return
         lines = zip(*(value.unbind(0) for value in info.values()), strict=True)
         for part, line in zip(batch.tensordicts, lines, strict=True):
             label(part, dict(zip(info, line, strict=True)), dims - 1)
