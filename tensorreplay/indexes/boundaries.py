@@ -1,0 +1,155 @@
+"""Which stored keys tell episodes apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection
+
+from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, NUMBERED
+from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.storages import Storage
+
+DONE: Path = ("next", "done")
+STEP: Path = ("step_count",)
+_USUAL_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
+
+
+class Source(NamedTuple):
+    """The keys of a `Boundaries` that one storage holds."""
+
+    mode: int
+    id_key: Path | None
+    end_keys: tuple[Path, ...]
+    step_key: Path | None
+
+
+class Boundaries(NamedTuple):
+    """A definition of episodes. Without any key, each lane of the storage is one episode."""
+
+    id_keys: tuple[Path, ...] = ()
+    """The first that is stored holds episode ids."""
+    end_keys: tuple[Path, ...] = ()
+    """A row ends its episode if any that is stored is set."""
+    both: bool = False
+    """Whether `end_keys` count even where there are ids."""
+    required: tuple[Path, ...] = ()
+    fragmented: bool | None = False
+    """Whether an episode's rows may lie apart. None: if a flat storage has ids."""
+    step_key: Path | None = None
+    """Orders the rows of a fragmented episode if it is stored. Else they go as written."""
+
+    @classmethod
+    def of_slices(
+        cls,
+        traj_key: Any = None,
+        end_key: Any = None,
+        end_keys: Any = None,
+        fragmented: bool = False,
+        step_key: Any = STEP,
+    ) -> Boundaries:
+        """Ids if there are any, and else end flags."""
+        step = as_path(step_key) if fragmented else None
+        named = () if step is None or step == STEP else (step,)
+        if traj_key is not None:
+            path = as_path(traj_key)
+            return cls((path,), (), False, (path, *named), fragmented, step)
+        if end_key is None and end_keys is None:
+            return cls(_USUAL_IDS, (DONE,), False, named, fragmented, step)
+        ends = (as_path(end_key),) if end_keys is None else tuple(map(as_path, end_keys))
+        if not ends:
+            raise ValueError("end_keys must name at least one key")
+        return cls((), ends, False, named, fragmented, step)
+
+    @classmethod
+    def of_views(
+        cls, traj_key: Any, done_key: Any, fragmented: bool | None, siblings: bool = True
+    ) -> Boundaries:
+        """Ids and end flags together. `siblings` adds `terminated` and `truncated`."""
+        ids = _USUAL_IDS if traj_key is None else (as_path(traj_key),)
+        done = as_path(done_key)
+        others = [(*done[:-1], name) for name in ("terminated", "truncated") if siblings]
+        required = (*(() if traj_key is None else ids), *(() if done == DONE else (done,)))
+        return cls(ids, (done, *others), True, required, fragmented)
+
+    def find(self, storage: Storage) -> Source:
+        """Look the keys up in a storage that has rows."""
+        for path in self.required:
+            require(storage, path)
+        id_key = next((path for path in self.id_keys if holds(storage, path)), None)
+        ends = self.end_keys if self.both or id_key is None else ()
+        ends = tuple(path for path in ends if holds(storage, path))
+        if id_key is None and not ends and (self.id_keys or self.end_keys):
+            raise missing(storage, *self.id_keys, *self.end_keys)
+        if self.fragmented and id_key is None:
+            raise RuntimeError(
+                "fragmented=True needs episode ids under traj_key: end flags alone cannot tell "
+                f"interleaved episodes apart. The stored keys are {_stored_keys(storage)}"
+            )
+        apart = storage.ndim == 1 if self.fragmented is None else self.fragmented
+        if not apart or id_key is None:
+            return Source(ADJACENT, id_key, ends, None)
+        if self.step_key is not None and holds(storage, self.step_key):
+            return Source(NUMBERED, id_key, ends, self.step_key)
+        return Source(ARRIVAL, id_key, ends, None)
+
+
+class MissingKeyError(KeyError, RuntimeError):
+    """Rows lack a key that tells episodes apart. TorchRL raises either of the two bases."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def holds(storage: Storage, path: Path) -> bool:
+    """Tell whether the rows of a storage, which has some, have a tensor under `path`."""
+    try:
+        storage._column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+    except (KeyError, TypeError, IndexError):
+        return False
+    return True
+
+
+def require(storage: Storage, path: Path) -> None:
+    """Refuse a storage whose rows have no tensor under `path`."""
+    if not holds(storage, path):
+        raise missing(storage, path)
+
+
+def missing(storage: Storage, *paths: Path) -> MissingKeyError:
+    """Return the error for rows that have none of `paths`."""
+    wanted = " or ".join(map(show_key, paths))
+    return MissingKeyError(
+        f"the rows have no tensor under {wanted}. The stored keys are {_stored_keys(storage)}"
+    )
+
+
+def _stored_keys(storage: Storage) -> list[Any]:
+    def below(value: Any, path: Path) -> list[Any]:
+        if isinstance(value, Mapping) or (is_tensor_collection(value) and value.keys()):
+            return [key for name, child in value.items() for key in below(child, (*path, name))]
+        return [path[0] if len(path) == 1 else path] if path else []
+
+    return below(storage.get(0), ())
+
+
+def one_per_row(values: torch.Tensor, path: Path) -> np.ndarray:
+    """Return a column that has one value in each row as a flat array."""
+    if values.numel() != len(values):
+        raise RuntimeError(
+            f"{show_key(path)} must hold one value per row to tell episodes apart, but has shape "
+            f"{list(values.shape[1:])}. If rows are whole trajectories or several environments, "
+            "give the storage a matching ndim."
+        )
+    values = values.double() if values.is_floating_point() else values
+    return values.numpy(force=True).reshape(-1)
+
+
+def as_ids(values: np.ndarray) -> np.ndarray:
+    """Return int64 that are equal just where `values` are."""
+    if values.dtype.kind == "f":
+        return (values + 0.0).view(np.int64)  # The sum turns -0.0 into 0.0.
+    return values.astype(np.int64, copy=False)
