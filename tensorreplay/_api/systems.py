@@ -1,3 +1,6 @@
-"""Public names."""
+"""Public names of top-k, diversity and multi-agent replay."""
 
-__all__: list[str] = []
+from tensorreplay.samplers.softmax import SoftmaxSampler
+from tensorreplay.writers.diversity import DiversityWriter
+
+__all__ = ["DiversityWriter", "SoftmaxSampler"]

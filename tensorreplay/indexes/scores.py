@@ -2,62 +2,126 @@
 
 from __future__ import annotations
 
-import itertools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
-from tensorreplay.reductions import reduce_rows
-from tensorreplay.schema import Path
-from tensorreplay.storages import ListStorage
+from tensorreplay.kernels import scores as trees
+from tensorreplay.reductions import check_reduction, reduce_rows
+from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema.private_api import get_entry
+from tensorreplay.storages import ListStorage, Storage
 
-_FAN_OUT = 32
 _CHUNK = 1 << 16
+
+Reader = Callable[[Path], torch.Tensor]
+"""Returns one key of some rows that are alike, with the rows along the first dimension."""
+
+
+def given_rows(data: Any, batched: bool) -> list[Reader]:
+    """Return readers for the rows of a write: one for them all, or one each if they may differ."""
+    if batched and type(data) is not TensorDict and isinstance(data, (list, LazyStackedTensorDict)):
+        rows = data if isinstance(data, list) else data.unbind(0)
+        return [reader for row in rows for reader in given_rows(row, False)]
+    if type(data) is not TensorDict and not is_tensor_collection(data):
+        raise RuntimeError(
+            f"only TensorDicts and tensorclasses can be ranked, got {type(data).__name__}"
+        )
+    if batched and not data.batch_size:
+        raise RuntimeError("extend() needs a batch dimension. Use add() for one row.")
+
+    def read(path: Path) -> torch.Tensor:
+        values = get_entry(data, path[0] if len(path) == 1 else path)
+        if not isinstance(values, torch.Tensor):
+            raise KeyError(f"the {show_key(path)} is missing from the data, or is not a tensor")
+        return values if batched else values[None]
+
+    return [read]
+
+
+def rows_at(storage: Storage, slots: np.ndarray) -> list[Reader]:
+    """Return readers for stored rows, as `given_rows` does."""
+    index = torch.from_numpy(slots)
+    if isinstance(storage, ListStorage):
+        return [given_rows(storage.get(slot), False)[0] for slot in slots.tolist()]
+    return [lambda path: storage._column(path, index)]
+
+
+def valid_steps(read: Reader, mask_key: Path, values: torch.Tensor) -> torch.Tensor:
+    """Return the [rows, time] mask of padded `values`."""
+    mask = read(mask_key)
+    if values.ndim < 2 or mask.shape[:2] != values.shape[:2] or math.prod(mask.shape[2:]) != 1:
+        raise ValueError(
+            f"the mask {show_key(mask_key)} needs one flag for each step of values of shape "
+            f"{list(values.shape[1:])}, got shape {list(mask.shape[1:])}"
+        )
+    return mask.reshape(mask.shape[:2]).to(values.device, torch.bool)
 
 
 class ScoreIndex(Index):
-    """A row's score is the `reduction` of its values under `key`."""
+    """A row's score is the `reduction` of its values under `key`, where `mask_key` is true."""
 
-    _caches = ("_levels",)
+    _caches = ("_tree", "_starts", "_slots")
+    _tree_rows: tuple[int, ...] = ()
 
-    def __init__(self, key: Path, reduction: str) -> None:
-        self._key, self._reduction = key, reduction
+    def __init__(self, key: Any, reduction: str, mask_key: Any = None) -> None:
+        self.key, self.reduction = as_path(key), check_reduction(reduction)
+        self.mask_key = None if mask_key is None else as_path(mask_key)
         super().__init__()
 
     def _bind(self) -> None:
         super()._bind()
-        self._levels: list[np.ndarray] = []
-        """Scores, then each level's minima. NaN marks an empty place."""
-        if "tree" in self._arena:
-            tree, starts = self._arena.array("tree"), _starts(self._arena.notes["slots"])
-            self._levels = [tree[start:end] for start, end in itertools.pairwise(starts)]
+        self._slots = self._arena.notes.get("slots", 0) if "tree" in self._arena else 0
+        self._tree = self._arena.array("tree") if self._slots else np.zeros(0)
+        self._starts = trees.level_starts(self._slots)
 
     def _restored(self) -> None:
         self._seen[0] = -1
 
+    def scores_of(self, readers: list[Reader]) -> np.ndarray:
+        """Return the float64 scores of some rows. One without a valid step scores -inf."""
+        if len(readers) == 1:
+            return self._reduced(readers[0])
+        return np.concatenate([np.zeros(0), *map(self._reduced, readers)])
+
+    def _reduced(self, read: Reader) -> np.ndarray:
+        values = read(self.key)
+        rows = values.shape[0]
+        if not values.numel():
+            return np.full(rows, -np.inf)
+        if self.mask_key is None:
+            values = reduce_rows(values, rows, self.reduction)
+        else:
+            mask = valid_steps(read, self.mask_key, values)
+            values = values.reshape(*mask.shape, -1)
+            mask = mask[..., None].expand_as(values).reshape(rows, -1)
+            values = reduce_masked(values.reshape(rows, -1).double(), mask, self.reduction)
+        if values.dtype is torch.bfloat16:
+            values = values.float()
+        return values.numpy(force=True).astype(np.float64)
+
     def scores(self) -> np.ndarray:
         """Return the live scores of the stored rows."""
         self.catch_up()
-        return self._levels[0][: len(self.storage)] if self._levels else np.zeros(0)
+        return self._tree.reshape(-1)[: len(self.storage)]
 
     def lowest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return up to `count` of the lowest scores and their slots, by score and then slot."""
         self.catch_up()
-        places = np.zeros(1, np.int64)
-        if not self._levels:
-            return np.zeros(0), places[:0]
-        for level in reversed(self._levels):
-            children = (np.sort(places)[:, None] * _FAN_OUT + np.arange(_FAN_OUT)).reshape(-1)
-            places = children[level[children].argsort(kind="stable")[:count]]
-            places = places[~np.isnan(level[places])]
-        return self._levels[0][places], places
+        if not self._slots:
+            return np.zeros(0), np.zeros(0, np.int64)
+        return trees.fastest().lowest(self._tree, self._starts, count)  # type: ignore[no-any-return]
 
     def apply(self, entries: np.ndarray) -> bool:
-        if not self._levels or len(self._levels[0]) < self.storage._journal.size:
+        if self._slots < self.storage._journal.size:
             return False
-        slots = np.where(entries < 0, ~entries, entries)
+        slots = np.maximum(entries, ~entries)
         self._read(slots[slots < len(self.storage)])
         return True
 
@@ -65,44 +129,45 @@ class ScoreIndex(Index):
         size, length = self.storage._journal.size, len(self.storage)
         if not size:
             return
-        if self._arena.notes.get("slots") != size:
-            spec = ArraySpec((_starts(size)[-1],), torch.float64, Role.DERIVED)
-            self._arena.allocate({"tree": spec})
+        if self._slots != size:
+            shape = (*self._tree_rows, int(trees.level_starts(size)[-1]))
+            self._arena.allocate({"tree": ArraySpec(shape, torch.float64, Role.DERIVED)})
             self._arena.note("slots", size)
             self._bind()
-        self._arena.array("tree").fill(np.nan)
+        self._tree.fill(np.nan)
         for start in range(0, length, _CHUNK):
             self._read(np.arange(start, min(length, start + _CHUNK)))
 
     def _read(self, slots: np.ndarray) -> None:
-        if not len(slots):
-            return
-        self._levels[0][slots] = self._stored_scores(slots)
-        for below, above in itertools.pairwise(self._levels):
-            slots = np.unique(slots // _FAN_OUT) if len(slots) > _FAN_OUT else slots // _FAN_OUT
-            above[slots] = np.fmin.reduce(below.reshape(-1, _FAN_OUT)[slots], axis=1)
+        if len(slots):
+            self._write(slots, self._stored_scores(slots))
+
+    def _write(self, slots: np.ndarray, scores: np.ndarray) -> None:
+        trees.fastest().set_minima(self._tree, self._starts, slots, scores)
 
     def _stored_scores(self, slots: np.ndarray) -> np.ndarray:
-        ragged = isinstance(self.storage, ListStorage)
-        groups = torch.from_numpy(slots).split(1 if ragged else len(slots))
-        scores = [
-            reduce_rows(self.storage._column(self._key, group), len(group), self._reduction)
-            for group in groups
-        ]
-        values = torch.cat(scores).double().numpy(force=True)
-        return np.where(np.isnan(values), -np.inf, values)
+        """A NaN, which only a write that passed no ranking writer can bring, counts as -inf."""
+        return np.fmax(self.scores_of(rows_at(self.storage, slots)), -np.inf)  # type: ignore[no-any-return]
 
     def check(self) -> None:
         scores = self.scores()
         if len(scores):
             assert (scores == self._stored_scores(np.arange(len(scores)))).all()
-            assert self.lowest(len(scores))[1].tolist() == scores.argsort(kind="stable").tolist()
+            self._check_tree(scores)
+
+    def _check_tree(self, scores: np.ndarray) -> None:
+        assert self.lowest(len(scores))[1].tolist() == scores.argsort(kind="stable").tolist()
 
 
-def _starts(slots: int) -> list[int]:
-    """Return where each level starts, then where the last, a single node's children, ends."""
-    starts = [0]
-    while len(starts) == 1 or slots > 1:
-        slots = -(-slots // _FAN_OUT)
-        starts.append(starts[-1] + slots * _FAN_OUT)
-    return starts
+def reduce_masked(values: torch.Tensor, mask: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Reduce each row of `values` over the places in `mask`. A row with none gives -inf."""
+    counts = mask.sum(1)
+    if reduction == "median":
+        found = values.masked_fill(~mask, math.nan).nanmedian(1).values
+        found = found.masked_fill((values.isnan() & mask).any(1), math.nan)
+    elif reduction == "mean":
+        found = values.masked_fill(~mask, 0).sum(1) / counts
+    else:
+        neutral = {"max": -math.inf, "min": math.inf, "sum": 0}[reduction]
+        found = reduce_rows(values.masked_fill(~mask, neutral), len(values), reduction)
+    return found.masked_fill(counts == 0, -math.inf)

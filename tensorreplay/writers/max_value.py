@@ -7,22 +7,20 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
-from tensordict import LazyStackedTensorDict, is_tensor_collection
 
 from tensorreplay.arena import Part
-from tensorreplay.indexes import ScoreIndex
-from tensorreplay.reductions import check_reduction, reduce_rows
-from tensorreplay.schema import as_path, show_key
+from tensorreplay.indexes.scores import Reader, ScoreIndex, given_rows
+from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
-from tensorreplay.writers.base import Writer
+from tensorreplay.writers.selective import REJECTED, SelectiveWriter
 
 
-class TensorDictMaxValueWriter(Writer):
+class TensorDictMaxValueWriter(SelectiveWriter):
     """Keeps the rows with the highest `reduction` of `rank_key`, ("next", "reward") by default.
 
     Once the storage is full, a row must beat the worst stored one, which it replaces. A rejected
-    row's index is -1, or None from `add`.
+    row's index is -1, or None from `add`. Trajectories of unlike lengths go into a list storage
+    as they are, or into any storage padded, with `mask_key` true on their real steps.
 
     >>> writer = TensorDictMaxValueWriter(rank_key="score")
     >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(2), writer=writer)
@@ -32,67 +30,46 @@ class TensorDictMaxValueWriter(Writer):
     tensor([3, 5])
     """
 
-    def __init__(self, rank_key: Any = None, reduction: str = "sum", **kwargs: Any) -> None:
+    def __init__(
+        self, rank_key: Any = None, reduction: str = "sum", *, mask_key: Any = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self._rank_key = as_path(("next", "reward") if rank_key is None else rank_key)
-        self._reduction = check_reduction(reduction)
-        self._scores = ScoreIndex(self._rank_key, self._reduction)
+        key = ("next", "reward") if rank_key is None else rank_key
+        self._scores = ScoreIndex(key, reduction, mask_key)
+        self._rank_key, self._reduction = self._scores.key, reduction
 
     def _parts(self) -> dict[str, Part]:
-        return {"scores": self._scores}
+        return {**super()._parts(), "scores": self._scores}
 
     def register_storage(self, storage: Storage) -> None:
-        if storage.ndim > 1:
-            raise ValueError(
-                f"{type(self).__name__} needs a one-dimensional storage. To rank whole "
-                "trajectories, write each as one row."
-            )
         super().register_storage(storage)
         storage._label()
         self._scores.follow(storage)
 
-    def add(self, data: Any) -> int | None:
-        with self._storage._lock:
-            slots, admitted = self._place(self._rank(data, 0))
-            if not admitted:
-                return None
-            self._storage.set(int(slots[0]), data)
-            self._written[0] += 1
-        return int(slots[0])
+    def _offer(self, data: Any, batched: bool) -> np.ndarray:
+        slots, admitted = self._place(self._rank(given_rows(data, batched)))
+        self._store(data, batched, slots)
+        self._written[0] += admitted
+        return slots
 
-    def extend(self, data: Any) -> torch.Tensor:
-        with self._storage._lock:
-            slots, admitted = self._place(self._rank(data, 1))
-            kept = np.flatnonzero(slots >= 0)
-            if len(kept):
-                rows = data if len(kept) == len(slots) else data[torch.from_numpy(kept)]
-                self._storage.set(slots[kept], rows)
-            self._written[0] += admitted
-        return torch.from_numpy(slots)
-
-    def _rank(self, data: Any, lead: int) -> list[float]:
-        """Return the score of each row of `data`, which has `lead` dimensions of rows."""
-        if not is_tensor_collection(data):
-            raise RuntimeError(
-                f"only TensorDicts and tensorclasses can be ranked, got {type(data).__name__}"
-            )
-        if lead and isinstance(data, LazyStackedTensorDict):
-            return [self._rank(row, 0)[0] for row in data.unbind(0)]
-        values = data.get(self._rank_key, None)
-        if values is None:
-            raise KeyError(f"the rank {show_key(self._rank_key)} is missing from the data")
-        scores = reduce_rows(values, len(data) if lead else 1, self._reduction).double().tolist()
+    def _rank(self, readers: list[Reader]) -> list[float]:
+        scores: list[float] = self._scores.scores_of(readers).tolist()
         if any(map(math.isnan, scores)):
             raise ValueError(f"the rank {show_key(self._rank_key)} is NaN")
         return scores
 
+    def _worst(self, count: int) -> list[tuple[float, int]]:
+        """Return a heap of the (score, slot) pairs that `count` new rows could evict."""
+        if len(self._storage) + count <= self._storage.max_size:
+            return []
+        values, places = self._scores.lowest(count)
+        return list(zip(values.tolist(), places.tolist(), strict=True))
+
     def _place(self, scores: list[float]) -> tuple[np.ndarray, int]:
-        """Return each row's slot, or -1, and how many got in even if only for a while."""
+        """Return each row's slot, and how many got in even if only for a while."""
         length, capacity = len(self._storage), self._storage.max_size
-        worst: list[tuple[float, int]] = []
-        if length + len(scores) > capacity:
-            values, places = self._scores.lowest(len(scores))
-            worst = list(zip(values.tolist(), places.tolist(), strict=True))
+        worst = self._worst(len(scores))
+        slots = [REJECTED] * len(scores)
         holders: dict[int, int] = {}
         admitted = 0
         for row, score in enumerate(scores):
@@ -103,11 +80,11 @@ class TensorDictMaxValueWriter(Writer):
                 slot = heapq.heapreplace(worst, (score, worst[0][1]))[1]
             else:
                 continue
-            holders[slot] = row
+            if slot in holders:
+                slots[holders[slot]] = REJECTED
+            holders[slot], slots[row] = row, slot
             admitted += 1
-        slots = np.full(len(scores), -1)
-        slots[list(holders.values())] = list(holders)
-        return slots, admitted
+        return np.array(slots, np.int64), admitted
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(rank_key={self._rank_key}, reduction={self._reduction})"

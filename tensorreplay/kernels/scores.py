@@ -1,0 +1,117 @@
+"""Trees over scores and the search for neighbours, in NumPy. `cpu/scores.py` has their twins.
+
+A tree holds its levels end to end, the leaves first, and `starts` says where each begins.
+NaN marks an empty place.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.kernels import backend_for, portable
+
+Array = np.ndarray
+FAN_OUT = 16
+TOP, MASS, SHARE = range(3)
+"""The rows of a softmax tree.
+
+TOP    the highest score below a node
+MASS   the sum of exp((score - top) / temperature) below it, so that nothing overflows
+SHARE  its mass on the scale of its parent's top
+"""
+_PAIRS_AT_ONCE = 1 << 20
+
+
+@functools.cache
+def fastest() -> Any:
+    """Return the module with the fastest version of the functions below."""
+    if backend_for(torch.device("cpu")) is portable.BACKEND:
+        return sys.modules[__name__]
+    from tensorreplay.kernels.cpu import scores
+
+    return scores
+
+
+def level_starts(slots: int) -> Array:
+    """Return where each level starts, then where the last, a single node's children, ends."""
+    starts = [0]
+    while len(starts) == 1 or slots > 1:
+        slots = -(-slots // FAN_OUT)
+        starts.append(starts[-1] + slots * FAN_OUT)
+    return np.array(starts, np.int64)
+
+
+def _levels(tree: Array, starts: Array) -> list[Array]:
+    return [tree[..., start:end] for start, end in itertools.pairwise(starts)]
+
+
+def set_minima(tree: Array, starts: Array, slots: Array, scores: Array) -> None:
+    """Write scores into a tree whose nodes are the minima of their children."""
+    tree[slots] = scores
+    for below, above in itertools.pairwise(_levels(tree, starts)):
+        slots = np.unique(slots // FAN_OUT)
+        above[slots] = np.fmin.reduce(below.reshape(-1, FAN_OUT)[slots], axis=1)
+
+
+def lowest(tree: Array, starts: Array, count: int) -> tuple[Array, Array]:
+    """Return up to `count` of the lowest scores and their slots, by score and then slot."""
+    places = np.zeros(1, np.int64)
+    for level in reversed(_levels(tree, starts)):
+        children = (np.sort(places)[:, None] * FAN_OUT + np.arange(FAN_OUT)).reshape(-1)
+        places = children[level[children].argsort(kind="stable")[:count]]
+        places = places[~np.isnan(level[places])]
+    return tree[places], places
+
+
+def set_softmax(tree: Array, starts: Array, slots: Array, scores: Array, heat: float) -> None:
+    """Write scores into a softmax tree of temperature `heat`."""
+    tree[TOP, slots], tree[MASS, slots] = scores, scores > -np.inf
+    levels = _levels(tree, starts)
+    for below, above in itertools.zip_longest(levels, levels[1:]):
+        slots = np.unique(slots // FAN_OUT)
+        children = slots[:, None] * FAN_OUT + np.arange(FAN_OUT)
+        tops, masses = below[TOP, children], below[MASS, children]
+        top = np.fmax.reduce(tops, axis=1, keepdims=True)
+        with np.errstate(invalid="ignore", over="ignore"):
+            scales = np.where(tops == top, 1.0, np.exp((tops - top) / heat))
+        below[SHARE, children] = shares = np.where(masses > 0, masses * scales, 0.0)
+        if above is not None:
+            above[TOP, slots], above[MASS, slots] = top[:, 0], shares.cumsum(1)[:, -1]
+
+
+def draw_softmax(tree: Array, starts: Array, seed: int, count: int) -> Array:
+    """Draw slots from a softmax tree that has some mass."""
+    random, slots = np.random.default_rng(seed), np.zeros(count, np.int64)
+    for shares in reversed(_levels(tree[SHARE], starts)):
+        sums = shares.reshape(-1, FAN_OUT)[slots].cumsum(1)
+        targets = (1 - random.random((count, 1))) * sums[:, -1:]
+        slots = slots * FAN_OUT + (sums < targets).sum(1)
+    return slots
+
+
+def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
+    """Tell for each of `points` [n, d] and `others` [m, d] whether their p-norm is in `cutoff`.
+
+    Differences are taken in float64. Equal entries, even infinite ones, differ by zero.
+    """
+    near = np.empty((len(points), len(others)), bool)
+    left = points[:, None].astype(np.float64)
+    step = max(1, _PAIRS_AT_ONCE // max(1, points.size))
+    for start in range(0, len(others), step):
+        right = others[None, start : start + step]
+        with np.errstate(invalid="ignore", over="ignore"):
+            gaps = np.where(left == right, 0.0, np.abs(left - right))
+            if power == 0:
+                found = (gaps != 0).sum(2) <= cutoff
+            elif power == np.inf or cutoff == 0:
+                found = gaps.max(2, initial=0.0) <= cutoff
+            else:
+                found = (gaps**power).sum(2) <= np.float64(cutoff) ** power
+        near[:, start : start + step] = found
+    return near

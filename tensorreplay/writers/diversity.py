@@ -1,0 +1,159 @@
+"""The writer that keeps the best rows that are also far apart."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.indexes.scores import given_rows
+from tensorreplay.schema import as_path, show_key
+from tensorreplay.writers.max_value import TensorDictMaxValueWriter
+from tensorreplay.writers.neighbours import Distance, Neighbourhood
+from tensorreplay.writers.selective import REJECTED
+
+_ROWS_AT_ONCE = 256
+
+
+class DiversityWriter(TensorDictMaxValueWriter):
+    """Keeps the best rows, no two of them within `cutoff` of each other under `state_key`.
+
+    A batch's rows are taken best first. One is rejected if it has a stored neighbour, or if the
+    storage is full and it does not beat the worst stored row. Otherwise it evicts that row.
+
+    Args:
+        rank_key: The score, with `reduction` and `mask_key` as in `TensorDictMaxValueWriter`.
+        state_key: What is compared.
+        cutoff: Rows at this distance or less are neighbours. 0 rejects exact duplicates, and a
+            negative cutoff nothing.
+        distance: The p of a p-norm, or a function from n and m states to an [n, m] matrix.
+        replace_neighbours: A row that beats all of its neighbours takes their place.
+        final_step: `state_key` holds a state per step, and the last real one is compared.
+
+    >>> writer = DiversityWriter("score", "state", cutoff=1)
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(4), writer=writer)
+    >>> rb.extend(TensorDict(state=[40, 41, 42], score=[7, 6, 5], batch_size=[3]))
+    tensor([ 0, -1,  1])
+    """
+
+    def __init__(
+        self,
+        rank_key: Any,
+        state_key: Any,
+        *,
+        cutoff: float = 0.0,
+        distance: float | Distance = 1.0,
+        replace_neighbours: bool = False,
+        final_step: bool = False,
+        reduction: str = "sum",
+        mask_key: Any = None,
+    ) -> None:
+        super().__init__(rank_key, reduction, mask_key=mask_key)
+        if math.isnan(cutoff):
+            raise ValueError("cutoff must not be NaN")
+        if not callable(distance):
+            if isinstance(distance, str) or not distance >= 0:
+                raise ValueError(f"distance must be a function or a p >= 0, got {distance!r}")
+            distance = float(distance)
+        self._replaces = bool(replace_neighbours)
+        self._neighbourhood = Neighbourhood(
+            as_path(state_key), self._scores.mask_key, bool(final_step), distance, float(cutoff)
+        )
+
+    def _offer(self, data: Any, batched: bool) -> np.ndarray:
+        around = self._neighbourhood
+        if around.cutoff < 0:
+            return super()._offer(data, batched)
+        readers = given_rows(data, batched)
+        scores, points = self._rank(readers), around.points(readers)
+        if any(values.is_floating_point() and values.isnan().any() for _, values in points):
+            raise ValueError(f"the state {show_key(around.key)} is NaN")
+        plan = _Plan(self, scores)
+        order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+        order = [row for row in order if plan.has_place_for(row)]
+        stored = around.stored_points(self._storage) if order else []
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            rows = order[start : start + _ROWS_AT_ONCE]
+            if not plan.has_place_for(rows[0]):
+                break
+            if len(readers) == 1:
+                some = [(points[0][0], points[0][1][torch.tensor(rows)])]
+            else:
+                some = around.points([readers[row] for row in rows])
+            near_stored, near_new = around.near(some, stored), around.near(some, points)
+            old, new = _true_columns(near_stored), _true_columns(near_new)
+            for row, slots, others in zip(rows, old, new, strict=True):
+                plan.consider(row, slots, others)
+        slots = np.array(plan.slots, np.int64)
+        self._store(data, batched, slots)
+        self._written[0] += len(plan.taken)
+        if plan.free:
+            self._close_gaps(plan.free, slots)
+        return slots
+
+    def _close_gaps(self, gaps: list[int], slots: np.ndarray) -> None:
+        """Drop the rows in `gaps`, moving the last rows there. `slots` follows the moves."""
+        storage = self._storage
+        length = len(storage) - len(gaps)
+        sources = sorted(set(range(length, len(storage))) - set(gaps))
+        for source, gap in zip(sources, sorted(gaps), strict=False):
+            storage.set(gap, storage.get(source))
+            slots[slots == source] = gap
+        storage._settle()
+        storage._journal.shrink(length)
+
+    def __repr__(self) -> str:
+        around = self._neighbourhood
+        return (
+            f"{type(self).__name__}(rank_key={self._rank_key}, state_key={around.key}, "
+            f"cutoff={around.cutoff})"
+        )
+
+
+def _true_columns(matrix: np.ndarray) -> list[list[int]]:
+    found: list[list[int]] = [[] for _ in range(len(matrix))]
+    width = matrix.shape[1]
+    for place in matrix.reshape(-1).nonzero()[0].tolist():
+        found[place // width].append(place % width)
+    return found
+
+
+class _Plan:
+    """Where the rows of one write go. They come best first, so none evicts another."""
+
+    def __init__(self, writer: DiversityWriter, scores: list[float]) -> None:
+        self.scores, self.slots = scores, [REJECTED] * len(scores)
+        self.length, self.capacity = len(writer._storage), writer._storage.max_size
+        self.worst = writer._worst(len(scores))
+        self.stored_scores = writer._scores.scores() if writer._replaces else None
+        self.taken: set[int] = set()
+        self.free: list[int] = []
+        """Slots whose rows were replaced, and that no new row has taken."""
+
+    def has_place_for(self, row: int) -> bool:
+        if self.free or self.length < self.capacity:
+            return True
+        while self.worst and self.worst[0][1] in self.taken:
+            heapq.heappop(self.worst)
+        return bool(self.worst) and self.scores[row] > self.worst[0][0]
+
+    def consider(self, row: int, near_slots: list[int], near_rows: list[int]) -> None:
+        if not self.has_place_for(row) or any(self.slots[other] != REJECTED for other in near_rows):
+            return
+        rivals = [slot for slot in near_slots if slot not in self.taken and slot not in self.free]
+        if rivals:
+            if self.stored_scores is None or self.stored_scores[rivals].max() >= self.scores[row]:
+                return
+            slot = rivals[0]
+            self.free += rivals[1:]
+        elif self.free:
+            slot = self.free.pop()
+        elif self.length < self.capacity:
+            slot, self.length = self.length, self.length + 1
+        else:
+            slot = self.worst[0][1]
+        self.slots[row] = slot
+        self.taken.add(slot)

@@ -1,0 +1,70 @@
+"""What writers share that keep only some of the rows that they are given."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, is_tensor_collection
+
+from tensorreplay.schema.private_api import entries, make_tensordict, pytree
+from tensorreplay.storages import Storage
+from tensorreplay.writers.base import Writer
+
+REJECTED = -1
+
+
+class SelectiveWriter(Writer):
+    """A rejected row's index is -1, or None from `add`."""
+
+    def register_storage(self, storage: Storage) -> None:
+        if storage.ndim > 1:
+            raise ValueError(
+                f"{type(self).__name__} needs a one-dimensional storage. To keep whole "
+                "trajectories, write each as one row."
+            )
+        super().register_storage(storage)
+
+    def add(self, data: Any) -> int | None:
+        with self._storage._lock:
+            slot = int(self._offer(data, False)[0])
+        return None if slot == REJECTED else slot
+
+    def extend(self, data: Any) -> torch.Tensor:
+        with self._storage._lock:
+            return torch.from_numpy(self._offer(data, True))
+
+    @abstractmethod
+    def _offer(self, data: Any, batched: bool) -> np.ndarray:
+        """Choose a slot for each row, `_store` them, and return the slots."""
+
+    def _store(self, data: Any, batched: bool, slots: np.ndarray) -> None:
+        """Write the rows that got a slot."""
+        kept = (slots != REJECTED).nonzero()[0]
+        if not len(kept):
+            return
+        if not batched:
+            self._storage.set(int(slots[0]), data)
+        elif len(kept) == len(slots):
+            self._storage.set(slots, data)
+        else:
+            self._storage.set(slots[kept], take_rows(data, torch.from_numpy(kept)))
+
+
+def take_rows(data: Any, rows: torch.Tensor) -> Any:
+    """Return some rows of a batch of any kind that `extend` takes."""
+    if type(data) is torch.Tensor and data.is_cpu and data.ndim:
+        return data.index_select(0, rows)
+    if type(data) is TensorDict and not any(data.names):
+        source = {key: take_rows(value, rows) for key, value in entries(data).items()}
+        shape = torch.Size((rows.shape[0], *data.batch_size[1:]))
+        return make_tensordict(source, shape, data.device)
+    if isinstance(data, (list, range)):
+        return [data[row] for row in rows.tolist()]
+    if isinstance(data, np.ndarray):
+        return data[rows.numpy()]
+    if isinstance(data, torch.Tensor) or is_tensor_collection(data):
+        return data[rows]
+    return pytree.tree_map(lambda leaf: take_rows(leaf, rows), data, is_leaf=is_tensor_collection)
