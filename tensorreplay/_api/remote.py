@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from tensorreplay.remote import RayReplayBuffer, ShardError
+
+__all__ = ["RayReplayBuffer", "ShardError"]

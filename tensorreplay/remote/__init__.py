@@ -1,0 +1,27 @@
+"""Buffers in Ray actors. Ray itself is imported at first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.extras import SERVICES
+from tensorreplay.remote.buffer import RayReplayBuffer
+from tensorreplay.remote.link import ShardError
+
+__all__ = ["RayReplayBuffer", "ShardError", "serve"]
+
+
+def serve(cls: type[ReplayBuffer], *args: Any, **kwargs: Any) -> RayReplayBuffer:
+    """Return what `cls(..., service_backend="ray", service_backend_options=...)` stands for."""
+    kwargs.pop("service_backend", None)
+    options = dict(kwargs.pop("service_backend_options", None) or {})
+    unknown = sorted(options.keys() - {"ray_init_config", "remote_config"})
+    if unknown:
+        raise TypeError(
+            f"service_backend_options takes ray_init_config and remote_config, got {unknown}"
+        )
+    return RayReplayBuffer(*args, replay_buffer_cls=cls, **options, **kwargs)
+
+
+SERVICES["ray"] = serve

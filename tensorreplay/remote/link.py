@@ -1,0 +1,193 @@
+"""A process's connection to one actor, and the ownership of actors."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.checks import positive_int
+from tensorreplay.remote import runtime
+from tensorreplay.remote.wire import pack, unpack
+
+
+class ShardError(RuntimeError):
+    """An actor that holds a remote buffer's rows is dead, restarting, or does not answer.
+
+    >>> issubclass(ShardError, RuntimeError)
+    True
+    """
+
+
+class _RemoteTraceback(Exception):
+    """Shows where in the actor an error was raised."""
+
+
+class Link:
+    """Finds its actor by name at first use, so it pickles as three strings."""
+
+    def __init__(self, address: str, namespace: str, name: str, actor: Any = None) -> None:
+        self.address, self.namespace, self.name = address, namespace, name
+        self.actor = actor
+        self.closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self.address, self.namespace, self.name)
+
+    def send(self, name: str, *args: Any) -> Any:
+        """Start a request, and return the reference to give to `receive`."""
+        if self.closed:
+            raise RuntimeError("this buffer is closed")
+        runtime.refuse_forked()
+        if self.actor is None:
+            ray = runtime.join(self.address)
+            try:
+                self.actor = ray.get_actor(self.name, self.namespace)
+            except ValueError:
+                raise ShardError("its actor is gone: the owner closed it, or exited") from None
+        return self.actor.run.remote(pack((name, args), to_host=True))
+
+    def receive(self, reference: Any, timeout: float | None = None) -> Any:
+        """Wait for a reply. What the buffer raised or warned of is raised or warned of here."""
+        ray = runtime.import_ray()
+        try:
+            block = ray.get(reference, timeout=timeout)
+        except ray.exceptions.GetTimeoutError:
+            raise ShardError("its actor did not answer in time") from None
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError as error:
+            raise ShardError(f"its actor is dead or restarting ({type(error).__name__})") from error
+        failed, result, heard = unpack(block)
+        for message, category in heard:
+            warnings.warn(message, category, stacklevel=4)
+        if failed:
+            raise result[0] from _RemoteTraceback("\n" + result[1])
+        return result
+
+    def call(self, name: str, *args: Any) -> Any:
+        """Make a request and wait for its reply."""
+        return self.receive(self.send(name, *args))
+
+
+@functools.cache
+def _actor_class(host: type) -> Any:
+    return runtime.import_ray().remote(host)
+
+
+class Owner:
+    """The life cycle of a remote buffer's actors, which clients have no say in."""
+
+    _owned: Sequence[Link] = ()
+
+    def _launch(
+        self,
+        host: type,
+        recipes: Sequence[tuple[Any, ...]],
+        options: Sequence[dict[str, Any]],
+        ray_init_config: dict[str, Any] | None,
+    ) -> list[Link]:
+        """Start an actor for each (class, args, kwargs, further arguments of the host)."""
+        ray = runtime.import_ray()
+        blocks = [
+            pack((cls, args, kwargs, int(torch.randint(2**62, ())), *more))
+            for cls, args, kwargs, *more in recipes
+        ]
+        runtime.acquire(ray_init_config)
+        links: list[Link] = []
+        try:
+            context = ray.get_runtime_context()
+            for block, given in zip(blocks, options, strict=True):
+                name = given.get("name") or f"tensorreplay-{uuid.uuid4().hex}"
+                namespace = given.get("namespace") or context.namespace
+                settings = {"num_cpus": 0, **given, "name": name, "namespace": namespace}
+                actor = _actor_class(host).options(**settings).remote(block)
+                links.append(Link(context.gcs_address, namespace, name, actor))
+            for link in links:
+                link.call("ready")
+        except BaseException:
+            _kill(links)
+            raise
+        self._owned = links
+        return links
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether `close` has not been called."""
+        return bool(self._owned)
+
+    def start(self) -> Self:
+        """Return the buffer, which runs from its construction on."""
+        if not self.is_alive:
+            raise RuntimeError(f"A closed {type(self).__name__} cannot be restarted.")
+        return self
+
+    def client(self) -> Any:
+        """Return a small, picklable handle that can do all but close the buffer."""
+        raise NotImplementedError
+
+    def clients(self, num_clients: int) -> list[Any]:
+        """Return one client for each of `num_clients` workers."""
+        return [self.client() for _ in range(positive_int("num_clients", num_clients))]
+
+    def close(self) -> None:
+        """Kill the actors, and stop Ray if it was started for them and no other buffer uses it."""
+        links, self._owned = self._owned, ()
+        if links:
+            _kill(links)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """The same as `close`, which does not wait and so meets any `timeout`."""
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        return self.client().__reduce__()
+
+
+def _kill(links: Sequence[Link]) -> None:
+    ray = runtime.import_ray()
+    try:
+        for link in links:
+            link.closed = True
+            if ray.is_initialized():
+                try:
+                    ray.kill(link.actor, no_restart=True)
+                except ValueError:  # From a Ray that has been shut down since.
+                    continue
+    finally:
+        runtime.release()
+
+
+def check_arguments(cls: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse what cannot run in an actor, and take the transport's arguments out of `kwargs`."""
+    if not (isinstance(cls, type) and issubclass(cls, ReplayBuffer)):
+        raise TypeError(f"replay_buffer_cls must be a tensorreplay buffer class, got {cls!r}")
+    transport = kwargs.pop("transport", "auto")
+    if transport not in ("auto", "ray"):
+        raise ValueError(
+            f"transport must be 'auto' or 'ray', got {transport!r}: batches travel through Ray, "
+            "as tensorreplay opens no port of its own"
+        )
+    if kwargs.pop("transport_options", None):
+        raise ValueError("transport_options are not used by the Ray transport")
+    limited = any(base.__name__ == "RateLimitedReplayBuffer" for base in cls.__mro__)
+    if limited or kwargs.get("rate_limiter") is not None:
+        raise ValueError(
+            "a buffer on Ray cannot be rate limited: its actor serves one call at a time, so a "
+            "waiting call would hold up the call that it waits for"
+        )
+    if kwargs.get("pin_memory"):
+        raise ValueError("pin_memory is lost on the way from an actor: pin the batch that arrives")
+    if kwargs.get("service_backend", "direct") != "direct":
+        raise ValueError("this buffer is on Ray already: leave service_backend out")

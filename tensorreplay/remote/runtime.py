@@ -1,0 +1,148 @@
+"""Import Ray, join a running one, or start one that serves this machine only."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_LOCAL_ENVIRONMENT = {
+    # Despite its name, on every system this makes Ray's processes take the loopback address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_lock = threading.RLock()
+_owners = 0
+_started = False
+_forked = False
+
+
+def import_ray() -> Any:
+    """Return the `ray` module, or say how to get it."""
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError(
+            "a buffer on Ray needs the ray package: pip install 'tensorreplay[ray]'"
+        ) from error
+    return ray
+
+
+@contextlib.contextmanager
+def local_only() -> Iterator[None]:
+    """Make the Ray nodes that start inside listen on loopback and contact no other host.
+
+    `ray.init` has no argument for either. It swaps a loopback `_node_ip_address` for a public
+    one. And with the dashboard and usage statistics both off, it still starts the dashboard's
+    process, which asks three cloud providers' metadata services where it is running.
+    """
+    import_ray()
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    with _lock:
+        if not (hasattr(ray_constants, "ENABLE_RAY_CLUSTER") and hasattr(Node, "start_api_server")):
+            raise RuntimeError(
+                "this release of Ray cannot be kept to this machine: call ray.init() yourself first"
+            )
+        environment = {name: os.environ.get(name) for name in _LOCAL_ENVIRONMENT}
+        before = ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server
+        os.environ.update(_LOCAL_ENVIRONMENT)
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        Node.start_api_server = _no_dashboard
+        try:
+            yield
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server = before
+            for name, value in environment.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+
+
+def _no_dashboard(node: Any, **options: Any) -> None:
+    node._webui_url = None
+
+
+def acquire(config: dict[str, Any] | None) -> None:
+    """Make sure that Ray runs until the matching `release`. `config` is for `ray.init`."""
+    global _owners, _started
+    ray = import_ray()
+    with _lock:
+        refuse_forked()
+        if not ray.is_initialized():
+            _init(ray, dict(config or {}))
+            _started = True
+        _owners += 1
+
+
+def release() -> None:
+    """Leave a Ray that `acquire` joined or started, once no buffer needs it."""
+    global _owners, _started
+    with _lock:
+        _owners -= 1
+        if _started and not _owners:
+            _started = False
+            import_ray().shutdown()
+
+
+def join(address: str) -> Any:
+    """Return `ray`, connected to the cluster at `address` unless it is connected already."""
+    ray = import_ray()
+    refuse_forked()
+    with _lock:
+        if not ray.is_initialized():
+            _init(ray, {"address": address, "log_to_driver": False, "logging_level": "warning"})
+    return ray
+
+
+def _init(ray: Any, config: dict[str, Any]) -> None:
+    from ray._private.services import get_ray_address_from_environment
+
+    address = config.get("address")
+    if address in (None, "auto"):
+        address = get_ray_address_from_environment(address, config.get("_temp_dir"))
+    if address not in (None, "local"):
+        with local_only() if _is_loopback(address.rpartition(":")[0]) else contextlib.nullcontext():
+            ray.init(**{**config, "address": address})
+        return
+    node = config.get("_node_ip_address")
+    if config.get("include_dashboard") or not (node is None or _is_loopback(node)):
+        raise ValueError(
+            "a Ray that tensorreplay starts serves this machine only, and has no dashboard: "
+            "for include_dashboard or _node_ip_address, call ray.init() yourself first"
+        )
+    # Ray describes the TPUs that it finds by asking Google's metadata service.
+    resources = {"TPU": 0, **(config.get("resources") or {})}
+    config.update(address="local", include_dashboard=False, resources=resources)
+    with local_only():
+        ray.init(**config)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def refuse_forked() -> None:
+    """Raise in the forked child of a process that was connected to Ray."""
+    if _forked:
+        raise RuntimeError("Ray does not survive a fork: start this process with 'spawn'")
+
+
+def _note_fork() -> None:
+    global _forked, _lock
+    _lock = threading.RLock()
+    worker = sys.modules.get("ray._private.worker")
+    _forked = _forked or (worker is not None and worker.global_worker.connected)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
