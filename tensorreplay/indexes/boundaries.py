@@ -52,7 +52,7 @@ class Boundaries(NamedTuple):
         step_key: Any = STEP,
     ) -> Boundaries:
         """Ids if there are any, and else end flags."""
-        step = as_path(step_key) if fragmented else None
+        step = as_path(step_key) if fragmented and step_key is not None else None
         named = () if step is None or step == STEP else (step,)
         if traj_key is not None:
             path = as_path(traj_key)

@@ -68,12 +68,12 @@ class EpisodeIndex(Index):
 
     def count(self, least: int = 1) -> int:
         """Return how many episodes have at least `least` rows."""
-        tier = self._tier(least)
+        tier = self.tier(least)
         return 0 if tier is None else int(self.table.tiers[tier, layout.EPISODES])
 
     def windows(self, length: int) -> int:
         """Return how many runs of `length` rows lie within an episode."""
-        tier = self._tier(length)
+        tier = self.tier(length)
         return 0 if tier is None else int(self.table.tiers[tier, layout.WINDOWS])
 
     def select(self, ranks: Array | None = None, least: int = 1) -> Array:
@@ -81,7 +81,7 @@ class EpisodeIndex(Index):
 
         They are ranked by lane and last slot. `ranks`, modulo their count, default to all.
         """
-        tier = self._tier(least)
+        tier = self.tier(least)
         count = 0 if tier is None else self.table.tiers[tier, layout.EPISODES]
         ranks = np.arange(count) if ranks is None else ranks
         runs = np.empty((2, len(ranks)), np.int64)
@@ -103,7 +103,7 @@ class EpisodeIndex(Index):
 
         The runs must come from this table as it is now. Each is padded to `padded` with its last.
         """
-        count = int(np.maximum(runs[1], padded).sum() if padded else runs[1].sum())
+        count = sum((np.maximum(runs[1], padded) if padded else runs[1]).tolist())
         slots, flags = np.empty(count, np.int64), np.empty((3, count), np.bool_)
         if count:
             episode_kernels().lay_out(self.table, runs, padded, slots, flags)
@@ -139,8 +139,8 @@ class EpisodeIndex(Index):
             raise IndexError("an index is out of range: the storage is empty")
         return self.table
 
-    def _tier(self, least: int) -> int | None:
-        """Return the tier for a length. The first use of one costs a pass over the episodes."""
+    def tier(self, least: int) -> int | None:
+        """Return the tier for a length, if there are rows. A new one visits every episode."""
         self.catch_up()
         if not self.storage._header[LENGTH]:
             return None

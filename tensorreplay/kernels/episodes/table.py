@@ -318,32 +318,52 @@ def shift(t: Table, slots: Array, offsets: Array, out: Array) -> None:
             out[entry, column] = _hop(t, slot, max(-before, min(offsets[entry, column], after)))
 
 
-def select(t: Table, tier: int, ranks: Array, out: Array) -> None:
-    """Write the first slot and the length of the episode at each rank, modulo the tier's size."""
+def _select(t: Table, tier: int, ranks: Array, out: Array) -> None:
     nodes, width, top = t.counts.shape[1], t.head[WIDTH], 1
     while top * 2 < nodes:
         top *= 2
-    for entry in range(out.shape[1]):
-        rank, node, stride = ranks[entry] % t.tiers[tier, EPISODES], 0, top
-        while stride:
-            if node + stride < nodes and t.counts[tier, node + stride] <= rank:
-                node += stride
-                rank -= t.counts[tier, node]
-            stride //= 2
-        place = node * BLOCK - 1
+    for entry in range(len(ranks)):
+        out[0, entry], out[1, entry] = 0, ranks[entry] % t.tiers[tier, EPISODES]
+    while top:  # Level by level and without branches, so that cache misses overlap.
+        for entry in range(len(ranks)):
+            node = out[0, entry] + top
+            below = t.counts[tier, min(node, nodes - 1)]
+            passed = np.int64((node < nodes) & (below <= out[1, entry]))
+            out[0, entry] += top * passed
+            out[1, entry] -= below * passed
+        top //= 2
+    for entry in range(len(ranks)):
+        place, rank = out[0, entry] * BLOCK - 1, out[1, entry]
         while rank >= 0:
             place += 1
             rank -= (int(t.marks[place]) >> tier) & 1
         steps = len(t.marks) // width
-        record = t.owner[place % steps * width + place // steps]
+        out[0, entry] = place if width == 1 else place % steps * width + place // steps
+    for entry in range(len(ranks)):
+        record = t.owner[out[0, entry]]
         out[0, entry], out[1, entry] = t.records[record, FIRST], t.records[record, SIZE]
 
 
-def draw(t: Table, noise: Array, length: int, early: int, least: int, runs: Array) -> None:
-    """Turn whole episodes in `runs` into one slice of each: its first slot and its length.
+def select(t: Table, tier: int, ranks: Array, out: Array) -> None:
+    """Write the first slot and the length of the episode at each rank, modulo the tier's size."""
+    _select(t, tier, ranks, out)
+
+
+def draw(
+    t: Table,
+    tier: int,
+    ranks: Array,
+    noise: Array,
+    length: int,
+    early: int,
+    least: int,
+    runs: Array,
+) -> None:
+    """Like `select`, but write one slice of each episode, which `noise` chooses.
 
     A slice may begin `early` steps before its episode, and so late that `least` rows are left.
     """
+    _select(t, tier, ranks, runs)
     for entry in range(runs.shape[1]):
         size = runs[1, entry]
         full = min(length, size)
@@ -358,12 +378,13 @@ def lay_out(t: Table, runs: Array, padded: int, slots: Array, flags: Array) -> i
 
     `flags` tells which rows are real, which begin a run, and which end one.
     """
-    at = 0
+    at, width, rows, adjacent = 0, t.head[WIDTH], t.head[ROWS], t.head[MODE] == ADJACENT
     for entry in range(runs.shape[1]):
         slot, size = runs[0, entry], runs[1, entry]
         for step in range(max(size, padded)):
             if 0 < step < size:
-                slot = _hop(t, slot, np.int64(1))
+                plain = adjacent and slot + width < rows
+                slot = slot + width if plain else _hop(t, slot, np.int64(1))
             slots[at] = slot
             flags[0, at], flags[1, at], flags[2, at] = step < size, step == 0, step == size - 1
             at += 1

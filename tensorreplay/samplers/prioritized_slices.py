@@ -1,0 +1,75 @@
+"""Slices drawn by priority."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.indexes.slice_starts import SliceStarts
+from tensorreplay.kernels.contract import no_mass_error
+from tensorreplay.samplers.prioritized import PrioritizedSampler
+from tensorreplay.samplers.slices import SliceSampler, _as_span
+from tensorreplay.storages.labels import WEIGHT
+
+
+class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
+    """Draws a slice in proportion to the mass of its first row, whose weight all its rows carry.
+
+    It takes the options of `PrioritizedSampler` and `SliceSampler`. Slices cannot overhang an
+    episode's start. At its end, `span=True` leaves at least 2 rows, and a number at least
+    `slice_len - span`.
+
+    >>> sampler = PrioritizedSliceSampler(9, alpha=1, beta=1, eps=0, slice_len=2)
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler)
+    >>> index = rb.extend(TensorDict(episode=torch.zeros(4), batch_size=[4]))
+    >>> rb.update_priority(index, [0, 1, 0, 9])  # No slice of 2 starts at the last row.
+    >>> rb.sample(4)["index"].flatten()
+    tensor([1, 2, 1, 2])
+    """
+
+    _index: SliceStarts
+
+    def __init__(
+        self,
+        max_capacity: int,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        dtype: torch.dtype = torch.float,
+        reduction: str = "max",
+        *,
+        max_priority_within_buffer: bool = False,
+        **options: Any,
+    ) -> None:
+        SliceSampler.__init__(self, **options)
+        PrioritizedSampler.__init__(self, max_capacity, alpha, beta, eps, dtype, reduction)
+        self._index = SliceStarts(alpha, beta, eps, max_priority_within_buffer)
+        if self.span[0]:
+            warnings.warn(
+                "Left spanning is disabled for PrioritizedSliceSampler: a slice that began before "
+                "its episode would have no first row to take a priority from.",
+                stacklevel=3,
+            )
+            self.span = (0, self.span[1])
+
+    def _mass_of_starts(self, length: int) -> float:
+        right = _as_span(self.span, length)[1] if self.span[1] else 0
+        least = min(2, length) if right is True else length - right
+        return self._index.total(self._episodes, least, not self.strict_length)
+
+    def _count_slices(self, length: int) -> int:
+        return max(1, super()._count_slices(length)) if self._mass_of_starts(length) else 0
+
+    def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
+        if not self._mass_of_starts(length):
+            raise no_mass_error() if super()._count_slices(length) else self._too_short(length)
+        slots, weights = self._index.draw_starts(self._stream, count)
+        runs = self._episodes.locate(slots)
+        runs[0], runs[1] = slots, np.minimum(runs[1] + 1, length)
+        return runs, {WEIGHT: weights if self.dtype is torch.float64 else weights.astype("f4")}
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, alpha={self.alpha}, beta={self.beta}, eps={self.eps})"

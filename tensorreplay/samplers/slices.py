@@ -1,0 +1,262 @@
+"""Samplers of runs of consecutive steps."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection
+
+from tensorreplay import kernels
+from tensorreplay.arena import CPU, Part
+from tensorreplay.checks import positive_int
+from tensorreplay.indexes.boundaries import DONE, Boundaries, MissingKeyError
+from tensorreplay.indexes.episodes import EpisodeIndex
+from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.kernels.episodes.table import EPISODES
+from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.slice_marks import MASK, SliceInfo, SliceMarks, like
+from tensorreplay.schema.private_api import pytree
+from tensorreplay.storages import Storage
+
+Span = bool | int | tuple[bool | int, bool | int]
+_NOISE = 2**52
+
+
+class SliceSampler(Sampler):
+    """Draws episodes uniformly, and a run of consecutive steps from each.
+
+    Args:
+        num_slices: Slices per batch. Give this or `slice_len`.
+        slice_len: Rows per slice.
+        traj_key: Holds episode ids. Without it or an end key, the first that is stored is used of
+            `("collector", "traj_ids")`, `"episode"` and `("next", "done")`.
+        end_key: Holds a flag on each episode's last row. `end_keys` names several.
+        fragmented: Follows ids through interleaved rows, in the order of `step_key`. If that is
+            None, or is the default and not stored, rows go in the order of writing.
+        ends, trajectories: Fixed flags or ids, one for each slot, in place of stored keys.
+        truncated_key: Set, with its sibling `done`, on each slice's last row. None for no flags.
+        init_key: Set, if it is stored, on each slice's first row.
+        strict_length: Skips short episodes. Otherwise they give short slices.
+        pad_output: Pads short slices with their last row; `("collector", "mask")` is False there.
+        output_layout: `"batch_time"` gives padded `[slices, time]` batches whose last dimension is
+            called `time_dim_name`. Their ends are under `slice_end_key`; end flags stay as stored.
+        span: Lets slices overhang an episode's (start, end), which shortens them. True leaves at
+            least 1 row. A number leaves at least `slice_len - span` rows at the start, and
+            `span + 1` at the end.
+        cache_values, compile, use_gpu: Ask for a faster search for episodes. Any value gets the
+            same: a compiled table that is kept current, with no search.
+
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=SliceSampler(slice_len=3))
+    >>> _ = rb.extend(TensorDict(episode=torch.tensor([0, 0, 1, 1, 1]), batch_size=[5]))
+    >>> batch = rb.sample(6)
+    >>> batch["index"].flatten(), batch["next", "done"].flatten().int()
+    (tensor([2, 3, 4, 2, 3, 4]), tensor([0, 0, 1, 0, 0, 1], dtype=torch.int32))
+    """
+
+    _batch_size_multiplier: int | None = 1
+    _warned_short_batch = False
+
+    def __init__(
+        self,
+        *,
+        num_slices: int | None = None,
+        slice_len: int | None = None,
+        end_key: Any = None,
+        end_keys: Sequence[Any] | None = None,
+        traj_key: Any = None,
+        step_key: Any = "step_count",
+        fragmented: bool = False,
+        ends: torch.Tensor | None = None,
+        trajectories: torch.Tensor | None = None,
+        cache_values: bool = False,
+        truncated_key: Any = ("next", "truncated"),
+        init_key: Any = "is_init",
+        strict_length: bool = True,
+        pad_output: bool = False,
+        output_layout: Literal["flat", "batch_time"] = "flat",
+        slice_end_key: Any = ("collector", "slice_end"),
+        time_dim_name: str | None = "time",
+        compile: bool | dict[str, Any] = False,
+        span: Span = False,
+        use_gpu: torch.device | bool = False,
+    ) -> None:
+        if (num_slices is None) == (slice_len is None):
+            raise TypeError(
+                "Either num_slices or slice_len must be given, and not both: "
+                f"got {num_slices} and {slice_len}"
+            )
+        if output_layout not in ("flat", "batch_time"):
+            raise ValueError(f"output_layout must be 'flat' or 'batch_time', got {output_layout!r}")
+        if not isinstance(time_dim_name, str | None):
+            raise TypeError(f"time_dim_name must be a string or None, got {time_dim_name!r}")
+        if pad_output and strict_length:
+            raise ValueError("pad_output=True is incompatible with strict_length=True")
+        self.num_slices = None if num_slices is None else positive_int("num_slices", num_slices)
+        self.slice_len = None if slice_len is None else positive_int("slice_len", slice_len)
+        self.span = _as_span(span, self.slice_len)
+        self._episodes = _table(
+            traj_key, end_key, end_keys, fragmented, step_key, ends, trajectories
+        )
+        self.traj_key, self.step_key, self.fragmented = traj_key, step_key, fragmented
+        self.end_key = DONE if end_key is None and end_keys is None else end_key
+        self.end_keys, self.truncated_key, self.init_key = end_keys, truncated_key, init_key
+        self.strict_length, self.pad_output = strict_length, pad_output
+        self.output_layout, self.time_dim_name = output_layout, time_dim_name
+        self.slice_end_key = slice_end_key if isinstance(slice_end_key, str) else (*slice_end_key,)
+        self.cache_values, self.compile, self.use_gpu = cache_values, bool(compile), bool(use_gpu)
+        flat = output_layout == "flat"
+        self._batch_dims = 1 if flat else 2
+        self._marks = SliceMarks(truncated_key if flat else None, init_key)
+        self._metadata_keys = (MASK,) * self._masked + (self.slice_end_key,) * (not flat)
+
+    @property
+    def _masked(self) -> bool:
+        ragged = not self.strict_length or any(self.span)
+        return self.pad_output or (ragged and self.output_layout != "flat")
+
+    def _parts(self) -> dict[str, Part]:
+        return {**super()._parts(), "episodes": self._episodes, "marks": self._marks}
+
+    def _attach(self, storage: Storage) -> None:
+        super()._attach(storage)
+        self._episodes.follow(storage)
+        self._marks.excuse(storage)
+
+    def _adjusted_batch_size(self, batch_size: int) -> tuple[int, int]:
+        """Return the length of a slice, and their number."""
+        batch_size *= self._batch_size_multiplier or 1
+        by_count = self.num_slices is not None
+        given: Any = self.num_slices if by_count else self.slice_len
+        other, rest = divmod(batch_size, given)
+        if rest:
+            name = "num_slices" if by_count else "slice_len"
+            raise RuntimeError(f"the batch size {batch_size} must be divisible by {name}={given}")
+        return (other, given) if by_count else (given, other)
+
+    def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        if not len(storage):
+            return 0
+        length, episodes = self._adjusted_batch_size(batch_size)[0], self._episodes
+        with storage._lock:
+            if getattr(episodes, "storage", None) is not storage:
+                self._attach(storage)
+            try:
+                return self._count_slices(length)
+            except MissingKeyError:
+                return 0
+
+    def _count_slices(self, length: int) -> int:
+        episodes = self._episodes
+        short = 0 if self.strict_length else episodes.count() - episodes.count(length)
+        return episodes.windows(length) + short
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
+        length, count = self._adjusted_batch_size(batch_size)
+        with storage._lock:
+            stored_rows(storage)
+            if getattr(self._episodes, "storage", None) is not storage:
+                self._attach(storage)
+            runs, about = self._draw_runs(length, count)
+            index, info = self._lay_out(storage, runs, length, about)
+        if index[0].numel() < length * count and self._batch_dims == 1:
+            self._warn_of_short_batch(index[0].numel(), length * count)
+        return index, info
+
+    def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
+        """Return the slices' [first slots, lengths], and any metadata with one value for each."""
+        episodes, least = self._episodes, length if self.strict_length else 1
+        tier = episodes.tier(least)
+        available = int(episodes.table.tiers[tier, EPISODES])
+        if not available:
+            raise self._too_short(length)
+        left, right = _as_span(self.span, length) if any(self.span) else (0, 0)
+        noise = kernels.backend_for(CPU).uniform(self._stream, 2 * count, _NOISE, CPU).numpy()
+        ranks = self._ranks(available, noise[count:])
+        runs = np.empty((2, len(ranks)), np.int64)
+        early = length - 1 if left is True else int(left)
+        fewest = 1 if right is True else right + 1 if right else length
+        episode_kernels().draw(episodes.table, tier, ranks, noise, length, early, fewest, runs)
+        return runs, {}
+
+    def _ranks(self, available: int, noise: np.ndarray) -> np.ndarray:
+        """Choose among the `available` episodes, once for each random number."""
+        return noise
+
+    def _too_short(self, length: int) -> RuntimeError:
+        return RuntimeError(
+            "Did not find a single trajectory with sufficient length: slices need "
+            f"{length} rows, and the longest stored has {self._episodes.select()[1].max()}. Write "
+            "more, or pass strict_length=False; for interleaved episodes, fragmented=True."
+        )
+
+    def _lay_out(
+        self, storage: Storage, runs: np.ndarray, length: int, about: dict[Any, np.ndarray]
+    ) -> tuple[tuple[torch.Tensor, ...], Info]:
+        """Return the index and metadata of the rows of `runs`."""
+        masked, device, info = self._masked, storage._slot_device, SliceInfo()
+        rows, flags = self._episodes.lay_out(runs, length * masked)
+        info.firsts = flags[1]
+        slots = torch.from_numpy(rows) if device == CPU else torch.from_numpy(rows).to(device)
+        for key, values in about.items():
+            info[key] = like(slots, values.repeat(length if masked else runs[1]))
+        self._marks.write(info, storage, slots, flags)
+        if masked:
+            info[MASK] = like(slots, flags[0])
+        if self._batch_dims == 2:
+            info[self.slice_end_key] = like(slots, flags[2, :, None])
+            slots = slots.view(-1, length)
+            info.update({key: value.unflatten(0, slots.shape) for key, value in info.items()})
+        return (slots,) if storage.ndim == 1 else storage._index_of(slots), info
+
+    def _shaped(self, batch: Any, shape: torch.Size) -> Any:
+        if not is_tensor_collection(batch):
+            return pytree.tree_map(lambda leaf: leaf.unflatten(0, shape), batch)
+        batch = batch.reshape(*shape, *batch.shape[1:])
+        if self.time_dim_name is not None:
+            batch.names = [None, self.time_dim_name, *batch.names[2:]]
+        return batch
+
+    def _warn_of_short_batch(self, got: int, wanted: int) -> None:
+        if not self._warned_short_batch:
+            self._warned_short_batch = True
+            warnings.warn(
+                f"{type(self).__name__} returned a short flat batch, of {got} rows and not "
+                f"{wanted}. With output_layout='batch_time', short slices are padded.",
+                stacklevel=6,
+            )
+
+    def __repr__(self) -> str:
+        names = ("num_slices", "slice_len", "traj_key", "end_key", "strict_length", "output_layout")
+        shown = (
+            f"{name}={value!r}" for name in names if (value := getattr(self, name)) is not None
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _as_span(span: Any, length: int | None) -> tuple[bool | int, bool | int]:
+    sides = (span, span) if isinstance(span, int) else tuple(span)
+    if len(sides) != 2 or not all(isinstance(side, int) and side >= 0 for side in sides):
+        raise ValueError(f"span must be a bool, a number from 0 up, or two of those; got {span!r}")
+    if length is not None and any(side is not True and side >= length for side in sides):
+        raise ValueError(f"span must be strictly lower than the slice length {length}, got {span}")
+    return sides
+
+
+def _table(
+    traj_key: Any, end_key: Any, end_keys: Any, fragmented: bool, step_key: Any, ends: Any, ids: Any
+) -> EpisodeIndex:
+    if end_key is not None and end_keys is not None:
+        raise RuntimeError("end_key and end_keys are exclusive arguments")
+    if ends is None and ids is None:
+        return EpisodeIndex(Boundaries.of_slices(traj_key, end_key, end_keys, fragmented, step_key))
+    if fragmented:
+        raise ValueError("fragmented=True reads stored ids, so it takes no ends or trajectories")
+    if sum(given is not None for given in (traj_key, end_key, end_keys, ends, ids)) > 1:
+        raise RuntimeError("ends, trajectories and the keys of boundaries are exclusive arguments")
+    if ends is None:
+        return EpisodeIndex(Boundaries(), ids=torch.as_tensor(ids))
+    return EpisodeIndex(Boundaries(), ends=torch.as_tensor(ends))
