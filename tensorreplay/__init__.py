@@ -8,6 +8,8 @@ from tensorreplay.buffers import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
+from tensorreplay.buffers.dataset import ReplayBufferDataset
+from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
 from tensorreplay.compat.missing import explain_missing
 from tensorreplay.ensemble import (
     ReplayBufferEnsemble,
@@ -16,6 +18,7 @@ from tensorreplay.ensemble import (
     WriterEnsemble,
 )
 from tensorreplay.errors import CapacityError, LimitError, PriorityError, SchemaError
+from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import (
     PrioritizedSampler,
     RandomSampler,
@@ -63,7 +66,10 @@ __all__ = [
     "PrioritizedSampler",
     "PriorityError",
     "RandomSampler",
+    "RateLimitedReplayBuffer",
+    "RateLimiter",
     "ReplayBuffer",
+    "ReplayBufferDataset",
     "ReplayBufferEnsemble",
     "RoundRobinWriter",
     "Sampler",

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
+from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tensorreplay.arena import shared
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
 from tensorreplay.arena.memory import CPU, Memory, Ram, refuse_past
 
@@ -56,8 +58,14 @@ class Arena:
     def __contains__(self, name: str) -> bool:
         return name in self.specs
 
+    def changed(self) -> None:
+        """Say that an array or a note was added, replaced or dropped."""
+        self.version += 1
+        self.memory.changed(self)
+
     def allocate(self, specs: dict[str, ArraySpec]) -> None:
         """Add zeroed arrays, replacing any of the same name: all of them, or none."""
+        self.memory.check_specs(specs)
         self._check_room(specs)
         made: dict[str, np.ndarray | torch.Tensor] = {}
         try:
@@ -69,14 +77,16 @@ class Arena:
             raise
         self.arrays.update(made)
         self.specs.update(specs)
-        self.version += 1
+        self.changed()
 
-    def counters(self, name: str, count: int, dtype: torch.dtype = torch.int64) -> memoryview[Any]:
+    def counters(
+        self, name: str, count: int, dtype: torch.dtype = torch.int64, role: Role = Role.STATE
+    ) -> memoryview[Any]:
         """Return a few numbers, made on first use, in the form that Python reads fastest."""
         if name not in self.specs:
-            self.specs[name] = ArraySpec((count,), dtype)
+            self.specs[name] = ArraySpec((count,), dtype, role)
             self.arrays[name] = self._zeros(name, self.specs[name])
-            self.version += 1
+            self.changed()
         return self.array(name).data
 
     def grow(self, name: str, length: int) -> None:
@@ -86,21 +96,27 @@ class Arena:
         self.arrays[name][: len(old)] = old  # type: ignore[assignment]
 
     def adopt(self, name: str, tensor: torch.Tensor, role: Role) -> None:
-        """Hold a tensor that someone else allocated."""
-        self.specs[name] = ArraySpec(tuple(tensor.shape), tensor.dtype, role, tensor.device)
+        """Hold a tensor that someone else allocated. A shared arena has to copy it."""
+        spec = ArraySpec(tuple(tensor.shape), tensor.dtype, role, tensor.device)
+        if isinstance(self.memory, shared.Shared):
+            if name not in self or self.tensor(name).data_ptr() != tensor.data_ptr():
+                self.allocate({name: spec})
+                self.tensor(name).copy_(tensor)
+            return
+        self.specs[name] = spec
         self.arrays[name] = tensor
-        self.version += 1
+        self.changed()
 
     def drop(self, name: str) -> None:
         """Remove an array."""
         del self.specs[name], self.arrays[name]
         self.memory.release(name)
-        self.version += 1
+        self.changed()
 
     def note(self, name: str, value: Any) -> None:
         """Record a description that rarely changes, such as the schema."""
         self.notes[name] = value
-        self.version += 1
+        self.changed()
 
     def array(self, name: str) -> np.ndarray:
         """Return an array as NumPy: live if it is on the host, else a copy."""
@@ -135,6 +151,10 @@ class Arena:
         with torch.inference_mode(False):
             return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        spawning = context.get_spawning_popen() is not None
+        return _for_another_process(self) if spawning else object.__reduce_ex__(self, 2)
+
     def __getstate__(self) -> dict[str, Any]:
         # As NumPy, because torch's process pickler would move tensors from under the kernels.
         arrays = {name: self.array(name) for name in self.specs}
@@ -148,3 +168,18 @@ class Arena:
             array = np.require(array, requirements=["C", "W"])
             on_host = spec.dtype is None or spec.device == CPU
             self.arrays[name] = array if on_host else to_tensor(array, spec.dtype).to(spec.device)
+
+
+def _for_another_process(arena: Arena) -> Any:
+    """Send a shared arena as a handle. Any other pickle of it is a private copy."""
+    memory = arena.memory
+    if isinstance(memory, shared.Shared):
+        return _attached, (memory.space, memory.files, memory.key)
+    return object.__reduce_ex__(arena, 2)
+
+
+def _attached(*handle: Any) -> Arena:
+    return shared.attach(Arena(), *handle)
+
+
+reduction.ForkingPickler.register(Arena, _for_another_process)

@@ -14,6 +14,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,12 @@ def refuse_past(free: int, needed: int, place: str, way_out: str) -> None:
 
 class Memory(ABC):
     """Hands out zeroed host arrays by name."""
+
+    def check_specs(self, specs: dict[str, Any]) -> None:  # noqa: B027
+        """Refuse arrays of a kind that cannot live here."""
+
+    def changed(self, arena: Any) -> None:  # noqa: B027
+        """Hear that the arena's arrays or notes changed."""
 
     @abstractmethod
     def check_room(self, nbytes: int) -> None:
@@ -108,12 +115,13 @@ class Files(Memory):
     @property
     def folder(self) -> Path:
         """The folder, made on first use."""
+        temporary = self._folder is None
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="tensorreplay-"))
         self._folder.mkdir(parents=True, exist_ok=True)
         if self._remove:
             self._remove = False
-            weakref.finalize(self, _remove_files, self._folder, self._paths, os.getpid())
+            weakref.finalize(self, _remove_files, self._folder, self._paths, os.getpid(), temporary)
         return self._folder
 
     def path(self, name: str) -> Path:
@@ -122,13 +130,22 @@ class Files(Memory):
         digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
         return self.folder / f"{hint}.{digest}{_SUFFIX}"
 
+    def claim(self, path: str) -> None:
+        """Count a file that another process made as one of these."""
+        self._paths.add(Path(path))
+
+    def holds(self, name: str) -> bool:
+        """Tell whether the array called `name` is one of these files."""
+        return self.path(name) in self._paths
+
     def check_room(self, nbytes: int) -> None:
         folder = self.folder
-        if not (self._existsok or self._paths) and any(folder.glob("*" + _SUFFIX)):
+        if not self._existsok and any(folder.glob("*" + _SUFFIX)):
             raise RuntimeError(
                 f"{folder} already holds a memory-mapped storage. "
                 "Pass existsok=True to replace it, or choose another scratch_dir."
             )
+        self._existsok = True  # From here on, the files that we find are our own.
         refuse_past(shutil.disk_usage(folder).free, nbytes, str(folder), self.way_out)
 
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -158,6 +175,9 @@ class Files(Memory):
         self._paths.discard(path)
         path.unlink(missing_ok=True)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_paths": set(), "_existsok": True, "_remove": False}
+
     def remove(self) -> bool:
         """Delete the files, and the folder if that empties it. Tell whether there were any."""
         found = bool(self._paths)
@@ -166,9 +186,11 @@ class Files(Memory):
         return found
 
 
-def _remove_files(folder: Path, paths: set[Path], owner: int) -> None:
+def _remove_files(folder: Path, paths: set[Path], owner: int, whole: bool = False) -> None:
     if os.getpid() != owner:
         return
+    if whole:  # Other processes may have added files.
+        paths.update(folder.glob("*" + _SUFFIX))
     while paths:
         paths.pop().unlink(missing_ok=True)
     with contextlib.suppress(OSError):

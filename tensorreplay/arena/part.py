@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
+from tensorreplay.arena import shared
 from tensorreplay.arena.arena import Arena
 
 _LIVE: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
@@ -39,6 +40,10 @@ class Part:
     def _restored(self) -> None:
         """Recompute `Role.DERIVED` arrays, after `_bind` on a loaded arena."""
 
+    def _recovered(self) -> None:
+        """Repair the arena after a process died while it may have been changing it."""
+        self._restored()
+
     def _forked(self, child: bool) -> None:
         """React to a fork: called just before it in the parent, and after it in the child."""
 
@@ -65,6 +70,7 @@ class Part:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        shared.watch(self)
         self._bind()
 
 

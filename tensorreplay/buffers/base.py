@@ -56,6 +56,8 @@ class ReplayBuffer(Extras, Persistence, Sharing):
         batch_size: The batch size of iteration, and of `sample` without one.
         dim_extend: The dimension of `extend`'s data that counts rows.
         generator: The source of randomness; torch's global generator by default.
+        shared: Lets other processes use this same buffer. See `share`.
+        rate_limiter: Keeps sampling in step with writing.
         delayed_init: Makes the parts at first use.
 
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
@@ -80,6 +82,8 @@ class ReplayBuffer(Extras, Persistence, Sharing):
             data = self._inverse_of_one(data)
         if data is None:
             return self._nothing()
+        if self._gated:
+            return self._gated_write(data, False, True)
         if not (self._prioritized or self._hears):
             return self._writer.add(data)
         return self._write(data, False, True)
@@ -107,6 +111,8 @@ class ReplayBuffer(Extras, Persistence, Sharing):
             return self._nothing()
         if self._dim_extend:
             data = transposed(data, self._dim_extend)
+        if self._gated:
+            return self._gated_write(data, True, update_priority is not False)
         if not (self._prioritized or self._hears):
             return self._writer.extend(data)
         return self._write(data, True, update_priority is not False)  # type: ignore[no-any-return]
@@ -140,32 +146,55 @@ class ReplayBuffer(Extras, Persistence, Sharing):
             self._writer._empty(empty_write_count=empty_write_count)
             self._sampler._empty()
             storage._empty()
+            if self._limiter is not None:
+                self._limiter._empty()
             if storage._header[LENGTH]:  # A user's `_empty` that does not call ours.
                 storage._journal.clear()
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Tell whether `sample` would succeed."""
         with self._storage._lock:
-            return self._sampler.can_sample(self._storage, self._size_of(batch_size))
+            return self.is_alive and self._may_sample(self._size_of(batch_size))
 
-    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """Return a batch that is the caller's own, and with `return_info` its metadata."""
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Any = None,
+    ) -> Any:
+        """Return a batch that is the caller's own, and with `return_info` its metadata.
+
+        With `wait`, first wait until there is one: TimeoutError after `timeout` seconds, and
+        RuntimeError once `cancel_event` is set or the buffer is shut down.
+        """
         if is_dynamo_compiling():
-            return eagerly(ReplayBuffer.sample, self, batch_size, return_info)
+            waiting = {"wait": wait, "timeout": timeout, "cancel_event": cancel_event}
+            return eagerly(ReplayBuffer.sample, self, batch_size, return_info, **waiting)
         size = self._batch_size
         if size is None or (batch_size is not None and batch_size != size):
             size = self._size_of(batch_size)
             self._warn_of_batch_size(size)
-        prefetcher = self._prefetcher
-        if prefetcher is not None and size == self._batch_size and self._worth_prefetching(size):
-            sampler = self._sampler
-            drawn = prefetcher.take(lambda: self._draw_ahead(size), lambda: not sampler.ran_out)
+        if wait or self._gated or self._closed[0]:
+            drawn = self._gated_sample(size, wait, timeout, cancel_event)
         else:
-            drawn = self._sample(size)
-        counts = self._counts
-        counts[SAMPLE_CALLS] += 1
-        counts[SAMPLED_ROWS] += self._rows_in(drawn[1])
+            drawn = self._sample(size) if self._prefetcher is None else self._next_batch(size)
+            self._count(drawn[1])
         return drawn if return_info else drawn[0]
+
+    def _next_batch(self, size: int) -> tuple[Any, Any]:
+        prefetcher, sampler = self._prefetcher, self._sampler
+        if prefetcher is None or size != self._batch_size or not self._worth_prefetching(size):
+            return self._sample(size)
+        return prefetcher.take(lambda: self._draw_ahead(size), lambda: not sampler.ran_out)
+
+    def _count(self, info: Any) -> int:
+        counts, rows = self._counts, self._rows_in(info)
+        counts[SAMPLE_CALLS] += 1
+        counts[SAMPLED_ROWS] += rows
+        return rows
 
     def __iter__(self) -> Iterator[Any]:
         """Yield batches until the sampler's epoch ends, or for ever if it has none."""
@@ -210,8 +239,11 @@ class ReplayBuffer(Extras, Persistence, Sharing):
 
     def _draw(self, batch_size: int, generations: bool = False) -> Info:
         """Choose the rows. Returns their metadata, with the `index`."""
+        index, info = self._sampler.sample(self._storage, batch_size)
+        return self._expand(index, info, generations)
+
+    def _expand(self, index: Any, info: Info, generations: bool = False) -> Info:
         storage, sampler = self._storage, self._sampler
-        index, info = sampler.sample(storage, batch_size)
         if not self._own_draws:
             index, info = _owned(index), dict(info)
         for view in self._views:

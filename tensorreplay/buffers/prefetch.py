@@ -44,7 +44,10 @@ def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
                 run()
         return outcome.result()
 
-    storage._deferred.append(run)
+    if storage._undo is None:
+        storage._deferred.append(run)
+    else:  # Other processes write without telling us.
+        run()
     return result
 
 

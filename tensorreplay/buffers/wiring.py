@@ -7,11 +7,12 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, Role
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_overridden, positive_int
+from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import PrioritizedSampler, RandomSampler, Sampler
 from tensorreplay.schema import as_path
 from tensorreplay.storages import ListStorage, Storage
@@ -31,6 +32,8 @@ class Wiring(Persistent):
     _caches = (
         "_prefetcher",
         "_counts",
+        "_closed",
+        "_gated",
         "_own_draws",
         "_own_reads",
         "_hears",
@@ -71,6 +74,7 @@ class Wiring(Persistent):
         service_backend_options: dict[str, Any] | None = None,
         transport: str = "auto",
         transport_options: dict[str, Any] | None = None,
+        rate_limiter: RateLimiter | None = None,
         views: Sequence[View] = (),
     ) -> None:
         if transform is not None and transform_factory is not None:
@@ -87,6 +91,11 @@ class Wiring(Persistent):
             raise ValueError(f"service_backend must be 'direct' or 'ray', got {service_backend!r}")
         if transport not in ("auto", "direct") or transport_options:
             raise ValueError("only a remote buffer has a transport other than 'auto' or 'direct'")
+        if rate_limiter is not None and not isinstance(rate_limiter, RateLimiter):
+            raise TypeError(f"expected a RateLimiter, got {type(rate_limiter).__name__}")
+        if prefetch and rate_limiter is not None:
+            raise ValueError("a rate-limited buffer cannot prefetch: that would run ahead of it")
+        self._limiter = rate_limiter
         self._consume_after_n_samples = consume_after_n_samples
         self._views = (*(() if sample_unit is None else (sample_unit,)), *views)
         for view in self._views:
@@ -166,12 +175,20 @@ class Wiring(Persistent):
             if self._rng is not None:
                 self.set_rng(self._rng)
             self._bind()
+        if self.shared or storage._undo is not None or getattr(storage, "shared_init", False):
+            self.share()
+
+    def share(self, shared: bool = True) -> Self:
+        raise NotImplementedError
 
     def _bind(self) -> None:
         if self._pending is not None:
             return
         sampler, storage = self._sampler, self._storage
         self._counts = self._arena.counters("counts", 2)
+        self._closed = self._arena.counters("closed", 1, role=Role.DERIVED)
+        self._gated = self._limiter is not None or storage._undo is not None
+        """Whether writes and samples take the longer way, past the limiter or other processes."""
         self._prefetcher = Prefetcher(self._prefetch) if self._prefetch else None
         # A user's subclass is called wherever TorchRL would call it.
         self._own_draws = not is_overridden(sampler, "sample") and not any(
@@ -191,7 +208,9 @@ class Wiring(Persistent):
             self._prefetcher = Prefetcher(self._prefetch)
 
     def _parts(self) -> dict[str, Part]:
-        views = {f"view{number}": view for number, view in enumerate(self._views)}
+        views: dict[str, Part] = {f"view{number}": view for number, view in enumerate(self._views)}
+        if self._limiter is not None:
+            views["limiter"] = self._limiter
         return {"storage": self._storage, "sampler": self._sampler, "writer": self._writer, **views}
 
     @property

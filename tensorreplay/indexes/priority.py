@@ -51,6 +51,7 @@ class PriorityIndex(Index):
 
     def _restored(self) -> None:
         if self.tree is not None:
+            self.tree.highest.clamp_(min=1.0)
             self.tree.rebuild(self.storage._header[LENGTH])
 
     @property

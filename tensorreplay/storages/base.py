@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import CPU
+from tensorreplay.arena import CPU, shared
+from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_overridden, row_count
 from tensorreplay.schema import Path
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
+from tensorreplay.storages.undo import Undo
 
 
 class Storage(Persistent, ABC):
@@ -51,7 +55,16 @@ class Storage(Persistent, ABC):
     """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
     _undo: Any = None
     """In a shared storage, what must hear of slots just before they are overwritten."""
-    _caches = ("_lock", "_journal", "_header", "_attached", "_eager", "_deferred", "_custom_set")
+    _caches = (
+        "_lock",
+        "_undo",
+        "_journal",
+        "_header",
+        "_attached",
+        "_eager",
+        "_deferred",
+        "_custom_set",
+    )
     _lock: Any
     """Guards this storage and every part of the buffers on it."""
     _attached: list[Callable[[], Any]]
@@ -81,9 +94,38 @@ class Storage(Persistent, ABC):
         self._journal = Journal(self._arena)
         self._header = self._journal.header
         self._custom_set = is_overridden(self, "set")
+        memory = self._arena.memory
+        if isinstance(memory, shared.Shared):
+            self._lock = memory.space
+            if self._undo is None:
+                self._undo = Undo(self._arena, memory.space)
+
+    def _share(self) -> None:
+        """Move this storage, and every buffer on it, into shared memory."""
+        with self._lock:
+            if self._undo is None:
+                self._check_shareable()
+                self._settle()
+                space = Space(self._lock)
+                with space:
+                    shared.share(self, space)
+            for entity in self._attached_entities:
+                if hasattr(entity, "_join"):
+                    entity._join()
+
+    def _share_if_possible(self) -> None:
+        with contextlib.suppress(TypeError, NotImplementedError, ValueError):
+            self._share()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:  # As with TorchRL, a new process sees the same rows.
+            self._share_if_possible()
+        return super().__getstate__()
 
     def _forked(self, child: bool) -> None:
-        if child:
+        if child and self._undo is not None:
+            self._lock.forked()
+        elif child:
             self._lock, self._deferred = threading.RLock(), []
 
     @abstractmethod
@@ -172,6 +214,12 @@ class Storage(Persistent, ABC):
 
     def _check_shareable(self) -> None:
         """Refuse sharing unless all that a write changes is its slots in `Role.ROWS` arrays."""
+        name = type(self).__name__
+        if not (hasattr(self, "_columns") or self._parts()):
+            raise TypeError(
+                f"a {name} cannot be shared between processes. Use a LazyTensorStorage or a "
+                "LazyMemmapStorage, or a RayReplayBuffer."
+            )
 
     def _label(self) -> None:
         """Show each row's slot under `index` from now on."""

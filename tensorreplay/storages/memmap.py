@@ -47,7 +47,13 @@ class LazyMemmapStorage(LazyTensorStorage):
         self._arena.memory = Files(self.scratch_dir, existsok=existsok, remove=remove)
         super().__init__(max_size, ndim=ndim, compilable=compilable, shared_init=shared_init)
 
+    def _forked(self, child: bool) -> None:
+        # The files are common to both processes in any case, so the cursor and lock must be too.
+        if not child and self._undo is None and self._columns is not None:
+            self._share_if_possible()
+        super()._forked(child)
+
     def cleanup(self) -> bool:
         """Delete this storage's files, and tell whether there were any. Rows stay readable."""
-        memory = self._arena.memory
+        memory = getattr(self._arena.memory, "files", self._arena.memory)
         return isinstance(memory, Files) and memory.remove()

@@ -1,0 +1,263 @@
+"""Memory and a lock that several processes share, with no server and no name on any disk."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import mmap
+import os
+import pickle
+import shutil
+import struct
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing import context, reduction
+from typing import Any
+
+from tensorreplay.arena.memory import refuse_past
+from tensorreplay.errors import CapacityError
+
+with contextlib.suppress(ImportError):
+    import fcntl
+
+_END, _CATALOG, _BUSY, _CRASHES, _TURN_TAKEN = range(5)
+_MAIN, _TURN, _QUEUE = range(3)
+"""The bytes of the lock file that are locked."""
+_WAY_OUT = (
+    "Use a LazyMemmapStorage with a scratch_dir on disk, enlarge it (in Docker: --shm-size), "
+    "or set TENSORREPLAY_SHARED_DIR to a larger folder."
+)
+_OPEN: weakref.WeakValueDictionary[str, Space] = weakref.WeakValueDictionary()
+
+
+class Space:
+    """One unlinked file of blocks, a catalog of them, and a lock: use it in a `with`.
+
+    The kernel frees the file with the last process that holds it, and the lock with its holder,
+    however they end. Whoever takes the lock first catches up with what other processes did:
+    `on_catalog` runs if the catalog changed, and `on_crash` if a holder died.
+    """
+
+    def __init__(self, threads: Any, handles: tuple[str, str, int, int] | None = None) -> None:
+        self._threads, self._turn_threads, self._depth = threads, threading.RLock(), 0
+        self.name, self._folder, self._data, self._locks = handles or _new_handles()
+        weakref.finalize(self, _close, self._data, self._locks).atexit = False
+        _OPEN[self.name] = self
+        if handles is None:
+            self._reserve(0, mmap.PAGESIZE)
+        self._map = mmap.mmap(self._data, 0)
+        self._control = memoryview(self._map)[:64].cast("q")
+        self._control[_END] = self._control[_END] or mmap.PAGESIZE
+        self.catalog: dict[str, Any] = {}
+        self._seen_catalog, self._seen_crashes = 0, self._control[_CRASHES]
+        self._freed: list[tuple[int, int]] = []
+        self._sent: tuple[Any, Any] = (None, None)
+        self.on_catalog: Callable[[Space], None] = lambda space: None
+        self.on_crash: Callable[[Space, bool], None] = lambda space, first: None
+        self.on_release: Callable[[], None] | None = None
+        self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __enter__(self) -> None:
+        self._threads.acquire()
+        self._depth += 1
+        if self._depth > 1:
+            return
+        try:
+            try:
+                fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _MAIN)
+            except (BlockingIOError, PermissionError):
+                self._queue_for_main()
+            control = self._control
+            if control[_CATALOG] != self._seen_catalog:
+                offset = self._load_catalog()
+                self.on_catalog(self)
+                self._seen_catalog = offset
+            if control[_BUSY] or control[_CRASHES] != self._seen_crashes:
+                self._recover()
+            control[_BUSY] = 1
+        except BaseException:
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
+            self._depth -= 1
+            self._threads.release()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if self._depth == 1:
+                if self.on_release is not None:
+                    self.on_release()
+                while self._freed:
+                    self._return_pages(*self._freed.pop())
+                self._control[_BUSY] = 0
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
+        finally:
+            self._depth -= 1
+            self._threads.release()
+
+    def peek(self, read: Callable[[], object]) -> None:
+        """Call `read` on a current catalog. Unlike `with`, this leaves a crash to be seen later."""
+        with self._threads:
+            if self._depth:
+                read()
+                return
+            self._wait_for(_MAIN)
+            try:
+                self._load_catalog()
+                read()
+            finally:
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
+
+    def forget_catalog(self) -> None:
+        """Make the next holder of the lock in this process run `on_catalog`."""
+        self._seen_catalog = 0
+
+    def _wait_for(self, byte: int) -> None:
+        while True:
+            try:
+                return fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, byte)  # type: ignore[no-any-return]
+            except OSError as error:
+                # The kernel takes a process for one thread, and so sees deadlocks that are none.
+                if error.errno != errno.EDEADLK:
+                    raise
+                os.sched_yield()
+
+    def _queue_for_main(self) -> None:
+        self._wait_for(_QUEUE)
+        try:
+            self._wait_for(_MAIN)
+        finally:
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _QUEUE)
+
+    def let_others_in(self) -> None:
+        """Between two holds of the lock, wait until a process that is queuing has had it."""
+        with self._threads:
+            if not self._depth:
+                self._wait_for(_QUEUE)
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _QUEUE)
+        os.sched_yield()
+
+    @property
+    def turn_taken(self) -> bool:
+        """Whether some writer may be in the middle of a `turn`."""
+        return bool(self._control[_TURN_TAKEN])
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keep other writers out over several holds of the lock. Readers still get in."""
+        with self._turn_threads:
+            self._wait_for(_TURN)
+            try:
+                self._control[_TURN_TAKEN] = 1
+                yield
+            finally:
+                self._control[_TURN_TAKEN] = 0
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _TURN)
+
+    def _recover(self) -> None:
+        control = self._control
+        first = bool(control[_BUSY])
+        control[_CRASHES] += first
+        control[_BUSY] = 1
+        self.on_crash(self, first)
+        self._seen_crashes = control[_CRASHES]
+
+    def forked(self) -> None:
+        """In a new child: drop the thread locks, which a thread of the parent may have held."""
+        self._threads, self._turn_threads, self._depth = threading.RLock(), threading.RLock(), 0
+
+    # Blocks. The caller holds the lock.
+
+    def check_room(self, nbytes: int) -> None:
+        """Raise a `CapacityError` unless `nbytes` more bytes fit."""
+        refuse_past(shutil.disk_usage(self._folder).free, nbytes, self._folder, _WAY_OUT)
+
+    def take(self, nbytes: int) -> int:
+        """Return the offset of a new zeroed block."""
+        start = self._control[_END]
+        self._reserve(start, nbytes)
+        self._control[_END] = start + -(-nbytes // 64) * 64
+        return start  # type: ignore[no-any-return]
+
+    def free(self, offset: int, nbytes: int) -> None:
+        """Give a block's pages back, once the lock is released."""
+        self._freed.append((offset, nbytes))
+
+    def mapping(self, end: int) -> mmap.mmap:
+        """Return a mapping of the file that reaches `end`. Older ones stay valid."""
+        if end > len(self._map):
+            self._map = mmap.mmap(self._data, 0)
+        return self._map
+
+    def _reserve(self, start: int, nbytes: int) -> None:
+        try:
+            if os.fstat(self._data).st_size < start + nbytes:
+                # Sparse, and ahead of need, as each new mapping costs a file descriptor.
+                os.ftruncate(self._data, 2 * (start + nbytes) + (1 << 20))
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._data, start, nbytes)
+        except OSError as error:
+            free = shutil.disk_usage(self._folder).free
+            raise CapacityError(
+                f"{nbytes} bytes are needed in {self._folder}, where {free} are free: "
+                f"{error}. {_WAY_OUT}"
+            ) from error
+
+    def _return_pages(self, offset: int, nbytes: int) -> None:
+        start, end = offset + -offset % mmap.PAGESIZE, offset + nbytes
+        end -= end % mmap.PAGESIZE
+        if end > start:
+            with contextlib.suppress(OSError, AttributeError):
+                self.mapping(end).madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def publish(self) -> None:
+        """Show `catalog` to the other processes, in one step."""
+        # Only the processes that were handed this file can write to it.
+        payload = pickle.dumps(self.catalog)
+        old, offset = self._control[_CATALOG], self.take(8 + len(payload))
+        os.pwrite(self._data, struct.pack("q", len(payload)) + payload, offset)
+        self._control[_CATALOG] = offset
+        if old:
+            self.free(old, 8 + struct.unpack("q", os.pread(self._data, 8, old))[0])
+
+    def _load_catalog(self) -> int:
+        offset = self._control[_CATALOG]
+        (size,) = struct.unpack("q", os.pread(self._data, 8, offset))
+        self.catalog = pickle.loads(os.pread(self._data, size, offset + 8))
+        return offset  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        popen = context.get_spawning_popen()
+        if popen is None or self._sent[0] is None or self._sent[0]() is not popen:
+            files = reduction.DupFd(self._data), reduction.DupFd(self._locks)
+            self._sent = (None if popen is None else weakref.ref(popen), files)
+        return _reopen, (self.name, self._folder, *self._sent[1])
+
+
+def _new_handles() -> tuple[str, str, int, int]:
+    if os.name != "posix":
+        raise NotImplementedError("sharing a buffer between processes needs Linux or macOS")
+    default = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    folder = os.environ.get("TENSORREPLAY_SHARED_DIR", default)
+    # Two files, as closing any descriptor of a file, a mapping's too, drops its locks.
+    with tempfile.TemporaryFile(dir=folder) as data, tempfile.TemporaryFile(dir=folder) as locks:
+        return uuid.uuid4().hex, folder, os.dup(data.fileno()), os.dup(locks.fileno())
+
+
+def _close(*files: int) -> None:
+    for file in files:
+        os.close(file)
+
+
+def _reopen(name: str, folder: str, data: Any, locks: Any) -> Space:
+    space, files = _OPEN.get(name), (data.detach(), locks.detach())
+    if space is None:
+        for file in files:
+            os.set_inheritable(file, False)
+        return Space(threading.RLock(), (name, folder, *files))
+    if files[0] != space._data:
+        with space._turn_threads, space._threads:
+            _close(*files)
+    return space

@@ -1,0 +1,116 @@
+"""Take back a write whose process died in the middle of it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from tensorreplay import kernels
+from tensorreplay.arena import CPU, Arena, ArraySpec, Part, Role, shared
+from tensorreplay.arena.space import Space
+from tensorreplay.storages.journal import CLOCK, LENGTH, Journal
+
+_NONE = -1
+
+
+class Undo(Part):
+    """A shared copy of the rows that are about to be overwritten, and of the storage's header.
+
+    It holds from `save` until the lock is released. If the holder dies in between, the next one
+    puts it all back, so stored rows are always whole and samplers need not know of crashes.
+    """
+
+    def __init__(self, rows: Arena, space: Space) -> None:
+        self._rows, self._space = rows, space
+        self._arguments = ((), {})
+        space.on_crash = _recover
+        if "undo" in space.catalog:
+            shared.attach(self._arena, space, None, "undo")
+            shared.watch(self)
+            self._bind()
+        else:
+            self._bind()
+            self._state[0] = _NONE
+            shared.share(self, space, "undo")
+        space.on_release = _Disarm(self._state)
+
+    def _bind(self) -> None:
+        self._state = self._arena.counters("state", 1 + len(self._rows.array("header")))
+        """How many rows are saved, or `_NONE`; then the header."""
+        self._version = -1
+
+    def _prepare(self, count: int) -> None:
+        """Make room for `count` rows of each of the storage's arrays."""
+        arena, rows = self._arena, self._rows
+        names = [name for name, spec in rows.specs.items() if spec.role is Role.ROWS]
+        room = arena.specs["slots"].shape[0] if "slots" in arena else 0
+        room = room if count <= room else max(count, min(2 * room, count + 4096))
+        wanted = {f"{name} before": rows.specs[name] for name in names}
+        wanted["slots"] = ArraySpec((0,), torch.int64)
+        wanted = {
+            name: spec._replace(shape=(room, *spec.shape[1:])) for name, spec in wanted.items()
+        }
+        missing = {name: spec for name, spec in wanted.items() if arena.specs.get(name) != spec}
+        if missing:
+            arena.allocate(missing)
+        self._mover = kernels.row_mover([rows.tensor(name) for name in names], CPU)
+        self._copies = [arena.tensor(f"{name} before") for name in names]
+        self._slots, self._header = arena.array("slots"), rows.array("header").data
+        self._version = rows.version
+
+    def save_run(self, start: int, count: int) -> None:
+        """Save what a write of `count` rows from slot `start` on will overwrite."""
+        length = self._rows.arrays["header"][LENGTH]
+        if start + count <= length:
+            self._save(np.arange(start, start + count))
+        else:
+            capacity = self._rows.specs["writes"].shape[0]
+            self.save(np.arange(start, start + min(count, capacity)) % capacity)
+
+    def save(self, slots: np.ndarray) -> None:
+        """Save the stored rows among `slots`."""
+        self._save(slots[slots < self._rows.arrays["header"][LENGTH]])
+
+    def _save(self, slots: np.ndarray) -> None:
+        state, count = self._state, len(slots)
+        state[0] = _NONE
+        if self._version != self._rows.version or count > len(self._slots):
+            self._prepare(max(1, count))
+        if count:
+            self._slots[:count] = slots
+            self._mover.gather_into(self._copies, 0, torch.from_numpy(slots), self._header[LENGTH])
+        state[1:] = self._header
+        state[0] = count
+
+    def roll_back(self) -> None:
+        """Undo the write in progress, if any, and have every index rebuild itself."""
+        count, journal = self._state[0], Journal(self._rows)
+        if count != _NONE:
+            self._prepare(max(1, count))
+            slots, firsts = np.unique(self._slots[:count], return_index=True)
+            self._mover.scatter(torch.from_numpy(slots), [copy[firsts] for copy in self._copies])
+            clock = max(journal.header[CLOCK], int(journal.stamps.max(initial=0)))
+            journal.header[:] = self._state[1:]
+            journal.header[CLOCK] = clock
+            journal.stamps[journal.header[LENGTH] :] = 0
+        journal.edit_all()
+        self._state[0] = _NONE
+
+
+class _Disarm:
+    """Marks the write as done. It holds no part, so that the space keeps none alive."""
+
+    def __init__(self, state: memoryview) -> None:
+        self._state = state
+
+    def __call__(self) -> None:
+        self._state[0] = _NONE
+
+
+def _recover(space: Space, first: bool) -> None:
+    parts = list(space.members.values())
+    for part in parts:
+        if first and isinstance(part, Undo):
+            part.roll_back()
+    for part in parts:
+        part._recovered()

@@ -1,0 +1,116 @@
+import threading
+
+import pytest
+import torch
+
+import tensorreplay as tr
+from tests.processes.workers import FORK, run, serial_rows, write
+
+
+def limited(shared=False, **options):
+    limiter = tr.RateLimiter(**options)
+    storage = tr.LazyTensorStorage(64)
+    return tr.TensorDictReplayBuffer(storage=storage, rate_limiter=limiter, shared=shared)
+
+
+def test_nothing_is_sampled_below_the_minimum_size():
+    rb = limited(min_size=5, timeout=0.01)
+    write(rb, 0, 1)
+    with pytest.raises(TimeoutError):
+        rb.sample(1)
+    write(rb, 4, 1)
+    assert rb.sample(100).shape == (100,)
+
+
+def test_both_sides_wait_at_the_edges_of_the_tolerance():
+    rb = limited(min_size=4, samples_per_insert=2, tolerance=8, timeout=0)
+    write(rb, 0, 2)
+    with pytest.raises(TimeoutError):
+        rb.add(serial_rows(8, 1)[0])
+    assert len(rb) == 8
+    for _ in range(4):
+        rb.sample(4)
+    assert not rb.can_sample(1)
+    write(rb, 8, 1)
+    assert rb.can_sample(8) and not rb.can_sample(9)
+
+
+def test_refused_calls_use_no_budget():
+    rb = limited(samples_per_insert=1, timeout=0)
+    write(rb, 0, 1)
+    with pytest.raises(tr.SchemaError):
+        rb.extend(serial_rows(0, 4, width=3))
+    rb.append_transform(lambda batch: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        rb.sample(4)
+    assert rb.can_sample(4) and not rb.can_sample(5)
+
+
+def test_sizes_that_could_deadlock_are_refused():
+    rb = limited(samples_per_insert=4, tolerance=4)
+    write(rb, 0, 1)
+    with pytest.raises(ValueError, match="tolerance of at least"):
+        write(rb, 4, 1)
+    with pytest.raises(ValueError, match="tolerance of at least"):
+        rb.sample(32)
+
+
+def test_processes_keep_to_the_ratio():
+    rb = limited(shared=True, min_size=8, samples_per_insert=2, tolerance=16, timeout=60)
+
+    def learn():
+        for _ in range(100):
+            rb.sample(8)
+            assert 0 <= rb._limiter.sample_budget <= 32
+
+    assert run(FORK, (write, rb, 0, 51), (write, rb, 1000, 51), (learn,)) == [0, 0, 0]
+    assert rb.write_count == 408
+
+
+def test_shutdown_wakes_a_waiting_process():
+    rb = limited(shared=True)
+
+    def wait():
+        with pytest.raises(RuntimeError, match="shut down"):
+            rb.sample(1)
+
+    threading.Timer(0.2, rb.shutdown).start()
+    assert run(FORK, (wait,)) == [0]
+    assert not rb.is_alive
+
+
+def test_any_buffer_can_wait_for_rows():
+    rb = tr.ReplayBuffer(batch_size=2)
+    assert not rb.wait_until_sampleable(timeout=0.01)
+    cancelled = threading.Event()
+    cancelled.set()
+    with pytest.raises(RuntimeError, match="cancelled"):
+        rb.sample(wait=True, cancel_event=cancelled)
+    threading.Timer(0.05, rb.add, [torch.tensor(3)]).start()
+    assert rb.sample(wait=True, timeout=60).tolist() == [3, 3]
+
+
+def test_the_rate_limited_buffer_matches_torchrl():
+    import torchrl.data
+
+    def trace(library):
+        rb = library.RateLimitedReplayBuffer(samples_per_insert=1.5, batch_size=2)
+        seen = []
+        for _ in range(6):
+            rb.add(torch.zeros(1))
+            try:
+                seen.append((rb.can_sample(), rb.sample().shape))
+            except RuntimeError:
+                seen.append(None)
+        return seen, rb.stats()
+
+    assert trace(tr) == trace(torchrl.data)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"min_size": 0}, {"samples_per_insert": 0}, {"tolerance": 1}, {"timeout": -1}],
+)
+def test_bad_settings_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        tr.RateLimiter(**options)
