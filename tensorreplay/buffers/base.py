@@ -260,7 +260,13 @@ class ReplayBuffer(Extras, Persistence, Sharing):
 
     def _fetch(self, info: Info, label: bool | None = None) -> Any:
         """Copy the drawn rows out of the storage. `label` says whether they must show `index`."""
-        storage, index = self._storage, info[INDEX]
+        storage, index, dims = self._storage, info[INDEX], self._sampler._batch_dims
+        if dims > 1 and index[0].ndim > 1:  # Read flat; `_finish` gives the batch its shape.
+            flat = metadata.reshaped(info, dims, (index[0].numel(),))
+            rows = self._fetch(flat, label)
+            info.clear()
+            info.update(metadata.reshaped(flat, 1, index[0].shape))
+            return rows
         if self._own_reads:
             if label is None:
                 seen = self._collate_fn is not None or bool(self._transform.reads)
@@ -281,6 +287,8 @@ class ReplayBuffer(Extras, Persistence, Sharing):
     def _finish(self, rows: Any, info: Info) -> tuple[Any, Info]:
         """Collate, transform, attach the metadata, and pin."""
         batch = rows if self._views else self._collate(rows)
+        if self._sampler._batch_dims > 1:
+            batch = self._sampler._shaped(batch, info[INDEX][0].shape)
         places = None
         if self._transform.reads:
             labelled = self._is_tensordict and isinstance(batch, TensorDictBase)
@@ -304,11 +312,12 @@ class ReplayBuffer(Extras, Persistence, Sharing):
             carried = storage._slots_of(carried)
         if before == after and (carried is None or (len(after) == 1 and _same(carried, drawn))):
             return None
-        return metadata.trace(drawn.reshape(-1), carried, before, after)
+        drawn = drawn if self._sampler._batch_dims > 1 else drawn.reshape(-1)
+        return metadata.trace(drawn, carried, before, after)
 
     def _attach_info(self, batch: Any, info: Info, places: torch.Tensor | None) -> None:
         if type(batch) is TensorDict or isinstance(batch, TensorDictBase):
-            metadata.attach(batch, info, places)
+            metadata.attach(batch, info, places, self._sampler._batch_dims)
         elif not is_tensor_collection(batch):
             raise RuntimeError(
                 f"{type(self).__name__} puts metadata in its samples, and cannot in a "

@@ -9,15 +9,17 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.samplers.base import Info
-from tensorreplay.schema.private_api import set_entry
+from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages.labels import spread
 
 
-def attach(batch: TensorDictBase, info: Info, places: torch.Tensor | None = None) -> None:
+def attach(
+    batch: TensorDictBase, info: Info, places: torch.Tensor | None = None, dims: int = 1
+) -> None:
     """Set each entry of `info`, which has one value per drawn row.
 
     `places` holds, for each element of the batch, the drawn row that it came from. Without it,
-    rows are still in order along the first dimension.
+    rows are still in order along the first `dims` dimensions.
     """
     shape, device = batch.batch_size, batch.device
     plain = type(batch) is TensorDict
@@ -25,20 +27,38 @@ def attach(batch: TensorDictBase, info: Info, places: torch.Tensor | None = None
         batch.unlock_()
     for key, value in info.items():
         if type(value) is tuple:
-            value = torch.stack(value, -1)
+            value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
         elif type(value) is not torch.Tensor:
             value = torch.as_tensor(value)
         if not value.ndim:
             value = value.expand(shape)
         elif places is not None:
-            value = value[places.to(value.device)]
-        elif len(shape) != 1:
-            value = spread(value, 1, shape)
+            value = value.flatten(0, dims - 1)[places.to(value.device)]
+        elif len(shape) != dims:
+            value = spread(value, dims, shape)
         fits = value.shape[0] == shape[0] if shape else True
-        if plain and fits and type(key) is str and (device is None or value.device == device):
-            set_entry(batch, key, value)
+        holder, name = batch, key
+        if type(key) is tuple and len(key) == 2:
+            holder, name = get_entry(batch, key[0]), key[1]
+            fits &= type(holder) is TensorDict and holder.batch_size == shape
+            fits = fits and not holder.is_locked and holder.device == device
+        if plain and fits and type(name) is str and (device is None or value.device == device):
+            set_entry(holder, name, value)
         else:
             batch.set(key, value)
+
+
+def reshaped(info: Info, dims: int, shape: tuple[int, ...]) -> Info:
+    """Return `info` with `shape` in place of the first `dims` dimensions of each entry."""
+
+    def convert(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(convert, value))
+        if getattr(value, "ndim", 0) < dims:
+            return value
+        return value.reshape(*shape, *value.shape[dims:])
+
+    return {key: convert(value) for key, value in info.items()}
 
 
 def trace(drawn: torch.Tensor, carried: Any, before: torch.Size, after: torch.Size) -> Any:
@@ -47,12 +67,13 @@ def trace(drawn: torch.Tensor, carried: Any, before: torch.Size, after: torch.Si
     `drawn` identifies each drawn row, and `carried` is what the batch now holds in their place,
     if anything. It shows where rows went when they were also reordered, repeated or dropped.
     """
-    count, same_count = len(drawn), math.prod(before) == math.prod(after)
-    places = None
+    count, same_count = drawn.numel(), math.prod(before) == math.prod(after)
+    order = torch.arange(count, device=drawn.device).view(drawn.shape)
+    places, drawn = None, drawn.reshape(-1)
     if same_count:
-        places = spread(torch.arange(count, device=drawn.device), 1, before).reshape(after)
-    elif after[:1] == (count,):
-        places = spread(torch.arange(count, device=drawn.device), 1, after)
+        places = spread(order, order.ndim, before).reshape(after)
+    elif after[: order.ndim] == order.shape:
+        places = spread(order, order.ndim, after)
     if (
         isinstance(carried, torch.Tensor)
         and carried.shape == after

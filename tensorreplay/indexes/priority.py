@@ -89,6 +89,8 @@ class PriorityIndex(Index):
         if seen < journal.header[CLEARED]:
             tree.highest.fill_(1.0)
             tree.rebuild(0)
+        elif journal.header[LENGTH] < journal.size and tree.masses[journal.header[LENGTH] :].any():
+            tree.rebuild(journal.header[LENGTH])  # The storage has shrunk.
         fresh = torch.from_numpy(journal.written_since(seen)).to(tree.masses.device)
         tree.renew(fresh)
 

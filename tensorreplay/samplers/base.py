@@ -44,6 +44,8 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     """Whether samples must carry `index_generation`."""
     _metadata_keys: tuple[Any, ...] = ()
     """Keys that this sampler adds to a sample, which is never refused for them on a write."""
+    _batch_dims = 1
+    """How many dimensions the drawn index has. Above 1 it is a tuple, and needs `_shaped`."""
     _stream: RandomStream
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -69,6 +71,10 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         """Return the drawn index, a tuple if `storage.ndim` is above 1, and metadata about it."""
+
+    def _shaped(self, batch: Any, shape: torch.Size) -> Any:
+        """Give a batch that was read flat the shape of the drawn index."""
+        raise NotImplementedError
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         """Tell whether `sample` would succeed."""

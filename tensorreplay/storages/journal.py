@@ -118,6 +118,15 @@ class Journal:
             header[LENGTH], header[CURSOR] = end, end % capacity
             header[APPENDED] += end - start
 
+    def shrink(self, length: int) -> None:
+        """Record that the rows from `length` on are gone. Every index rebuilds itself."""
+        header = self.header
+        self.writes[length : header[LENGTH]] += 1
+        self.stamps[length : header[LENGTH]] = 0
+        self.edit_all()
+        header[LENGTH] = header[CURSOR] = length
+        header[LAST] = min(header[LAST], length)
+
     def clear(self) -> None:
         """Record that no row is stored. Samples taken before now are stale."""
         header = self.header
