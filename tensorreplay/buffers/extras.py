@@ -11,6 +11,10 @@ from tensordict import TensorDictBase, is_tensor_collection
 
 from tensorreplay.buffers.access import Access
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
+from tensorreplay.buffers.consumption import connect_consumption, consuming_sampler
+from tensorreplay.buffers.export import exported_rows
+from tensorreplay.buffers.query import Predicate, query
+from tensorreplay.buffers.trajectory import Trajectory
 from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
 from tensorreplay.schema.flatten import leading_shape
 
@@ -29,6 +33,25 @@ class Extras(Access):
         if serve is not None:
             return serve(cls, *args, **kwargs)  # type: ignore[no-any-return]
         return super().__new__(cls, *args, **kwargs)
+
+    def _assemble(
+        self, storage: Any, sampler: Any, writer: Any, transform: Any, **rest: Any
+    ) -> None:
+        limit = self._consume_after_n_samples
+        if limit is not None:
+            sampler = consuming_sampler(sampler, limit)
+        super()._assemble(storage, sampler, writer, transform, **rest)
+
+    def _connect(self) -> None:
+        connect_consumption(self._sampler, self._writer, bool(self._prefetch))
+        super()._connect()
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        super().set_rng(generator)
+        self._storage._rng = generator
+
+    def __len__(self) -> int:
+        return self._sampler._length(self._storage)
 
     @property
     def service_backend(self) -> str:
@@ -143,6 +166,28 @@ class Extras(Access):
         error = vars(self).pop("_failed_update", None)
         if error is not None:
             raise error
+
+    def query(
+        self, predicate: Predicate | None = None, *, trajectory_key: Any = None
+    ) -> list[Trajectory]:
+        """Return copies of the stored episodes, transformed, that pass `predicate`, oldest first.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8))
+        >>> steps = {"episode": torch.tensor([0, 0, 1]), "reward": torch.tensor([1.0, 2.0, 2.0])}
+        >>> _ = rb.extend(TensorDict(steps, batch_size=[3]))
+        >>> [found.reward for found in rb.query(traj.reward.sum() > 2)]
+        [tensor([1., 2.])]
+        """
+        with self._storage._lock:
+            return query(self._storage, self._transform, predicate, trajectory_key)
+
+    def export(self, exporter: Any, /, *, trajectory_key: Any = None, step_key: Any = None) -> Any:
+        """Return `exporter.to_external(dataset)` of the stored rows, while no write can happen.
+
+        Rows are not transformed. With the two keys, they come by episode and then by step.
+        """
+        with self._storage._lock:
+            return exporter.to_external(exported_rows(self._storage, trajectory_key, step_key))
 
     def next(self) -> Any:
         """Return the next batch of an iteration that the buffer keeps, or None when it ends."""

@@ -1,4 +1,4 @@
-"""The import path `torchrl.data.replay_buffers`, mirrored."""
+"""The import path `torchrl.data.replay_buffers`, mirrored. Each module has every public name."""
 
 from tensorreplay import *  # noqa: F403
 from tensorreplay import __all__, __getattr__  # noqa: F401

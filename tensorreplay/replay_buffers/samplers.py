@@ -1,17 +1,4 @@
 """The import path `torchrl.data.replay_buffers.samplers`, mirrored."""
 
-from tensorreplay import (
-    PrioritizedSampler,
-    RandomSampler,
-    Sampler,
-    SamplerEnsemble,
-    SamplerWithoutReplacement,
-)
-
-__all__ = [
-    "PrioritizedSampler",
-    "RandomSampler",
-    "Sampler",
-    "SamplerEnsemble",
-    "SamplerWithoutReplacement",
-]
+from tensorreplay import *  # noqa: F403
+from tensorreplay import __all__, __getattr__  # noqa: F401

@@ -1,17 +1,4 @@
 """The import path `torchrl.data.replay_buffers.scheduler`, mirrored."""
 
-from tensorreplay import (
-    LambdaScheduler,
-    LinearScheduler,
-    ParameterScheduler,
-    SchedulerList,
-    StepScheduler,
-)
-
-__all__ = [
-    "LambdaScheduler",
-    "LinearScheduler",
-    "ParameterScheduler",
-    "SchedulerList",
-    "StepScheduler",
-]
+from tensorreplay import *  # noqa: F403
+from tensorreplay import __all__, __getattr__  # noqa: F401

@@ -1,21 +1,4 @@
 """The import path `torchrl.data.replay_buffers.storages`, mirrored."""
 
-from tensorreplay import (
-    LazyMemmapStorage,
-    LazyStackStorage,
-    LazyTensorStorage,
-    ListStorage,
-    Storage,
-    StorageEnsemble,
-    TensorStorage,
-)
-
-__all__ = [
-    "LazyMemmapStorage",
-    "LazyStackStorage",
-    "LazyTensorStorage",
-    "ListStorage",
-    "Storage",
-    "StorageEnsemble",
-    "TensorStorage",
-]
+from tensorreplay import *  # noqa: F403
+from tensorreplay import __all__, __getattr__  # noqa: F401

@@ -1,19 +1,4 @@
 """The import path `torchrl.data.replay_buffers.writers`, mirrored."""
 
-from tensorreplay import (
-    ImmutableDatasetWriter,
-    RoundRobinWriter,
-    TensorDictMaxValueWriter,
-    TensorDictRoundRobinWriter,
-    Writer,
-    WriterEnsemble,
-)
-
-__all__ = [
-    "ImmutableDatasetWriter",
-    "RoundRobinWriter",
-    "TensorDictMaxValueWriter",
-    "TensorDictRoundRobinWriter",
-    "Writer",
-    "WriterEnsemble",
-]
+from tensorreplay import *  # noqa: F403
+from tensorreplay import __all__, __getattr__  # noqa: F401

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABCMeta, abstractmethod
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import Part, RandomStream
@@ -39,6 +40,8 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     tensor([30, 40])
     """
 
+    requires_shared_state = True
+    """Whether drawing changes more than the random stream, so that copies would drift apart."""
     _without_replacement: ClassVar[type[Sampler] | None] = None
     _needs_generations = False
     """Whether samples must carry `index_generation`."""
@@ -65,6 +68,10 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     def _rng(self, generator: torch.Generator | None) -> None:
         self._stream.generator = generator
 
+    def _numpy_rng(self) -> np.random.Generator:
+        """Return a NumPy generator for one draw, seeded from the stream."""
+        return np.random.Generator(np.random.SFC64(self._stream.seed()))
+
     def _attach(self, storage: Storage) -> None:
         """Learn which storage a buffer will ask about. Refuse here one that cannot work."""
 
@@ -81,6 +88,10 @@ class Sampler(Persistent, metaclass=SamplerMeta):
         return self._sampleable_count(storage, batch_size) > 0
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        return len(storage)
+
+    def _length(self, storage: Storage) -> int:
+        """Return the buffer's length."""
         return len(storage)
 
     def add(self, index: int) -> None:

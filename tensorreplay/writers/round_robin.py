@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
+from tensorreplay.indexes.consumption import ConsumptionIndex
+from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
 from tensorreplay.storages.journal import CURSOR
+from tensorreplay.storages.labels import INDEX
 from tensorreplay.writers.base import Writer
 
 
@@ -22,6 +26,9 @@ class RoundRobinWriter(Writer):
     >>> [rb.add(torch.tensor(value)) for value in range(3)], rb[:]
     ([0, 1, 0], tensor([2, 1]))
     """
+
+    _vacancies: ConsumptionIndex | None = None
+    """With a consuming sampler, what knows the slots to fill before those at the cursor."""
 
     def __init__(self, compilable: bool = False, *, track_generations: bool = False) -> None:
         super().__init__(compilable)
@@ -45,6 +52,8 @@ class RoundRobinWriter(Writer):
     def add(self, data: Any) -> Any:
         storage = self._storage
         with storage._lock:
+            if self._vacancies is not None and len(spent := self._vacancies.spent(1)):
+                return self.write_at(int(spent[0]), data)
             start, count = storage._append(data, False)
             self._written[0] += 1
         return start if storage.ndim == 1 else self._indices(start, count)
@@ -52,14 +61,31 @@ class RoundRobinWriter(Writer):
     def extend(self, data: Any) -> torch.Tensor:
         storage = self._storage
         with storage._lock:
+            if self._vacancies is not None:
+                count = len(data) if isinstance(data, list) else leading_shape(data, 1)[0]
+                if len(spent := self._vacancies.spent(count)):
+                    return self._refill(spent, count, data)
             start, count = storage._append(data, True)
             self._written[0] += (
                 count if storage.ndim == 1 else count // math.prod(storage._grid[1:])
             )
         return self._indices(start, count)
 
+    def _refill(self, spent: np.ndarray, count: int, data: Any) -> torch.Tensor:
+        """Write to `spent` slots, and the other rows from the cursor on, passing over those."""
+        capacity, cursor = self._storage.max_size, self._storage._header[CURSOR]
+        steps = np.arange(count)
+        steps = steps[(steps >= capacity) | ~np.isin((cursor + steps) % capacity, spent)]
+        ring = (cursor + steps[: count - len(spent)]) % capacity
+        index: torch.Tensor = self.write_at(torch.from_numpy(np.concatenate([spent, ring])), data)
+        if len(ring):
+            self._cursor = (int(ring[-1]) + 1) % capacity
+        return index
+
     def write_at(self, index: Any, data: Any) -> Any:
-        """Write rows at `index`, counting them as written, and return it."""
+        """Write new rows at `index`, counting them as written, and return it."""
+        if self._storage._labelled and isinstance(data, TensorDictBase):
+            data = data.exclude(INDEX)  # With it, a sample would count as an edit of its old rows.
         with self._storage._lock:
             self._storage.set(index, data)
             self._written[0] += torch.as_tensor(index).numel()

@@ -1,0 +1,117 @@
+"""Which rows may still be drawn, and which have been used up."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.indexes.base import Index
+from tensorreplay.storages.journal import CLEARED
+
+_LIVE, _HEAD, _TAIL = range(3)
+_ARRAYS = ("uses", "places", "pool", "queue")
+
+
+class ConsumptionIndex(Index):
+    """`pool` lists the live slots, and `queue` the spent ones, oldest first.
+
+    A slot's `places` entry is 1 + its position in the pool, -1 - its position in the queue, or 0
+    if it is in neither. A queue entry that `places` does not point to has been written again.
+    """
+
+    _caches = ("_state", "_uses", "_places", "_pool", "_queue")
+
+    def _bind(self) -> None:
+        super()._bind()
+        arena = self._arena
+        self._state = arena.counters("state", 3)
+        self._uses, self._places, self._pool, self._queue = (
+            arena.array(name) if name in arena else np.zeros(0, np.int64) for name in _ARRAYS
+        )
+
+    def live(self) -> int:
+        """Return how many rows may be drawn."""
+        self.catch_up()
+        return self._state[_LIVE]  # type: ignore[no-any-return]
+
+    def use(self, positions: np.ndarray, limit: int) -> np.ndarray:
+        """Count a draw of distinct positions below `live()`, and return their slots."""
+        slots = self._pool[positions]
+        self._uses[slots] += 1
+        spent = self._uses[slots] >= limit
+        self._retire(slots[spent], positions[spent])
+        return slots
+
+    def spent(self, count: int) -> np.ndarray:
+        """Return up to `count` spent slots, oldest first. They stay spent until written."""
+        self.catch_up()
+        state, reach = self._state, count
+        while True:
+            end = min(state[_TAIL], state[_HEAD] + reach)
+            found = self._queued(state[_HEAD], end)
+            state[_HEAD] = int(found[0]) if len(found) else end
+            if len(found) >= count or end == state[_TAIL]:
+                return self._queue[found[:count]]  # type: ignore[no-any-return]
+            reach *= 2
+
+    def revive(self, slots: np.ndarray) -> None:
+        """Make stored rows as good as new."""
+        slots = slots[(slots >= 0) & (slots < len(self.storage))]
+        self._uses[slots] = 0
+        joining = np.unique(slots[self._places[slots] <= 0])
+        start = self._state[_LIVE]
+        self._seat(joining, np.arange(start, start + len(joining)))
+        self._state[_LIVE] += len(joining)
+
+    def apply(self, entries: np.ndarray) -> bool:
+        self._allocate()
+        self.revive(entries)
+        return True
+
+    def rebuild(self) -> None:
+        journal, seen = self.storage._journal, self._seen[0]
+        self._allocate()
+        if seen < journal.header[CLEARED]:
+            self._places[:] = self._arena.array("state")[:] = 0
+            seen = -1
+        self.revive(journal.written_since(seen))
+
+    def _allocate(self) -> None:
+        size = self.storage._journal.size
+        if size > len(self._uses):
+            old = self._uses, self._places, self._pool, self._queue
+            rows = ArraySpec((size,), torch.int64, Role.ROWS)
+            queue = ArraySpec((2 * size,), torch.int64)
+            self._arena.allocate({"uses": rows, "places": rows, "pool": rows, "queue": queue})
+            for name, values in zip(_ARRAYS, old, strict=True):
+                self._arena.array(name)[: len(values)] = values
+            self._bind()
+
+    def _seat(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        self._pool[positions] = slots
+        self._places[slots] = positions + 1
+
+    def _queued(self, start: int, end: int) -> np.ndarray:
+        positions = np.arange(start, end)
+        return positions[self._places[self._queue[start:end]] == ~positions]  # type: ignore[no-any-return]
+
+    def _retire(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        state = self._state
+        left = state[_LIVE] - len(slots)
+        self._places[slots] = 0
+        last = self._pool[left : state[_LIVE]]
+        self._seat(last[self._places[last] > 0], positions[positions < left])
+        state[_LIVE] = left
+        if state[_TAIL] + len(slots) > len(self._queue):
+            slots = np.concatenate([self._queue[self._queued(state[_HEAD], state[_TAIL])], slots])
+            state[_HEAD] = state[_TAIL] = 0
+        places = np.arange(state[_TAIL], state[_TAIL] + len(slots))
+        self._queue[places], self._places[slots] = slots, ~places
+        state[_TAIL] += len(slots)
+
+    def check(self) -> None:
+        live, length = self.live(), len(self.storage)
+        pool = self._pool[:live]
+        assert (self._places[pool] == np.arange(1, live + 1)).all()
+        assert sorted([*pool, *self.spent(length + 1)]) == list(range(length))

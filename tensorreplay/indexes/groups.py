@@ -1,0 +1,144 @@
+"""The stored rows, grouped by their value under one key."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection
+
+from tensorreplay.indexes.base import Index
+from tensorreplay.schema import Path, show_key
+from tensorreplay.storages import Storage, TensorStorage
+
+_CHUNK = 1 << 14
+_NONE = np.zeros(0, np.int64)
+
+
+class GroupIndex(Index):
+    """Maps each value, a string for instance, to its slots in ascending order.
+
+    The table is a cache that each process keeps for itself. It depends only on the stored rows,
+    so a loaded buffer draws what the saved one would have.
+    """
+
+    _caches = ("members", "values", "_value_of", "_summary")
+
+    def __init__(self, key: Path) -> None:
+        self._key = key
+        self._bind()
+
+    def _bind(self) -> None:
+        self._seen = [-1]  # type: ignore[assignment]
+        self.members: dict[Hashable, np.ndarray] = {}
+        self.values: list[Any] = []
+        """The keys of `members`, in an order that does not depend on how they came."""
+        self._value_of: list[Any] = []
+        self._summary: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _restored(self) -> None:
+        self._bind()
+
+    def numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return `values`, which must be numbers, and the size of each one's group."""
+        self.catch_up()
+        if self._summary is None:
+            if any(not isinstance(value, (int, float)) for value in self.values):
+                raise TypeError(f"{show_key(self._key)} must hold one number for each row")
+            sizes = [len(self.members[value]) for value in self.values]
+            self._summary = np.array(self.values, np.float64), np.array(sizes, np.int64)
+        return self._summary
+
+    def apply(self, entries: np.ndarray) -> bool:
+        slots = np.unique(np.maximum(entries, ~entries))
+        self._take_in(slots[slots < len(self.storage)])
+        return True
+
+    def rebuild(self) -> None:
+        self._bind()
+        self._take_in(np.arange(len(self.storage)))
+
+    def _take_in(self, slots: np.ndarray) -> None:
+        found = []
+        for start in range(0, len(slots), _CHUNK):
+            found += row_values(self.storage, self._key, slots[start : start + _CHUNK])
+        known = len(self._value_of)
+        self._value_of += [None] * (len(self.storage) - known)
+        leaving, joining = collections.defaultdict(list), collections.defaultdict(list)
+        for slot, value in zip(slots.tolist(), found, strict=True):
+            if slot < known:
+                leaving[self._value_of[slot]].append(slot)
+            joining[value].append(slot)
+            self._value_of[slot] = value
+        for value in leaving.keys() | joining.keys():
+            self._regroup(value, leaving.get(value, []), joining.get(value, []))
+        self._summary = None
+
+    def _regroup(self, value: Hashable, leaving: list[int], joining: list[int]) -> None:
+        if leaving == joining:
+            return
+        group = self.members.get(value, _NONE)
+        if not len(group):
+            bisect.insort(self.values, value, key=_rank)
+        if leaving:
+            group = np.delete(group, group.searchsorted(leaving))
+        if joining:
+            group = np.insert(group, group.searchsorted(joining), joining)
+        self.members[value] = group
+        if not len(group):
+            del self.members[value]
+            place = bisect.bisect_left(self.values, _rank(value), key=_rank)
+            del self.values[self.values.index(value, place)]
+
+    def check(self) -> None:
+        self.catch_up()
+        expected = collections.defaultdict(list)
+        for slot, value in enumerate(self._value_of):
+            assert [value] == row_values(self.storage, self._key, np.array([slot]))
+            expected[value].append(slot)
+        assert {value: slots.tolist() for value, slots in self.members.items()} == expected
+        assert self.values == sorted(expected, key=_rank)
+
+
+def row_values(storage: Storage, key: Path, slots: np.ndarray) -> list[Any]:
+    """Return each row's value under `key`: a number, a string, or a tuple of several."""
+    index = torch.from_numpy(slots)
+    if isinstance(storage, TensorStorage):
+        try:
+            column = storage._column(key, index).reshape(len(slots), -1)
+        except KeyError:
+            entry = storage.get(storage._index_of(index)).get(key, None)
+            if entry is None:
+                raise
+            return [_hashable(value) for value in entry.tolist()]
+        if column.shape[1] == 1 and not column.is_floating_point():
+            return column[:, 0].tolist()  # type: ignore[no-any-return]
+        return [_hashable(value) for value in column.tolist()]
+    found = []
+    for row in storage.get(index):
+        for name in key:
+            if not (is_tensor_collection(row) or isinstance(row, dict)):
+                raise TypeError(f"cannot read {show_key(key)} from a {type(row).__name__}")
+            row = row[name]
+        found.append(_hashable(row))
+    return found
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        return _hashable(value[0]) if len(value) == 1 else tuple(map(_hashable, value))
+    return None if value != value else value  # NaN would equal no key, not even itself.
+
+
+def _rank(value: Any) -> tuple[int, Any]:
+    if isinstance(value, tuple):
+        return 3, tuple(map(_rank, value))
+    if isinstance(value, (int, float)):
+        return 0, value
+    return (1, value) if isinstance(value, str) else (2, repr(value))

@@ -1,0 +1,161 @@
+"""The sampler that prefers rows from recent policies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import Part
+from tensorreplay.indexes.groups import GroupIndex
+from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.schema import as_path
+from tensorreplay.storages import Storage
+
+_VERSION, _LIMIT = range(2)
+_ROUNDS = 4
+
+
+class StalenessAwareSampler(Sampler):
+    """Weighs each row by its staleness: `consumer_version` less its value under `version_key`.
+
+    The weight is 1 / (1 + staleness), or what `staleness_weight_fn` returns for a tensor of the
+    distinct stalenesses. Rows past `max_staleness`, unless that is negative, are never drawn.
+    A batch has distinct rows whenever there are enough, and carries their `staleness`.
+
+    >>> sampler = StalenessAwareSampler(max_staleness=1)
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8), sampler=sampler)
+    >>> _ = rb.extend(TensorDict(policy_version=torch.tensor([0, 0, 4]), batch_size=[3]))
+    >>> sampler.consumer_version = 5
+    >>> rb.sample(2)["staleness"]
+    tensor([1., 1.])
+    """
+
+    _metadata_keys = ("staleness",)
+    _caches = ("_settings",)
+
+    def __init__(
+        self,
+        max_staleness: int = -1,
+        staleness_weight_fn: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        version_key: Any = "policy_version",
+    ) -> None:
+        if staleness_weight_fn is not None and not callable(staleness_weight_fn):
+            raise TypeError(f"staleness_weight_fn must be callable, got {staleness_weight_fn!r}")
+        self._weight_fn = staleness_weight_fn
+        self._groups = GroupIndex(as_path(version_key))
+        self._bind()
+        self.max_staleness = max_staleness
+
+    def _bind(self) -> None:
+        self._settings = self._arena.counters("settings", 2)
+
+    def _parts(self) -> dict[str, Part]:
+        return {**super()._parts(), "groups": self._groups}
+
+    def _attach(self, storage: Storage) -> None:
+        self._groups.follow(storage)
+
+    @property
+    def consumer_version(self) -> int:
+        """The learner's policy version."""
+        return self._settings[_VERSION]  # type: ignore[no-any-return]
+
+    @consumer_version.setter
+    def consumer_version(self, value: int) -> None:
+        self._settings[_VERSION] = int(value)
+
+    def increment_consumer_version(self) -> None:
+        """Add one to `consumer_version`."""
+        self._settings[_VERSION] += 1
+
+    @property
+    def max_staleness(self) -> int:
+        """The most staleness that a drawn row may have. A negative number means any."""
+        return self._settings[_LIMIT]  # type: ignore[no-any-return]
+
+    @max_staleness.setter
+    def max_staleness(self, value: int) -> None:
+        self._settings[_LIMIT] = int(value)
+
+    def _fresh(self, storage: Storage) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the versions that may be drawn: their places in the index, staleness and size."""
+        self._attach(storage)
+        versions, sizes = self._groups.numbers()
+        staleness, limit = self.consumer_version - versions, self.max_staleness
+        places = np.arange(len(sizes)) if limit < 0 else np.flatnonzero(staleness <= limit)
+        return places, staleness[places], sizes[places]
+
+    def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        with storage._lock:
+            return int(self._fresh(storage)[2].sum())
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
+        with storage._lock:
+            length = stored_rows(storage)
+            places, staleness, sizes = self._fresh(storage)
+            if not len(places):
+                raise RuntimeError(
+                    f"All {length} entries in the buffer exceed max_staleness={self.max_staleness} "
+                    f"(consumer_version={self.consumer_version})"
+                )
+            groups, offsets = _draw(self._numpy_rng(), self._weights(staleness), sizes, batch_size)
+            members, values = self._groups.members, self._groups.values
+            pairs = zip(places[groups].tolist(), offsets.tolist(), strict=True)
+            slots = np.array([members[values[place]][offset] for place, offset in pairs], np.int64)
+        device = storage._slot_device
+        info = {"staleness": torch.from_numpy(staleness[groups]).to(device, torch.float32)}
+        return storage._index_of(torch.from_numpy(slots).to(device)), info
+
+    def _weights(self, staleness: np.ndarray) -> np.ndarray:
+        if self._weight_fn is None:
+            with np.errstate(divide="ignore"):
+                weights = 1 / (1 + staleness)
+        else:
+            weights = self._weight_fn(torch.from_numpy(staleness).float())
+            weights = torch.as_tensor(weights).double().numpy(force=True)
+        usable = weights.shape == staleness.shape and (np.isfinite(weights) & (weights >= 0)).all()
+        if not (usable and weights.any()):
+            raise RuntimeError(
+                "staleness weights must be finite, not negative and not all zero, but the "
+                f"stalenesses {staleness} got {weights} (consumer_version={self.consumer_version})"
+            )
+        return weights  # type: ignore[no-any-return]
+
+    def _empty(self) -> None:
+        self.consumer_version = 0
+
+    def __repr__(self) -> str:
+        settings = f"consumer_version={self.consumer_version}, max_staleness={self.max_staleness}"
+        return f"{type(self).__name__}({settings})"
+
+
+def _draw(
+    rng: np.random.Generator, weights: np.ndarray, sizes: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw rows of groups whose rows weigh alike. Returns each one's group and place in it."""
+    masses, starts = weights / weights.max() * sizes, sizes.cumsum() - sizes
+    chances = masses / masses.sum()
+
+    def independent(count: int) -> np.ndarray:
+        groups = rng.choice(len(sizes), count, p=chances)
+        return starts[groups] + rng.integers(sizes[groups])  # type: ignore[no-any-return]
+
+    rows = independent(count)
+    if count <= sizes[weights > 0].sum():
+        # Dropping repeats from independent draws is the same as drawing without replacement.
+        for _ in range(_ROUNDS):
+            rows = rows[np.sort(np.unique(rows, return_index=True)[1])][:count]
+            if len(rows) == count:
+                break
+            rows = np.concatenate([rows, independent(count)])
+        else:  # A few rows hold nearly all the weight. The rest race on exponential clocks.
+            rows = rows[np.sort(np.unique(rows, return_index=True)[1])][:count]
+            with np.errstate(divide="ignore"):
+                times = np.log(rng.exponential(size=sizes.sum())) - np.log(weights).repeat(sizes)
+            times[rows] = np.inf
+            rows = np.concatenate([rows, times.argsort()[: count - len(rows)]])
+    groups = starts.searchsorted(rows, "right") - 1
+    return groups, rows - starts[groups]
