@@ -23,11 +23,12 @@ from tensorreplay.checks import is_overridden, row_count
 from tensorreplay.schema import Path
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import indexing, labels
+from tensorreplay.storages.extras import StorageExtras
 from tensorreplay.storages.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 from tensorreplay.storages.undo import Undo
 
 
-class Storage(Persistent, ABC):
+class Storage(StorageExtras, Persistent, ABC):
     """The base class of storages. A subclass defines `set`, `get` and `__len__`.
 
     >>> class DictStorage(Storage):
