@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import mmap
 import uuid
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from tensorreplay.arena.dtypes import carrier
 from tensorreplay.arena.memory import CPU, Files, Memory
@@ -150,3 +152,15 @@ def _refresh(space: Space) -> None:
     ]
     for part in changed:
         part._bind()
+
+
+def _generator_from(device: str, state: bytes) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+# Torch sends a generator's state as a temporary shared tensor, which is gone before a spawned
+# child can open it.
+ForkingPickler.register(
+    torch.Generator,
+    lambda given: (_generator_from, (str(given.device), given.get_state().numpy().tobytes())),
+)
