@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from tensorreplay.storages.packing.group import OverlapError
+
+__all__ = ["OverlapError"]

@@ -14,7 +14,7 @@ from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Schema, show_key
 from tensorreplay.schema.flatten import flatten, leading_shape
-from tensorreplay.storages.columns import Layout, column_name
+from tensorreplay.storages.layout import Layout, column_name
 
 _address = torch.Tensor.data_ptr
 

@@ -4,110 +4,47 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
 from tensorreplay import kernels
-from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.arena import Arena
 from tensorreplay.arena.dtypes import to_tensor
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, Schema, objects, show_key
 from tensorreplay.schema.batches import copy_row
-from tensorreplay.schema.conform import conform, conform_optional
+from tensorreplay.schema.conform import conform
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import Guard, make_guard
-from tensorreplay.schema.tree import Node, merge
+from tensorreplay.schema.tree import merge
 from tensorreplay.storages.indexing import last_of_each
+from tensorreplay.storages.layout import Layout, Write, column_name, plan_write
 
 _MAX_GUARDS = 64
-
-
-class Layout(NamedTuple):
-    """All that is needed to read a tensor storage's arena. It is the note `layout` there."""
-
-    root: Node
-    grid: tuple[int, ...]
-    """The capacity along each storage dimension. Arrays hold these dimensions flattened."""
-    device: torch.device
-    shown_device: torch.device | None
-    """The `device` of the TensorDicts that are read."""
-
-
-def column_name(path: Path) -> str:
-    """Return the name of a leaf's array in the arena."""
-    return f"rows{list(path)!r}"
-
-
-class Write(NamedTuple):
-    """A write that has passed every check and changed nothing yet."""
-
-    leaves: list[Any]
-    layout: Layout | None = None
-    """Set if arrays must be allocated first."""
-
-
-def plan_write(
-    layout: Layout,
-    stored: Schema | None,
-    found: dict[Path, Any],
-    lead: tuple[int, ...],
-    optional: Collection[Path],
-    devices: dict[Path, torch.device],
-) -> Write:
-    """Check the leaves `found` in a write against `layout`, which may add keys to `stored`."""
-    unchanged = stored is not None and layout.root == stored.root
-    schema = stored if stored is not None and unchanged else Schema(layout.root)
-    leaves = []
-    for path, leaf in zip(schema.paths, schema.leaves, strict=True):
-        device = devices.get(path, layout.device)
-        if path in optional:
-            leaves.append(conform_optional(found.get(path), leaf, lead, device))
-        elif path in found:
-            leaves.append(conform(found[path], leaf, lead, device, path))
-        else:
-            kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
-            raise SchemaError(
-                f"{show_key(path)} is missing: expected {kind} of shape {[*lead, *leaf.shape]}, "
-                f"got only {[key[0] if len(key) == 1 else key for key in found]}"
-            )
-    return Write(leaves, None if unchanged else layout)
-
-
-def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
-    """Return the columns of `layout` that `arena` does not hold yet."""
-    schema, capacity = Schema(layout.root), math.prod(layout.grid)
-    return {
-        column_name(path): ArraySpec(
-            (capacity, *leaf.shape),
-            leaf.dtype,
-            Role.ROWS,
-            CPU if leaf.dtype is None else layout.device,
-        )
-        for path, leaf in zip(schema.paths, schema.leaves, strict=True)
-        if column_name(path) not in arena
-    }
 
 
 class Columns:
     """The arrays of a tensor storage. Leaves are always in the order of `schema.paths`."""
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, name: Callable[[Path], str] = column_name) -> None:
         self.layout: Layout = arena.notes["layout"]
         self.schema = schema = Schema(self.layout.root)
+        self._build = schema.build
         self.capacity = math.prod(self.layout.grid)
         self._places = {path: place for place, path in enumerate(schema.paths)}
-        self._arrays = [arena.arrays[column_name(path)] for path in schema.paths]
+        self._arrays = [arena.arrays[name(path)] for path in schema.paths]
+        self._dtypes = [arena.specs[name(path)].dtype for path in schema.paths]
         self._objects: list[tuple[int, np.ndarray]] = []
         tensors = {}
         for place, (path, leaf) in enumerate(zip(schema.paths, schema.leaves, strict=True)):
             if leaf.dtype is None:
-                self._objects.append((place, arena.array(column_name(path))))
+                self._objects.append((place, arena.array(name(path))))
             else:
-                tensors[path] = arena.tensor(column_name(path))
+                tensors[path] = arena.tensor(name(path))
         self._tensors = tensors
         self._devices = {path: tensor.device for path, tensor in tensors.items()}
         self.mover = kernels.row_mover(list(tensors.values()), self.layout.device)
@@ -203,7 +140,7 @@ class Columns:
         for place, array in self._objects:
             rows = array[slots.numpy(force=True)].reshape((*lead, *array.shape[1:]))
             leaves.insert(place, objects.copied(rows))
-        return self.schema.build(leaves, lead, self.layout.shown_device)
+        return self._build(leaves, lead, self.layout.shown_device)
 
     def column(self, path: Path) -> torch.Tensor:
         """Return one leaf's live tensor, with one row per slot."""
@@ -211,6 +148,11 @@ class Columns:
             stored = [key[0] if len(key) == 1 else key for key in self._tensors]
             raise KeyError(f"{show_key(path)} is not a stored tensor. The stored keys are {stored}")
         return self._tensors[path]
+
+    def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
+        """Return a copy of one leaf of the rows in `slots`."""
+        column = self.column(path)
+        return column.index_select(0, slots.to(column.device))
 
     def describe(self) -> str:
         """List each leaf's key, dtype and shape."""
@@ -225,16 +167,16 @@ class Columns:
         """Return live rows: the first ones, as many as fill `shape`, cut by ints and slices."""
         count, index = math.prod(shape), (*index, ...)
         leaves = []
-        for array, leaf in zip(self._arrays, self.schema.leaves, strict=True):
-            rows: Any = array[:count].reshape((*shape, *leaf.shape))[index]
-            if leaf.dtype is None:
+        for array, dtype in zip(self._arrays, self._dtypes, strict=True):
+            rows: Any = array[:count].reshape((*shape, *array.shape[1:]))[index]
+            if dtype is None:
                 rows = objects.copied(rows)
             elif isinstance(rows, np.ndarray):
                 # Cut in NumPy, so that saving or sending the view takes these rows alone.
-                rows = to_tensor(rows, leaf.dtype)
+                rows = to_tensor(rows, dtype)
             leaves.append(rows)
         lead = np.broadcast_to(False, shape)[index].shape
-        return self.schema.build(leaves, lead, self.layout.shown_device)
+        return self._build(leaves, lead, self.layout.shown_device)
 
     def _put_objects(
         self, slots: np.ndarray, leaves: list[Any], count: int, kept: Any

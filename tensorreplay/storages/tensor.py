@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import CPU
+from tensorreplay.arena import CPU, ArraySpec
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.kernels.contract import slot_error
@@ -19,8 +19,9 @@ from tensorreplay.schema.private_api import set_entry
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.columns import Columns, Layout, Write, missing_arrays, plan_write
+from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.journal import CURSOR, LENGTH, Journal
+from tensorreplay.storages.layout import Layout, Write, missing_arrays, plan_write
 
 Device = torch.device | str | int
 
@@ -43,6 +44,8 @@ class TensorStorage(Storage):
     _columns: Columns | None = None
     _adopted: Adopted | None = None
     _skip: frozenset[str] = frozenset()
+    _packs = False
+    """Whether checked writes pass through `_pack`."""
 
     def __init__(
         self,
@@ -74,12 +77,22 @@ class TensorStorage(Storage):
     def _bind(self) -> None:
         super()._bind()
         self._adopted = None
-        self._columns = Columns(self._arena) if "layout" in self._arena.notes else None
+        self._columns = self._make_columns() if "layout" in self._arena.notes else None
         self._skip = frozenset()
         if self._columns is not None:
             self.max_size, self.device = self._columns.capacity, self._columns.layout.device
         if self._labelled:
             self._label()
+
+    def _make_columns(self) -> Columns:
+        return Columns(self._arena)
+
+    def _missing_arrays(self, layout: Layout) -> dict[str, ArraySpec]:
+        return missing_arrays(self._arena, layout)
+
+    def _pack(self, write: Write, slots: np.ndarray, ring: bool) -> Write:
+        """Check a write further, and return it as this storage's columns take it."""
+        return write
 
     def _label(self) -> None:
         super()._label()
@@ -130,6 +143,12 @@ class TensorStorage(Storage):
     def shape(self) -> torch.Size | None:
         """The stored rows' shape, or None before the first write."""
         return torch.Size(self._live_shape()) if self.initialized else None
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes allocated for rows and their bookkeeping. An object counts as a pointer."""
+        with self._lock:
+            return sum(spec.nbytes for spec in self._arena.specs.values())
 
     @property
     def _grid(self) -> tuple[int, ...]:
@@ -185,8 +204,7 @@ class TensorStorage(Storage):
         return self._labelled_rows(rows, slots.clone()) if label and self._skip else rows
 
     def _column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
-        column = self._current().column(path)
-        return column.index_select(0, slots.to(column.device))
+        return self._current().take(path, slots)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         with self._lock:
@@ -209,6 +227,7 @@ class TensorStorage(Storage):
             slots = slots.reshape(-1)
             edits = labels.written_back(data, slots, self._journal, grid) if self._skip else None
             kept = indexing.last_of_each(slots)
+            write = self._pack(write, slots, False)
             columns = self._ready(write)
             if self._undo is not None:
                 self._undo.save(slots)
@@ -234,6 +253,9 @@ class TensorStorage(Storage):
                         f"expected {list(grid[1:])} environments, got {list(lead[batched:])}"
                     )
         write = self._check(data, lead, grid)
+        if self._packs:
+            capacity = math.prod(grid) if grid else self.max_size
+            write = self._pack(write, np.arange(start, start + count) % capacity, True)
         columns = self._ready(write)
         if self._undo is not None:
             self._undo.save_run(start, count)
@@ -245,7 +267,8 @@ class TensorStorage(Storage):
 
     def _write_keys(self, values: dict[Path, Any], slots: np.ndarray) -> None:
         write, found = self._current().check_keys(values, slots.shape, self._skip)
-        self._ready(write).write_keys(found, slots.reshape(-1))
+        write = self._pack(write._replace(leaves=found), slots.reshape(-1), False)
+        self._ready(write).write_keys(write.leaves, slots.reshape(-1))
 
     def _first_grid(self, inner: tuple[int, ...]) -> tuple[int, ...]:
         return (-(-self.max_size // math.prod(inner)), *inner)
@@ -265,7 +288,7 @@ class TensorStorage(Storage):
         if self._deferred:
             self._settle()
         if write.layout is not None:
-            specs = missing_arrays(self._arena, write.layout)
+            specs = self._missing_arrays(write.layout)
             if self._columns is None:
                 specs.update(Journal.specs(math.prod(write.layout.grid)))
             self._arena.allocate(specs)

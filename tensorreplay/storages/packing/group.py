@@ -1,0 +1,218 @@
+"""The leaves whose frames share one pool: a key and its next key, or one compressed key."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import Arena
+from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
+from tensorreplay.errors import SchemaError
+from tensorreplay.kernels.frames import UNSHIFTED, frame_kernels
+from tensorreplay.schema import Leaf, Path, show_key
+from tensorreplay.storages.packing.options import Overlap
+from tensorreplay.storages.packing.pool import CompressedPool, Pool
+from tensorreplay.storages.packing.succession import Links, Succession
+
+
+class OverlapError(SchemaError):
+    """A write's observations do not overlap as the storage's `deduplicate` promises.
+
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(4, deduplicate="x"))
+    >>> rb.add(TensorDict(x=0.0, next={"x": 1.0, "done": False}))
+    0
+    >>> rb.add(TensorDict(x=7.0, next={"x": 8.0, "done": False}))
+    Traceback (most recent call last):
+    tensorreplay.storages.packing.group.OverlapError: key 'x' in row 0 of this write does not ...
+    """
+
+
+class Plan(NamedTuple):
+    """A write's frames, compared and not stored yet."""
+
+    frames: list[np.ndarray]
+    """For each leaf, uint8[rows, depth, bytes]."""
+    table: np.ndarray
+    """See `kernels.frames.match`."""
+    links: Links | None
+
+
+class Staged(NamedTuple):
+    """A plan cut down to the rows that stay, and for which the pool has room."""
+
+    table: np.ndarray
+    fresh: np.ndarray
+    """Which entries of `table` are new frames."""
+    numbers: np.ndarray
+    """For each of those, which of the new frames it is."""
+    blocks: np.ndarray
+    ends: np.ndarray | None
+    gained: np.ndarray
+    lost: np.ndarray
+
+
+def packed_name(path: Path) -> str:
+    """Return the name of the array of a leaf that is not stored as it is read."""
+    return f"packed{list(path)!r}"
+
+
+class Group:
+    """Turns its leaves into frames and ids, and back. `leaves` has each one's stored dtype."""
+
+    def __init__(
+        self, arena: Arena, overlap: Overlap, leaves: dict[Path, Leaf], rows: int, compress: bool
+    ) -> None:
+        self._arena, self.overlap, self.paths = arena, overlap, overlap.paths
+        dtype, self._shape = leaves[overlap.key]
+        assert dtype is not None
+        self._dtype, self.depth = dtype, overlap.frames
+        self._outer = _outer_size(overlap, self._shape)
+        size = math.prod(self._shape) * dtype.itemsize // self.depth
+        kind, length = CompressedPool if compress else Pool, self.depth * len(self.paths)
+        self.pool = kind(arena, f"pool{list(overlap.key)!r}", size, rows, length)
+        self._carried = self.depth - (len(self.paths) == 1)
+        self.succession = Succession(overlap, leaves) if length > 1 else None
+        self._no_tails = np.zeros((0, self._carried, size), np.uint8)
+        self._no_ids = np.zeros((0, self._carried), carrier(self.pool.id_dtype)[0])
+        self._match = frame_kernels().match
+
+    def decode(self, ids: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return each leaf's rows, given its ids of any leading shape."""
+        lead = ids[0].shape[:-1]
+        parts = self.pool.read([part.numpy().ravel() for part in ids])
+        return [self._joined(frames, lead) for frames in parts]
+
+    def plan(self, leaves: dict[Path, Any], slots: np.ndarray, width: int, ring: bool) -> Plan:
+        """Check and compare the rows for `slots`, changing nothing.
+
+        At the `ring`'s cursor they may continue stored rows. Elsewhere they may repeat the rows
+        that they replace, and promise nothing about each other.
+        """
+        count = len(slots)
+        frames = [self._split(leaves[path], count) for path in self.paths]
+        if self.succession is None:
+            return Plan(frames, np.arange(count)[:, None], None)
+        links = self.succession.link(leaves, count, width, ring)
+        tails, ids = self._no_tails, self._no_ids
+        if links.stored:
+            ids = np.ascontiguousarray(self._ids(-1)[links.stored, self.depth - self._carried :])
+            tails = self.pool.read([ids.reshape(-1)])[0].reshape(*ids.shape, -1)
+        afters = frames[1] if len(frames) > 1 else np.empty((count, 0, tails.shape[2]), np.uint8)
+        table, flaws = self._match(frames[0], afters, links.previous, tails, ids)
+        if self.overlap.strict and flaws.any():
+            self._refuse(flaws if ring else flaws & UNSHIFTED, width)
+        if not ring and packed_name(self.paths[0]) in self._arena:
+            self._keep_unchanged(frames, table, slots)
+        return Plan(frames, table, links)
+
+    def stage(self, plan: Plan, slots: np.ndarray, kept: Any) -> Staged:
+        """Make room for the rows `kept`, which go to the distinct `slots`. No row changes."""
+        table = plan.table[kept]
+        fresh = table >= 0
+        entries = table[fresh]
+        needed = np.zeros(plan.table.size, bool)
+        needed[entries] = True
+        sources = needed.nonzero()[0]
+        blocks, ends = self.pool.encode(self._picked(plan.frames, sources))
+        gained = ~table[~fresh]
+        lost = np.concatenate([self._ids(leaf)[slots] for leaf in range(len(self.paths))], None)
+        self.pool.reserve(len(blocks), gained, lost)
+        return Staged(table, fresh, sources.searchsorted(entries), blocks, ends, gained, lost)
+
+    def commit(self, staged: Staged, count: int, kept: Any) -> list[torch.Tensor]:
+        """Store the new frames, and return each leaf's ids, which the caller must now write."""
+        self.pool.exchange(staged.gained, staged.lost)
+        new = self.pool.store(staged.blocks, staged.ends, np.bincount(staged.numbers))
+        found = ~staged.table
+        found[staged.fresh] = new[staged.numbers]
+        ids = np.zeros((len(self.paths), count, self.depth), self._no_ids.dtype)
+        ids[:, kept] = found.reshape(len(found), -1, self.depth).swapaxes(0, 1)
+        return list(map(torch.from_numpy, ids))
+
+    def reset(self, length: int) -> None:
+        """Let go of all that the first `length` rows do not hold."""
+        columns = [self._ids(leaf) for leaf in range(len(self.paths))]
+        for column in columns:
+            column[length + np.flatnonzero(column[length:].any(1))] = 0
+        self.pool.reset([column[:length] for column in columns])
+        if self.succession is not None:
+            self.succession.clear()
+
+    def _ids(self, leaf: int) -> np.ndarray:
+        return self._arena.array(packed_name(self.paths[leaf]))
+
+    def _split(self, leaf: torch.Tensor, count: int) -> np.ndarray:
+        array = to_array(leaf.detach() if leaf.requires_grad else leaf)
+        if self._outer > 1:
+            array = array.reshape(count, self._outer, self.depth, -1).swapaxes(1, 2)
+        return array.ravel().view(np.uint8).reshape(count, self.depth, -1)
+
+    def _joined(self, frames: np.ndarray, lead: tuple[int, ...]) -> torch.Tensor:
+        array = frames.view(carrier(self._dtype)[0])
+        if self._outer > 1:
+            inner = array.shape[1] // self._outer
+            stacks = array.reshape(-1, self.depth, self._outer, inner)
+            array = np.empty((len(stacks), self._outer, self.depth, inner), array.dtype)
+            for at in range(self.depth):
+                array[:, :, at] = stacks[:, at]
+        return to_tensor(array.reshape((*lead, *self._shape)), self._dtype)
+
+    def _picked(self, frames: list[np.ndarray], sources: np.ndarray) -> np.ndarray:
+        """Return the frames at flat positions of a plan's table."""
+        if len(frames) == 1:
+            every = frames[0].reshape(-1, self.pool.frame_bytes)
+            return every if len(sources) == len(every) else every[sources]
+        rows, places = np.divmod(sources, 2 * self.depth)
+        picked = frames[1][rows, places % self.depth]
+        early = (places < self.depth).nonzero()[0]
+        if len(early):
+            picked[early] = frames[0][rows[early], places[early]]
+        return picked
+
+    def _keep_unchanged(
+        self, frames: list[np.ndarray], table: np.ndarray, slots: np.ndarray
+    ) -> None:
+        """Point at the old frames wherever a row brings the same ones, as a written-back sample."""
+        olds = [self._ids(leaf)[slots] for leaf in range(len(frames))]
+        rows = np.flatnonzero(olds[0][:, 0])
+        if len(rows):
+            stored = self.pool.read([old[rows].reshape(-1) for old in olds])
+            same = [
+                (new[rows] == old.reshape(len(rows), self.depth, -1)).all(2)
+                for new, old in zip(frames, stored, strict=True)
+            ]
+            table[rows] = np.where(np.hstack(same), ~np.hstack(olds)[rows], table[rows])
+
+    def _refuse(self, flaws: np.ndarray, width: int) -> None:
+        if not flaws.any():
+            return
+        row, overlap = int(flaws.nonzero()[0][0]), self.overlap
+        where = f"row {row}" if width == 1 else f"step {row // width} of environment {row % width}"
+        if flaws[row] & UNSHIFTED:
+            problem = (
+                f"{show_key(self.paths[1])} in {where} of this write is not "
+                f"{show_key(overlap.key)} moved on by one of {self.depth} frames along dim "
+                f"{overlap.dim}. Check frames and dim."
+            )
+        else:
+            problem = (
+                f"{show_key(overlap.key)} in {where} of this write does not follow from the step "
+                "before it, which did not end its episode. Flag each episode's last step as done, "
+                "and give interleaved environments trajectory ids or a storage with ndim=2."
+            )
+        raise OverlapError(f"{problem} With the option strict=False, such rows are stored whole.")
+
+
+def _outer_size(overlap: Overlap, shape: tuple[int, ...]) -> int:
+    """Return how many runs of frames a row holds: 1 if frames lie along its first dimension."""
+    if overlap.frames == 1 and overlap.dim == 0:
+        return 1
+    if not -len(shape) <= overlap.dim < len(shape) or shape[overlap.dim] % overlap.frames:
+        raise SchemaError(
+            f"{show_key(overlap.key)} has shape {list(shape)}, which does not hold "
+            f"{overlap.frames} frames along dim {overlap.dim}"
+        )
+    return math.prod(shape[: overlap.dim]) if overlap.frames > 1 else 1

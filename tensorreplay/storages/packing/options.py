@@ -1,0 +1,127 @@
+"""The `deduplicate`, `compress` and `dtypes` arguments, checked and made plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorreplay.checks import positive_int
+from tensorreplay.schema import Path, as_path, show_key
+
+NOTE = "packing"
+"""The arena's note that holds what `describe` returned."""
+
+
+class Overlap(NamedTuple):
+    """How one key repeats itself from step to step."""
+
+    key: Path
+    next_key: Path | None
+    frames: int = 1
+    dim: int = 0
+    strict: bool = True
+    traj_key: Path | None = None
+    end_key: Path | None = None
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.key,) if self.next_key is None else (self.key, self.next_key)
+
+
+class Options(NamedTuple):
+    """The three arguments. A `compress` of True stands for every large leaf."""
+
+    overlaps: list[Overlap]
+    compress: list[Path] | bool
+    dtypes: dict[Path, torch.dtype]
+
+    @classmethod
+    def from_note(cls, note: dict[str, Any]) -> Options:
+        overlaps = [
+            Overlap(*(tuple(field) if isinstance(field, (list, tuple)) else field for field in row))
+            for row in note["deduplicate"]
+        ]
+        compress = note["compress"] is True or [tuple(path) for path in note["compress"]]
+        dtypes = {tuple(path): _dtype(name) for path, name in note["dtypes"]}
+        return cls(overlaps, compress, dtypes)
+
+    @property
+    def pooled(self) -> bool:
+        """Whether any leaf is kept outside its column."""
+        return bool(self.overlaps or self.compress)
+
+
+def describe(deduplicate: Any, compress: Any, dtypes: Any) -> dict[str, Any] | None:
+    """Check the arguments, and return them in a form that JSON holds. None if all are off.
+
+    A key and its deduplicated twin share their frames, so what is asked of one goes for both.
+    """
+    if deduplicate is True:
+        raise TypeError(
+            "deduplicate needs keys, such as 'observation', or {'pixels': 4} for stacks of 4 frames"
+        )
+    if not isinstance(deduplicate, Mapping):
+        deduplicate = dict.fromkeys(_paths("deduplicate", deduplicate), 1)
+    overlaps = [_overlap(_path("deduplicate", key), how) for key, how in deduplicate.items()]
+    shared = [path for overlap in overlaps for path in overlap.paths]
+    for path in shared:
+        if shared.count(path) > 1:
+            raise ValueError(f"deduplicate names {show_key(path)} twice, as a key or a next key")
+    if not isinstance(dtypes, Mapping | None):
+        raise TypeError(f"dtypes must map keys to torch dtypes, got {dtypes!r}")
+    narrow = {_path("dtypes", key): _dtype(dtype) for key, dtype in (dtypes or {}).items()}
+    for overlap in overlaps:
+        asked = {narrow[path] for path in overlap.paths if path in narrow}
+        if len(asked) > 1:
+            raise ValueError(f"{show_key(overlap.key)} and its next key must have one dtype")
+        narrow.update({path: dtype for dtype in asked for path in overlap.paths})
+    compressed = compress is True or [list(path) for path in _paths("compress", compress)]
+    if not (overlaps or compressed or narrow):
+        return None
+    return {
+        "deduplicate": [[list(f) if isinstance(f, tuple) else f for f in row] for row in overlaps],
+        "compress": compressed,
+        "dtypes": [[list(path), str(dtype)] for path, dtype in narrow.items()],
+    }
+
+
+def _overlap(key: Path, how: Any) -> Overlap:
+    given = dict(how) if isinstance(how, Mapping) else {"frames": how}
+    unknown = [name for name in given if name not in Overlap._fields[1:]]
+    if unknown:
+        raise TypeError(f"deduplicate has no option {unknown[0]!r}, only {Overlap._fields[1:]}")
+    overlap = Overlap(key, given.pop("next_key", ("next", *key)), **given)
+    keys: dict[str, Any] = {
+        name: _path(name, value)
+        for name in ("next_key", "traj_key", "end_key")
+        if (value := getattr(overlap, name)) is not None
+    }
+    overlap = overlap._replace(frames=positive_int("frames", overlap.frames), **keys)
+    if type(overlap.dim) is not int or type(overlap.strict) is not bool:
+        raise TypeError(f"deduplicate takes an int as dim and a bool as strict, got {how!r}")
+    if overlap.next_key is None and overlap.frames == 1:
+        raise ValueError(f"{show_key(key)} has nothing to share without frames or a next_key")
+    return overlap
+
+
+def _paths(name: str, keys: Any) -> list[Path]:
+    """A list or a set holds several keys. A tuple is one nested key."""
+    if keys is None or keys is False:
+        return []
+    return [_path(name, key) for key in (keys if isinstance(keys, (list, set)) else [keys])]
+
+
+def _path(name: str, key: Any) -> Path:
+    path = as_path(key)
+    if not all(type(part) in (str, int) for part in path):
+        raise TypeError(f"{name} takes keys, which are strings or tuples of them, got {key!r}")
+    return path
+
+
+def _dtype(given: Any) -> torch.dtype:
+    dtype = vars(torch).get(given.removeprefix("torch.")) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtypes must map keys to torch dtypes, got {given!r}")
+    return dtype

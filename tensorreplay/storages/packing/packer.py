@@ -1,0 +1,202 @@
+"""Between a row's leaves as they are written and read, and as their columns hold them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.errors import SchemaError
+from tensorreplay.schema import Leaf, Path, Schema, show_key
+from tensorreplay.storages.layout import Layout, column_name, missing_arrays
+from tensorreplay.storages.packing.group import Group, Plan, packed_name
+from tensorreplay.storages.packing.narrow import check_narrower, narrowed
+from tensorreplay.storages.packing.options import NOTE, Options, Overlap
+from tensorreplay.storages.packing.succession import missing_key
+
+LARGE_LEAF = 256
+"""The bytes a row from which `compress=True` takes a leaf."""
+
+
+class Packed(NamedTuple):
+    """A write that has passed every check and changed nothing yet."""
+
+    leaves: dict[Path, Any]
+    """In their stored dtypes."""
+    plans: dict[Path, Plan]
+    """By each group's key."""
+    packer: Packer
+    """Who checked it. A write that brings new keys is committed by another."""
+
+
+class Packer:
+    """The packing of one layout. Making it checks the options against that, and changes nothing."""
+
+    borrowed = False
+    """Whether the arrays are files that belong to the process which this one was forked from."""
+
+    def __init__(self, arena: Arena, layout: Layout) -> None:
+        self._arena, self._layout = arena, layout
+        self._schema = schema = Schema(layout.root)
+        self._places = {path: place for place, path in enumerate(schema.paths)}
+        options = Options.from_note(arena.notes[NOTE])
+        written = dict(zip(schema.paths, schema.leaves, strict=True))
+        _check_options(options, written, layout.device)
+        self._dtypes = {
+            path: (written[path].dtype, dtype)
+            for path, dtype in options.dtypes.items()
+            if dtype is not written[path].dtype
+        }
+        stored = {**written, **{p: written[p]._replace(dtype=d) for p, d in options.dtypes.items()}}
+        compressed = options.compress
+        if isinstance(compressed, bool):
+            compressed = [path for path, leaf in stored.items() if _bytes(leaf) >= LARGE_LEAF]
+        shared = {path for overlap in options.overlaps for path in overlap.paths}
+        alone = [Overlap(path, None) for path in dict.fromkeys(compressed) if path not in shared]
+        rows = math.prod(layout.grid)
+        self.groups = [
+            Group(arena, overlap, stored, rows, any(path in compressed for path in overlap.paths))
+            for overlap in (*options.overlaps, *alone)
+            if _bytes(stored[overlap.key])
+        ]
+        self._group_of = {path: group for group in self.groups for path in group.paths}
+        self._forms = {path: stored[path] for path in self._dtypes}
+        """The columns that are not their leaves."""
+        for path, group in self._group_of.items():
+            self._forms[path] = Leaf(group.pool.id_dtype, (group.depth,))
+        self.row_bytes = sum(map(_bytes, schema.leaves))
+
+    def check_owner(self) -> None:
+        """Refuse to touch frames that another process may be moving."""
+        if self.borrowed:
+            raise RuntimeError(
+                "a deduplicated or compressed LazyMemmapStorage cannot be used in a forked process"
+            )
+
+    def is_packed(self, path: Path) -> bool:
+        """Tell whether a leaf's column holds anything but the leaf itself."""
+        return path in self._forms
+
+    def name(self, path: Path) -> str:
+        """Return the name of a leaf's column in the arena."""
+        return packed_name(path) if path in self._forms else column_name(path)
+
+    def partners(self, path: Path) -> tuple[Path, ...]:
+        """Return the leaves that can only be written together with this one, itself included."""
+        return self._group_of[path].paths if path in self._group_of else (path,)
+
+    def missing_arrays(self) -> dict[str, ArraySpec]:
+        """Return the columns that the arena lacks, having checked that their frames will fit."""
+        arena, layout = self._arena, self._layout
+        specs = missing_arrays(arena, layout)
+        for path, (dtype, shape) in self._forms.items():
+            del specs[column_name(path)]
+            if packed_name(path) not in arena:
+                shape = (math.prod(layout.grid), *shape)
+                specs[packed_name(path)] = ArraySpec(shape, dtype, Role.ROWS, layout.device)
+        pools = [group.pool for group in self.groups if packed_name(group.paths[0]) in specs]
+        if pools:
+            frames = sum(pool.expected * pool.frame_bytes for pool in pools)
+            arena.memory.check_room(frames + sum(spec.nbytes for spec in specs.values()))
+        return specs
+
+    def inherit(self, other: Packer) -> None:
+        """Go on with the unfinished episodes that the packer of an earlier layout knows."""
+        self.borrowed = other.borrowed
+        for group in other.groups:
+            succession = self._group_of[group.paths[0]].succession
+            if succession is not None and group.succession is not None:
+                succession.inherit(group.succession)
+
+    def plan(self, leaves: dict[Path, Any], slots: np.ndarray, ring: bool) -> Packed:
+        """Check rows for `slots`. `leaves` may be some of a row's, with all their partners."""
+        self.check_owner()
+        stored = dict(leaves)
+        for path, (_, dtype) in self._dtypes.items():
+            if path in leaves:
+                stored[path] = narrowed(leaves[path], dtype, path)
+        width = math.prod(self._layout.grid[1:])
+        plans = {
+            group.paths[0]: group.plan(stored, slots, width, ring)
+            for group in self.groups
+            if group.paths[0] in leaves
+        }
+        return Packed(stored, plans, self)
+
+    def commit(self, packed: Packed, slots: np.ndarray, kept: Any) -> dict[Path, Any]:
+        """Store the frames of the rows `kept`, and return what their columns must now be given.
+
+        If a pool cannot grow, no row has changed.
+        """
+        if packed.packer is not self:
+            self.inherit(packed.packer)
+        targets, leaves = slots[kept], dict(packed.leaves)
+        plans = [(self._group_of[key], plan) for key, plan in packed.plans.items()]
+        stages = [group.stage(plan, targets, kept) for group, plan in plans]
+        for (group, plan), staged in zip(plans, stages, strict=True):
+            leaves.update(zip(group.paths, group.commit(staged, len(slots), kept), strict=True))
+            if group.succession is not None:
+                group.succession.advance(plan.links, slots, len(slots) - len(targets))
+        return leaves
+
+    def reset(self, length: int) -> None:
+        """Free the frames that the first `length` rows do not hold, and forget all episodes."""
+        for group in self.groups:
+            group.reset(length)
+
+    def unpacked(self, path: Path, stored: torch.Tensor) -> torch.Tensor:
+        """Return one leaf, given rows of its column."""
+        self.check_owner()
+        if path in self._group_of:
+            (stored,) = self._group_of[path].decode([stored])
+        return stored.to(self._dtypes[path][0]) if path in self._dtypes else stored
+
+    def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
+        """Like `Schema.build`, given rows of the columns."""
+        self.check_owner()
+        for group in self.groups:
+            places = [self._places[path] for path in group.paths]
+            for place, leaf in zip(places, group.decode([leaves[p] for p in places]), strict=True):
+                leaves[place] = leaf
+        for path, (dtype, _) in self._dtypes.items():
+            leaves[self._places[path]] = leaves[self._places[path]].to(dtype)
+        return self._schema.build(leaves, lead, device)
+
+
+def _bytes(leaf: Leaf) -> int:
+    return 0 if leaf.dtype is None else math.prod(leaf.shape) * leaf.dtype.itemsize
+
+
+def _check_options(options: Options, leaves: dict[Path, Leaf], device: torch.device) -> None:
+    check_device(options, device)
+    dtypes = {path: leaf.dtype for path, leaf in leaves.items() if leaf.dtype is not None}
+    named = {
+        "deduplicate": [path for overlap in options.overlaps for path in overlap.paths],
+        "compress": [] if isinstance(options.compress, bool) else options.compress,
+        "dtypes": list(options.dtypes),
+    }
+    for argument, paths in named.items():
+        for path in paths:
+            if path not in dtypes:
+                raise missing_key(path, argument, list(dtypes))
+    for path, dtype in options.dtypes.items():
+        check_narrower(dtypes[path], dtype, path)
+    for overlap in options.overlaps:
+        first, last = leaves[overlap.key], leaves[overlap.paths[-1]]
+        if first != last:
+            raise SchemaError(
+                f"{show_key(overlap.key)} is {first.dtype}{list(first.shape)} and its next key "
+                f"is {last.dtype}{list(last.shape)}, so they cannot be deduplicated"
+            )
+
+
+def check_device(options: Options, device: torch.device) -> None:
+    """Refuse pools anywhere but on the host."""
+    if options.pooled and device != CPU:
+        raise ValueError(
+            f"deduplicated and compressed rows are kept on the CPU, not on {device}. "
+            "Move samples with rb.append_transform(lambda batch: batch.to(device))."
+        )
