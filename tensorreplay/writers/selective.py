@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
-from tensorreplay.schema.private_api import entries, make_tensordict, pytree
+from tensorreplay.schema.private_api import entries, get_entry, make_tensordict, pytree
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import INDEX
 from tensorreplay.writers.base import Writer
 
 REJECTED = -1
@@ -45,6 +46,9 @@ class SelectiveWriter(Writer):
         kept = (slots != REJECTED).nonzero()[0]
         if not len(kept):
             return
+        if self._storage._labelled and isinstance(data, TensorDictBase):
+            # A sample that lands on its own slot is a new row here, not an edit.
+            data = data if get_entry(data, INDEX) is None else data.exclude(INDEX)
         if not batched:
             self._storage.set(int(slots[0]), data)
         elif len(kept) == len(slots):

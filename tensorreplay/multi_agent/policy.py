@@ -1,0 +1,199 @@
+"""The buffer of one policy, or of all agents in lockstep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from tensorreplay.buffers import TensorDictReplayBuffer
+from tensorreplay.buffers.write_back import Update
+from tensorreplay.checks import non_negative, positive_int
+from tensorreplay.indexes.scores import given_rows
+from tensorreplay.multi_agent.priorities import ErrorRule
+from tensorreplay.multi_agent.units import LEARNED, Unit
+from tensorreplay.samplers import PrioritizedSampler
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema.private_api import get_entry
+from tensorreplay.storages import LazyTensorStorage, TensorStorage
+from tensorreplay.writers import ImmutableDatasetWriter, TensorDictMaxValueWriter
+
+_ROWS, _STEPS, _DRAWS = range(3)
+_FIRST_BETA = 0
+
+
+class PolicyReplayBuffer(TensorDictReplayBuffer):
+    """A `TensorDictReplayBuffer` with the settings of one policy in a `MultiAgentReplayBuffer`.
+
+    Its own `add` and `extend` take finished rows. Other arguments, such as `sampler`, `writer`
+    and `batch_size`, are those of any buffer.
+
+    Args:
+        capacity: How many rows it holds, unless a tensor `storage` is given.
+        unit: What a row is: "timesteps", "sequences", "episodes", or "fragments" as written.
+        length: The steps in a row other than a timestep. Shorter ones are padded with zeros.
+        burn_in: How many of a sequence's first steps only warm up the recurrent state.
+        state_keys: The recurrent states, of which a row keeps the one before its first step.
+        zero_state: Keeps zeros in their place.
+        prioritized: Draws by (|error| + 1e-6) ** alpha, 0.6 by default, and weighs with beta, 0.4.
+        anneal_samples: Beta moves in a line to `final_beta`, 1 by default, over this many samples.
+        reduction: Makes one priority of a row's errors: "max", "mean", "min", "median", "sum",
+            or a number, R2D2's eta, for eta * max + (1 - eta) * mean.
+        learning_starts: There is no sample before this many steps have been written.
+
+    >>> rb = PolicyReplayBuffer(100, prioritized=True, learning_starts=2)
+    >>> rb.add(TensorDict(td_error=-2.0)), rb.can_sample(1)
+    (0, False)
+    >>> rb.add(TensorDict(td_error=3.0)), rb.can_sample(1), rb.sampler.priorities.tolist()
+    (1, True, [2.0, 3.0])
+    """
+
+    _caches = ("_totals", "_schedule")
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        *,
+        unit: str = "timesteps",
+        length: int | None = None,
+        burn_in: int = 0,
+        state_keys: Sequence[Any] = (),
+        zero_state: bool = False,
+        prioritized: bool = False,
+        alpha: float | None = None,
+        beta: float | None = None,
+        anneal_samples: int | None = None,
+        final_beta: float | None = None,
+        reduction: str | float | None = None,
+        learning_starts: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        if (capacity is None) == (kwargs.get("storage") is None):
+            raise TypeError("give either a capacity or a storage")
+        if capacity is not None:
+            kwargs["storage"] = LazyTensorStorage(capacity)
+        if prioritized:
+            if kwargs.get("sampler") is not None:
+                raise TypeError("give either prioritized=True or a sampler")
+            settings = 0.6 if alpha is None else alpha, 0.4 if beta is None else beta, 1e-6
+            kwargs["sampler"] = lambda: PrioritizedSampler(self._storage.max_size, *settings)
+        elif alpha is not None or beta is not None:
+            raise TypeError("alpha and beta need prioritized=True")
+        if final_beta is not None and anneal_samples is None:
+            raise TypeError("final_beta needs anneal_samples")
+        self._unit = Unit.checked(unit, length, burn_in, state_keys, zero_state)
+        self._anneal = anneal_samples is not None and positive_int("anneal_samples", anneal_samples)
+        self._final_beta = non_negative("final_beta", 1 if final_beta is None else final_beta)
+        self._starts = learning_starts != 0 and positive_int("learning_starts", learning_starts)
+        super().__init__(**kwargs)
+        storage, sampler = self._storage, self._sampler
+        if not isinstance(storage, TensorStorage) or storage.ndim != 1:
+            raise TypeError("the storage must be a one-dimensional tensor or memmap storage")
+        if not isinstance(sampler, PrioritizedSampler) and (self._anneal or reduction is not None):
+            raise TypeError("anneal_samples and reduction need priorities")
+        default = getattr(sampler, "reduction", "max")
+        self._rule = ErrorRule.checked(default if reduction is None else reduction, self._unit)
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._totals = self._arena.counters("totals", 3)
+        self._schedule = self._arena.counters("schedule", 1, torch.float64)
+
+    def add(self, data: Any) -> Any:
+        """Write one row, and return its index."""
+        with self._storage._lock:
+            steps = 1 if self._unit.kind == "timesteps" else self._learned_steps(data)
+            index = super().add(data)
+            self._totals[_ROWS] += 1
+            self._totals[_STEPS] += steps
+        return index
+
+    def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
+        """Write a batch of rows, and return their indices."""
+        with self._storage._lock:
+            steps = None if self._unit.kind == "timesteps" else self._learned_steps(tensordicts)
+            index = super().extend(tensordicts, update_priority=update_priority)
+            self._totals[_ROWS] += index.shape[0]
+            self._totals[_STEPS] += index.shape[0] if steps is None else steps
+        return index
+
+    def _learned_steps(self, rows: Any) -> int:
+        mask = get_entry(rows, LEARNED)
+        if mask is None:
+            raise KeyError(
+                f"{self._unit.kind} need a {LEARNED!r}. Write steps to the MultiAgentReplayBuffer."
+            )
+        return int(mask.sum())
+
+    def _check(self, rows: TensorDictBase, scratch: TensorStorage | None = None) -> None:
+        """Raise what writing these rows would. A `scratch` storage stands in for a new one."""
+        if isinstance(self._writer, ImmutableDatasetWriter):
+            self._writer.add(rows)
+        if self._transform.writes:
+            return  # They may keep state, so they cannot be tried out.
+        storage, lead = self._storage, tuple(rows.batch_size)
+        if self._prioritized and self._brings_priorities(rows):
+            self._given_priorities(rows, rows.numel())
+        if isinstance(self._writer, TensorDictMaxValueWriter):
+            self._writer._rank(given_rows(rows, bool(lead)))
+        if scratch is not None:
+            scratch._optional = storage._optional
+            scratch._label()
+            scratch._append(rows[:1] if lead else rows, bool(lead))
+        else:
+            with storage._lock:
+                storage._check(rows, lead, None)  # type: ignore[attr-defined]
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Forget every row. With `empty_write_count`, `learning_starts` counts from 0 again."""
+        with self._storage._lock:
+            super().empty(empty_write_count)
+            if empty_write_count:
+                self._totals[_ROWS] = self._totals[_STEPS] = 0
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Tell whether `sample` would succeed, which it does not before `learning_starts`."""
+        with self._storage._lock:
+            return super().can_sample(batch_size) and self._totals[_STEPS] >= self._starts
+
+    def _draw(self, batch_size: int, generations: bool = False) -> Info:
+        totals = self._totals
+        if totals[_STEPS] < self._starts:
+            raise RuntimeError(
+                f"cannot sample before learning_starts={self._starts} steps: "
+                f"{totals[_STEPS]} have been written"
+            )
+        sampler: Any = self._sampler
+        if self._anneal and totals[_DRAWS] <= self._anneal:
+            if not totals[_DRAWS]:
+                self._schedule[_FIRST_BETA] = sampler.beta
+            share = totals[_DRAWS] / self._anneal
+            sampler.beta = (1 - share) * self._schedule[_FIRST_BETA] + share * self._final_beta
+        info = super()._draw(batch_size, generations)
+        totals[_DRAWS] += 1
+        return info
+
+    def _read_update(self, sample: Any, priority: Any) -> Update:
+        return super()._read_update(sample, self._rule.of(sample, priority, self.priority_key))
+
+    def _given_priorities(self, data: Any, rows: int) -> torch.Tensor | None:
+        if not rows:
+            return None
+        priorities = self._rule.of(data, None, self.priority_key)
+        return super()._given_priorities(
+            data.select().set(self.priority_key, priorities.reshape(data.batch_size)), rows
+        )
+
+    def stats(self) -> dict[str, int | float | bool]:
+        """Add counts of rows and bytes. A row that was added and is not stored is evicted."""
+        with self._storage._lock:
+            found = super().stats()
+            columns = self._storage._columns  # type: ignore[attr-defined]
+            added, stored, steps = self._totals[_ROWS], len(self._storage), self._totals[_STEPS]
+        counts = {"added": added, "sampled": found["samples_returned"], "stored": stored}
+        for name, rows in {**counts, "evicted": max(0, added - stored)}.items():
+            found[f"{name}_rows"] = rows
+            found[f"{name}_bytes"] = 0 if columns is None else rows * columns.row_bytes
+        return {**found, "added_steps": steps}

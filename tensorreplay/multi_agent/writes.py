@@ -1,0 +1,197 @@
+"""Turn joint steps into rows for each buffer, and write all of them or none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from tensordict import TensorDictBase
+
+from tensorreplay.multi_agent import joint, streams
+from tensorreplay.multi_agent.joint import Entry, Roster
+from tensorreplay.multi_agent.policy import PolicyReplayBuffer
+from tensorreplay.multi_agent.streams import Key, Stream, Timeline, Unfinished
+from tensorreplay.multi_agent.units import MASK, NEXT, Leaves, leaves_of, owner
+from tensorreplay.schema.flatten import flatten
+from tensorreplay.storages import LazyTensorStorage
+
+JOINT = "joint"
+
+
+class Write:
+    """One call's rows and changes to unfinished streams. Nothing changes before `commit`."""
+
+    def __init__(
+        self, buffers: Mapping[str, PolicyReplayBuffer], unfinished: Unfinished, lockstep: bool
+    ) -> None:
+        self._buffers, self._unfinished, self._lockstep = buffers, unfinished, lockstep
+        self._rows: list[tuple[PolicyReplayBuffer, TensorDictBase]] = []
+        self._changes: dict[Key, Stream] = {}
+
+    def route(self, data: TensorDictBase, roster: Roster, timed: bool, env: int) -> None:
+        """Take in joint steps. With `timed` their last dimension is time. Any other is envs."""
+        found, shared, shared_next = roster.split(data)
+        lead = data.batch_size
+        grid = (lead[0] if len(lead) > timed else 1, lead[-1] if timed else 1)
+        if self._lockstep:
+            return self._together(joint.with_masks(data, found, shared_next), found, grid, env)
+        timelines = None
+        for entry in found:
+            own, present = joint.own_steps(data, entry, shared, shared_next)
+            for policy in dict.fromkeys(entry.policies):
+                if self._buffers[policy]._unit.kind == "timesteps":
+                    self._timesteps(policy, entry, own, present)
+                    continue
+                if timelines is None:
+                    common = data.select(*shared, *((NEXT, key) for key in shared_next))
+                    timelines = list(map(Timeline.of, _by_env(common, grid, len(lead))))
+                self._units(policy, entry, own, present, grid, env, timelines)
+        if self._unfinished.streams and (shared or shared_next):
+            self._close_absent(data.select(*shared, *((NEXT, k) for k in shared_next)), grid, env)
+        return None
+
+    def _timesteps(self, policy: str, entry: Entry, own: TensorDictBase, present: object) -> None:
+        keep = present if isinstance(present, torch.Tensor) else None
+        if entry.grouped and len(set(entry.policies)) > 1:
+            mine = torch.tensor([each == policy for each in entry.policies]).expand(own.shape)
+            keep = mine if keep is None else mine & keep.cpu()
+        if keep is not None and not keep.all():
+            if not keep.any():
+                return
+            own = own[keep]
+        self._rows.append((self._buffers[policy], own.reshape(-1) if own.batch_dims > 1 else own))
+
+    def _units(
+        self,
+        policy: str,
+        entry: Entry,
+        own: TensorDictBase,
+        present: torch.Tensor | None,
+        grid: tuple[int, int],
+        env: int,
+        timelines: list[Timeline],
+    ) -> None:
+        there = None if present is None else present.reshape(*grid, -1).numpy(force=True)
+        for number, group in enumerate(_by_env(own, grid, own.batch_dims - entry.grouped)):
+            for place, agent in enumerate(entry.agents):
+                if entry.policies[place] == policy:
+                    steps = {k: v[:, place] for k, v in group.items()} if entry.grouped else group
+                    timeline = Timeline.of(steps).merged(timelines[number])
+                    mask = None if there is None else there[number, :, place]
+                    self._advance((env + number, policy, agent), steps, timeline, mask)
+
+    def _together(
+        self, data: TensorDictBase, found: list[Entry], grid: tuple[int, int], env: int
+    ) -> None:
+        buffer, names = self._buffers[JOINT], [entry.name for entry in found]
+        if buffer._unit.kind == "timesteps":
+            self._rows.append((buffer, data.reshape(-1) if data.batch_dims > 1 else data))
+            return
+        for number, steps in enumerate(_by_env(data, grid, data.batch_dims)):
+            timeline = Timeline.of(steps)
+            if timeline.ends is None:
+                masks = [steps[name, MASK] for name in names]
+                timeline = timeline._replace(ends=streams.joint_ends(steps, names, masks))
+            self._advance((env + number, JOINT, ""), steps, timeline, None)
+
+    def _advance(self, key: Key, steps: Leaves, timeline: Timeline, present: object) -> None:
+        buffer, old = self._buffers[key[1]], self._unfinished.streams.get(key)
+        rows, stream = streams.advance(buffer._unit, old, steps, timeline, present)
+        if stream["count"] and (old is None or stream["like"].keys() != old["like"].keys()):
+            # Steps that the buffer would refuse are refused now, not when their row is due.
+            trial = buffer._unit.cut(stream["like"], 0, True)[0]
+            self._checked([(buffer, trial)], 0)
+        self._rows += [(buffer, each) for each in rows]
+        self._changes[key] = stream
+
+    def _close_absent(self, common: TensorDictBase, grid: tuple[int, int], env: int) -> None:
+        """End the episodes of agents that have left, when their environment's does."""
+        waiting = [key for key in self._unfinished.streams if key not in self._changes]
+        waiting = [key for key in waiting if 0 <= key[0] - env < grid[0]]
+        timelines = list(map(Timeline.of, _by_env(common, grid, common.batch_dims) * bool(waiting)))
+        for key in waiting:
+            if timelines[key[0] - env].cuts(self._unfinished.streams[key]["episode"]):
+                self.close(key, False)
+
+    def close(self, key: Key, drop: bool) -> None:
+        """End a stream's episode here, and unless `drop` is set make rows of its last steps."""
+        buffer = self._buffers[key[1]]
+        rows, self._changes[key] = streams.drain(buffer._unit, self._unfinished.streams[key], True)
+        self._rows += [] if drop else [(buffer, each) for each in rows]
+
+    def commit(self) -> None:
+        """Write the rows. The first write checks itself, and the others are checked before it."""
+        for buffer, rows in self._checked(self._rows, 1):
+            if self._lockstep:
+                with _admitting_agents(buffer, rows):
+                    rows = _filled(buffer, rows)
+                    buffer.extend(rows) if rows.batch_dims else buffer.add(rows)
+            elif rows.batch_size:
+                buffer.extend(rows)
+            else:
+                buffer.add(rows)
+        if self._changes:
+            self._unfinished.commit(self._changes)
+
+    def _checked(
+        self, writes: list[tuple[PolicyReplayBuffer, TensorDictBase]], start: int
+    ) -> list[tuple[PolicyReplayBuffer, TensorDictBase]]:
+        if len(writes) <= start:
+            return writes
+        scratch: dict[int, LazyTensorStorage] = {}
+        for number, (buffer, rows) in enumerate(writes):
+            if not buffer._storage.initialized:  # type: ignore[attr-defined]
+                fresh = LazyTensorStorage(1)
+                # In lockstep, rows may differ in their agents.
+                buffer._check(
+                    rows, fresh if self._lockstep else scratch.setdefault(id(buffer), fresh)
+                )
+            elif number < start:
+                continue
+            elif self._lockstep:
+                with _admitting_agents(buffer, rows):
+                    buffer._check(_filled(buffer, rows))
+            else:
+                buffer._check(rows)
+        return writes
+
+
+def _by_env(data: TensorDictBase, grid: tuple[int, int], dims: int) -> list[Leaves]:
+    leaves = {k: v.reshape(*grid, *v.shape[dims:]) for k, v in leaves_of(data).items()}
+    return [{path: leaf[env] for path, leaf in leaves.items()} for env in range(grid[0])]
+
+
+def _agents(buffer: PolicyReplayBuffer) -> set[str]:
+    """Return the entries of a lockstep buffer's rows that have a mask."""
+    columns = buffer._storage._columns  # type: ignore[attr-defined]
+    paths = () if columns is None else columns.schema.paths
+    return {path[0] for path in paths if path[1:] == (MASK,) and path[0] != NEXT}
+
+
+def _filled(buffer: PolicyReplayBuffer, rows: TensorDictBase) -> TensorDictBase:
+    """Return joint rows with the agents that only stored rows have, as absent."""
+    if _agents(buffer) <= joint.items_of(rows).keys():
+        return rows
+    like = buffer._storage._current().view((1,), (0,))  # type: ignore[attr-defined]
+    return joint.with_absent(rows, like)
+
+
+@contextlib.contextmanager
+def _admitting_agents(buffer: PolicyReplayBuffer, rows: TensorDictBase) -> Iterator[None]:
+    """Let rows bring a new agent without a warning: zeros in older rows mean that it was absent."""
+    storage = buffer._storage
+    with storage._lock:
+        optional, known = storage._optional, _agents(buffer)
+        new = {
+            name
+            for name, value in joint.items_of(rows).items()
+            if name not in known and joint.is_nested(value) and MASK in joint.items_of(value)
+        }
+        if new and known:
+            paths = flatten(rows, 0)[1]
+            storage._optional |= {path for path in paths if owner(path) in new}
+        try:
+            yield
+        finally:
+            storage._optional = optional

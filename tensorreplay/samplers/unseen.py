@@ -1,0 +1,155 @@
+"""Samplers that serve each new row once: by itself, or mixed with replayed rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tensorreplay.arena import Part
+from tensorreplay.indexes.unseen import UnseenIndex
+from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.prioritized import PrioritizedSampler
+from tensorreplay.samplers.uniform import RandomSampler
+from tensorreplay.storages import Storage
+
+IS_NEW = "is_new"
+
+
+class _ServesUnseen(Sampler):
+    """Iteration ends when `sample` would fail, and can go on after the next write."""
+
+    _unseen: UnseenIndex
+
+    def _parts(self) -> dict[str, Part]:
+        return {**super()._parts(), "unseen": self._unseen}
+
+    def _attach(self, storage: Storage) -> None:
+        super()._attach(storage)
+        self._unseen.follow(storage)
+
+    def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        self._unseen.follow(storage)
+        return self._unseen.count()
+
+    def _take(self, storage: Storage, count: int, newest: bool) -> torch.Tensor:
+        if not self._sampleable_count(storage, count):
+            stored_rows(storage)
+            raise RuntimeError("cannot sample: every stored row has been served. Write new ones.")
+        return torch.from_numpy(self._unseen.take(count, newest)).to(storage._slot_device)
+
+    @property
+    def ran_out(self) -> bool:
+        storage = getattr(self._unseen, "storage", None)
+        if storage is None:
+            return True
+        with storage._lock:
+            return not self.can_sample(storage, 1)
+
+    @ran_out.setter
+    def ran_out(self, value: bool) -> None:
+        """Iteration asks for a new epoch here, which only a write can begin."""
+
+
+class FIFOSampler(_ServesUnseen):
+    """Serves each row once, oldest first. A batch is short if fewer rows are waiting.
+
+    A row that is overwritten before its turn is lost, which `ListStorage()` never does.
+
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), sampler=FIFOSampler(), batch_size=2)
+    >>> _ = rb.extend(torch.arange(3))
+    >>> list(rb), rb.can_sample()
+    ([tensor([0, 1]), tensor([2])], False)
+    """
+
+    def __init__(self) -> None:
+        self._unseen = UnseenIndex()
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
+        with storage._lock:
+            return storage._index_of(self._take(storage, batch_size, newest=False)), {}
+
+
+class _MixIn(_ServesUnseen):
+    """Puts unseen rows before those that the next sampler class in line draws."""
+
+    _caches = ("_owed",)
+    _metadata_keys = (IS_NEW,)
+
+    def __init__(self, replay_ratio: float, *args: Any, **kwargs: Any) -> None:
+        if not 0 <= replay_ratio <= 1:
+            raise ValueError(f"replay_ratio must be from 0 to 1, got {replay_ratio!r}")
+        super().__init__(*args, **kwargs)
+        self._ratio, self._unseen = float(replay_ratio), UnseenIndex()
+        self._bind()
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._owed = self._arena.counters("owed", 1, torch.float64)
+        """The fraction of a replayed row that rounding has left over."""
+
+    @property
+    def replay_ratio(self) -> float:
+        """The share of replayed rows in a batch."""
+        return self._ratio
+
+    def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        return len(storage) if self._ratio == 1 else super()._sampleable_count(storage, batch_size)
+
+    def _counts(self, unseen: int, batch_size: int) -> tuple[int, int, float]:
+        """Return the numbers of new and replayed rows, and what is owed after them."""
+        if self._ratio == 1:
+            return 0, batch_size, 0.0
+        new = min(unseen, max(1, round(batch_size * (1 - self._ratio))))
+        if new and new == round(batch_size * (1 - self._ratio)):
+            return new, batch_size - new, self._owed[0]
+        owed = self._owed[0] + new * self._ratio / (1 - self._ratio)
+        whole = math.floor(owed + 1e-9)
+        return new, min(whole, batch_size - new), max(0.0, owed - whole)
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
+        with storage._lock:
+            stored_rows(storage)
+            new, old, owed = self._counts(self._sampleable_count(storage, 1), batch_size)
+            # At least one, so that the metadata has the same keys in every batch.
+            index, info = super().sample(storage, max(1, old))  # type: ignore[safe-super]
+            slots = storage._slots_of(index)[:old]
+            if self._ratio < 1:
+                slots = torch.cat([self._take(storage, new, newest=True), slots])
+            self._owed[0] = owed
+        info = {key: torch.cat([value.new_ones(new), value[:old]]) for key, value in info.items()}
+        info[IS_NEW] = torch.arange(new + old, device=slots.device) < new
+        return storage._index_of(slots), info
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(replay_ratio={self._ratio})"
+
+
+class MixInSampler(_MixIn, RandomSampler):
+    """Serves the newest unseen rows, with a share `replay_ratio` of uniformly replayed ones.
+
+    `is_new` marks the former. Replayed rows come from the whole storage. With too few unseen
+    rows the batch shrinks to keep the ratio, and with none there is no batch.
+
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8), sampler=MixInSampler(0.75))
+    >>> _ = rb.extend(TensorDict(x=torch.arange(3), batch_size=[3]))
+    >>> [rb.sample(8)["is_new"].int().tolist() for _ in range(2)], rb.can_sample(8)
+    ([[1, 1, 0, 0, 0, 0, 0, 0], [1, 0, 0, 0]], False)
+    """
+
+    def __init__(self, replay_ratio: float) -> None:
+        super().__init__(replay_ratio)
+
+
+class PrioritizedMixInSampler(_MixIn, PrioritizedSampler):
+    """A `MixInSampler` that replays by priority. A new row's `priority_weight` is 1.
+
+    The arguments after `replay_ratio` are those of `PrioritizedSampler`.
+
+    >>> sampler = PrioritizedMixInSampler(0.75, max_capacity=8, alpha=1, beta=1, eps=0)
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), sampler=sampler)
+    >>> rb.update_priority(rb.extend(torch.tensor([5, 6])), [1.0, 0.0])
+    >>> rb.sample(4)
+    tensor([6, 5, 5, 5])
+    """
