@@ -24,7 +24,9 @@ class Access(WriteBack):
     def __getitem__(self, index: Any) -> Any:
         """Return rows, transformed, or one key of all rows. Ints and slices give live views."""
         if _is_key(index):
-            return self[:][index]
+            busy = self._transform.reads or self._collate_fn is not None or self._pin_memory
+            leaf = None if busy else self._storage._one_key(as_path(index))
+            return self[:][index] if leaf is None else transposed(leaf, self._dim_extend)
         if isinstance(index, tuple) and len(index) > 1 and not self._is_coordinates(index):
             return self[:][index]
         index, swap = self._storage_index(index)

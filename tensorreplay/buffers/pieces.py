@@ -47,6 +47,8 @@ def _split(buffer: Any, data: Any, with_priorities: bool) -> list[Any] | None:
     columns = storage._columns
     if lead[0] < 2 or (columns is not None and columns.row_bytes * math.prod(lead) <= PIECE_BYTES):
         return None
+    if storage._packs:  # A later piece could hold a value that a narrow dtype refuses.
+        return None
     if type(data) is list or not isinstance(buffer._writer, RoundRobinWriter):
         return None
     root, found = flatten(data, len(lead), storage._skip)

@@ -253,6 +253,10 @@ class Storage(StorageExtras, Persistent, ABC):
             return torch.stack([torch.as_tensor(row[path]) for row in rows])
         return rows[path]  # type: ignore[no-any-return]
 
+    def _one_key(self, path: Path) -> torch.Tensor | None:
+        """Return `self[:][path]` where there is a cheaper way to it than that, else None."""
+        return None
+
     def _edit(self, values: dict[Path, Any], index: Any) -> None:
         """Overwrite or add some keys of the rows at `index`: all of them, or none.
 

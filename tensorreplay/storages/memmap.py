@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from tensorreplay.arena import Files
-from tensorreplay.storages.tensor import Device, LazyTensorStorage
+from tensorreplay.storages.lazy import LazyTensorStorage
+from tensorreplay.storages.tensor import Device
 
 
 class LazyMemmapStorage(LazyTensorStorage):
@@ -15,7 +18,8 @@ class LazyMemmapStorage(LazyTensorStorage):
 
     The files go in `scratch_dir`, or in a temporary folder. They are working space, not a
     checkpoint. `auto_cleanup`, the default for a temporary folder, deletes them with the
-    storage. `existsok` allows a folder that another storage has used.
+    storage. `existsok` allows a folder that another storage has used. `deduplicate`,
+    `compress` and `dtypes` are those of `LazyTensorStorage`.
 
     >>> rb = ReplayBuffer(storage=LazyMemmapStorage(8))
     >>> rb.extend(torch.arange(3.0))
@@ -35,6 +39,9 @@ class LazyMemmapStorage(LazyTensorStorage):
         compilable: bool = False,
         shared_init: bool = False,
         auto_cleanup: bool | None = None,
+        deduplicate: Any = None,
+        compress: Any = None,
+        dtypes: Mapping[Any, torch.dtype | str] | None = None,
     ) -> None:
         if device not in ("auto", None) and torch.device(device).type != "cpu":
             raise ValueError(
@@ -45,7 +52,15 @@ class LazyMemmapStorage(LazyTensorStorage):
         self.existsok = existsok
         remove = scratch_dir is None if auto_cleanup is None else auto_cleanup
         self._arena.memory = Files(self.scratch_dir, existsok=existsok, remove=remove)
-        super().__init__(max_size, ndim=ndim, compilable=compilable, shared_init=shared_init)
+        super().__init__(
+            max_size,
+            ndim=ndim,
+            compilable=compilable,
+            shared_init=shared_init,
+            deduplicate=deduplicate,
+            compress=compress,
+            dtypes=dtypes,
+        )
 
     def _forked(self, child: bool) -> None:
         # The files are common to both processes in any case, so the cursor and lock must be too.

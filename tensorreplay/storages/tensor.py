@@ -309,39 +309,6 @@ class UnwrittenError(IndexError, RuntimeError):
     """A read from a storage without arrays: an index error, and a RuntimeError as in TorchRL."""
 
 
-class LazyTensorStorage(TensorStorage):
-    """A storage in RAM or on `device`, allocated for `max_size` rows at its first write.
-
-    With `ndim=2`, rows are laid out as [time, env]. `consolidated` is refused: rows already
-    move in one call, and each leaf must stay an array of its own.
-
-    >>> rb = ReplayBuffer(storage=LazyTensorStorage(3))
-    >>> rb.extend(torch.arange(4))
-    tensor([0, 1, 2, 0])
-    >>> rb[:]
-    tensor([3, 1, 2])
-    """
-
-    def __init__(
-        self,
-        max_size: int,
-        *,
-        device: Device = "cpu",
-        ndim: int = 1,
-        compilable: bool = False,
-        consolidated: bool = False,
-        shared_init: bool = False,
-        cleanup_memmap: bool = True,
-    ) -> None:
-        if consolidated:
-            raise NotImplementedError(
-                "consolidated=True is not supported, as each leaf stays an array of its own. "
-                "Leave it out: all leaves are already moved in one call."
-            )
-        super().__init__(None, max_size, device=device, ndim=ndim, compilable=compilable)
-        self.shared_init, self.cleanup_memmap = shared_init, cleanup_memmap
-
-
 def _indexed(device: Device | None) -> torch.device:
     """Return the device as its tensors will name it: `cuda` becomes `cuda:0`."""
     device = CPU if device is None else torch.device(device)
