@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ class Index(Part, ABC):
 
     storage: Storage
     _caches = ("_seen",)
+    _carried: ClassVar[tuple[str, ...]] = ()
+    """Arrays that cannot be worked out from the rows. A load into other slots carries them over."""
 
     def __init__(self) -> None:
         self._bind()
@@ -23,7 +26,7 @@ class Index(Part, ABC):
 
     def _bind(self) -> None:
         self._seen = self._arena.counters("seen", 1)
-        """The journal's tick that this index reflects, or -1."""
+        """The journal's tick that this index reflects, or -1, or -2 - tick while it awaits rows."""
 
     def follow(self, storage: Storage) -> None:
         """Index `storage` from now on, starting afresh if it is another one."""
@@ -31,11 +34,25 @@ class Index(Part, ABC):
             self._seen[0] = -1
         self.storage = storage
 
+    def _restored_apart(self) -> None:
+        """Take loaded arrays as those of the storage's rows: now, or when it first has any."""
+        if hasattr(self, "storage") and len(self.storage):
+            self._seen[0] = self.storage._journal.header[CLOCK]
+            self._restored()
+        elif self._seen[0] >= 0:
+            self._seen[0] = -2 - self._seen[0]
+
     def catch_up(self) -> None:
         """Take in every write since the last call."""
         journal, seen = self.storage._journal, self._seen[0]
         clock = journal.header[CLOCK]
         if seen != clock:
+            if seen < -1:
+                if not len(self.storage):
+                    return
+                self._seen[0] = min(-2 - seen, clock)
+                self._restored()
+                seen = self._seen[0]
             entries = journal.since(seen)
             if entries is None or not self.apply(entries):
                 self.rebuild()

@@ -22,6 +22,7 @@ class PriorityIndex(Index):
     """A new row gets the highest priority ever seen, or with `within_buffer` the highest stored."""
 
     _caches = ("tree", "settings", "_dropped")
+    _carried = ("priorities", "highest", "settings", "dropped")
 
     def __init__(
         self,
@@ -48,6 +49,16 @@ class PriorityIndex(Index):
         if "priorities" in arena:
             backend = kernels.backend_for(arena.specs["priorities"].device)
             self.tree = backend.PriorityTree(*map(arena.tensor, _TREE), self.settings)  # type: ignore[call-arg,arg-type]
+
+    def _check_loaded(self) -> None:
+        """Refuse arrays from a checkpoint that would lead a kernel out of bounds."""
+        if self.tree is not None:
+            size, specs = len(self.tree.priorities), self._arena.specs
+            nodes = (len(self.tree.nodes), contract.tree_levels(size)[-1])
+            forms = [(shape, torch.float64) for shape in ((size,), (size,), nodes, (1,))]
+            sound = size == contract.padded(size) and nodes[0] in (2, 3)
+            if not sound or [specs[name][:2] for name in _TREE] != forms:
+                raise ValueError("the priority tree's arrays do not fit each other")
 
     def _restored(self) -> None:
         if self.tree is not None:
