@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from tensorreplay.checkpoint import CheckpointError, load
+
+__all__ = ["CheckpointError", "load"]

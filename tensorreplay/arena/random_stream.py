@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
 
+from tensorreplay.arena import pins
 from tensorreplay.arena.part import Part
 
 _MASK = 2**63 - 1
@@ -20,6 +23,7 @@ class RandomStream(Part):
     """
 
     _caches = ("_scratch",)
+    _pin: pins.Pin | None = None
 
     def __init__(self) -> None:
         self.generator: torch.Generator | None = None
@@ -40,6 +44,11 @@ class RandomStream(Part):
         if scratch is None:
             with torch.inference_mode(False):
                 scratch = self._scratch = torch.zeros((), dtype=torch.int64, device="cpu")
+        if generator is None and pins.LIVE.data:  # type: ignore[attr-defined]
+            pins.notice_seeding(drawing=True)
+            generator = self._pinned()
+            if generator is not None:
+                scratch.random_()  # So that a save changes nothing for the rest of the program.
         drawn = scratch.random_() if generator is None else scratch.random_(generator=generator)
         return drawn.item() ^ self._salt  # type: ignore[operator]
 
@@ -49,6 +58,28 @@ class RandomStream(Part):
         if generator is not None and generator.device.type == device.type and not self._salt:
             return generator
         return torch.Generator(device).manual_seed(self.seed())
+
+    def _pinned(self) -> torch.Generator | None:
+        return None if self._pin is None else self._pin.generator
+
+    def _saved_state(self) -> dict[str, Any]:
+        pinned = self.generator is None
+        generator = self._pinned() if pinned else self.generator
+        return {"generator": generator, "pinned": pinned, "salt": self._salt}
+
+    def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
+        saved, own = state["generator"], self.generator
+        if not isinstance(saved, torch.Generator) or not 0 <= state["salt"] <= _MASK:
+            raise ValueError("a random stream has no generator")
+        on_failure(functools.partial(vars(self).update, {"_pin": None, **vars(self)}))
+        self._salt = self._salt or int(state["salt"])  # Workers stay apart after loading.
+        if own is None and state["pinned"]:
+            self._pin = pins.Pin(saved)
+        elif own is None:
+            self.generator = saved
+        elif own.device.type == saved.device.type:
+            on_failure(functools.partial(own.set_state, own.get_state()))
+            own.set_state(saved.get_state())
 
     def _child_salt(self) -> int:
         return ((self._salt * 31 + self._children) * 0x2545F4914F6CDD1D) & _MASK
@@ -67,3 +98,13 @@ class RandomStream(Part):
             self._children += 1
             state.update(_salt=self._child_salt(), _children=0)
         return state
+
+
+def pin(streams: Iterable[RandomStream]) -> None:
+    """Make the streams that draw from the global generator draw from one copy of it."""
+    pins.notice_seeding()
+    loose = [each for each in streams if each.generator is None and each._pinned() is None]
+    if loose:
+        shared = pins.Pin.of_global_generator()
+        for stream in loose:
+            stream._pin = shared

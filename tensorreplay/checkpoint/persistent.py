@@ -1,7 +1,79 @@
 """The methods that save and load any part."""
 
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 from tensorreplay.arena import Part
+from tensorreplay.checkpoint.capture import Capture, standing_still
+from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
+from tensorreplay.checkpoint.image import Image
+from tensorreplay.checkpoint.loading import load_foreign, trusting
+from tensorreplay.checkpoint.reading import PathLike, opened
+from tensorreplay.checkpoint.restore import restore
+from tensorreplay.checkpoint.writing import drafting
 
 
 class Persistent(Part):
     """A part that users can save and load."""
+
+    def dumps(self, path: PathLike, *, background: bool = False, allow_pickle: bool = False) -> Any:
+        """Save to a folder, atomically. Saving there again writes only what has changed.
+
+        With `background`, returns a `concurrent.futures.Future` at once, and saves the state as
+        of this call. `allow_pickle` lets rows hold objects that only pickle can save.
+        """
+        with drafting(path) as draft:
+            with standing_still(self) as parts:
+                image = Capture(parts, allow_pickle, draft.folder, draft.add_folder).image
+                for name, source in image.arrays.items():
+                    draft.add(name, source)
+            draft.commit(image.parts)
+        return None
+
+    def loads(
+        self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False
+    ) -> None:
+        """Take on the state saved in a folder. If that fails, nothing has changed.
+
+        Into another capacity, the newest rows are loaded. `tensorreplay.load` explains the rest.
+        """
+        if load_foreign(path, self) is None:
+            with opened(path) as image:
+                _load(self, image, types, allow_pickle)
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        """The same as `dumps`."""
+        return self.dumps(*args, **kwargs)
+
+    def dump(self, *args: Any, **kwargs: Any) -> Any:
+        """The same as `dumps`."""
+        return self.dumps(*args, **kwargs)
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        """The same as `loads`."""
+        return self.loads(*args, **kwargs)
+
+    def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
+        """Return a snapshot that `torch.load(weights_only=True)` accepts."""
+        with standing_still(self) as parts:
+            return Capture(parts, allow_pickle).image.to_state_dict()
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        *,
+        types: Iterable[type] = (),
+        allow_pickle: bool = False,
+    ) -> None:
+        """Take on a `state_dict`. If that fails, nothing has changed."""
+        _load(self, Image.from_state_dict(state_dict), types, allow_pickle)
+
+
+def _load(root: Part, image: Image, types: Iterable[type], allow_pickle: bool) -> None:
+    for _, part in root._walk():
+        with contextlib.suppress(UnsavableError):
+            Encoder()(part._arena.notes.get("layout"))  # The types of its rows become known.
+    restore(root, image, trusting(types, allow_pickle, True))

@@ -1,0 +1,69 @@
+"""The only classes that a checkpoint can name. Nothing is ever imported on its word."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from tensorreplay.arena import Part
+from tensorreplay.checkpoint.errors import CheckpointError
+
+STANDARD: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(bool, int, float, str, list, tuple, dict, set, torch.Size),
+        *(collections.OrderedDict, collections.deque, collections.defaultdict),
+        collections.namedtuple,
+    )
+}
+SAVED_TYPES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+"""The user's row types that this process has saved, and so need not be told of again."""
+
+_KINDS = {"ReplayBuffer": "buffer", "Storage": "storage", "Sampler": "sampler", "Writer": "writer"}
+_FOUND: dict[str, type] = {}
+
+
+def is_ours(kind: type) -> bool:
+    """Tell whether tensorreplay defines this class."""
+    return kind.__module__.partition(".")[0] == "tensorreplay"
+
+
+def is_record(kind: type) -> bool:
+    """Tell whether a class only describes data: an enum, a named tuple or a dataclass."""
+    named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    return named_tuple or issubclass(kind, enum.Enum) or dataclasses.is_dataclass(kind)
+
+
+def nearest_ours(part: Part) -> str:
+    """Return the name of a part's class, or for a user's subclass that of its base."""
+    return next(k for k in type(part).__mro__ if is_ours(k) and issubclass(k, Part)).__name__
+
+
+def kind_of(part: Part) -> str | None:
+    """Return "buffer", "storage", "sampler" or "writer", or None for an inner part."""
+    bases = {kind.__name__ for kind in type(part).__mro__ if is_ours(kind)}
+    return next((kind for base, kind in _KINDS.items() if base in bases), None)
+
+
+def own_class(name: str, *, part: bool) -> Any:
+    """Return one of tensorreplay's parts, or else one of its records, by its bare name."""
+    key = f"{part}:{name}"
+    if key not in _FOUND:
+        for module_name, module in sorted(sys.modules.copy().items()):
+            if module_name.startswith("tensorreplay.") and module is not None:
+                kind = vars(module).get(name)
+                defined_here = isinstance(kind, type) and kind.__module__ == module_name
+                if defined_here and (issubclass(kind, Part) if part else is_record(kind)):
+                    _FOUND[key] = kind
+                    break
+        else:
+            raise CheckpointError(
+                f"the manifest names {name[:80]!r}, which this release of tensorreplay lacks"
+            )
+    return _FOUND[key]

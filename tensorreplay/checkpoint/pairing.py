@@ -1,0 +1,81 @@
+"""Find each saved part's place in the part that is being loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorreplay.checkpoint import journal, names
+from tensorreplay.checkpoint.errors import CheckpointError
+from tensorreplay.checkpoint.image import Image, Record
+
+
+def pair(image: Image, root: Any, number: int | None = None) -> list[tuple[Any, int]]:
+    """Return each part with its record's number, a part after its own parts.
+
+    A part that the checkpoint lacks is left out, and starts afresh. Saved state that has no
+    place is an error.
+    """
+    pairs: dict[int, tuple[Any, int]] = {}
+
+    def visit(part: Any, number: int) -> None:
+        record = image.parts[number]
+        if id(part) in pairs:
+            if pairs[id(part)][1] != number:
+                raise CheckpointError(
+                    f"{_shown(record)} and {_shown(image.parts[pairs[id(part)][1]])} are apart in "
+                    "the checkpoint, but are one here"
+                )
+            return
+        if journal.is_storage(part) != ("length" in record):
+            raise CheckpointError(f"cannot load {_shown(record)} into a {type(part).__name__}")
+        children = part._parts()
+        for name, child in record["parts"].items():
+            if name in children:
+                visit(children[name], child)
+            elif _has_state(image, child) and not _is_leaf_storage(image, record):
+                raise CheckpointError(
+                    f"the checkpoint has {_shown(image.parts[child])}, for which this "
+                    f"{type(part).__name__} has no place. Build the buffer as it was saved, use "
+                    "tensorreplay.load(path), or take the rows alone with rb.storage.loads(path)."
+                )
+        for name in children.keys() - record["parts"].keys():
+            if any(journal.is_storage(each) for _, each in children[name]._walk()):
+                raise CheckpointError(f"the checkpoint has nothing for this buffer's {name!r}")
+        pairs[id(part)] = part, number
+
+    visit(root, _root_for(image, root) if number is None else number)
+    return list(pairs.values())
+
+
+def _root_for(image: Image, root: Any) -> int:
+    """A storage, a sampler or a writer can also be loaded from its buffer's checkpoint."""
+    top, wanted = image.parts[-1], names.kind_of(root)
+    if top.get("kind") == wanted:
+        return len(image.parts) - 1
+    if wanted not in top["parts"]:
+        raise CheckpointError(f"the checkpoint is of a {top.get('kind')}, not of a {wanted}")
+    return top["parts"][wanted]  # type: ignore[no-any-return]
+
+
+def _is_leaf_storage(image: Image, record: Record) -> bool:
+    """Such a storage's own parts need no place, as its rows can be written anew."""
+    children = record["parts"].values()
+    return "length" in record and not any("length" in image.parts[child] for child in children)
+
+
+def _has_state(image: Image, number: int) -> bool:
+    """Tell whether a part, or one below it, holds more than can be worked out again."""
+    waiting, seen = [number], {number}
+    while waiting:
+        record = image.parts[waiting.pop()]
+        kept = [name for name, entry in record["arrays"].items() if entry["role"] != "derived"]
+        if set(kept) - {"seen"} or "own_state" in record or "folders" in record:
+            return True
+        fresh = set(record["parts"].values()) - seen
+        seen |= fresh
+        waiting += fresh
+    return False
+
+
+def _shown(record: Record) -> str:
+    return f"{record['path'] or 'the root'!r} ({record.get('user_class', record['class'])})"

@@ -1,0 +1,109 @@
+"""An array as a run of bytes, wherever it is held."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
+from tensorreplay.checkpoint.encoding import pack
+
+BYTE = np.dtype(np.uint8)
+PIECE = 1 << 23
+"""How many bytes are moved at a time."""
+
+
+class Source(ABC):
+    """The bytes of a C-ordered array of `shape` and `dtype`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Return some bytes, for reading only."""
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        """Fill the bytes `out` from `start` on."""
+        for done in range(0, len(out), PIECE):
+            stop = min(len(out), done + PIECE)
+            out[done:stop] = self.read(start + done, start + stop)
+
+    def copy(self) -> np.ndarray:
+        """Return the whole array, as the caller's own."""
+        out = np.empty(self.shape, self.dtype)
+        self.read_into(as_bytes(out), 0)
+        return out
+
+    def copy_rows(self, target: Any, at: int, start: int, stop: int) -> None:
+        """Put the rows from `start` to `stop` in an array or a tensor, from its row `at` on."""
+        width = self.row_bytes
+        if isinstance(target, np.ndarray) and target.flags.c_contiguous:
+            self.read_into(as_bytes(target[at : at + stop - start]), start * width)
+            return
+        step = max(1, PIECE // max(1, width))
+        for first in range(start, stop, step):
+            rows: Any = np.empty((min(step, stop - first), *self.shape[1:]), self.dtype)
+            self.read_into(as_bytes(rows), first * width)
+            if isinstance(target, torch.Tensor):
+                rows = to_tensor(rows, target.dtype)
+            target[at + first - start :][: len(rows)] = rows
+
+    def finished(self) -> None:  # noqa: B027
+        """Hear that a save needs no more of this array."""
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Return a flat view of a contiguous array's bytes."""
+    return array.reshape(-1).view(BYTE)
+
+
+class Held(Source):
+    """An array or a tensor in memory, on any device and with any strides."""
+
+    def __init__(self, array: np.ndarray | torch.Tensor) -> None:
+        if isinstance(array, torch.Tensor) and array.is_cpu:
+            array = to_array(array)
+        self.array, self.shape = array, tuple(array.shape)
+        self._bytes = None
+        if isinstance(array, torch.Tensor):
+            self.dtype = carrier(array.dtype)[0]
+        else:
+            self.dtype = array.dtype
+            self._bytes = as_bytes(array) if array.flags.c_contiguous else None
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if self._bytes is not None:
+            return self._bytes[start:stop]
+        width = self.row_bytes
+        first = start // width
+        rows = self.array[first : -(-stop // width)]
+        rows = np.ascontiguousarray(to_array(rows) if isinstance(rows, torch.Tensor) else rows)
+        return as_bytes(rows)[start - first * width : stop - first * width]
+
+
+def packed(objects: np.ndarray, allow_pickle: bool, folder: Path | None) -> Held:
+    """Return an object array as bytes. Many of them wait in a nameless file in `folder`."""
+    limit = 0 if folder is None else PIECE
+    with tempfile.SpooledTemporaryFile(limit, dir=folder and str(folder)) as file:
+        for item in objects.flat:
+            file.write(pack(item, allow_pickle))
+        size = file.tell()
+        file.seek(0)
+        if limit and size > limit:
+            return Held(np.asarray(np.memmap(file, BYTE, "r", shape=size)))
+        return Held(np.frombuffer(file.read(), BYTE))

@@ -1,0 +1,243 @@
+"""Write a checkpoint into a folder, so that a crash at any moment leaves a whole one.
+
+No file is ever changed. New ones get new names and are synced, then the manifest is replaced
+in one rename, and only then are the files that it no longer names deleted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as checksum
+
+from tensorreplay.checkpoint import arrays, reading
+from tensorreplay.checkpoint.arrays import CHECKSUM, FILE_NAME, LENGTH, Layer, Stored
+from tensorreplay.checkpoint.encoding import to_json
+from tensorreplay.checkpoint.errors import CheckpointError
+from tensorreplay.checkpoint.image import FORMAT, VERSION, Record
+from tensorreplay.checkpoint.reading import MANIFEST, TABLE_DTYPE
+from tensorreplay.checkpoint.sources import BYTE, Source
+from tensorreplay.errors import LimitError
+
+_PIECE = 1 << 20
+_MOST_BLOCKS = 1 << 17
+
+
+class Draft:
+    """A checkpoint being written. Until `commit`, the folder's last one is what loads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._prefix, self._numbers = secrets.token_hex(6), itertools.count()
+        self._made: list[Path] = []
+        self._arrays: dict[str, Stored] = {}
+        self._previous: dict[str, Any] = {}
+        self._committed = False
+        try:
+            last = reading.read(folder)
+        except CheckpointError:
+            _refuse_to_replace_a_stranger(folder / MANIFEST)
+        else:
+            self._previous = last.arrays
+            self._sweep(last.parts, last.arrays, keep_tables=True)
+
+    def add(self, name: str, source: Source) -> None:
+        """Write what the last checkpoint lacks of an array."""
+        old = self._previous.get(name)
+        changed = _changed_blocks(old, source)
+        if old is None or changed is None:
+            block = arrays.MIN_BLOCK
+            while source.nbytes > block * _MOST_BLOCKS and block < arrays.MAX_BLOCK:
+                block *= 2
+            numbers = np.arange(-(-source.nbytes // block))
+            layers = [self._write(name, source, block, numbers, whole=True)]
+        else:
+            block, kept = old.block, np.ones(len(old.owners), bool)
+            kept[changed[changed < len(kept)]] = False
+            needed = {0, *np.unique(old.owners[kept]).tolist()}
+            layers = [layer for number, layer in enumerate(old.layers) if number in needed]
+            if len(changed):
+                layers.append(self._write(name, source, block, changed, whole=False))
+        self._arrays[name] = Stored(source.shape, source.dtype, block, layers)
+        source.finished()
+
+    def add_folder(self, fill: Callable[[Path], Any]) -> dict[str, Any]:
+        """Have a user's own `dumps` fill a subfolder, and return its entry for the manifest."""
+        folder = self._new("own", "")
+        folder.mkdir()
+        fill(folder)
+        found = sorted(folder.rglob("*"))
+        self._made += found
+        files = {
+            path.relative_to(folder).as_posix(): reading.file_checksum(path)
+            for path in found
+            if not path.is_dir()
+        }
+        return {"name": folder.name, "files": files}
+
+    def commit(self, parts: list[Record]) -> None:
+        """Make this the folder's checkpoint."""
+        entries, table = _describe(self._arrays)
+        table_path = self._new("blocks")
+        table_path.write_bytes(arrays.npy_header(table.shape, TABLE_DTYPE) + table.tobytes())
+        blocks = {
+            "name": table_path.name,
+            "count": len(table),
+            "checksum": reading.file_checksum(table_path),
+        }
+        manifest = {"format": FORMAT, "version": VERSION, "checksum": ""}
+        manifest |= {"parts": parts, "arrays": entries, "blocks": blocks}
+        manifest["checksum"] = reading.manifest_checksum(manifest)
+        text = to_json(manifest)
+        if len(text) > reading.MAX_MANIFEST:
+            raise LimitError(f"the manifest would take {len(text)} bytes, past the limit of 16 MB")
+        pending = self._new("manifest", "")
+        pending.write_bytes(text)
+        for path in (*self._made, self.folder):
+            sync(path)
+        self._committed = True  # First, as an interrupt must not delete what the rename names.
+        os.replace(pending, self.folder / MANIFEST)
+        sync(self.folder)
+        self._sweep(parts, self._arrays, table_path.name)
+
+    def abandon(self) -> None:
+        """Delete what was written, unless it was committed."""
+        for path in () if self._committed else self._made:
+            _remove(path)
+
+    def _new(self, hint: str, suffix: str = ".npy") -> Path:
+        hint = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[-60:]
+        self._made.append(self.folder / f"{self._prefix}-{next(self._numbers)}-{hint}{suffix}")
+        return self._made[-1]
+
+    def _write(
+        self, name: str, source: Source, block: int, numbers: np.ndarray, *, whole: bool
+    ) -> Layer:
+        sizes = arrays.lengths(source.nbytes, block)[numbers]
+        shape, dtype = (source.shape, source.dtype) if whole else ((int(sizes.sum()),), BYTE)
+        path, sums = self._new(name if whole else f"{name} patch"), []
+        # What is summed and written is a copy, as a live view can change the original meanwhile.
+        scratch = np.empty(min(max(block, _PIECE), source.nbytes), BYTE)
+        with open(path, "xb") as file:
+            file.write(arrays.npy_header(shape, dtype))
+            for start, stop in _stretches(numbers, block, source.nbytes):
+                piece = scratch[: stop - start]
+                source.read_into(piece, start)
+                sums += _checksums(piece, block)
+                file.write(piece.data)
+        lines = np.stack([numbers.astype(np.uint64), sizes, np.array(sums, np.uint64)], -1)
+        return Layer(path, shape, dtype, lines, path.stat().st_mtime_ns)
+
+    def _sweep(
+        self, parts: list[Record], stored: Any, table: str = "", keep_tables: bool = False
+    ) -> None:
+        """Delete the files of earlier and of interrupted saves. Other files are left alone."""
+        keep = {table, *(layer.path.name for array in stored.values() for layer in array.layers)}
+        keep |= {entry["name"] for part in parts for entry in part.get("folders", {}).values()}
+        for name in set(os.listdir(self.folder)) - keep:
+            if FILE_NAME.fullmatch(name) and not (keep_tables and name.endswith("-blocks.npy")):
+                _remove(self.folder / name)
+
+
+@contextlib.contextmanager
+def drafting(path: reading.PathLike) -> Iterator[Draft]:
+    """Yield a draft in a folder, which is made if need be and is locked meanwhile."""
+    folder = Path(path).absolute()
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync(each.parent)
+    with reading.locked(folder, writing=True):
+        draft = Draft(folder)
+        try:
+            yield draft
+        finally:
+            draft.abandon()
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    if os.name == "posix" or not path.is_dir():
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _changed_blocks(old: Stored | None, source: Source) -> np.ndarray | None:
+    """Return the blocks that differ from `old`, or None if the array is best written anew.
+
+    Content is compared, and not the journal, because live views edit rows behind its back.
+    """
+    if old is None or (old.dtype, old.shape[1:]) != (source.dtype, source.shape[1:]):
+        return None
+    # A file that was touched since it was written is not built upon.
+    if any(layer.path.stat().st_mtime_ns != layer.modified for layer in old.layers):
+        return None
+    sizes = arrays.lengths(source.nbytes, old.block)
+    common, sums = min(len(sizes), len(old.blocks)), []
+    for start, stop in _stretches(np.arange(common), old.block, source.nbytes):
+        sums += _checksums(source.read(start, stop), old.block)
+    same = np.zeros(len(sizes), bool)
+    same[:common] = old.blocks[:common, CHECKSUM] == np.array(sums, np.uint64)
+    same[:common] &= old.blocks[:common, LENGTH] == sizes[:common]
+    changed = np.flatnonzero(~same)
+    if not len(changed) and source.shape == old.shape:
+        return changed
+    total = sum(layer.nbytes for layer in old.layers) + int(sizes[changed].sum())
+    crowded = total >= 2 * source.nbytes or len(old.layers) >= arrays.MAX_LAYERS
+    return None if crowded or not same.any() else changed
+
+
+def _stretches(numbers: np.ndarray, block: int, nbytes: int) -> Iterator[tuple[int, int]]:
+    """Yield the bytes of ascending blocks, a few neighbours at a time."""
+    step = max(block, _PIECE)
+    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
+        if len(run):
+            end = min(nbytes, (int(run[-1]) + 1) * block)
+            for start in range(int(run[0]) * block, end, step):
+                yield start, min(end, start + step)
+
+
+def _checksums(piece: np.ndarray, block: int) -> list[int]:
+    data = piece.data
+    return [checksum(data[start : start + block]) for start in range(0, len(data), block)]
+
+
+def _describe(stored: dict[str, Stored]) -> tuple[dict[str, Any], np.ndarray]:
+    entries, lines, count = {}, [np.zeros((0, 3), TABLE_DTYPE)], 0
+    for name, array in stored.items():
+        files = []
+        for layer in array.layers:
+            file = {"name": layer.path.name, "shape": layer.shape, "modified": layer.modified}
+            files.append({**file, "blocks": [count, len(layer.blocks)]})
+            lines.append(layer.blocks)
+            count += len(layer.blocks)
+        form = {"dtype": array.dtype.str, "shape": array.shape, "block": array.block}
+        entries[name] = {**form, "files": files}
+    return entries, np.concatenate(lines)
+
+
+def _refuse_to_replace_a_stranger(path: Path) -> None:
+    if path.exists() and not any(map(FILE_NAME.fullmatch, os.listdir(path.parent))):
+        with open(path, "rb") as file:
+            if FORMAT.encode() not in file.read(64):
+                raise CheckpointError(f"{path} is not tensorreplay's. Save to another folder.")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
