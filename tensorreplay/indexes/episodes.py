@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 import zlib
 from typing import Any
 
@@ -23,6 +24,7 @@ _ORIGIN, _SOURCE, _FLOOR, _EVICTIONS = range(TICK + 1, TICK + 5)
 """More positions in the table's head: the oldest slot, a checksum of the keys in use, the tick
 before which the log says nothing, and how many tiers have given way to another."""
 _CHUNK = 1 << 16
+_SHARED: weakref.WeakValueDictionary[Any, EpisodeIndex] = weakref.WeakValueDictionary()
 
 
 class EpisodeIndex(Index):
@@ -58,11 +60,6 @@ class EpisodeIndex(Index):
 
     def _restored(self) -> None:
         self._seen[0] = -1
-
-    def same_as(self, other: EpisodeIndex) -> bool:
-        """Tell whether both define episodes alike, so that one can serve for the two."""
-        fixed = (self._fixed_ids, self._fixed_ends, other._fixed_ids, other._fixed_ends)
-        return self.boundaries == other.boundaries and all(given is None for given in fixed)
 
     # Queries.
 
@@ -163,10 +160,10 @@ class EpisodeIndex(Index):
 
     def catch_up(self) -> None:
         storage = self.storage
-        header, seen = storage._header, self._seen[0]
+        header = storage._header
         if not header[LENGTH]:
             return
-        checksum, clock = self._source()[1], header[CLOCK]
+        checksum, clock, seen = self._source()[1], header[CLOCK], self._seen[0]
         usable = seen >= 0 and self.table is not None and self._head[_SOURCE] == checksum
         if usable and seen == clock and self._head[layout.SEAM] == self._seams()[0]:
             return
@@ -181,6 +178,8 @@ class EpisodeIndex(Index):
         storage, found = self.storage, self._found
         if found is None or found[0] is not storage or found[1] != storage._arena.version:
             source = self.boundaries.find(storage)
+            if found is not None:  # Arrays were replaced, perhaps by a load.
+                self._seen[0] = -1
             checksum = zlib.crc32(repr(tuple(source)).encode())
             found = self._found = (storage, storage._arena.version, source, checksum)
         return found[2], found[3]
@@ -301,6 +300,15 @@ def _as_steps(values: Array) -> Array:
     if values.dtype.kind not in "iu":
         raise TypeError(f"step_key must hold integers, got {values.dtype}")
     return values.astype(np.int64, copy=False)
+
+
+def shared_table(storage: Storage, boundaries: Boundaries) -> EpisodeIndex:
+    """Return this process's table for a storage and a definition. It lives while it is held."""
+    table = _SHARED.get((id(storage), boundaries))
+    if table is None:
+        table = _SHARED[id(storage), boundaries] = EpisodeIndex(boundaries)
+        table.follow(storage)
+    return table
 
 
 def flat_slots(storage: Storage, index: Any) -> Array:

@@ -1,0 +1,215 @@
+"""Hindsight experience replay, as a view."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay import kernels
+from tensorreplay.arena import CPU, RandomStream
+from tensorreplay.indexes.boundaries import DONE, Boundaries, holds, missing, require
+from tensorreplay.indexes.episodes import flat_slots
+from tensorreplay.schema import Path, as_path
+from tensorreplay.storages import Storage
+from tensorreplay.views.episodic import EpisodeView
+from tensorreplay.views.units import STEP, Info
+
+GOAL_SLOT = "hindsight_goal_slot"
+"""Metadata from `expand` for the views' own use: the row that gives each new goal, or -1."""
+
+
+class HindsightStrategy(enum.StrEnum):
+    """Which step's outcome becomes the goal.
+
+    `future` is the sampled step or a later one of its episode, `final` that episode's last stored
+    step, `episode` any of its steps, and `random` any stored step.
+
+    >>> HindsightStrategy("final") is HindsightStrategy.FINAL
+    True
+    """
+
+    FUTURE = "future"
+    FINAL = "final"
+    EPISODE = "episode"
+    RANDOM = "random"
+
+
+class Hindsight(EpisodeView):
+    """Gives the first `her_ratio` of a batch goals that were achieved, and recomputes rewards.
+
+    All rows of a slice or sequence get the same goal. Stored rows never change.
+
+    Args:
+        reward_fn: Takes the relabelled rows, before any transform, and returns their rewards.
+        goal_key: The goal to replace, also under `next` if it is stored there.
+        achieved_goal_key: The source of goals: under `next` if it is stored there.
+        end_key: Flags each episode's last row, as do its siblings `terminated` and `truncated`.
+        traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
+        fragmented: Follows those ids through interleaved rows; by default, if `ndim` is 1.
+
+    >>> def reached(rows):
+    ...     return rows["next", "achieved_goal"] == rows["desired_goal"]
+    >>> view = Hindsight(reached, her_ratio=1, strategy="final")
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8), views=[view])
+    >>> after = {"achieved_goal": [1, 2, 3], "reward": [0.0] * 3, "done": [False, False, True]}
+    >>> _ = rb.extend(TensorDict({"desired_goal": [9, 9, 9], "next": after}, [3]))
+    >>> rb.sample(4)["desired_goal"]
+    tensor([3, 3, 3, 3])
+    """
+
+    _caches = ("_settings", "_found")
+
+    def __init__(
+        self,
+        reward_fn: Callable[[Any], torch.Tensor],
+        *,
+        her_ratio: float = 0.8,
+        strategy: HindsightStrategy | str = "future",
+        goal_key: Any = "desired_goal",
+        achieved_goal_key: Any = "achieved_goal",
+        reward_key: Any = ("next", "reward"),
+        end_key: Any = DONE,
+        traj_key: Any = None,
+        fragmented: bool | None = None,
+    ) -> None:
+        if not callable(reward_fn):
+            raise TypeError(f"reward_fn must be callable, got {reward_fn!r}")
+        self._bind()
+        self.reward_fn, self.her_ratio, self.strategy = reward_fn, her_ratio, strategy
+        self.goal_key, self.achieved_goal_key = goal_key, achieved_goal_key
+        self.reward_key, self.end_key = reward_key, end_key
+        self._boundaries = Boundaries.of_views(traj_key, end_key, fragmented)
+        self._defers = self._boundaries == Boundaries.of_views(None, DONE, None)
+
+    def _bind(self) -> None:
+        self._settings = self._arena.counters("settings", 2, torch.float64)
+        self._found: tuple[Any, int, Path] | None = None
+
+    @property
+    def her_ratio(self) -> float:
+        """The share of each batch that is relabelled. It may be set at any time."""
+        return float(self._settings[0])
+
+    @her_ratio.setter
+    def her_ratio(self, value: float) -> None:
+        if not 0 <= value <= 1:
+            raise ValueError(f"her_ratio must be in [0, 1], got {value}")
+        self._settings[0] = float(value)
+
+    @property
+    def strategy(self) -> HindsightStrategy:
+        """Where goals come from. It may be set at any time."""
+        return list(HindsightStrategy)[int(self._settings[1])]
+
+    @strategy.setter
+    def strategy(self, value: HindsightStrategy | str) -> None:
+        self._settings[1] = list(HindsightStrategy).index(HindsightStrategy(value))
+
+    def _attach(self, buffer: Any) -> None:
+        if sum(isinstance(view, Hindsight) for view in buffer._views) > 1:
+            raise ValueError("a buffer takes one Hindsight: a second would undo the first")
+        if any(getattr(v, "episode_boundary", "") == "include_reset" for v in buffer._views):
+            raise ValueError(
+                "a sequence gets one goal, so with Hindsight it must stay within one episode: "
+                "episode_boundary cannot be 'include_reset'"
+            )
+        super()._attach(buffer)
+
+    def _source(self, storage: Storage) -> Path:
+        """Check the keys, and return the one that goals come from."""
+        found = self._found
+        if found is None or found[0] is not storage or found[1] != storage._arena.version:
+            require(storage, as_path(self.goal_key))
+            require(storage, as_path(self.reward_key))
+            achieved = as_path(self.achieved_goal_key)
+            choices = [path for path in (("next", *achieved), achieved) if holds(storage, path)]
+            if not choices:
+                raise missing(storage, achieved)
+            found = self._found = (storage, storage._arena.version, choices[0])
+        return found[2]
+
+    def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
+        self._source(storage)
+        slots = flat_slots(storage, index)
+        firsts = (info[STEP] == 0).numpy(force=True) if STEP in info else None
+        firsts = getattr(info, "firsts", firsts)
+        ends = np.arange(1, len(slots) + 1)
+        if firsts is not None:
+            ends = np.append(np.flatnonzero(firsts)[1:], len(slots))
+        ends = ends[: int(len(ends) * self.her_ratio)]
+        goals = np.full(len(slots), -1)
+        if len(ends):
+            chosen = self._choose(slots[ends - 1], storage)
+            goals[: ends[-1]] = (
+                chosen if firsts is None else chosen.repeat(np.diff(ends, prepend=0))
+            )
+        shape = (index[0] if isinstance(index, tuple) else index).shape
+        info[GOAL_SLOT] = torch.from_numpy(goals.reshape(shape))
+        return index, info
+
+    def _choose(self, slots: np.ndarray, storage: Storage) -> np.ndarray:
+        """Return the row that gives a goal to each of `slots`."""
+        buffer, strategy = self._buffer_on(storage), self.strategy
+        stream = RandomStream() if buffer is None else buffer._sampler._stream
+        noise = kernels.backend_for(CPU).uniform(stream, len(slots), 2**52, CPU).numpy()
+        if strategy is HindsightStrategy.RANDOM:
+            return noise % len(storage)
+        table = self._table(storage)
+        before, offsets = table.locate(slots)
+        if strategy is HindsightStrategy.FUTURE:
+            offsets = noise % (offsets + 1)
+        elif strategy is HindsightStrategy.EPISODE:
+            offsets = noise % (before + offsets + 1) - before
+        return table.shift(slots, offsets)
+
+    def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
+        self._check_batch(batch)
+        buffer = self._buffer_on(storage)
+        views = () if buffer is None else buffer._views
+        needed_later = any(getattr(view, "_follows_goals", False) for view in views)
+        sources = (info[GOAL_SLOT] if needed_later else info.pop(GOAL_SLOT)).numpy()
+        which = np.flatnonzero(sources >= 0)
+        if len(which):
+            goals = storage._column(self._source(storage), torch.from_numpy(sources[which]))
+            rows = slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
+            self._set_goals(batch, rows, goals)
+            _fill(batch, self.reward_key, rows, self._rewards(batch[rows]))
+        return batch
+
+    def _set_goals(self, batch: Any, rows: Any, goals: torch.Tensor) -> None:
+        _fill(batch, self.goal_key, rows, goals)
+        following = ("next", *as_path(self.goal_key))
+        if batch.get(following, None) is not None:
+            _fill(batch, following, rows, goals)
+
+    def _rewards(self, rows: Any) -> torch.Tensor:
+        """Return what `reward_fn` says of `rows`, in the form of their stored rewards."""
+        stored = rows.get(self.reward_key)
+        rewards = torch.as_tensor(self.reward_fn(rows)).detach()
+        if rewards.numel() != stored.numel():
+            raise RuntimeError(
+                f"reward_fn must return rewards of shape {list(stored.shape)}, "
+                f"got {list(rewards.shape)}"
+            )
+        cast = rewards.to(stored)
+        if not stored.is_floating_point() and not torch.equal(cast.to(rewards), rewards):
+            raise RuntimeError(f"reward_fn's rewards do not fit the stored {stored.dtype}")
+        return cast.reshape(stored.shape)
+
+    def __repr__(self) -> str:
+        return f"Hindsight(strategy={self.strategy.value!r}, her_ratio={self.her_ratio})"
+
+
+def _fill(batch: Any, key: Any, rows: Any, values: torch.Tensor) -> None:
+    leaf = batch.get(key)
+    if leaf.shape[1:] != values.shape[1:]:
+        raise RuntimeError(
+            f"{key!r} has the shape {list(leaf.shape[1:])}, and the achieved goal "
+            f"{list(values.shape[1:])}"
+        )
+    leaf[rows] = values.to(leaf)
+    batch.set(key, leaf)  # A lazy stack's leaves are copies.

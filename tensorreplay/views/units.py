@@ -1,0 +1,200 @@
+"""Sample units: what each drawn row, its anchor, stands for in a batch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from tensorreplay.checks import positive_int
+from tensorreplay.errors import PriorityError
+from tensorreplay.indexes.boundaries import DONE, Boundaries
+from tensorreplay.indexes.episodes import as_index, flat_slots
+from tensorreplay.kernels.contract import priority_error
+from tensorreplay.schema.private_api import get_entry
+from tensorreplay.storages import Storage
+from tensorreplay.views.base import View
+from tensorreplay.views.episodic import EpisodeView
+
+ANCHOR, VALID, STEP = "anchor_index", "validity_mask", "step_in_sequence"
+Info = dict[Any, Any]
+
+
+class SampleUnit(View, ABC):
+    """The base class of sample units. A subclass defines `expand`.
+
+    If it reports each row's `anchor_index`, an anchor's priority becomes the highest among its
+    rows, less those that `validity_mask` rules out.
+
+    >>> class Twice(SampleUnit):
+    ...     def expand(self, index, info, storage):
+    ...         return index.repeat_interleave(2), info
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(4), sample_unit=Twice())
+    >>> _ = rb.add(torch.tensor(7))
+    >>> rb.sample(1)
+    tensor([7, 7])
+    """
+
+    @abstractmethod
+    def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
+        """Return the index to read in place of the anchors, and metadata for each of its rows."""
+
+    @staticmethod
+    def _repeat_info(info: Info, repeats: int) -> Info:
+        """Repeat what the sampler said of each anchor for each of its rows."""
+        tensors = {key: torch.as_tensor(value) for key, value in info.items()}
+        return {
+            key: value.repeat_interleave(repeats, 0) if value.ndim else info[key]
+            for key, value in tensors.items()
+        }
+
+    def _write_back(
+        self, sample: Any, update: tuple[Any, ...], storage: Storage
+    ) -> tuple[Any, ...]:
+        anchor, validity = get_entry(sample, ANCHOR), get_entry(sample, VALID)
+        if anchor is None or not len(update[0]):
+            return update
+        slots, values = (part.numpy(force=True) for part in update[:2])
+        anchors = flat_slots(storage, anchor)
+        if len(anchors) % len(slots) or not len(anchors):
+            raise PriorityError(f"{ANCHOR!r} and 'index' differ in size")
+        anchors = anchors.reshape(len(slots), -1)[:, 0]
+        kept = (slots >= 0) & (anchors >= 0)
+        if validity is not None:
+            kept &= validity.numpy(force=True).reshape(len(slots), -1).any(1)
+        slots, values = slots[kept], values[kept]
+        bad = values[~(np.isfinite(values) & (values >= 0))]
+        if len(bad):  # The maximum could hide it.
+            raise priority_error(float(bad[0]))
+        targets, group = np.unique(anchors[kept], return_inverse=True)
+        highest = np.zeros(len(targets), values.dtype)
+        np.maximum.at(highest, group, values)
+        generations, writes = None, storage._journal.writes
+        if update[2] is not None and len(writes):
+            stale = writes.take(slots, mode="clip") - 1 != update[2].numpy(force=True)[kept]
+            own = slots == targets[group]
+            # An anchor that its window skipped is judged by the rows around it.
+            judges = own | (np.bincount(group, own, len(targets)) == 0)[group]
+            late = np.bincount(group, stale & judges, len(targets)) > 0
+            generations = torch.from_numpy(writes.take(targets, mode="clip") - 1 - late)
+        return torch.from_numpy(targets), torch.from_numpy(highest), generations
+
+
+class Transition(SampleUnit):
+    """Each anchor stands for itself, as in a buffer without a sample unit.
+
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(4), sample_unit=Transition())
+    >>> _ = rb.add(torch.tensor(7))
+    >>> rb.sample(2)
+    tensor([7, 7])
+    """
+
+    def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
+        return index, info
+
+
+class Sequence(SampleUnit, EpisodeView):
+    """Each anchor stands for `burn_in` steps before it, `length` from it on, and `bootstrap` more.
+
+    The batch is flat. Its metadata is `sequence_id`, `step_in_sequence`, `anchor_index`,
+    `learning_mask` for the `length` steps, and `validity_mask`, which is False on padding.
+
+    Args:
+        episode_boundary: `"pad"` repeats an episode's first or last row. `"stop"` first moves the
+            window back to fit. `"include_reset"` runs on into the neighbouring episodes.
+        done_key: Flags each episode's last row. With None, only the write cursor is a boundary.
+        dilation: The distance between a window's steps.
+        traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
+        fragmented: Follows those ids through interleaved rows.
+
+    >>> rb = TensorDictReplayBuffer(
+    ...     storage=LazyTensorStorage(8),
+    ...     sampler=SamplerWithoutReplacement(shuffle=False),
+    ...     sample_unit=Sequence(2, burn_in=1),
+    ... )
+    >>> _ = rb.extend(TensorDict(episode=torch.tensor([0, 0, 1]), batch_size=[3]))
+    >>> batch = rb.sample(2)
+    >>> batch["index"], batch["validity_mask"]
+    (tensor([0, 0, 1, 0, 1, 1]), tensor([False,  True,  True,  True,  True, False]))
+    """
+
+    _metadata_keys = ("sequence_id", STEP, "learning_mask", ANCHOR, VALID)
+
+    def __init__(
+        self,
+        length: int,
+        episode_boundary: Literal["pad", "stop", "include_reset"] = "pad",
+        done_key: Any = DONE,
+        burn_in: int = 0,
+        bootstrap: int = 0,
+        dilation: int = 1,
+        *,
+        traj_key: Any = None,
+        fragmented: bool = False,
+    ) -> None:
+        if episode_boundary not in ("pad", "stop", "include_reset"):
+            raise ValueError(
+                "episode_boundary must be 'pad', 'stop' or 'include_reset', "
+                f"got {episode_boundary!r}"
+            )
+        self.length, self.dilation = (
+            positive_int("length", length),
+            positive_int("dilation", dilation),
+        )
+        self.burn_in, self.bootstrap = _count("burn_in", burn_in), _count("bootstrap", bootstrap)
+        self.episode_boundary = episode_boundary
+        self.done_key = tuple(done_key) if isinstance(done_key, list) else done_key
+        if episode_boundary == "include_reset":
+            if traj_key is not None or fragmented:
+                raise ValueError("'include_reset' ignores episodes, so it cannot follow their ids")
+        elif done_key is not None:
+            self._boundaries = Boundaries.of_views(traj_key, self.done_key, fragmented, False)
+        elif traj_key is not None or fragmented:
+            self._boundaries = Boundaries.of_slices(traj_key, fragmented=fragmented, step_key=None)
+
+    def _attach(self, buffer: Any) -> None:
+        if hasattr(buffer._sampler, "slice_len"):
+            raise ValueError(
+                f"a {type(buffer._sampler).__name__} already draws runs of steps, and a Sequence "
+                "would make another of each row. Use one of the two."
+            )
+        views = buffer._views
+        for earlier in views[: [view is self for view in views].index(True)]:
+            if isinstance(earlier, EpisodeView):
+                raise ValueError(f"a Sequence cannot come after a {type(earlier).__name__}")
+        super()._attach(buffer)
+
+    def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
+        anchors, total = flat_slots(storage, index), self.burn_in + self.length + self.bootstrap
+        steps = np.arange(total)
+        offsets = (steps[None] - self.burn_in) * self.dilation
+        with storage._lock:
+            table = self._table(storage)
+            before, after = table.locate(anchors)[:, :, None]
+            if self.episode_boundary == "stop":
+                offsets = offsets - np.clip(offsets[0, -1] - after, 0, before)
+            slots = table.shift(anchors, offsets).reshape(-1)
+        learning = (steps >= self.burn_in) & (steps < self.burn_in + self.length)
+        added = {
+            "sequence_id": np.arange(len(anchors)).repeat(total),
+            STEP: np.tile(steps, len(anchors)),
+            "learning_mask": np.tile(learning, len(anchors)),
+            VALID: ((offsets >= -before) & (offsets <= after)).reshape(-1),
+        }
+        info = self._repeat_info(info, total)
+        info.update({key: torch.from_numpy(v).to(storage._slot_device) for key, v in added.items()})
+        anchor = as_index(storage, anchors.repeat(total))
+        info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
+        return as_index(storage, slots), info
+
+    def __repr__(self) -> str:
+        names = ("length", "episode_boundary", "burn_in", "bootstrap", "dilation")
+        return f"Sequence({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+
+def _count(name: str, value: Any) -> int:
+    if value < 0:
+        raise ValueError(f"{name} must be non-negative, got {value}")
+    return positive_int(name, value) if value else 0
