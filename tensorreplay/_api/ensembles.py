@@ -1,3 +1,5 @@
-"""Public names."""
+"""Public names of ensembles."""
 
-__all__: list[str] = []
+from tensorreplay.ensemble.dense import dense_batch
+
+__all__ = ["dense_batch"]

@@ -2,41 +2,66 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from tensorreplay.arena import Part
-from tensorreplay.buffers import ReplayBuffer, metadata
+from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.access import pinned
-from tensorreplay.buffers.prefetch import Ahead
 from tensorreplay.buffers.transforms import Transform, Transforms
-from tensorreplay.ensemble import drawing, stacking
-from tensorreplay.ensemble.drawing import BUFFER_IDS
-from tensorreplay.ensemble.members import as_member
-from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
+from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
+from tensorreplay.ensemble import dense as padding
+from tensorreplay.ensemble import routing
+from tensorreplay.ensemble.access import Access
+from tensorreplay.ensemble.locks import Held
+from tensorreplay.ensemble.members import Member, as_member
+from tensorreplay.ensemble.membership import PARTS, ROWS, Collate
+from tensorreplay.ensemble.parts import StorageEnsemble, WriterEnsemble, members_of
 from tensorreplay.ensemble.sampler import SamplerEnsemble
-from tensorreplay.ensemble.selection import select
-from tensorreplay.samplers import PrioritizedSampler
-from tensorreplay.samplers.base import Info
-from tensorreplay.schema.batches import copy_row
-from tensorreplay.storages import indexing
-from tensorreplay.storages.labels import INDEX
+from tensorreplay.ensemble.splitting import group_rows
+from tensorreplay.ensemble.writing import Writing
 
-Collate = Callable[[Any], Any]
+_MIXING = {
+    "p": None,
+    "sample_from_all": False,
+    "num_buffer_sampled": None,
+    "mix": "parts",
+    "temperature": 1.0,
+    "schedule": None,
+    "on_short": "raise",
+    "min_rows": 1,
+    "comparable_weights": None,
+    "names": None,
+}
 
 
-class ReplayBufferEnsemble(ReplayBuffer):
-    """One [parts, rows] sample from several buffers, which may differ in keys and shapes.
+class ReplayBufferEnsemble(Access, Writing):
+    """One batch from several buffers, which may differ in keys and shapes.
 
     Give either the member buffers, or `storages`, `samplers` and `writers`. Rows pass through
-    their member's own transforms, then its entry in `transforms`, and the stack through
-    `transform`. The sample is dense if the parts agree, and a `LazyStackedTensorDict` if they
-    differ or `lazy` is set. `SamplerEnsemble` explains the mixing arguments.
+    their member's own transforms, then its entry in `transforms`, and the batch through `transform`.
+
+    Args:
+        mix: "parts" draws a member for each of `num_buffer_sampled` equal parts, or takes each
+            once with `sample_from_all`, and stacks them as [parts, rows]. The others give a flat
+            batch. "exact" gives each member its share of every batch; "priority" draws as one big
+            prioritized buffer would; "epoch" serves every row of every member once per epoch.
+        p: The members' weights, as a sequence or by name; or "size", or "sampleable".
+        temperature: Shares go by weight ** (1 / temperature).
+        schedule: (step, weights) pairs in place of `p`. A step is one batch.
+        on_short: Whether to "raise" for or "skip" a member that cannot serve its rows.
+        min_rows: A member with fewer rows counts as short.
+        comparable_weights: Puts all members' importance weights on one scale. The default for
+            "exact".
+        names: The members' names, for `rb[name]`, `p`, statistics and errors.
+        lazy: Stacks parts lazily even if they agree.
+        dense: Pads unlike parts into a dense batch with the "union" (True) or the "intersection"
+            of their keys: see `dense_batch`. A flat batch is always dense, by default the union.
+        routing_key: Lets `add` and `extend` send each row to the member that this key names.
+        routing_dim: Lets `extend` send each entry along this dimension to one member.
+        priority_key: Where samples hold new priorities; by default, each member's own key.
 
     >>> members = [TensorDictReplayBuffer(storage=LazyTensorStorage(8)) for _ in range(2)]
     >>> rb = ReplayBufferEnsemble(*members, sample_from_all=True)
@@ -45,10 +70,9 @@ class ReplayBufferEnsemble(ReplayBuffer):
     >>> sample = rb.sample(4)
     >>> sample["index", "buffer_ids"].tolist(), sample[1]["state"].shape
     ([[0, 0], [1, 1]], torch.Size([2, 5]))
+    >>> ReplayBufferEnsemble(*members, mix="exact", p=[1, 3]).sample(4)["index", "buffer_ids"]
+    tensor([0, 1, 1, 1])
     """
-
-    _storage: StorageEnsemble
-    _sampler: SamplerEnsemble
 
     def __init__(
         self,
@@ -64,37 +88,53 @@ class ReplayBufferEnsemble(ReplayBuffer):
         p: Any = None,
         sample_from_all: bool = False,
         num_buffer_sampled: int | None = None,
+        mix: str = "parts",
+        temperature: float = 1.0,
+        schedule: Any = None,
+        on_short: str = "raise",
+        min_rows: int = 1,
+        comparable_weights: bool | None = None,
+        names: Sequence[str | None] | None = None,
+        lazy: bool = False,
+        dense: bool | str = False,
+        routing_key: Any = None,
+        routing_dim: int | None = None,
+        priority_key: Any = None,
         generator: torch.Generator | None = None,
         shared: bool = False,
-        lazy: bool = False,
         **kwargs: Any,
     ) -> None:
-        mixed = p is not None or sample_from_all or num_buffer_sampled is not None
+        given = locals()
+        mixing = {
+            name: given[name]
+            for name, usual in _MIXING.items()
+            if (given[name] is not None if usual is None else given[name] != usual)
+        }
         if rbs and not (storages is None and samplers is None and writers is None):
             raise RuntimeError("give either buffers, or storages, samplers and writers, not both")
-        if samplers is not None and mixed:
-            raise ValueError("with samplers=, give the mixing arguments to the SamplerEnsemble")
+        if samplers is not None and mixing:
+            raise ValueError(f"with samplers=, give {', '.join(mixing)} to the SamplerEnsemble")
+        if routing_key is not None and routing_dim is not None:
+            raise ValueError("routing_key and routing_dim are mutually exclusive")
+        if routing_dim is not None and type(routing_dim) is not int:
+            raise TypeError(f"routing_dim must be an integer, got {routing_dim!r}")
+        for name in ("views", "sample_unit", "dim_extend", "consume_after_n_samples"):
+            if kwargs.get(name):
+                raise ValueError(f"an ensemble has no rows of its own: give {name} to its members")
         if storages is not None:
             rbs = _members_from(storages, samplers, writers)
-        self._rbs: tuple[ReplayBuffer, ...] = members_of(ReplayBuffer, list(map(as_member, rbs)))
-        rbs = self._rbs
-        for name, given in (("transforms", transforms), ("collate_fns", collate_fns)):
-            if given is not None and len(given) != len(rbs):
-                raise ValueError(f"got {len(given)} {name} for {len(rbs)} members")
-        self._transforms = [Transforms(each) for each in transforms or [None] * len(rbs)]
-        self._collate_fns = list(collate_fns or [None] * len(rbs))
-        self._lazy = lazy
+        rbs = members_of(ReplayBuffer, list(map(as_member, rbs)))
         if samplers is None:
-            samplers = SamplerEnsemble(
-                *(rb._sampler for rb in rbs),
-                p=p,
-                sample_from_all=sample_from_all,
-                num_buffer_sampled=num_buffer_sampled,
-            )
+            samplers = SamplerEnsemble(*(rb._sampler for rb in rbs), **mixing)
         if storages is None:
-            storages = StorageEnsemble(
-                *(rb._storage for rb in rbs), transforms=[rb._transform for rb in rbs]
-            )
+            own = [rb._transform for rb in rbs]
+            storages = StorageEnsemble(*(rb._storage for rb in rbs), transforms=own)
+        self._lazy, self._dense = _checked_layout(lazy, dense, samplers.mix, collate_fn)
+        self.routing_key, self.routing_dim = routing_key, routing_dim
+        self.priority_key = priority_key
+        members = _seated(rbs, samplers._settings()["names"], transforms, collate_fns)
+        self._seat(members, [(number, 0, 0) for number in range(len(rbs))])
+        self._arena.counters("next_id", 1)[0] = len(rbs)
         super().__init__(
             storage=storages,
             sampler=samplers,
@@ -106,211 +146,134 @@ class ReplayBufferEnsemble(ReplayBuffer):
             shared=shared,
             **kwargs,
         )
+        if self._arguments[0] and type(self) is ReplayBufferEnsemble:
+            self._arguments = (rbs, self._arguments[1])  # As adapted.
 
-    def _bind(self) -> None:
-        super()._bind()
-        self._weighted = any(isinstance(rb._sampler, PrioritizedSampler) for rb in self._rbs)
-        self._generations = any(
-            rb._sampler._needs_generations or rb._writer.tracks_generations for rb in self._rbs
-        )
+    @property
+    def p(self) -> Any:
+        """The members' weights, as `sampler.p`. Setting them ends any schedule."""
+        with self._storage._lock:
+            return self._sampler.p
 
-    def _parts(self) -> dict[str, Part]:
-        members = {f"member{number}": rb for number, rb in enumerate(self._rbs)}
-        return {**members, **super()._parts()}
+    @p.setter
+    def p(self, value: Any) -> None:
+        with self._storage._lock:
+            self._sampler.p = value
 
-    def set_rng(self, generator: torch.Generator | None) -> None:
-        super().set_rng(generator)
-        for member in self._rbs:
-            member.set_rng(generator)
+    def sample_parts(self, batch_size: int | None = None) -> dict[str | int, Any]:
+        """Draw a batch, and return each drawn member's rows on their own, with nothing padded.
 
-    def add(self, data: Any) -> Any:
-        raise RuntimeError(UNROUTED)
-
-    def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
-        raise RuntimeError(UNROUTED)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise RuntimeError(UNROUTED)
-
-    def update_priority(self, index: Any, priority: Any = None) -> None:
-        raise NotImplementedError("update each member's priorities: rb[i].update_priority(...)")
-
-    def empty(self, empty_write_count: bool = True) -> None:
-        for member in self._rbs:
-            member.empty(empty_write_count)
-
-    def _rows_in(self, info: Any) -> int:
-        return info.numel()  # type: ignore[no-any-return]
-
-    def _sample(self, batch_size: int) -> tuple[Any, Any]:
-        return self._draw_ahead(batch_size).finish()
-
-    def _draw_ahead(self, batch_size: int) -> Ahead:
-        share = self._sampler._share(batch_size)
-        chosen = self._sampler._choose(self._storage, share)
-        members = [self._rbs[number] for number in chosen]
-        storages = [member._storage for member in members]
-        forms = self._plain_forms(chosen)
-        lazy = self._lazy or len(forms) > 1
-        if len(forms) == 1 and not lazy:
-            fused = self._fused(members, share)
-            if fused is not None:
-                return Ahead(
-                    functools.partial(self._labelled, fused[0], chosen, fused[1]), storages
-                )
-        infos, parts = [], []
-        plain = lazy and bool(forms)
-        for number, member in zip(chosen, members, strict=True):
-            with member._storage._lock:
-                try:
-                    infos.append(drawing.draw_exactly(member, share, self._generations))
-                except RuntimeError as error:
-                    raise RuntimeError(f"member {number}: {error}") from error
-                parts.append(member._fetch(infos[-1], label=not forms))
-        if plain and all(type(part) is TensorDict for part in parts):
-            batch = stacking.stack_lazily(parts)
-            return Ahead(lambda: self._labelled(batch, chosen, infos), storages)
-        return Ahead(
-            lambda: self._labelled(self._joined(chosen, parts, lazy), chosen, infos), storages
-        )
-
-    def _plain_forms(self, chosen: list[int]) -> set[Any]:
-        """Return the kinds of rows that are stored, or nothing if any part may be changed."""
-        forms = set()
-        for number in chosen:
-            columns = drawing.plain_columns(self._rbs[number])
-            if columns is None or self._transforms[number].reads or self._collate_fns[number]:
-                return set()
-            forms.add(columns.form)
-        return forms if self._collate_fn is None else set()
-
-    def _fused(self, members: list[ReplayBuffer], share: int) -> tuple[Any, list[Info]] | None:
-        """Copy like members' rows straight into one dense batch."""
-        first, infos = members[0]._storage._columns, []  # type: ignore[attr-defined]
-        lead = (len(members), share)
-        leaves = first.mover.allocate(lead)
-        for part, member in enumerate(members):
-            storage: Any = member._storage
-            with storage._lock:
-                columns = storage._current()
-                if columns.form != first.form or not len(storage):
-                    return None
-                infos.append(drawing.draw_exactly(member, share, self._generations))
-                slots = storage._slots_of(infos[-1][INDEX])
-                if slots.numel() != share:
-                    return None
-                columns.mover.gather_into(leaves, part * share, slots, len(storage))
-        return first.schema.build(leaves, lead, first.layout.shown_device), infos
-
-    def _joined(self, chosen: Sequence[int], parts: Sequence[Any], lazy: bool) -> Any:
-        """Collate and transform each member's rows, and stack them."""
-        done = []
-        for number, part in zip(chosen, parts, strict=True):
-            member, collate = self._rbs[number], self._collate_fns[number]
-            if not member._views:
-                part = member._collate(part) if collate is None else collate(copy_row(part))
-            done.append(self._transforms[number](member._transform(part)))
-        return self._stacked(done, lazy)
-
-    def _stacked(self, parts: list[Any], lazy: bool) -> Any:
-        if self._collate_fn is not None:
-            return self._collate_fn(parts)
-        return stacking.stack_parts(parts, lazy)
-
-    def _labelled(self, batch: Any, chosen: list[int], infos: list[Info]) -> tuple[Any, Any]:
-        info = drawing.stacked_info(chosen, infos, self._weighted)
-        if isinstance(batch, TensorDictBase):
-            self._label(batch, info)
-        if self._transform.reads:
-            before = batch.batch_size if isinstance(batch, TensorDictBase) else None
-            batch = self._transform(batch)
-            if before is not None and isinstance(batch, TensorDictBase):
-                self._label(batch, info, before)
-        result = batch, stacking.info_tensordict(info)
-        return pinned(result) if self._pin_memory else result  # type: ignore[no-any-return]
-
-    def _label(self, batch: TensorDictBase, info: Info, before: torch.Size | None = None) -> None:
-        ids, after = info[INDEX, BUFFER_IDS], batch.batch_size
-        if after[:2] == ids.shape and (before is None or isinstance(batch, LazyStackedTensorDict)):
-            stacking.label(batch, info)
-            return
-        carried: Any = batch.get(INDEX, None)
-        if isinstance(carried, TensorDictBase):
-            carried = stacking.identities(carried.get(BUFFER_IDS), carried.get(INDEX))
-        drawn = stacking.identities(ids, info[INDEX, INDEX]).reshape(-1)
-        flat = torch.Size([len(drawn), *(() if before is None else before[ids.ndim :])])
-        places = metadata.trace(drawn, carried if before is not None else None, flat, after)
-        moved = {key: value.flatten(0, 1)[places] for key, value in info.items()}
-        stacking.label(batch, moved, len(after))
-
-    def __getitem__(self, index: Any) -> Any:
-        """Return a member, an ensemble of several, or with two indices the members' rows.
-
-        One-dimensional `rb[ids, index]` reads `index` from each of `ids`. A sample's own
-        [parts, rows] metadata is read pair by pair.
+        The ensemble's `transform` runs on each. `update_priority` takes one part, or all.
         """
-        index, *rest = index if isinstance(index, tuple) else (index,)
-        if rest and not isinstance(index, slice) and index is not ... and np.ndim(_host(index)) > 1:
-            return self._read_pairs(indexing.positions(index, len(self), len(self)), *rest)
-        chosen = select(index, len(self))
-        if isinstance(chosen, int):
-            return self._rbs[chosen][tuple(rest)] if rest else self._rbs[chosen]
-        if rest:
-            chosen = chosen or list(range(len(self)))
-            rows = rest[0] if len(rest) == 1 else tuple(rest)
-            return self._read(chosen, [rows] * len(chosen))
-        if chosen is None:
-            return self
-        return ReplayBufferEnsemble(
-            *(self._rbs[number] for number in chosen),
-            transform=self._transform,
-            transforms=[self._transforms[number] for number in chosen],
+        size = self._size_of(batch_size)
+        read = self._read(size, self._usual._replace(apart=True))
+        grouped: dict[str | int, list[Any]] = {}
+        for member, part in zip(read.members, self._labelled_parts(read), strict=True):
+            grouped.setdefault(member.label, []).append(part)
+        self._counts[SAMPLE_CALLS] += 1
+        self._counts[SAMPLED_ROWS] += sum(read.counts)
+        parts = {
+            label: self._transform(own[0] if len(own) == 1 else self._chained(own))
+            for label, own in grouped.items()
+        }
+        return pinned(parts) if self._pin_memory else parts  # type: ignore[no-any-return]
+
+    def split(self, sample: TensorDictBase) -> dict[str | int, TensorDictBase]:
+        """Return each member's rows of a sample, less the keys and the padding that it lacks."""
+        grouped: dict[str | int, list[Any]] = {}
+        for piece, _ in routing.pieces(sample, None):
+            ids = routing.address_of(piece).ids
+            dims = min(ids.ndim, 1 if self._sampler.mix != "parts" or piece is not sample else 2)
+            rows = piece.reshape(-1, *piece.batch_size[dims:])
+            ids = ids.reshape(len(rows), -1)
+            if not ((ids == ids[:, :1]) | (ids < 0)).all():
+                rows, ids = rows.reshape(-1), ids.reshape(-1, 1)
+            for number, positions in group_rows(ids[:, 0]):
+                place = self._places.get(number)
+                label = number if place is None else self._members[place].label
+                grouped.setdefault(label, []).append(padding.unpadded(rows[positions]))
+        lazy = isinstance(sample, LazyStackedTensorDict)
+        return {
+            label: padding.join(own, "union") if lazy else own[0] for label, own in grouped.items()
+        }
+
+    def stats(self) -> dict[str, int | float | bool]:
+        """Return sizes and counters for logging, summed over the members."""
+        found = super().stats()
+        if self.initialized:
+            with self._storage._lock:
+                own = [leaf.stats() for leaf in self._leaves()]
+            for key in ("size", "storage_size", "sampleable_size", "write_count", "capacity"):
+                found[key] = sum(each[key] for each in own)
+            found["utilization"] = found["storage_size"] / found["capacity"]
+        return {**found, "num_buffers": len(self._members)}
+
+    def member_stats(self) -> dict[str | int, dict[str, int | float]]:
+        """Return each member's size and counters, and the `share` of a batch that it can expect."""
+        with self._storage._lock:
+            self._follow()
+            with Held(self._storage._storages):
+                sources = self._sampler._over(self._storage)
+                size = self._batch_size or sources.unit()
+                shares, found = self._sampler._mix.shares(sources, size), {}
+                for place, member in enumerate(self._members):
+                    own, mass = member.buffer.stats(), sources.mass(place)
+                    found[member.label] = {
+                        "id": member.id,
+                        **{key: own[key] for key in ("size", "capacity", "write_count")},
+                        "share": float(shares[place]),
+                        "times_drawn": self._roster[place, PARTS],
+                        "rows_sampled": self._roster[place, ROWS],
+                        "dropped_updates": member.buffer.dropped_updates,
+                        **({} if mass is None else {"priority_mass": mass.total}),
+                    }
+        return found
+
+    def _subset(self, places: list[int]) -> ReplayBufferEnsemble:
+        members = [self._members[place] for place in places]
+        subset = ReplayBufferEnsemble(
+            *(member.buffer for member in members),
+            transform=self._transform or None,
             batch_size=self._batch_size,
             collate_fn=self._collate_fn,
-            collate_fns=[self._collate_fns[number] for number in chosen],
             generator=self._rng,
             lazy=self._lazy,
-            **self._sampler._options(chosen),
+            dense=self._dense or False,
+            priority_key=self.priority_key,
+            **self._member_options(members),
+            **self._sampler._options(places),
         )
-
-    def _read(self, chosen: Sequence[int], indices: Sequence[Any]) -> Any:
-        parts = []
-        for number, index in zip(chosen, indices, strict=True):
-            member = self._rbs[number]
-            parts.append(self._transforms[number](copy_row(member[index])))
-        return self._transform(self._stacked(parts, self._lazy))
-
-    def _read_pairs(self, ids: np.ndarray, index: Any) -> Any:
-        index = indexing.as_array(index)
-        if index.shape[: ids.ndim] != ids.shape:
-            raise IndexError(f"member ids of shape {ids.shape} do not pair with {index.shape}")
-        while ids.ndim > 2 and (ids == ids[:, :, :1]).all() and (index == index[:, :, :1]).all():
-            ids, index = ids[:, :, 0], index[:, :, 0]  # Rows with dimensions of their own.
-
-        def rows(line: np.ndarray, places: np.ndarray) -> Any:
-            number = int(line.flat[0])
-            member = self._rbs[number]
-            if (line != number).any():
-                return stacking.stack_parts(list(map(rows, line, places)), False)
-            if member._storage.ndim > 1:
-                coordinates = list(np.moveaxis(places, -1, 0))
-                dim = member._dim_extend
-                coordinates[0], coordinates[dim] = coordinates[dim], coordinates[0]
-                return self._transforms[number](member[tuple(coordinates)])
-            return self._transforms[number](copy_row(member[places]))
-
-        return self._transform(self._stacked(list(map(rows, ids, index)), self._lazy))
+        subset._sampler._weights.take(self._sampler._weights, places)
+        return subset
 
     def __repr__(self) -> str:
-        members = [f"{number}: {rb!r}," for number, rb in enumerate(self._rbs[:8])]
-        more = [f"... and {len(self) - 8} more,"] if len(self) > 8 else []
-        lines = [*members, *more, f"sampler={self._sampler!r},", f"batch_size={self._batch_size},"]
-        body = "\n".join(lines + ([f"transform={self._transform!r},"] if self._transform else []))
-        return f"{type(self).__name__}(\n    " + body.replace("\n", "\n    ") + "\n)"
+        count = len(self._members)
+        lines = [f"{member.label!r}: {member.buffer!r}," for member in self._members[:8]]
+        lines += [f"... and {count - 8} more,"] if count > 8 else []
+        lines += [f"sampler={self._sampler!r},", f"batch_size={self._batch_size},"]
+        lines += [f"transform={self._transform!r},"] if self._transform else []
+        return f"{type(self).__name__}(\n    " + "\n".join(lines).replace("\n", "\n    ") + "\n)"
 
 
-def _host(index: Any) -> Any:
-    return index.cpu() if isinstance(index, torch.Tensor) else index
+def _checked_layout(lazy: bool, dense: Any, mix: str, collate_fn: Any) -> tuple[bool, str | None]:
+    if dense not in (False, True, None, *padding.KEYS):
+        raise ValueError(f"dense must be True, False, 'union' or 'intersection', got {dense!r}")
+    if lazy and (dense or mix != "parts"):
+        raise ValueError("lazy=True needs mix='parts' and no dense; or use sample_parts()")
+    if collate_fn is not None and (lazy or dense):
+        raise ValueError("a collate_fn joins the parts itself, so lazy and dense cannot be given")
+    return bool(lazy), "union" if dense is True else dense or None
+
+
+def _seated(
+    rbs: Sequence[ReplayBuffer], names: Any, transforms: Any, collate_fns: Any
+) -> list[Member]:
+    for name, given in (("transforms", transforms), ("collate_fns", collate_fns)):
+        if given is not None and len(given) != len(rbs):
+            raise ValueError(f"got {len(given)} {name} for {len(rbs)} members")
+    nothing = [None] * len(rbs)
+    own = map(Transforms, transforms or nothing)
+    return list(map(Member, rbs, names, own, collate_fns or nothing))
 
 
 def _members_from(

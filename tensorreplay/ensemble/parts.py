@@ -14,7 +14,10 @@ from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import Storage
 from tensorreplay.writers import Writer
 
-UNROUTED = "an ensemble is written through its members: use rb[i].extend(data)"
+UNROUTED = (
+    "an ensemble is written through its members: use rb[i].extend(data), or give the ensemble a "
+    "routing_key or a routing_dim for add() and extend()"
+)
 
 
 def members_of(kind: type, parts: Sequence[Any]) -> tuple[Any, ...]:
@@ -44,6 +47,11 @@ class StorageEnsemble(Storage):
         self._transforms = transforms
         super().__init__(1)
         self.max_size = sum(storage.max_size for storage in storages)
+
+    def _replace(self, storages: Sequence[Storage], transforms: Sequence[Transform]) -> None:
+        self._storages, self._transforms = tuple(storages), transforms
+        self.max_size = sum(storage.max_size for storage in storages)
+        self._arguments = (self._storages, {})
 
     def _parts(self) -> dict[str, Part]:
         return {str(number): storage for number, storage in enumerate(self._storages)}
@@ -104,6 +112,15 @@ class WriterEnsemble(Writer):
 
     def _parts(self) -> dict[str, Part]:
         return {str(number): writer for number, writer in enumerate(self._writers)}
+
+    def _replace(self, writers: Sequence[Writer]) -> None:
+        self._writers = tuple(writers)
+        self._arguments = (self._writers, {})
+
+    @property
+    def tracks_generations(self) -> bool:  # type: ignore[override]
+        """Whether every member's writer does."""
+        return all(writer.tracks_generations for writer in self._writers)
 
     @property
     def _write_count(self) -> int:  # type: ignore[override]

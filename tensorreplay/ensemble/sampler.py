@@ -1,33 +1,54 @@
-"""Choose which members fill a batch."""
+"""The sampler that decides which members fill a batch."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tensorreplay import kernels
-from tensorreplay.arena import CPU, Part
+from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
+from tensorreplay.ensemble import mixes
+from tensorreplay.ensemble.locks import Held
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of
 from tensorreplay.ensemble.selection import select
+from tensorreplay.ensemble.sources import Sources
+from tensorreplay.ensemble.weights import EQUAL, Label, Weights
 from tensorreplay.samplers import Sampler
 from tensorreplay.storages import Storage
 
-_TICKETS = 2**52
+
+def _of_members(name: str) -> property:
+    def having(self: SamplerEnsemble) -> list[Sampler]:
+        found = [sampler for sampler in self._samplers if hasattr(sampler, name)]
+        if not found:
+            raise AttributeError(f"no member of the ensemble has {name!r}")
+        return found
+
+    def write(self: SamplerEnsemble, value: float) -> None:
+        for sampler in having(self):
+            setattr(sampler, name, value)
+
+    doc = f"The first prioritized member's `{name}`. Setting it sets that of all."
+    return property(lambda self: getattr(having(self)[0], name), write, doc=doc)
 
 
 class SamplerEnsemble(Sampler):
-    """Splits a batch into `num_buffer_sampled` equal parts, and picks a member for each.
+    """The samplers of an ensemble's members, and how it mixes them.
 
-    Members are picked by the weights `p`, uniformly without it, or with "sampleable" by how
-    many rows each can serve. `sample_from_all` takes each member once.
+    `ReplayBufferEnsemble` explains the arguments.
 
     >>> SamplerEnsemble(RandomSampler(), RandomSampler(), p=[1, 3]).p
     tensor([0.2500, 0.7500])
     """
+
+    alpha, beta = _of_members("alpha"), _of_members("beta")
+    _caches = ("_sources",)
+    _sources: Sources | None = None
 
     def __init__(
         self,
@@ -35,95 +56,175 @@ class SamplerEnsemble(Sampler):
         p: Any = None,
         sample_from_all: bool = False,
         num_buffer_sampled: int | None = None,
+        mix: str = "parts",
+        temperature: float = 1.0,
+        schedule: Any = None,
+        on_short: str = "raise",
+        min_rows: int = 1,
+        comparable_weights: bool | None = None,
+        names: Sequence[str | None] | None = None,
     ) -> None:
         self._samplers: tuple[Sampler, ...] = members_of(Sampler, samplers)
-        if sample_from_all and p is not None:
-            raise RuntimeError("p cannot be given along with sample_from_all=True")
-        if sample_from_all and num_buffer_sampled not in (None, len(samplers)):
-            raise ValueError(
-                f"sample_from_all takes all {len(samplers)} members, "
-                f"but num_buffer_sampled is {num_buffer_sampled}"
-            )
-        self.sample_from_all = sample_from_all
-        self.p = p
-        count = len(samplers) if num_buffer_sampled is None else num_buffer_sampled
-        self.num_buffer_sampled = positive_int("num_buffer_sampled", count)
+        if mix not in mixes.MIXES:
+            raise ValueError(f"mix must be one of {list(mixes.MIXES)}, got {mix!r}")
+        if on_short not in ("raise", "skip"):
+            raise ValueError(f"on_short must be 'raise' or 'skip', got {on_short!r}")
+        if mix != "parts" and (sample_from_all or num_buffer_sampled is not None):
+            raise ValueError(f"mix={mix!r} takes no sample_from_all or num_buffer_sampled")
+        if mix == "priority" and comparable_weights is False:
+            raise ValueError("with mix='priority', weights are always comparable")
+        if p is not None and schedule is not None:
+            raise ValueError("give p or a schedule, not both")
+        self.mix, self.sample_from_all, self.on_short = mix, sample_from_all, on_short
+        self.min_rows = positive_int("min_rows", min_rows)
+        self.comparable_weights = (
+            mix == "exact" if comparable_weights is None else comparable_weights
+        )
+        self.num_buffer_sampled = num_buffer_sampled
+        self._labels: list[Label] = checked_labels(names, len(samplers))
+        self._weights, self._mix = Weights(len(samplers)), mixes.MIXES[mix](len(samplers))
+        self._mix.admit(self._samplers, self._labels)
+        self.p, self.temperature = p, temperature
+        if schedule is not None:
+            self.set_schedule(schedule)
 
     def _parts(self) -> dict[str, Part]:
         members = {str(number): sampler for number, sampler in enumerate(self._samplers)}
-        return {**super()._parts(), **members}
+        return {**super()._parts(), "weights": self._weights, "mix": self._mix, **members}
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the arguments that are not state."""
+        return {
+            "sample_from_all": self.sample_from_all,
+            "num_buffer_sampled": self._part_count,
+            "mix": self.mix,
+            "on_short": self.on_short,
+            "min_rows": self.min_rows,
+            "comparable_weights": self.comparable_weights
+            or (None if self.mix == "priority" else False),
+            "names": [label if isinstance(label, str) else None for label in self._labels],
+        }
+
+    def _replace(self, samplers: Sequence[Sampler], labels: Sequence[Label]) -> None:
+        self._samplers, self._labels, self._sources = tuple(samplers), list(labels), None
+        self._arguments = (self._samplers, self._settings())
+
+    @property
+    def num_buffer_sampled(self) -> int:
+        """How many parts a stacked batch has: by default, as many as there are members."""
+        return self._part_count or len(self._samplers)
+
+    @num_buffer_sampled.setter
+    def num_buffer_sampled(self, value: int | None) -> None:
+        if self.sample_from_all and value not in (None, len(self)):
+            raise ValueError(
+                f"sample_from_all takes all {len(self)} members, but num_buffer_sampled is {value}"
+            )
+        follows = value is None or self.sample_from_all
+        self._part_count = None if follows else positive_int("num_buffer_sampled", value)
 
     @property
     def p(self) -> Any:
-        """Each member's chance, or None, or "sampleable"."""
-        return self._p.float() if isinstance(self._p, torch.Tensor) else self._p
+        """Each member's share now, or None for equal ones, or the name of the rule they follow."""
+        weights = self._weights
+        if weights.kind == EQUAL or weights.rule:
+            return weights.rule
+        return torch.tensor(weights.shares(), dtype=torch.float32)
 
     @p.setter
     def p(self, value: Any) -> None:
-        self._bounds = None
-        if isinstance(value, str) and value != "sampleable":
-            raise ValueError(f"p must be weights or 'sampleable', got {value!r}")
-        if value is not None and not isinstance(value, str):
-            weights = torch.as_tensor(value, dtype=torch.float64).detach().cpu()
-            if weights.shape != (len(self),):
-                raise ValueError(f"p has shape {list(weights.shape)}, for {len(self)} members")
-            if not (weights.isfinite() & (weights >= 0)).all() or not weights.any():
-                raise ValueError(f"p must be finite, not negative and not all zero, got {value}")
-            value = weights / weights.sum()
-            self._bounds = value.cumsum(0).numpy()
-        self._p = value
+        if value is not None:
+            self._refuse_weights("p")
+        self._weights.set(value, self._labels)
 
-    def _share(self, batch_size: int) -> int:
-        """Return the rows in each part of a batch."""
-        if batch_size % self.num_buffer_sampled:
-            raise ValueError(
-                f"the batch size ({batch_size}) must be divisible by num_buffer_sampled "
-                f"({self.num_buffer_sampled})"
-            )
-        return batch_size // self.num_buffer_sampled
+    @property
+    def temperature(self) -> float:
+        """Shares go by weight ** (1 / temperature), so a higher one evens them out."""
+        return self._weights.temperature
 
-    def _choose(self, storage: StorageEnsemble, share: int) -> list[int]:
-        """Return the member of each part."""
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        if value != 1:
+            self._refuse_weights("temperature")
+        self._weights.temperature = value
+
+    def set_schedule(self, schedule: Any) -> None:
+        """Follow (step, weights) pairs, in a line from each to the next. A step is one batch."""
+        self._refuse_weights("schedule")
+        self._weights.schedule(schedule, self._labels)
+
+    @property
+    def schedule_step(self) -> int:
+        """The batches drawn since the schedule began. Set it to move along the schedule."""
+        return self._weights.step
+
+    @schedule_step.setter
+    def schedule_step(self, value: int) -> None:
+        if operator.index(value) < 0:
+            raise ValueError(f"schedule_step must not be negative, got {value}")
+        self._weights.step = int(value)
+
+    def _refuse_weights(self, name: str) -> None:
         if self.sample_from_all:
-            return list(range(len(self)))
-        uniform, count = kernels.backend_for(CPU).uniform, self.num_buffer_sampled
-        if self._p is None:
-            return uniform(self._stream, count, len(self), CPU).tolist()
-        bounds = self._bounds
-        if bounds is None:
-            bounds = np.cumsum(self._sampleable(storage, share), dtype=np.float64)
-            if not bounds[-1]:
-                raise RuntimeError("no member of the ensemble can be sampled")
-        points = uniform(self._stream, count, _TICKETS, CPU).numpy() * (bounds[-1] / _TICKETS)
-        return bounds.searchsorted(points, side="right").tolist()  # type: ignore[no-any-return]
+            raise RuntimeError(f"{name} cannot be given along with sample_from_all=True")
+        if not self._mix.weighted:
+            raise ValueError(
+                f"mix={self.mix!r} sets the members' shares itself, and takes no {name}"
+            )
 
-    def _sampleable(self, storage: StorageEnsemble, share: int) -> list[int]:
-        counts = []
-        for sampler, rows in zip(self._samplers, storage._storages, strict=True):
-            with rows._lock:
-                ready = sampler.can_sample(rows, share)
-                counts.append(int(sampler._sampleable_count(rows, share)) if ready else 0)
-        return counts
+    @property
+    def ran_out(self) -> bool:
+        return self._mix.ran_out
+
+    @ran_out.setter
+    def ran_out(self, value: bool) -> None:
+        self._mix.ran_out = value
+
+    def _empty(self) -> None:
+        self._mix.restart()
+
+    def _over(self, storage: Storage) -> Sources:
+        """Return the members' samplers paired with the storages in `storage`."""
+        sources = self._sources
+        if sources is None or sources.storages is not getattr(storage, "_storages", None):
+            if not isinstance(storage, StorageEnsemble):
+                raise TypeError(f"expected a StorageEnsemble, got {type(storage).__name__}")
+            sources = self._sources = Sources(self, storage)
+        return sources
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Any]:
-        if not isinstance(storage, StorageEnsemble):
-            raise TypeError(f"expected a StorageEnsemble, got {type(storage).__name__}")
-        share = self._share(batch_size)
-        members = self._choose(storage, share)
-        drawn = [self._samplers[i].sample(storage._storages[i], share) for i in members]
+        """Return TensorDicts of the drawn `index` and `buffer_ids`, and of the samplers' info."""
+        sources = self._over(storage)
+        with storage._lock, Held(sources.storages):
+            plan = self._mix.plan(sources, batch_size, stacked=self.mix == "parts")
+            sources.require(plan.places, plan.counts)
+            drawn = [
+                (sources.storages[place]._index_of(plan.picks[part]), {})
+                if plan.picks
+                else self._samplers[place].sample(sources.storages[place], count)
+                for part, (place, count) in enumerate(zip(plan.places, plan.counts, strict=True))
+            ]
+            self._mix.commit(sources, plan)
         rows = [torch.stack(index, -1) if isinstance(index, tuple) else index for index, _ in drawn]
-        index = TensorDict(
-            index=torch.stack(rows), buffer_ids=torch.tensor(members), batch_size=[len(rows)]
-        )
-        return index, TensorDict.maybe_dense_stack([TensorDict(info) for _, info in drawn])
+        infos, ids = [TensorDict(info) for _, info in drawn], torch.tensor(plan.places)
+        for info, scale in zip(infos, plan.scales or (), strict=False):
+            if "priority_weight" in info:
+                info["priority_weight"] = info["priority_weight"] * scale
+        if self.mix == "parts":
+            index = TensorDict(index=torch.stack(rows), buffer_ids=ids, batch_size=[len(rows)])
+            return index, TensorDict.maybe_dense_stack(infos)
+        ids = ids.repeat_interleave(torch.tensor(list(map(len, rows))))
+        shared = [key for key in infos[0].keys(True, True) if all(key in info for info in infos)]
+        joined = {key: torch.cat([info[key] for info in infos]) for key in shared}
+        index = TensorDict(index=torch.cat(rows), buffer_ids=ids, batch_size=ids.shape)
+        return index, TensorDict(joined, batch_size=ids.shape)
 
-    def can_sample(self, storage: Any, batch_size: int) -> bool:
-        if batch_size % self.num_buffer_sampled:
-            return False
-        ready = np.array(self._sampleable(storage, self._share(batch_size))) > 0
-        if isinstance(self._p, str):
-            return bool(ready.any())
-        return bool(ready.all() if self._p is None else ready[self._p.numpy() > 0].all())
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        sources = self._over(storage)
+        return self._mix.can_fill(sources, batch_size, stacked=self.mix == "parts")
+
+    def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        return int(np.sum(self._over(storage).sampleable(batch_size)))
 
     def __len__(self) -> int:
         return len(self._samplers)
@@ -134,17 +235,39 @@ class SamplerEnsemble(Sampler):
             return self._samplers[chosen]
         if chosen is None:
             return self
-        return SamplerEnsemble(*(self._samplers[i] for i in chosen), **self._options(chosen))
+        subset = SamplerEnsemble(*(self._samplers[i] for i in chosen), **self._options(chosen))
+        subset._weights.take(self._weights, chosen)
+        return subset
 
     def _options(self, chosen: list[int]) -> dict[str, Any]:
-        """Return the arguments that mix the `chosen` members as they are mixed here."""
-        return {
-            "p": self._p[chosen] if isinstance(self._p, torch.Tensor) else self._p,
-            "sample_from_all": self.sample_from_all,
-            "num_buffer_sampled": None if self.sample_from_all else self.num_buffer_sampled,
-        }
+        """Return the settings for an ensemble of the `chosen` members."""
+        settings = self._settings()
+        names = [settings["names"][place] for place in chosen]
+        settings["names"] = names if len(set(chosen)) == len(chosen) else None
+        if self.mix == "parts" and not self.sample_from_all:
+            settings["num_buffer_sampled"] = self.num_buffer_sampled
+        return settings
 
     def __repr__(self) -> str:
-        mix = "sample_from_all=True" if self.sample_from_all else f"p={self.p}"
-        parts = f"num_buffer_sampled={self.num_buffer_sampled}"
-        return f"{type(self).__name__}({len(self)} members, {mix}, {parts})"
+        shown = [f"{len(self)} members", f"mix={self.mix!r}"]
+        if self._mix.weighted:
+            shown.append("sample_from_all=True" if self.sample_from_all else f"p={self.p!r}")
+        if self.mix == "parts":
+            shown.append(f"num_buffer_sampled={self.num_buffer_sampled}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def checked_labels(names: Sequence[str | None] | None, count: int) -> list[Label]:
+    """Return each member's name, or its number if it has none."""
+    if names is None:
+        return list(range(count))
+    if isinstance(names, str) or len(names) != count:
+        raise ValueError(f"expected {count} names, one for each member, got {names!r}")
+    seen = set()
+    for name in names:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"a member's name must be a string, got {name!r}")
+        if name is not None and name in seen:
+            raise ValueError(f"two members are named {name!r}")
+        seen.add(name)
+    return [number if name is None else name for number, name in enumerate(names)]

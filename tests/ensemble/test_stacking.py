@@ -78,7 +78,8 @@ def test_transforms_run_own_then_per_member_then_whole():
         first, second, transforms=[append_digit(3), append_digit(4)], transform=append_digit(5)
     )
     assert rb.sample(4)["trace"].tolist() == [[135, 135], [245, 245]]
-    assert rb[[1, 0], [0]]["trace"].tolist() == [[245], [135]]
+    assert rb[[[1], [0]], [[0], [0]]]["trace"].tolist() == [[245], [135]]
+    assert "trace" not in rb[[1, 0], [0]]  # An outer product shows the rows as stored.
     assert first.sample(1)["trace"].tolist() == [1]
 
 

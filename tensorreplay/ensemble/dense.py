@@ -1,0 +1,187 @@
+"""Pad unlike parts into one dense batch, and cut them back out of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+
+from tensorreplay.errors import SchemaError
+from tensorreplay.schema import Path, objects, show_key
+from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.private_api import make_tensordict
+from tensorreplay.storages.labels import INDEX, RESERVED
+
+PRESENT = "present"
+"""The key of the masks."""
+KEYS = ("union", "intersection")
+
+
+def dense_batch(sample: Any, keys: str = "union") -> TensorDictBase:
+    """Return an ensemble's lazy sample as one dense TensorDict, which drops nothing in silence.
+
+    With `keys="union"` it has every key of any part, and with "intersection" those of all parts.
+    Unlike shapes are padded with zeros, and unlike dtypes promoted. Each padded key has a mask
+    under `("present", key)` that broadcasts against it. A list or dict of parts gives a flat batch.
+
+    >>> arm = TensorDict(joints=torch.ones(1, 2), grip=torch.ones(1), batch_size=[1])
+    >>> legs = TensorDict(joints=torch.ones(1, 3), batch_size=[1])
+    >>> batch = dense_batch([arm, legs])
+    >>> batch["joints"].tolist(), batch["present", "grip"].tolist()
+    ([[1.0, 1.0, 0.0], [1.0, 1.0, 1.0]], [True, False])
+    """
+    if keys not in KEYS:
+        raise ValueError(f"keys must be 'union' or 'intersection', got {keys!r}")
+    if isinstance(sample, LazyStackedTensorDict):
+        dim = sample.stack_dim
+        parts = [dense_batch(part, keys).unsqueeze(0) for part in sample.tensordicts]
+        batch = join(parts, keys)
+        return batch.permute(*range(1, dim + 1), 0, *range(dim + 1, batch.ndim)) if dim else batch
+    if isinstance(sample, TensorDictBase):
+        return sample
+    parts = list(sample.values() if isinstance(sample, Mapping) else sample)
+    if not parts or not all(isinstance(part, TensorDictBase) and part.ndim for part in parts):
+        raise TypeError("expected a TensorDict, or some with at least one batch dimension")
+    return join(parts, keys)
+
+
+def join(
+    parts: Sequence[TensorDictBase], keys: str, examples: Sequence[TensorDictBase] = ()
+) -> TensorDict:
+    """Put parts end to end. `examples` have no rows, but count for the keys and shapes."""
+    everything = [*parts, *examples]
+    if len({part.ndim for part in everything}) > 1:
+        shapes = sorted({tuple(part.batch_size[1:]) for part in everything})
+        raise SchemaError(f"rows of batch shapes {shapes} cannot share a dense batch")
+    counts = [part.batch_size[0] for part in everything]
+    shape = torch.Size([sum(counts), *_widest([part.batch_size[1:] for part in everything])])
+    found = [flatten(part, 1)[1] for part in everything]
+    masks = [_take_masks(leaves) for leaves in found]
+    joined: dict[Path, Any] = {}
+    for path in {path: None for leaves in found for path in leaves}:
+        values = [leaves.get(path) for leaves in found]
+        if path[0] in RESERVED:
+            joined[path] = _padded(path, values, counts, -1 if path[0] == INDEX else 0)
+        elif keys == "union" or all(value is not None for value in values):
+            joined[path] = _padded(path, values, counts, 0)
+            mask = _mask(joined[path], values, [own.get(path) for own in masks], counts, shape)
+            if mask is not None:
+                joined[(PRESENT, *path)] = mask
+    if (PRESENT,) in joined and any(path[0] == PRESENT for path in joined if len(path) > 1):
+        raise SchemaError(f"masks go under {PRESENT!r}, so rename the rows' own key of that name")
+    devices = {part.device for part in parts}
+    device = devices.pop() if len(devices) == 1 else None
+    return _nested(joined, shape, device)
+
+
+def _take_masks(leaves: dict[Path, Any]) -> dict[Path, Any]:
+    """Take out the masks of a part that was padded before."""
+    paths = [path for path in leaves if path[0] == PRESENT and path[1:] in leaves]
+    return {path[1:]: leaves.pop(path) for path in paths}
+
+
+def _widest(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    return tuple(map(max, zip(*(_ranked(shape, rank) for shape in shapes), strict=True)))
+
+
+def _ranked(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (*shape, *(1,) * (rank - len(shape)))
+
+
+def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: int) -> Any:
+    given = [value for value in values if value is not None]
+    if len({isinstance(value, np.ndarray) for value in given}) > 1:
+        raise SchemaError(f"{show_key(path)} is a tensor in some members and not in others")
+    first = given[0]
+    if isinstance(first, np.ndarray):
+        out: Any = np.full((sum(counts), *_widest([v.shape[1:] for v in given])), None, object)
+    else:
+        kinds = {(value.shape[1:], value.dtype, value.device) for value in given}
+        if len(kinds) == 1 and len(given) == len(values):
+            return torch.cat(given)
+        dtype = functools.reduce(torch.promote_types, {value.dtype for value in given})
+        row = _widest([value.shape[1:] for value in given])
+        out = first.new_full((sum(counts), *row), fill, dtype=dtype)
+    at = 0
+    for value, count in zip(values, counts, strict=True):
+        if value is not None and count:
+            shape = _ranked(value.shape, out.ndim)
+            out[(slice(at, at + count), *map(slice, shape[1:]))] = value.reshape(shape)
+        at += count
+    return out
+
+
+def _mask(
+    out: Any, values: Sequence[Any], masks: Sequence[Any], counts: Sequence[int], lead: torch.Size
+) -> torch.Tensor | None:
+    """Return where `out` holds data, with size 1 in the dimensions that were never padded."""
+    rank, row = out.ndim - 1, tuple(out.shape[1:])
+    shapes = [None if value is None else _ranked(value.shape[1:], rank) for value in values]
+    if all(shape == row for shape in shapes) and all(mask is None for mask in masks):
+        return None
+    earlier = [_ranked(mask.shape[1:], rank) for mask in masks if mask is not None]
+    sizes = [
+        size
+        if dim < len(lead) - 1
+        or any(shape is not None and shape[dim] != size for shape in shapes)
+        or any(shape[dim] != 1 for shape in earlier)
+        else 1
+        for dim, size in enumerate(row)
+    ]
+    present, at = np.zeros((lead[0], *sizes), bool), 0
+    for shape, mask, count in zip(shapes, masks, counts, strict=True):
+        if shape is not None and count:
+            known = (
+                True
+                if mask is None
+                else mask.numpy(force=True).reshape(_ranked(mask.shape, rank + 1))
+            )
+            present[(slice(at, at + count), *map(slice, shape))] = known
+        at += count
+    return torch.from_numpy(present).to(getattr(out, "device", "cpu"))
+
+
+def _nested(leaves: dict[Path, Any], shape: torch.Size, device: Any) -> TensorDict:
+    source: dict[str, Any] = {}
+    branches: dict[str, dict[Path, Any]] = {}
+    for path, leaf in leaves.items():
+        if len(path) > 1:
+            branches.setdefault(str(path[0]), {})[path[1:]] = leaf
+        else:
+            is_objects = isinstance(leaf, np.ndarray)
+            source[str(path[0])] = objects.to_tensordict(leaf, device) if is_objects else leaf
+    for key, branch in branches.items():
+        if key in source:
+            raise SchemaError(f"key {key!r} is a leaf in some members and nested in others")
+        source[key] = _nested(branch, shape, device)
+    return make_tensordict(source, shape, device)
+
+
+def unpadded(rows: TensorDictBase) -> TensorDictBase:
+    """Return one member's rows of a dense batch, without the keys and padding that it lacks."""
+    masks = rows.get(PRESENT, None)
+    if not isinstance(masks, TensorDictBase):
+        return rows
+    rows = rows.exclude(PRESENT)
+    for key, mask in masks.items(True, True):
+        if not mask.any():
+            del rows[key]
+            key = key[:-1] if isinstance(key, tuple) else ()
+            while key and rows.get(key).is_empty():
+                del rows[key]
+                key = key[:-1]
+            continue
+        cut = [slice(None)] * mask.ndim
+        for dim in range(rows.ndim, mask.ndim):
+            if mask.shape[dim] > 1:
+                cut[dim] = slice(int(mask.movedim(dim, 0).flatten(1).any(1).sum()))
+        if isinstance(rows.get(key), torch.Tensor):
+            rows.set(key, rows.get(key)[tuple(cut)])
+        if not mask[tuple(cut)].all():  # The member is an ensemble, or its rows are shorter.
+            rows.set((PRESENT, key), mask[tuple(cut)])
+    return rows

@@ -1,0 +1,322 @@
+"""The four ways to fill a batch from the members."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import CPU, ArraySpec, Part
+from tensorreplay.ensemble import splitting
+from tensorreplay.ensemble.sources import Sources
+from tensorreplay.ensemble.weights import SAMPLEABLE, Label
+from tensorreplay.samplers import PrioritizedSampler, RandomSampler, SamplerWithoutReplacement
+from tensorreplay.samplers.epoch import Epoch
+
+
+class Plan(NamedTuple):
+    """The parts of one batch: for each, its member's place and its number of rows."""
+
+    places: list[int]
+    counts: list[int]
+    shares: np.ndarray | None = None
+    """The fixed shares that the batch was split by."""
+    scales: list[float] | None = None
+    """What each part's importance weights are multiplied by."""
+    picks: list[torch.Tensor] | None = None
+    """Each part's slots, if its member's sampler is not to choose them."""
+    extras: list[dict[Any, Any]] | None = None
+    """Metadata that comes with the `picks`."""
+    owed: np.ndarray | None = None
+
+
+def _runs(counts: np.ndarray, unit: int = 1) -> tuple[list[int], list[int]]:
+    places = counts.nonzero()[0]
+    return places.tolist(), (counts[places] if unit == 1 else counts[places] * unit).tolist()
+
+
+def _nobody() -> RuntimeError:
+    return RuntimeError("Cannot sample: no member of the ensemble that has any weight is ready.")
+
+
+class Mix(Part, ABC):
+    """Plans batches. A plan that is not committed leaves no trace but in the random stream."""
+
+    weighted = True
+    """Whether the mix follows the ensemble's weights. Otherwise it plans with all members locked."""
+    ran_out = False
+
+    def __init__(self, count: int) -> None:
+        self.resize(count)
+
+    def resize(self, count: int) -> None:
+        """Start afresh with `count` members."""
+
+    def restart(self) -> None:
+        """Hear that the members were emptied."""
+
+    def admit(self, samplers: Sequence[Any], labels: Sequence[Label]) -> None:
+        """Refuse members that this mix cannot draw from."""
+
+    @abstractmethod
+    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+        """Split `size` rows. With `stacked`, the parts must be equal."""
+
+    def commit(self, sources: Sources, plan: Plan) -> None:
+        """Hear that the plan was carried out."""
+        sources.owner._weights.step += 1
+
+    @abstractmethod
+    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+        """Tell whether every plan for `size` rows can be carried out."""
+
+    def shares(self, sources: Sources, size: int) -> np.ndarray:
+        """Return the part of a batch that each member can expect."""
+        raise NotImplementedError
+
+
+def _units(sources: Sources, size: int) -> tuple[int, int]:
+    unit = sources.unit()
+    if size % unit:
+        raise ValueError(
+            f"the batch size ({size}) must be divisible by {unit}, to hold the members' slices whole"
+        )
+    return size // unit, unit
+
+
+class Exact(Mix):
+    """Gives each member its share of every batch, to the row."""
+
+    _caches = ("_owed",)
+
+    def resize(self, count: int) -> None:
+        self._arena.allocate({"owed": ArraySpec((count,), torch.float64)})
+        self._bind()
+
+    def _bind(self) -> None:
+        self._owed = self._arena.array("owed")
+
+    def shares(self, sources: Sources, size: int) -> np.ndarray:
+        owner = sources.owner
+        if owner._weights.constant and owner.on_short == "raise":
+            return owner._weights.shares()  # type: ignore[no-any-return]
+        shares = sources.shares(sources.unit())
+        skips = owner.on_short == "skip" or owner._weights.kind == SAMPLEABLE
+        while skips and (short := self._short(sources, shares, size)).any():
+            shares = np.where(short, 0.0, shares)  # The others must now serve more, so ask again.
+            shares = shares / (shares.sum() or 1)
+        return shares
+
+    def _short(self, sources: Sources, shares: np.ndarray, size: int) -> np.ndarray:
+        unit = sources.unit()
+        most = np.maximum(np.ceil(shares * (size / unit) - 1e-9), shares > 0)
+        return sources.short(most.astype(np.int64) * unit)
+
+    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+        units, unit = _units(sources, size)
+        shares = self.shares(sources, size)
+        if not sources.owner._weights.constant or sources.owner.on_short == "skip":
+            if not shares.any():
+                raise _nobody()
+        counts, owed = splitting.split_exactly(shares, units, self._owed)
+        return Plan(*_runs(counts, unit), shares, owed=owed)
+
+    def commit(self, sources: Sources, plan: Plan) -> None:
+        super().commit(sources, plan)
+        if plan.owed is not None and plan.owed is not self._owed:
+            self._owed[:] = plan.owed
+
+    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+        shares = self.shares(sources, size)
+        ready = shares.any() and not self._short(sources, shares, size).any()
+        return bool(ready) and not size % sources.unit()
+
+
+class Parts(Exact):
+    """Draws a member for each of several equal parts, as TorchRL does.
+
+    Inside another ensemble, which may ask for any number of rows, it splits them exactly
+    whenever equal parts do not fit.
+    """
+
+    def _fits(self, sources: Sources, size: int, stacked: bool) -> bool:
+        return stacked or not size % (sources.owner.num_buffer_sampled * sources.unit())
+
+    def _chances(self, sources: Sources, rows: int) -> np.ndarray:
+        shares = sources.shares(rows)
+        if sources.owner.on_short == "skip":
+            shares = np.where(sources.short((shares > 0) * rows), 0.0, shares)
+            shares = shares / (shares.sum() or 1)
+        return shares
+
+    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+        if not self._fits(sources, size, stacked):
+            return super().plan(sources, size, stacked)
+        owner = sources.owner
+        parts, weights = owner.num_buffer_sampled, owner._weights
+        if owner.sample_from_all:
+            return self._all(sources, size)
+        rows = _divided(size, parts)
+        if weights.constant:  # Nothing here visits every member, unless one turns out short.
+            places = splitting.draw_sources(owner._stream, weights.bounds, parts).tolist()
+            if owner.on_short == "raise" or not any(sources.fault(at, rows) for at in places):
+                return Plan(places, [rows] * parts, weights.shares())
+        shares = self._chances(sources, rows)
+        if not shares.any():
+            raise _nobody()
+        places = splitting.draw_sources(owner._stream, shares.cumsum(), parts).tolist()
+        return Plan(places, [rows] * parts, shares)
+
+    def _all(self, sources: Sources, size: int) -> Plan:
+        """Take each member once. The parts of those that are skipped go to the others in turn."""
+        parts = len(sources.samplers)
+        places, rows = list(range(parts)), _divided(size, parts)
+        shares = sources.owner._weights.shares()
+        if sources.owner.on_short == "skip":
+            shares = self._chances(sources, rows)
+            if not shares.any():
+                raise _nobody()
+            counts, owed = splitting.split_exactly(shares, parts, self._owed)
+            return Plan(np.repeat(places, counts).tolist(), [rows] * parts, shares, owed=owed)
+        return Plan(places, [rows] * parts, shares)
+
+    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+        if not self._fits(sources, size, stacked):
+            return super().can_fill(sources, size, stacked)
+        rows, rest = divmod(size, sources.owner.num_buffer_sampled)
+        if rest:
+            return False
+        shares = self._chances(sources, rows)
+        return bool(shares.any() and not sources.short((shares > 0) * rows).any())
+
+
+def _divided(size: int, parts: int) -> int:
+    if size % parts:
+        raise ValueError(
+            f"the batch size ({size}) must be divisible by num_buffer_sampled ({parts}). "
+            "With mix='exact' any batch size works."
+        )
+    return size // parts
+
+
+class ByPriority(Mix):
+    """Draws as one prioritized buffer over all members' rows would."""
+
+    weighted = False
+
+    def admit(self, samplers: Sequence[Any], labels: Sequence[Label]) -> None:
+        for sampler, label in zip(samplers, labels, strict=True):
+            if (
+                not isinstance(sampler, PrioritizedSampler)
+                and getattr(sampler, "mix", 0) != "priority"
+            ):
+                raise ValueError(
+                    f"mix='priority' needs members that draw by priority, but member {label!r} "
+                    f"has a {sampler!r}"
+                )
+
+    def shares(self, sources: Sources, size: int) -> np.ndarray:
+        totals = np.array([mass.total for mass in sources.masses()])
+        return totals / (totals.sum() or 1)  # type: ignore[no-any-return]
+
+    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+        units, unit = _units(sources, size)
+        masses = sources.masses()
+        counts = splitting.split_by_mass(sources.owner._stream, [m.total for m in masses], units)
+        places, rows = _runs(counts, unit)
+        scales = splitting.global_scales(masses)
+        return Plan(places, rows, scales=[scales[place] for place in places])
+
+    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+        shares, unit = self.shares(sources, size), sources.unit()
+        return bool(
+            shares.any() and not size % unit and not sources.short((shares > 0) * unit).any()
+        )
+
+
+class Epochs(Mix):
+    """Serves every row of every member once per epoch. A change of length begins a new one."""
+
+    weighted = False
+
+    def __init__(self, count: int) -> None:
+        self._epoch = Epoch()
+        super().__init__(count)
+
+    def _parts(self) -> dict[str, Part]:
+        return {"epoch": self._epoch}
+
+    def resize(self, count: int) -> None:
+        self._arena.allocate({"sizes": ArraySpec((count,), torch.int64)})
+        self.restart()
+
+    def restart(self) -> None:
+        self._epoch.restart()
+
+    @property
+    def ran_out(self) -> bool:  # type: ignore[override]
+        return self._epoch.ran_out
+
+    @ran_out.setter
+    def ran_out(self, value: bool) -> None:
+        self._epoch.ran_out = value
+
+    def admit(self, samplers: Sequence[Any], labels: Sequence[Label]) -> None:
+        for sampler, label in zip(samplers, labels, strict=True):
+            if type(sampler) is SamplerWithoutReplacement:
+                fits = sampler.shuffle and not sampler.drop_last
+            else:
+                fits = type(sampler) is RandomSampler or getattr(sampler, "mix", 0) == "epoch"
+            if not fits:
+                raise ValueError(
+                    f"mix='epoch' shuffles all rows itself, so it cannot honour the {sampler!r} "
+                    f"of member {label!r}"
+                )
+
+    def _sizes(self, sources: Sources) -> np.ndarray:
+        sizes = sources.sizes()
+        return (
+            np.where(sizes < sources.owner.min_rows, 0, sizes)
+            if sources.owner.on_short == "skip"
+            else sizes
+        )
+
+    def shares(self, sources: Sources, size: int) -> np.ndarray:
+        sizes = self._sizes(sources)
+        return sizes / (sizes.sum() or 1)  # type: ignore[no-any-return]
+
+    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+        sizes, known = self._sizes(sources), self._arena.array("sizes")
+        if not sizes.any():
+            raise _nobody()
+        if (sizes != known).any():
+            stored = sizes.nonzero()[0].tolist()
+            sources.require(stored, [1] * len(stored))
+            known[:] = sizes
+            self._epoch.restart()
+        stream, total = sources.owner._stream, int(sizes.sum())
+        rows = self._epoch.take(stream, total, size, CPU, shuffle=True, drop_last=False)
+        return plan_rows(sizes, rows.numpy())
+
+    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+        sizes = self._sizes(sources)
+        return bool(sizes.any() and (sizes[sizes > 0] >= sources.owner.min_rows).all())
+
+
+def plan_rows(sizes: np.ndarray, rows: np.ndarray) -> Plan:
+    """Plan to read `rows`, which count through all members' rows, one member after another."""
+    ends = sizes.cumsum()
+    groups = splitting.group_rows(ends.searchsorted(rows, side="right"))
+    picks = [torch.from_numpy(rows[at] - (ends[place] - sizes[place])) for place, at in groups]
+    return Plan([place for place, _ in groups], list(map(len, picks)), picks=picks)
+
+
+MIXES: dict[str, type[Mix]] = {
+    "parts": Parts,
+    "exact": Exact,
+    "priority": ByPriority,
+    "epoch": Epochs,
+}

@@ -1,0 +1,89 @@
+"""Split a batch among sources, and sort a sample's rows back to them. Nothing here has state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorreplay import kernels
+from tensorreplay.arena import CPU, RandomStream
+
+_TICKETS = 2**53
+_ROUNDING = 1e-9
+
+
+class Mass(NamedTuple):
+    """What a prioritized source says of itself: enough to weigh it against others."""
+
+    total: float
+    least: float
+    """The least positive mass of a row, or 0 if there is none."""
+    rows: int
+    beta: float
+
+    @property
+    def ceiling(self) -> float:
+        """The largest (rows * chance) ** -beta, by which the source's own weights are divided."""
+        return (self.rows * self.least / self.total) ** -self.beta if self.total else 0.0
+
+
+def tickets(stream: RandomStream, count: int) -> np.ndarray:
+    """Return random integers, so large that their remainder by any length is uniform."""
+    return kernels.backend_for(CPU).uniform(stream, count, _TICKETS, CPU).numpy()
+
+
+def draw_sources(stream: RandomStream, bounds: np.ndarray, count: int) -> np.ndarray:
+    """Draw `count` sources with replacement. `bounds` is the running sum of their weights."""
+    points = tickets(stream, count) * (bounds[-1] / _TICKETS)
+    return bounds.searchsorted(points, side="right")
+
+
+def split_by_mass(
+    stream: RandomStream, masses: Sequence[float] | np.ndarray, count: int
+) -> np.ndarray:
+    """Return each source's rows, if each of `count` rows picks one in proportion to `masses`."""
+    bounds = np.cumsum(masses, dtype=np.float64)
+    if not bounds[-1] > 0:
+        raise RuntimeError("cannot sample: every source is empty, or has only priorities of 0")
+    return np.bincount(draw_sources(stream, bounds / bounds[-1], count), minlength=len(bounds))
+
+
+def global_scales(masses: Sequence[Mass]) -> list[float]:
+    """Return what turns each source's own importance weights into those of one big buffer."""
+    least = min(mass.least for mass in masses if mass.total)
+    return [(mass.least / least) ** -mass.beta if mass.total else 1.0 for mass in masses]
+
+
+def split_exactly(
+    shares: np.ndarray, count: int, owed: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each source's rows, and what each is owed afterwards. `shares` sum to 1.
+
+    A source gets its share of `count`, rounded down or up. The rows left over go to those that
+    are owed most, so rounding errors do not add up over batches.
+    """
+    ideal = shares * count
+    counts = (ideal + _ROUNDING).astype(np.int64)
+    left = count - int(counts.sum())
+    if left:
+        rest = ideal - counts
+        owed = owed + rest
+        lucky = np.where(rest > _ROUNDING, -owed, np.inf).argsort(kind="stable")[:left]
+        counts[lucky] += 1
+        owed[lucky] -= 1
+    return counts, owed
+
+
+def group_rows(ids: np.ndarray) -> list[tuple[int, slice | np.ndarray]]:
+    """Return each distinct value of the flat `ids`, with its positions in their own order."""
+    if not len(ids):
+        return []
+    order = None
+    if (ids[1:] < ids[:-1]).any():
+        order = ids.argsort(kind="stable")
+        ids = ids[order]
+    starts = [0, *((ids[1:] != ids[:-1]).nonzero()[0] + 1).tolist()]
+    runs = map(slice, starts, [*starts[1:], len(ids)])
+    return [(int(ids[run.start]), run if order is None else order[run]) for run in runs]
