@@ -20,8 +20,7 @@ from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import LazyTensorStorage, TensorStorage
 from tensorreplay.writers import ImmutableDatasetWriter, TensorDictMaxValueWriter
 
-_ROWS, _STEPS, _DRAWS = range(3)
-_FIRST_BETA = 0
+_ROWS, _STEPS = range(2)
 
 
 class PolicyReplayBuffer(TensorDictReplayBuffer):
@@ -38,7 +37,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         state_keys: The recurrent states, of which a row keeps the one before its first step.
         zero_state: Keeps zeros in their place.
         prioritized: Draws by (|error| + 1e-6) ** alpha, 0.6 by default, and weighs with beta, 0.4.
-        anneal_samples: Beta moves in a line to `final_beta`, 1 by default, over this many samples.
+        anneal_steps: Beta moves in a line to `final_beta`, 1 by default, as this many are written.
         reduction: Makes one priority of a row's errors: "max", "mean", "min", "median", "sum",
             or a number, R2D2's eta, for eta * max + (1 - eta) * mean.
         learning_starts: There is no sample before this many steps have been written.
@@ -50,7 +49,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
     (1, True, [2.0, 3.0])
     """
 
-    _caches = ("_totals", "_schedule")
+    _caches = ("_totals", "_first_beta")
 
     def __init__(
         self,
@@ -64,7 +63,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         prioritized: bool = False,
         alpha: float | None = None,
         beta: float | None = None,
-        anneal_samples: int | None = None,
+        anneal_steps: int | None = None,
         final_beta: float | None = None,
         reduction: str | float | None = None,
         learning_starts: int = 0,
@@ -81,10 +80,10 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             kwargs["sampler"] = lambda: PrioritizedSampler(self._storage.max_size, *settings)
         elif alpha is not None or beta is not None:
             raise TypeError("alpha and beta need prioritized=True")
-        if final_beta is not None and anneal_samples is None:
-            raise TypeError("final_beta needs anneal_samples")
+        if final_beta is not None and anneal_steps is None:
+            raise TypeError("final_beta needs anneal_steps")
         self._unit = Unit.checked(unit, length, burn_in, state_keys, zero_state)
-        self._anneal = anneal_samples is not None and positive_int("anneal_samples", anneal_samples)
+        self._anneal = anneal_steps is not None and positive_int("anneal_steps", anneal_steps)
         self._final_beta = non_negative("final_beta", 1 if final_beta is None else final_beta)
         self._starts = learning_starts != 0 and positive_int("learning_starts", learning_starts)
         super().__init__(**kwargs)
@@ -92,31 +91,28 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         if not isinstance(storage, TensorStorage) or storage.ndim != 1:
             raise TypeError("the storage must be a one-dimensional tensor or memmap storage")
         if not isinstance(sampler, PrioritizedSampler) and (self._anneal or reduction is not None):
-            raise TypeError("anneal_samples and reduction need priorities")
+            raise TypeError("anneal_steps and reduction need priorities")
+        self._first_beta[0] = getattr(sampler, "beta", 0.0)
         default = getattr(sampler, "reduction", "max")
         self._rule = ErrorRule.checked(default if reduction is None else reduction, self._unit)
 
     def _bind(self) -> None:
         super()._bind()
-        self._totals = self._arena.counters("totals", 3)
-        self._schedule = self._arena.counters("schedule", 1, torch.float64)
+        self._totals = self._arena.counters("totals", 2)
+        self._first_beta = self._arena.counters("first_beta", 1, torch.float64)
+        self._hears = True  # Every write goes through `_write`, to be counted.
 
-    def add(self, data: Any) -> Any:
-        """Write one row, and return its index."""
+    def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
         with self._storage._lock:
-            steps = 1 if self._unit.kind == "timesteps" else self._learned_steps(data)
-            index = super().add(data)
-            self._totals[_ROWS] += 1
-            self._totals[_STEPS] += steps
-        return index
-
-    def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
-        """Write a batch of rows, and return their indices."""
-        with self._storage._lock:
-            steps = None if self._unit.kind == "timesteps" else self._learned_steps(tensordicts)
-            index = super().extend(tensordicts, update_priority=update_priority)
-            self._totals[_ROWS] += index.shape[0]
-            self._totals[_STEPS] += index.shape[0] if steps is None else steps
+            steps = None if self._unit.kind == "timesteps" else self._learned_steps(data)
+            index = super()._write(data, batched, with_priorities)
+            totals, rows = self._totals, index.shape[0] if batched else 1
+            totals[_ROWS] += rows
+            totals[_STEPS] += rows if steps is None else steps
+            if self._anneal:
+                share = min(1.0, totals[_STEPS] / self._anneal)
+                beta = (1 - share) * self._first_beta[0] + share * self._final_beta
+                self._sampler.beta = beta  # type: ignore[attr-defined]
         return index
 
     def _learned_steps(self, rows: Any) -> int:
@@ -147,33 +143,22 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
                 storage._check(rows, lead, None)  # type: ignore[attr-defined]
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Forget every row. With `empty_write_count`, `learning_starts` counts from 0 again."""
+        """Forget every row. With `empty_write_count`, steps are counted from 0 again."""
         with self._storage._lock:
             super().empty(empty_write_count)
             if empty_write_count:
                 self._totals[_ROWS] = self._totals[_STEPS] = 0
 
-    def can_sample(self, batch_size: int | None = None) -> bool:
-        """Tell whether `sample` would succeed, which it does not before `learning_starts`."""
-        with self._storage._lock:
-            return super().can_sample(batch_size) and self._totals[_STEPS] >= self._starts
+    def _may_sample(self, size: int) -> bool:
+        return self._totals[_STEPS] >= self._starts and super()._may_sample(size)
 
     def _draw(self, batch_size: int, generations: bool = False) -> Info:
-        totals = self._totals
-        if totals[_STEPS] < self._starts:
+        if self._totals[_STEPS] < self._starts:
             raise RuntimeError(
                 f"cannot sample before learning_starts={self._starts} steps: "
-                f"{totals[_STEPS]} have been written"
+                f"{self._totals[_STEPS]} have been written"
             )
-        sampler: Any = self._sampler
-        if self._anneal and totals[_DRAWS] <= self._anneal:
-            if not totals[_DRAWS]:
-                self._schedule[_FIRST_BETA] = sampler.beta
-            share = totals[_DRAWS] / self._anneal
-            sampler.beta = (1 - share) * self._schedule[_FIRST_BETA] + share * self._final_beta
-        info = super()._draw(batch_size, generations)
-        totals[_DRAWS] += 1
-        return info
+        return super()._draw(batch_size, generations)
 
     def _read_update(self, sample: Any, priority: Any) -> Update:
         return super()._read_update(sample, self._rule.of(sample, priority, self.priority_key))

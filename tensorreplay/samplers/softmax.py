@@ -27,6 +27,8 @@ class SoftmaxSampler(Sampler):
     tensor([0.1000, 0.2000, 0.7000, 0.0000], dtype=torch.float64)
     """
 
+    requires_shared_state = False
+
     def __init__(
         self,
         rank_key: Any,

@@ -20,6 +20,7 @@ IS_NEW = "is_new"
 class _ServesUnseen(Sampler):
     """Iteration ends when `sample` would fail, and can go on after the next write."""
 
+    requires_shared_state = True
     _unseen: UnseenIndex
 
     def _parts(self) -> dict[str, Part]:
