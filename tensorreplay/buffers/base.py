@@ -23,7 +23,7 @@ from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.private_api import get_entry, set_flat_entries
 from tensorreplay.storages import ListStorage, TensorStorage, indexing
 from tensorreplay.storages.journal import LENGTH
 from tensorreplay.storages.labels import GENERATION, INDEX
@@ -286,6 +286,8 @@ class ReplayBuffer(Extras, Persistence, Sharing):
 
     def _finish(self, rows: Any, info: Info) -> tuple[Any, Info]:
         """Collate, transform, attach the metadata, and pin."""
+        if self._plain and not self._transform.reads and set_flat_entries(rows, info):
+            return rows, info
         batch = rows if self._views else self._collate(rows)
         if self._sampler._batch_dims > 1:
             batch = self._sampler._shaped(batch, info[INDEX][0].shape)

@@ -13,7 +13,12 @@ from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.rate_limiter import RateLimiter
-from tensorreplay.samplers import PrioritizedSampler, RandomSampler, Sampler
+from tensorreplay.samplers import (
+    PrioritizedSampler,
+    RandomSampler,
+    Sampler,
+    SamplerWithoutReplacement,
+)
 from tensorreplay.schema import as_path
 from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.views import View
@@ -37,6 +42,7 @@ class Wiring(Persistent):
         "_own_draws",
         "_own_reads",
         "_hears",
+        "_plain",
         "_hooked",
         "_custom_updates",
         "_custom_route",
@@ -195,6 +201,14 @@ class Wiring(Persistent):
             is_overridden(view, "expand") for view in self._views
         )
         self._own_reads = self._own_draws and not is_overridden(storage, "get")
+        self._plain = (
+            self._is_tensordict
+            and type(sampler) in (RandomSampler, PrioritizedSampler, SamplerWithoutReplacement)
+            and self._own_reads
+            and storage.ndim == 1
+            and not (self._views or self._collate_fn or storage._collate or self._pin_memory)
+        )
+        """Whether a sample is just the gathered rows and a flat tensor for each metadata key."""
         self._hears = is_overridden(sampler, "add") or is_overridden(sampler, "extend")
         self._hooked = is_overridden(sampler, "mark_update") or is_overridden(self, "mark_update")
         self._custom_updates = is_overridden(sampler, "update_priority")
@@ -258,6 +272,7 @@ class Wiring(Persistent):
         old._attached = [reference for reference in old._attached if reference() is not self]
         self._storage.attach(self)
         self._collate_fn = collate_fn
+        self._bind()
         return old
 
     def set_sampler(self, sampler: Sampler) -> Any:

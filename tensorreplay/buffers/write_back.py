@@ -93,6 +93,8 @@ class WriteBack(Wiring):
     def _as_update(
         self, index: Any, values: torch.Tensor, generations: Any, reduction: str | None
     ) -> Update:
+        if _is_flat(index, generations) and values.shape == index.shape and self._storage.ndim == 1:
+            return Update(index, values, generations)
         slots = updates.as_slots(index, self._storage)
         if generations is not None:
             if generations.numel() != slots.numel():
@@ -193,3 +195,9 @@ class WriteBack(Wiring):
 
 def _is_sample(index: Any) -> bool:
     return isinstance(index, Mapping) or is_tensor_collection(index)
+
+
+def _is_flat(index: Any, generations: Any) -> bool:
+    """Tell whether a sample's metadata is still as the buffer wrote it."""
+    flat = type(index) is torch.Tensor and index.dtype is torch.int64 and index.ndim == 1
+    return flat and (generations is None or generations.shape == index.shape)

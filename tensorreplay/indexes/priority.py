@@ -10,12 +10,14 @@ import torch
 from tensorreplay import kernels
 from tensorreplay.arena import ArraySpec, RandomStream, Role
 from tensorreplay.checks import non_negative
+from tensorreplay.errors import PriorityError
 from tensorreplay.indexes.base import Index
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, MAX_MASS
 from tensorreplay.storages.journal import CLEARED, LENGTH
 
 _TREE = ("priorities", "masses", "nodes", "highest")
+_INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
 
 
 class PriorityIndex(Index):
@@ -47,7 +49,8 @@ class PriorityIndex(Index):
         self._dropped = arena.counters("dropped", 1)
         self.tree: kernels.PriorityTree | None = None
         if "priorities" in arena:
-            backend = kernels.backend_for(arena.specs["priorities"].device)
+            self._tree_device = arena.specs["priorities"].device
+            backend = kernels.backend_for(self._tree_device)
             self.tree = backend.PriorityTree(*map(arena.tensor, _TREE), self.settings)  # type: ignore[call-arg,arg-type]
 
     def _check_loaded(self) -> None:
@@ -147,12 +150,11 @@ class PriorityIndex(Index):
             if slots.numel() and slots.max() >= storage.max_size:
                 raise contract.slot_error(int(slots.max()), storage.max_size)
             return
-        device = tree.masses.device
-        if values.device != device or slots.device != device:
-            slots, values = slots.to(device), values.to(device)
-        pair = None
+        device, count = self._tree_device, slots.numel()
+        slots, pair = _dense(slots, count, device, _INTEGERS), None
         if generations is not None:
-            pair = (generations.to(device), storage._journal.writes_on(device))
+            pair = _dense(generations, count, device, _INTEGERS), storage._journal.writes_on(device)
+        values = _dense(values, count, device, _FLOATS)
         stale = tree.update(slots, values, storage._header[LENGTH], storage.max_size, pair)
         if isinstance(stale, int) or stale.is_cpu:
             self._dropped[0] += int(stale)
@@ -197,3 +199,14 @@ class PriorityIndex(Index):
         assert torch.isclose(total, masses.sum(), rtol=1e-12, atol=0)
         positive = tree.masses[tree.masses > 0]
         assert least == (positive.min() if len(positive) else 0)
+
+
+def _dense(
+    vector: torch.Tensor, count: int, device: torch.device, dtypes: tuple[torch.dtype, ...]
+) -> torch.Tensor:
+    """Return `vector` in the form that kernels read by address."""
+    if vector.shape != (count,):
+        raise PriorityError(f"expected {count} entries, got shape {list(vector.shape)}")
+    if vector.dtype in dtypes and vector.is_contiguous() and vector.device == device:
+        return vector.resolve_neg() if vector.is_neg() else vector
+    return vector.to(device, dtypes[0]).resolve_neg().contiguous()

@@ -84,7 +84,8 @@ class PriorityTree(ABC):
     ) -> int | torch.Tensor:
         """Set priorities, all or none, and return how many were stale. The last duplicate wins.
 
-        Negative slots, and those from `length` up to `capacity`, are skipped. `generations`
+        Negative slots, and those from `length` up to `capacity`, are skipped. `values` and the
+        sampled generations are contiguous, and as long as `slots`. `generations`
         pairs the sampled generation of each entry with every slot's count of writes.
         """
 
@@ -124,6 +125,8 @@ class Backend(NamedTuple):
     """
     mark_run: Callable[[np.ndarray, np.ndarray, np.ndarray, int, int, int], None]
     """`mark_run(writes, stamps, log, start, end, clock)` journals new rows in a range of slots."""
+    generations: Callable[[np.ndarray, torch.Tensor], torch.Tensor]
+    """`generations(writes, slots)` returns `writes[slots] - 1` for slots on the CPU."""
 
 
 def padded(count: int) -> int:

@@ -193,4 +193,9 @@ def mark_run(
     log[ticks[-len(log) :] % len(log)] = np.arange(start, end)[-len(log) :]
 
 
-BACKEND = contract.Backend(RowMover, PriorityTree, uniform, shuffled, mark_run)
+def generations(writes: np.ndarray, slots: torch.Tensor) -> torch.Tensor:
+    _check_slots(slots, len(writes))
+    return torch.from_numpy(writes)[slots] - 1
+
+
+BACKEND = contract.Backend(RowMover, PriorityTree, uniform, shuffled, mark_run, generations)

@@ -46,7 +46,7 @@ def _integers(index: Any) -> torch.Tensor:
 
 def as_values(priority: Any) -> torch.Tensor:
     """Return priorities of any form as a detached float32 or float64 tensor."""
-    if not isinstance(priority, torch.Tensor):
+    if type(priority) is not torch.Tensor and not isinstance(priority, torch.Tensor):
         if isinstance(priority, (list, tuple)) and any(map(torch.is_tensor, priority)):
             return torch.stack([as_values(value).double() for value in priority])
         array = np.asarray(priority)
@@ -56,7 +56,7 @@ def as_values(priority: Any) -> torch.Tensor:
     if priority.requires_grad:
         priority = priority.detach()
     if priority.dtype is torch.float32 or priority.dtype is torch.float64:
-        return priority.resolve_neg()
+        return priority
     if priority.is_complex():
         raise PriorityError(f"priorities must be real numbers, got {priority.dtype}")
     return priority.double()

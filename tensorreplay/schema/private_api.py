@@ -24,6 +24,7 @@ __all__ = [
     "one_level",
     "pytree",
     "set_entry",
+    "set_flat_entries",
     "tensorclass_fields",
     "without_dispatch",
 ]
@@ -144,6 +145,14 @@ def set_entry(data: Any, key: str, value: Any) -> None:
         data._tensordict[key] = value
     else:
         data.set(key, value)
+
+
+def set_flat_entries(data: Any, values: dict[str, torch.Tensor]) -> bool:
+    """Set one value per row in a new TensorDict of one dimension. False for any other data."""
+    flat = _PLAIN and type(data) is TensorDict and len(data._batch_size) == 1
+    if flat:
+        data._tensordict.update(values)
+    return flat
 
 
 def tensorclass_fields(data: Any) -> Any:

@@ -169,8 +169,8 @@ class Journal:
 
     def generations(self, slots: torch.Tensor) -> torch.Tensor:
         """Return the generation of the rows in `slots`."""
-        if slots.is_cpu:
-            return torch.from_numpy(self.writes.take(slots.numpy()) - 1)
+        if slots.is_cpu and slots.stride() == (1,) and slots.dtype is torch.int64:
+            return backend_for(CPU).generations(self.writes, slots)
         return self.writes_on(slots.device)[slots] - 1
 
     def _stamp(self, where: slice | np.ndarray, slots: np.ndarray) -> None:

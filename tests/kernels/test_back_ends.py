@@ -10,6 +10,7 @@ from scipy import stats
 from tensorreplay.arena import CPU, RandomStream
 from tensorreplay.errors import PriorityError
 from tensorreplay.kernels import contract, cpu, portable
+from tensorreplay.kernels.cpu.power import power
 
 BACK_ENDS = [cpu.BACKEND, portable.BACKEND]
 both = pytest.mark.parametrize("backend", BACK_ENDS, ids=["numba", "torch"])
@@ -158,3 +159,13 @@ def test_journal_runs_agree(start, count, clock):
         results.append([array.tolist() for array in arrays])
     assert results[0] == results[1]
     assert sum(results[0][0]) == count
+
+
+@given(st.lists(st.floats(0, 1e300), min_size=1, max_size=20), st.floats(-3, 3))
+def test_the_vectorized_power_matches_libm(bases, exponent):
+    bases = np.array([*bases, 1.0, 0.7071, 0.7072, 1.4142, 1e-29, 1e29])
+    out = np.empty_like(bases)
+    power(out, bases, len(bases), exponent)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(out, bases**exponent, rtol=1e-13, atol=1e-300)
+    assert out[-6] == 1

@@ -27,14 +27,20 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), build
 
 
-@intrinsic
-def load_int64(typing: Any, address: Any) -> Any:
-    """Read the int64 at `address`."""
+def _loader(kind: Any) -> Any:
+    @intrinsic
+    def load(typing: Any, address: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer = context.get_value_type(kind).as_pointer()
+            return builder.load(builder.inttoptr(args[0], pointer), align=1)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), align=1)
+        return kind(types.int64), build
 
-    return types.int64(types.int64), build
+    return load
+
+
+# Each reads one number at an address.
+load_int64, load_float32, load_float64 = map(_loader, (types.int64, types.float32, types.float64))
 
 
 @intrinsic

@@ -199,3 +199,19 @@ def mark_run(
         writes[slot] += 1
         stamps[slot], log[at] = clock + 1 + slot - start, slot
         at = at + 1 if at + 1 < len(log) else 0
+
+
+@kernel
+def _look_up(out: np.ndarray, writes: np.ndarray, slots: int) -> int:
+    outside = _first_outside(slots, len(out), len(writes))
+    for row in range(len(out) if outside == _FINE else 0):
+        out[row] = writes[load_int64(slots + 8 * row)] - 1
+    return outside
+
+
+def generations(writes: np.ndarray, slots: torch.Tensor) -> torch.Tensor:
+    out = np.empty(slots.numel(), np.int64)
+    outside = _look_up(out, writes, slots.data_ptr())
+    if outside != _FINE:
+        raise contract.slot_error(int(slots[outside]), len(writes))
+    return torch.from_numpy(out)

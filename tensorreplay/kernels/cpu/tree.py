@@ -13,17 +13,19 @@ from tensorreplay.arena.dtypes import carrier
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
 from tensorreplay.kernels.cpu.draws import random_fraction
-from tensorreplay.kernels.cpu.intrinsics import opaque, prefetch
+from tensorreplay.kernels.cpu.intrinsics import (
+    load_float32,
+    load_float64,
+    load_int64,
+    opaque,
+    prefetch,
+)
 from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.power import power
 
 Array = np.ndarray
+_SCRATCH = 1024
 _NO_GENERATIONS = np.zeros(0, np.int64)
-
-
-@numba.njit(inline="always")
-def _mass(priority: float, settings: Array) -> Any:
-    alpha, base = settings[ALPHA], priority + settings[EPS]
-    return base if alpha == 1.0 else base**alpha
 
 
 @numba.njit(inline="always")
@@ -89,30 +91,40 @@ def _update(
     levels: Array,
     settings: Array,
     highest: Array,
-    slots: Array,
-    values: Array,
+    writes: Array,
+    work: Array,
+    places: Array,
+    given: tuple[int, int, int],
+    count: int,
+    double: bool,
     length: int,
     capacity: int,
-    sampled: Array,
-    writes: Array,
-    fresh: Array,
-    places: Array,
 ) -> int:
-    """Return the number of stale entries, or ~position of a refused one."""
-    for entry in range(len(slots)):
-        slot, value = slots[entry], np.float64(values[entry])
+    """Return the number of stale entries, or ~position of a refused one.
+
+    `given` holds the addresses of the slots, the values and the generations (or 0).
+    """
+    slots, numbers, sampled = given
+    values, bases, fresh = work[0], work[1], work[2]
+    for entry in range(count):
+        slot = load_int64(slots + 8 * entry)
+        value = load_float64(numbers + 8 * entry) if double else load_float32(numbers + 4 * entry)
+        values[entry] = value
         prefetch(np.int64(masses.ctypes.data) + 8 * slot)
         prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
         prefetch(np.int64(writes.ctypes.data) + 8 * slot * (len(writes) > 0))
-        fresh[entry] = _mass(value, settings)
-        if slot >= capacity or not (0 <= value < np.inf and fresh[entry] <= MAX_MASS):
+        bases[entry] = value + settings[EPS]
+    power(fresh, bases, count, settings[ALPHA])
+    for entry in range(count):
+        fits = 0 <= values[entry] < np.inf and fresh[entry] <= MAX_MASS
+        if not fits or load_int64(slots + 8 * entry) >= capacity:
             return ~entry
     kept = stale = 0
-    for entry in range(len(slots)):
-        slot = slots[entry]
+    for entry in range(count):
+        slot = load_int64(slots + 8 * entry)
         if slot < 0:
             continue
-        if len(sampled) and (slot >= length or writes[slot] - 1 != sampled[entry]):
+        if sampled and (slot >= length or writes[slot] - 1 != load_int64(sampled + 8 * entry)):
             stale += 1
         elif slot < length:
             priorities[slot], masses[slot] = values[entry], fresh[entry]
@@ -132,11 +144,14 @@ def _renew(
     settings: Array,
     highest: Array,
     slots: Array,
+    work: Array,
 ) -> None:
     priority, root = highest[0], levels[-2]
     if len(nodes) == 3:
         priority = nodes[2, root] if nodes[0, root] > 0 else 1.0
-    mass = _mass(priority, settings)
+    work[0, 0] = priority + settings[EPS]
+    power(work[1], work[0], 1, settings[ALPHA])
+    mass = work[1, 0]
     for slot in slots:
         if not 0 <= slot < len(masses):
             raise IndexError("a slot is outside the priority tree")
@@ -153,11 +168,15 @@ def _rebuild(
     settings: Array,
     length: int,
     firsts: Array,
+    bases: Array,
 ) -> None:
-    for slot in range(len(masses)):
-        if slot < length:
-            masses[slot] = _mass(priorities[slot], settings)
-        elif masses[slot] != 0 or priorities[slot] != 0:  # Leaves unused pages untouched.
+    for start in range(0, length, len(bases)):
+        count = min(len(bases), length - start)
+        for entry in range(count):
+            bases[entry] = priorities[start + entry] + settings[EPS]
+        power(masses[start:], bases, count, settings[ALPHA])
+    for slot in range(length, len(masses)):
+        if masses[slot] != 0 or priorities[slot] != 0:  # Leaves unused pages untouched.
             masses[slot] = priorities[slot] = 0
     _repair(priorities, masses, nodes, levels, firsts)
 
@@ -178,8 +197,9 @@ def _draw(
     seed: int,
     slots: Array,
     weights: Array,
-    rest: Array,
+    work: Array,
 ) -> bool:
+    rest = work[0]
     total, least = nodes[0, levels[-2]], nodes[1, levels[-2]]
     if not total > 0:
         return False
@@ -199,14 +219,22 @@ def _draw(
             at, left = _halve(at, left, a + b, c + d, 2)
             slots[entry], rest[entry] = _halve(at, left, sums[at], sums[at + np.uint64(1)], 1)
     for entry in range(len(slots)):
-        weights[entry] = (masses[slots[entry]] / least) ** -settings[BETA]
+        rest[entry] = masses[slots[entry]] / least
+    power(work[1], rest, len(slots), -settings[BETA])
+    for entry in range(len(slots)):
+        weights[entry] = work[1, entry]
     return True
+
+
+def _work(count: int) -> tuple[Array, Array]:
+    return np.empty((3, count)), np.empty(count, np.int64)
 
 
 class PriorityTree(contract.PriorityTree):
     def __init__(self, *arrays: Any) -> None:
         super().__init__(*arrays)
         self._writes: tuple[Any, Array] = (None, _NO_GENERATIONS)
+        self._work = _work(_SCRATCH)
         self._arrays = (
             self.priorities.numpy(),
             self.masses.numpy(),
@@ -216,6 +244,9 @@ class PriorityTree(contract.PriorityTree):
             self.highest.numpy(),
         )
 
+    def _scratch(self, count: int) -> tuple[Array, Array]:
+        return self._work if count <= _SCRATCH else _work(count)
+
     def update(
         self,
         slots: torch.Tensor,
@@ -224,33 +255,34 @@ class PriorityTree(contract.PriorityTree):
         capacity: int,
         generations: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> int:
-        sampled = writes = _NO_GENERATIONS
+        count, sampled = slots.numel(), 0
         if generations is not None:
-            sampled = generations[0].numpy()
+            sampled = generations[0].data_ptr()
             if generations[1] is not self._writes[0]:
                 self._writes = (generations[1], generations[1].numpy())
-            writes = self._writes[1]
-        numbers, count = values.numpy().astype(np.float64), slots.numel()
-        work = np.empty(count), np.empty(count, np.int64)
+        given = slots.data_ptr(), values.data_ptr(), sampled
+        double, work = values.dtype is torch.float64, self._scratch(count)
         outcome: int = _update(
-            *self._arrays, slots.numpy(), numbers, length, capacity, sampled, writes, *work
+            *self._arrays, self._writes[1], *work, given, count, double, length, capacity
         )
         if outcome >= 0:
             return outcome
         if slots[~outcome] >= capacity:
             raise contract.slot_error(int(slots[~outcome]), capacity)
-        raise contract.priority_error(float(numbers[~outcome]))
+        raise contract.priority_error(float(values[~outcome]))
 
     def renew(self, slots: torch.Tensor) -> None:
-        _renew(*self._arrays, slots.numpy().copy())
+        _renew(*self._arrays, slots.numpy().copy(), self._work[0])
 
     def rebuild(self, length: int) -> None:
-        _rebuild(*self._arrays[:5], length, np.arange(0, len(self.masses), FAN_OUT))
+        size = len(self.masses)
+        firsts = np.arange(0, size, FAN_OUT)
+        _rebuild(*self._arrays[:5], min(length, size), firsts, self._work[0][0])
 
     def draw(
         self, stream: RandomStream, count: int, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         slots, weights = np.empty(count, np.int64), np.empty(count, carrier(dtype)[0])
-        if not _draw(*self._arrays[1:5], stream.seed(), slots, weights, np.empty(count)):
+        if not _draw(*self._arrays[1:5], stream.seed(), slots, weights, self._scratch(count)[0]):
             raise contract.no_mass_error()
         return torch.from_numpy(slots), torch.from_numpy(weights)
