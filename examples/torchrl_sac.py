@@ -115,7 +115,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--library", nargs="+", choices=LIBRARIES, default=["tensorreplay"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--frames", type=int, default=6000)
+    parser.add_argument("--frames", type=int, default=10_000)
     parser.add_argument("--random-frames", type=int, default=1000)
     parser.add_argument("--episodes", type=int, default=10, help="to evaluate on")
     parser.add_argument("--prioritized", action="store_true")

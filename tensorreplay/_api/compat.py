@@ -13,6 +13,7 @@ from tensorreplay.ensemble.members import ADAPTERS
 from tensorreplay.samplers.consuming import ConsumingSampler
 from tensorreplay.samplers.prompt_groups import PromptGroupSampler
 from tensorreplay.samplers.staleness import StalenessAwareSampler
+from tensorreplay.samplers.streaming import StreamingSliceSampler
 from tensorreplay.storages.dataset import StorageDataset, tensordict_collate
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "PromptGroupSampler",
     "StalenessAwareSampler",
     "StorageDataset",
+    "StreamingSliceSampler",
     "Trajectory",
     "TrajectoryPredicate",
     "filter_trajectories",

@@ -140,7 +140,7 @@ class Extras(Access):
 
         The update runs at once, so the future is done on return.
         """
-        if not getattr(self, "is_alive", True):
+        if self._closed[0]:
             raise RuntimeError("A shut down replay buffer cannot accept updates.")
         future: Future[ConditionalUpdateResult] = Future()
         try:

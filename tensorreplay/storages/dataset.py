@@ -30,6 +30,8 @@ class StorageDataset(Dataset[Any]):
                 f"a storage with ndim={storage.ndim} is not a flat dataset: "
                 "use storage.flatten().as_dataset()"
             )
+        if share_memory:
+            storage._share_if_possible()
         self.storage = storage
 
     def __len__(self) -> int:

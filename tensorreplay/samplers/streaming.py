@@ -1,0 +1,134 @@
+"""The slice sampler that serves new steps first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay.indexes.boundaries import DONE, holds
+from tensorreplay.samplers.slices import SliceSampler, Span
+from tensorreplay.schema import as_path
+from tensorreplay.storages import Storage
+from tensorreplay.storages.journal import APPENDED, CURSOR
+
+
+class StreamingSliceSampler(SliceSampler):
+    """Cuts arriving episodes into slices that do not overlap, and serves each once, oldest first.
+
+    What is missing from a batch is drawn as by `SliceSampler`, whose options these are. The
+    storage must be flat, and hold one stream of steps.
+
+    >>> sampler = StreamingSliceSampler(slice_len=2)
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler)
+    >>> _ = rb.extend(TensorDict(episode=torch.tensor([0, 0, 0, 1, 1, 1, 1]), batch_size=[7]))
+    >>> rb.sample(6)["index"].flatten()
+    tensor([0, 1, 3, 4, 5, 6])
+    """
+
+    _caches = ("_next",)
+
+    def __init__(
+        self,
+        *,
+        slice_len: int,
+        end_key: Any = None,
+        end_keys: Sequence[Any] | None = None,
+        traj_key: Any = None,
+        cache_values: bool = False,
+        truncated_key: Any = ("next", "truncated"),
+        init_key: Any = "is_init",
+        strict_length: bool = True,
+        pad_output: bool = False,
+        compile: bool | dict[str, Any] = False,
+        span: Span = False,
+        use_gpu: torch.device | bool = False,
+    ) -> None:
+        super().__init__(
+            slice_len=slice_len,
+            end_key=end_key,
+            end_keys=end_keys,
+            traj_key=traj_key,
+            cache_values=cache_values,
+            truncated_key=truncated_key,
+            init_key=init_key,
+            strict_length=strict_length,
+            pad_output=pad_output,
+            compile=compile,
+            span=span,
+            use_gpu=use_gpu,
+        )
+        self._bind()
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._next = self._arena.counters("next", 1)
+        """Where the next new slice may start, counted in all the rows ever appended."""
+
+    def _attach(self, storage: Storage) -> None:
+        if storage.ndim != 1:
+            raise RuntimeError("StreamingSliceSampler requires a one-dimensional storage")
+        if storage.max_size < (self.slice_len or 0):
+            raise ValueError(
+                f"a capacity of {storage.max_size} cannot hold one slice_len={self.slice_len}"
+            )
+        if getattr(self._episodes, "storage", storage) is not storage:
+            self._next[0] = 0
+        super()._attach(storage)
+
+    def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
+        starts = self._take_new(length, count)
+        runs = np.array([starts, [length] * len(starts)], np.int64)
+        if len(starts) < count:
+            runs = np.concatenate([runs, super()._draw_runs(length, count - len(starts))[0]], 1)
+        return runs, {}
+
+    def _take_new(self, length: int, count: int) -> list[int]:
+        """Return the first slots of up to `count` slices that have not been served."""
+        storage = self._episodes.storage
+        end, cursor, stored = storage._header[APPENDED], storage._header[CURSOR], len(storage)
+        position = self._next[0]
+        starts: list[int] = []
+        if position < end - stored:
+            # Slices that the ring has cut into are dropped, and the others keep their places.
+            lost = (end - stored - position) * (stored == storage.max_size)
+            position = end - stored - lost % length
+        while len(starts) < count and end - position >= length:
+            reach = min(end - position, (count - len(starts) + 1) * length + 256)
+            gone = max(0, end - stored - position)
+            steps = np.arange(gone, reach)
+            slots = (cursor - end + position + steps) % stored
+            origins = np.maximum.accumulate(steps * self._firsts(storage, slots))
+            offsets = (steps - origins) % length
+            lasts = np.flatnonzero(offsets == length - 1)
+            lasts = lasts[lasts >= length - 1][: count - len(starts)]
+            starts += slots[lasts - length + 1].tolist()
+            if len(starts) == count:
+                position += int(steps[lasts[-1]]) + 1
+            else:
+                position += reach - int(offsets[-1] + 1) % length
+        self._next[0] = position
+        return starts
+
+    def _firsts(self, storage: Storage, slots: np.ndarray) -> np.ndarray:
+        """Tell which of some consecutive rows, apart from the first, begin an episode."""
+
+        def flagged(key: Any) -> Any:
+            if not holds(storage, as_path(key)):
+                return np.zeros(len(slots), np.bool_)
+            flags = storage._column(as_path(key), torch.from_numpy(slots))
+            return flags.reshape(len(slots), -1).bool().any(1).numpy(force=True)
+
+        firsts: np.ndarray = self._episodes.locate(slots)[0] == 0
+        if self.init_key is not None:
+            firsts |= flagged(self.init_key)
+        for key in self.end_keys or (self.end_key or DONE,):
+            firsts[1:] |= flagged(key)[:-1]
+        firsts[0] = False
+        return firsts
+
+    def _empty(self) -> None:
+        super()._empty()
+        self._next[0] = self._episodes.storage._header[APPENDED]
