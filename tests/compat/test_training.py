@@ -1,0 +1,170 @@
+"""TorchRL's collectors, trainer and losses, with our buffers."""
+
+import functools
+
+import pytest
+import torch
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+from torchrl import collectors, modules, objectives, trainers
+from torchrl.envs import GymEnv
+
+import tensorreplay
+from tests.helpers import buffer, prioritized
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pendulum = functools.partial(GymEnv, "Pendulum-v1")
+
+
+def collect(name, frames=32):
+    return GymEnv(name).rollout(frames, break_when_any_done=False)
+
+
+def assert_real_steps(data):
+    """Pendulum's first two observations are a cosine and a sine, so zeros are not a step."""
+    for key in ("observation", ("next", "observation")):
+        radius = data[key][..., :2].norm(dim=-1)
+        torch.testing.assert_close(radius, torch.ones_like(radius))
+
+
+@pytest.mark.parametrize("make", [buffer, prioritized])
+@pytest.mark.parametrize("extend_buffer", [True, False])
+def test_a_collector_writes_into_the_buffer(make, extend_buffer):
+    rb = make(64)
+    collector = collectors.Collector(
+        pendulum, frames_per_batch=8, total_frames=24, replay_buffer=rb, extend_buffer=extend_buffer
+    )
+    assert list(collector) == [None] * 3
+    collector.shutdown()
+    assert len(rb) == rb.write_count == 24
+    assert torch.equal(rb["observation"][1:], rb["next", "observation"][:-1])
+    assert_real_steps(rb.sample(8))
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"), [("MultiSyncCollector", buffer), ("MultiAsyncCollector", prioritized)]
+)
+def test_collectors_in_other_processes(kind, make):
+    rb = make(512)
+    collector = getattr(collectors, kind)(
+        [pendulum] * 2, frames_per_batch=16, total_frames=64, replay_buffer=rb
+    )
+    try:
+        for _ in collector:
+            sample = rb.sample(8)
+            assert_real_steps(sample)
+            rb.update_tensordict_priority(sample.set("td_error", torch.full((8,), 0.25)))
+    finally:
+        collector.shutdown()
+    assert len(rb) == rb.write_count >= 64
+    assert_real_steps(rb[:])
+    assert len(rb["collector", "traj_ids"].unique()) >= 2 or kind == "MultiAsyncCollector"
+    if make is prioritized:
+        assert set(rb.sampler.priorities.tolist()) == {0.25, 1.0}
+
+
+def gaussian_actor():
+    network = nn.Sequential(nn.Linear(3, 2), NormalParamExtractor())
+    return modules.ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        spec=pendulum().action_spec,
+        distribution_class=modules.TanhNormal,
+        return_log_prob=True,
+    )
+
+
+def critic():
+    return modules.ValueOperator(modules.MLP(4, 1, num_cells=[8]), ["observation", "action"])
+
+
+def dqn():
+    actor = modules.QValueActor(nn.Linear(4, 2), spec=GymEnv("CartPole-v1").action_spec)
+    return objectives.DQNLoss(actor, action_space="one_hot"), collect("CartPole-v1")
+
+
+def sac():
+    return objectives.SACLoss(gaussian_actor(), critic()), collect("Pendulum-v1")
+
+
+def td3():
+    actor = modules.Actor(nn.Linear(3, 1))
+    return objectives.TD3Loss(actor, critic(), bounds=(-2, 2)), collect("Pendulum-v1")
+
+
+def with_target(loss):
+    objectives.SoftUpdate(loss, tau=0.1)
+    return loss
+
+
+@pytest.mark.parametrize("algorithm", [dqn, sac, td3])
+def test_off_policy_losses_write_priorities_back(algorithm):
+    loss, data = algorithm()
+    rb = prioritized(32)
+    rb.extend(data)
+    for _ in range(2):
+        sample = rb.sample(16)
+        losses = with_target(loss)(sample)
+        sum(value for key, value in losses.items() if key.startswith("loss")).backward()
+        rb.update_tensordict_priority(sample)
+        errors = sample["td_error"].reshape(16, -1).amax(1).tolist()
+        expected = dict(zip(sample["index"].tolist(), errors, strict=True))
+        assert rb.sampler.priorities[list(expected)].tolist() == list(expected.values())
+    assert sample["priority_weight"].min() < 1
+
+
+def ppo():
+    actor, value = gaussian_actor(), modules.ValueOperator(nn.Linear(3, 1))
+    with torch.no_grad():
+        estimate = objectives.value.GAE(gamma=0.9, lmbda=0.9, value_network=value)
+        data = estimate(pendulum().rollout(32, actor))
+    return objectives.ClipPPOLoss(actor, value), data
+
+
+def test_a_ppo_epoch_adds_up_to_the_whole_batch():
+    loss, data = ppo()
+    rb = buffer(32, sampler=tensorreplay.SamplerWithoutReplacement(), batch_size=8)
+    rb.extend(data)
+    for key in ("loss_objective", "loss_critic"):
+        parts = torch.stack([loss(batch)[key] for batch in rb])
+        torch.testing.assert_close(parts.mean(), loss(data)[key])
+
+
+def test_ppo_with_priorities():
+    loss, data = ppo()
+    rb = prioritized(32, priority_key="surprise")
+    rb.extend(data)
+    sample = rb.sample(8)
+    loss(sample)["loss_objective"].backward()
+    rb.update_tensordict_priority(sample.set("surprise", sample["advantage"].abs()))
+    assert torch.equal(rb.sampler.priorities[sample["index"]].float(), sample["surprise"][:, 0])
+
+
+@pytest.mark.parametrize("iterate", [False, True])
+def test_the_trainer(iterate):
+    loss, rb = with_target(sac()[0]), prioritized(64, batch_size=8)
+    before = [parameter.clone() for parameter in loss.parameters()]
+    trainer = trainers.Trainer(
+        collector=collectors.Collector(pendulum, frames_per_batch=16, total_frames=32),
+        total_frames=32,
+        frame_skip=1,
+        optim_steps_per_batch=2,
+        loss_module=loss,
+        optimizer=torch.optim.SGD(loss.parameters(), 0.01),
+        progress_bar=False,
+    )
+    hook = trainers.ReplayBufferTrainer(rb, iterate=iterate)
+    hook.register(trainer)
+    trainer.train()
+    assert (len(rb), rb.stats()["sample_calls"]) == (32, 4)
+    assert len(rb.sampler.priorities.unique()) > 4
+    assert not all(map(torch.equal, before, loss.parameters()))
+
+    resumed = prioritized(64, batch_size=8)
+    trainers.ReplayBufferTrainer(resumed).load_state_dict(hook.state_dict())
+    assert torch.equal(resumed.sampler.priorities, rb.sampler.priorities)
+
+
+def test_the_trainer_recognizes_a_prioritized_sampler():
+    with pytest.raises(ValueError, match="Prioritized sampler not supported"):
+        trainers.ReplayBufferTrainer(tensorreplay.PrioritizedReplayBuffer(alpha=1, beta=1))
