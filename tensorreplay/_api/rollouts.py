@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from tensorreplay.rollouts.buffer import RolloutStateBuffer
+
+__all__ = ["RolloutStateBuffer"]

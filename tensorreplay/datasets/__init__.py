@@ -1,0 +1,1 @@
+"""Reading the data that other libraries wrote, and writing Minari datasets."""

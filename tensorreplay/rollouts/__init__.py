@@ -1,0 +1,1 @@
+"""A pool of a simulator's own predictions, for training it one step at a time."""

@@ -1,0 +1,126 @@
+"""The states of a pool: checked against the first seed, and stored in their own dtype."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from tensorreplay.arena import CPU, Part, Ram
+from tensorreplay.errors import SchemaError
+from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.storages import Storage
+
+Leaves = dict[Path, torch.Tensor]
+"""A batch of states. A plain tensor is the one leaf with the path ()."""
+
+
+class Pinned(Ram):
+    """Page-locked memory, which an accelerator copies from without blocking."""
+
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        block = torch.zeros(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return block.numpy().view(dtype).reshape(shape)
+
+
+def leaves_of(states: Any) -> Leaves:
+    """Return the detached tensors of a tensor or a TensorDict."""
+    if isinstance(states, torch.Tensor):
+        return {(): states.detach() if states.requires_grad else states}
+    if not isinstance(states, TensorDictBase):
+        raise TypeError(f"a state is a tensor or a TensorDict, got {type(states).__name__}")
+    return {as_path(key): leaf.detach() for key, leaf in states.items(True, True)}
+
+
+def finite_rows(leaves: Leaves) -> np.ndarray | None:
+    """Tell for each row whether all of it is finite, or return None if every row is."""
+    finite = None
+    for leaf in leaves.values():
+        values = torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
+        # One sum clears a whole batch. It can also overflow, hence the closer look.
+        if values.is_floating_point() and not math.isfinite(values.sum()):
+            rows = values.isfinite().reshape(len(values), -1).all(1).numpy(force=True)
+            finite = rows if finite is None else finite & rows
+    return None if finite is None or finite.all() else finite
+
+
+def staged(leaves: Leaves, device: torch.device) -> tuple[Leaves, list[Any]]:
+    """Start copying states to `device`. Return the copies, and the events that say they are in."""
+    copies = {path: v.to(device, non_blocking=True, copy=True) for path, v in leaves.items()}
+    sources = {leaf.device for leaf in leaves.values()} - {CPU}
+    return copies, [torch.accelerator.current_stream(each).record_event() for each in sources]
+
+
+class States(Part):
+    """Moves states into and out of `storage`. The note `form` has each leaf's shape and dtype."""
+
+    _caches = ("_form",)
+
+    def __init__(self, storage: Storage, dtype: torch.dtype | None) -> None:
+        self.storage, self._dtype = storage, dtype
+        self._bind()
+
+    def _bind(self) -> None:
+        self._form = {path: rest for path, *rest in self._arena.notes.get("form", ())}
+
+    def adopt_form(self, leaves: Leaves) -> None:
+        """Hold all later states to the shapes and dtypes of these."""
+        form = tuple((path, tuple(leaf.shape[1:]), leaf.dtype) for path, leaf in leaves.items())
+        self._arena.note("form", form)
+        self._bind()
+
+    def checked(self, states: Any, count: int, name: str) -> Leaves:
+        """Return `count` states as they would be stored, or raise if they do not fit."""
+        leaves = leaves_of(states)
+        form = self._form or {path: [v.shape[1:], v.dtype] for path, v in leaves.items()}
+        if leaves.keys() != form.keys() or not leaves:
+            raise SchemaError(f"{name}: expected {_keys(form)}, got {_keys(leaves)}")
+        for path, (shape, dtype) in form.items():
+            leaf = leaves[path]
+            where = f"{name}, {show_key(path)}" if path else name
+            if leaf.shape != (count, *shape):
+                raise SchemaError(
+                    f"{where}: expected shape {[count, *shape]}, got {list(leaf.shape)}"
+                )
+            if leaf.dtype is not dtype and _kind(leaf.dtype) != _kind(dtype):
+                raise SchemaError(f"{where}: expected dtype {dtype}, got {leaf.dtype}")
+            stored = self._dtype if self._dtype is not None and dtype.is_floating_point else dtype
+            if leaf.dtype is not stored:
+                leaves[path] = leaf.to(stored)
+        return leaves
+
+    def write(self, slots: np.ndarray, leaves: Leaves, rows: np.ndarray | None = None) -> None:
+        """Store checked states, or only those in `rows`."""
+        if len(slots):
+            if rows is not None:
+                chosen = torch.from_numpy(rows)
+                leaves = {path: v.index_select(0, chosen.to(v.device)) for path, v in leaves.items()}
+            self.storage.set(slots, _joined(leaves, len(slots)))
+
+    def read(self, slots: torch.Tensor) -> Any:
+        """Return copies of some states, in the dtypes that the seeds had."""
+        storage = self.storage
+        states = storage._gather(slots.to(storage._slot_device), False)
+        states = torch.stack(states) if isinstance(states, list) else states
+        if isinstance(states, torch.Tensor) and states.dtype is self._form[()][1]:
+            return states
+        leaves = leaves_of(states)
+        return _joined({path: leaves[path].to(d) for path, (_, d) in self._form.items()}, len(slots))
+
+
+def _joined(leaves: Leaves, count: int) -> Any:
+    return leaves[()] if () in leaves else TensorDict(leaves, batch_size=[count])
+
+
+def _kind(dtype: torch.dtype) -> object:
+    return "float" if dtype.is_floating_point else "complex" if dtype.is_complex else dtype
+
+
+def _keys(leaves: dict[Path, Any]) -> str:
+    if () in leaves:
+        return "a tensor"
+    return f"a TensorDict of {sorted('/'.join(map(str, path)) for path in leaves)}"

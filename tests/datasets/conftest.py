@@ -1,0 +1,11 @@
+"""Reads files a few rows at a time, so that every test crosses the seams between pieces."""
+
+import pytest
+
+from tensorreplay.datasets import arrays
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch, tmp_path):
+    monkeypatch.setattr(arrays, "_CHUNK_ROWS", 4)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

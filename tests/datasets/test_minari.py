@@ -1,0 +1,169 @@
+"""Datasets that Minari wrote, and exports that Minari reads."""
+
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+from tensordict import TensorDict
+
+import tensorreplay as tr
+from tensorreplay import DatasetError, DatasetWarning, export_minari, import_dataset
+from tests.datasets.tables import expected, found, table
+from tests.helpers import assert_same
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "error::tensorreplay.DatasetWarning"
+)
+
+
+def create(name, episodes, observation_space, **options):
+    """A dataset from (observations, steps, infos) triples, each ending in truncation."""
+    buffers = [
+        EpisodeBuffer(
+            observations=observations,
+            actions=list(np.arange(steps)),
+            rewards=[0.5 if number else 1] * steps,
+            terminations=[False] * steps,
+            truncations=[False] * (steps - 1) + [True],
+            infos=infos,
+        )
+        for number, (observations, steps, infos) in enumerate(episodes)
+    ]
+    return minari.create_dataset_from_buffers(
+        name, buffers, observation_space=observation_space, action_space=spaces.Discrete(9), **options
+    )
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+def test_cartpole(data_format):
+    env = gym.make("CartPole-v1", max_episode_steps=12)
+    env.action_space.seed(0)
+    buffers = []
+    for seed in range(12):
+        seen, steps = [env.reset(seed=seed)[0]], []
+        while not (steps and any(steps[-1][2:])):
+            action = env.action_space.sample()
+            observation, *outcome, _ = env.step(action)
+            seen.append(observation)
+            steps.append((action, *outcome))
+        names = ("actions", "rewards", "terminations", "truncations")
+        columns = dict(zip(names, map(list, zip(*steps, strict=True)), strict=True))
+        buffers.append(EpisodeBuffer(observations=seen, **columns))
+    dataset = minari.create_dataset_from_buffers(
+        "demo/cartpole-v0", buffers, env=env, data_format=data_format
+    )
+    rows = import_dataset("demo/cartpole-v0")[:]
+    assert len(rows) == dataset.total_steps
+    assert rows["next", "terminated"].any() and rows["next", "truncated"].any()
+    for episode in dataset:
+        own = rows[rows["episode"] == episode.id]
+        assert np.array_equal(own["observation"], episode.observations[:-1])
+        assert np.array_equal(own["next", "observation"], episode.observations[1:])
+        assert np.array_equal(own["action"], episode.actions)
+        assert np.array_equal(own["next", "terminated"][:, 0], episode.terminations)
+        assert np.array_equal(own["next", "truncated"][:, 0], episode.truncations)
+    assert_same(import_dataset(dataset.storage.data_path.parent)[:], rows)
+    some = dataset.filter_episodes(lambda episode: episode.id in (2, 11))
+    assert len(import_dataset(some)) == len(dataset[2]) + len(dataset[11])
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_images_text_and_tuples(data_format):
+    space = spaces.Dict(
+        image=spaces.Box(0, 255, (32, 32, 3), np.uint8),
+        mission=spaces.Text(9),
+        pair=spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (2,))]),
+    )
+    observations = {
+        "image": np.random.default_rng(0).integers(0, 255, (6, 32, 32, 3), np.uint8),
+        "mission": list("abcdef"),
+        "pair": (np.arange(6), np.ones((6, 2), "f4")),
+    }
+    dataset = create("rich-v0", [(observations, 5, {})] * 2, space, data_format=data_format)
+    rb = import_dataset(dataset)
+    after = rb[:]["next", "observation"]
+    assert np.array_equal(after["image"][5:], dataset[1].observations["image"][1:])
+    assert list(after["mission"]) == list("bcdef") * 2
+    assert after["pair", "0"].tolist() == [1, 2, 3, 4, 5] * 2
+    assert rb["next", "reward"].flatten().tolist() == [1] * 5 + [0.5] * 5
+    export_minari(rb, "again-v0", observation_space=space)
+    again = minari.load_dataset("again-v0")[1].observations
+    assert np.array_equal(again["image"], dataset[1].observations["image"])
+    assert again["mission"] == list("abcdef") and again["pair"][0].tolist() == list(range(6))
+
+
+def test_infos_that_only_some_episodes_have():
+    infos = [{"x": np.arange(3), "lives": np.zeros(3)}, {"x": np.arange(3) + 10}]
+    create("infos-v0", [(np.arange(3), 2, each) for each in infos], spaces.Discrete(9))
+    with pytest.warns(DatasetWarning, match="infos/lives.*exclude="):
+        rb = import_dataset("infos-v0")
+    assert rb["info", "x"].tolist() == [0, 1, 10, 11]
+    assert rb["next", "info", "x"].tolist() == [1, 2, 11, 12]
+    export_minari(import_dataset("infos-v0", exclude="infos/lives"), "again-v0")
+    assert minari.load_dataset("again-v0")[1].infos["x"].tolist() == [10, 11, 12]
+
+
+def test_an_unknown_id_is_not_downloaded():
+    with pytest.raises(FileNotFoundError, match="minari download"):
+        import_dataset("demo/absent-v0")
+
+
+def test_export_round_trip():
+    export_minari(import_dataset(table()), "mine/run-v1", metadata={"author": "me"})
+    dataset = minari.load_dataset("mine/run-v1")
+    assert [len(episode) for episode in dataset] == [3, 4, 2, 4]
+    assert list(minari.list_local_datasets()) == ["mine/run-v1"]
+    assert found(import_dataset(dataset)) == expected()
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_export_of_interleaved_environments_after_wraparound(ndim):
+    rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(8, ndim=ndim))
+    for time in range(7):
+        seen = torch.tensor([time, 100.0 + time])[:, None].expand(2, 4)
+        done = torch.tensor([[time == 4], [False]])
+        step = TensorDict(
+            observation=seen,
+            action=torch.eye(2, dtype=torch.int64),
+            collector={"traj_ids": torch.tensor([2 if time > 4 else 0, 1])},
+            next={"observation": seen + 1, "reward": seen[:, :1], "done": done, "terminated": done},
+            batch_size=[2],
+        )
+        rb.extend(step if ndim == 1 else step[:, None])
+    export_minari(rb, "two-v0", env="CartPole-v1")
+    dataset = minari.load_dataset("two-v0")
+    episodes = sorted(
+        (e.observations[:, 0].tolist(), e.actions[0], e.terminations[-1], e.truncations[-1])
+        for e in dataset
+    )
+    assert episodes == [
+        ([3, 4, 5], 0, True, False),
+        ([5, 6, 7], 0, False, True),
+        ([103, 104, 105, 106, 107], 1, False, True),
+    ]
+    assert dataset.recover_environment().spec.id == "CartPole-v1"
+
+
+def test_export_loses_no_next_observation():
+    rb = import_dataset(table())
+    rb[:]["next", "observation"][4] = 7
+    with pytest.warns(DatasetWarning, match="In 1 steps"):
+        again = import_dataset(export_minari(rb, "split-v0"))
+    assert torch.equal(again["next", "observation"], rb["next", "observation"])
+
+
+def test_a_refused_export_leaves_nothing(tmp_path):
+    rb, root = import_dataset(table()), tmp_path / "root"
+    with pytest.raises(DatasetError, match="shape of Box"):
+        export_minari(rb, "bad-v0", root=root, env="CartPole-v1")
+    with pytest.raises(DatasetError, match="observation_key="):
+        export_minari(rb, "bad-v0", root=root, observation_key="pixels")
+    with pytest.raises(ValueError, match="name-v0"):
+        export_minari(rb, "../bad-v0", root=root)
+    assert not list(root.iterdir())
+    export_minari(rb, "good-v0", root=root)
+    with pytest.raises(FileExistsError):
+        export_minari(rb, "good-v0", root=root)

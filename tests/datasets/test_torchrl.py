@@ -1,0 +1,169 @@
+"""Folders that TorchRL's `dumps` wrote."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import torchrl.data as theirs
+from tensordict import NonTensorStack, TensorDict, lazy_stack
+
+import tensorreplay as tr
+from tensorreplay import DatasetError, DatasetWarning
+from tensorreplay.datasets.torchrl_import import load
+from tests.datasets.tables import found, table
+from tests.helpers import assert_priorities, assert_same, buffer, prioritized, rows, serials
+
+pytestmark = pytest.mark.filterwarnings("error::tensorreplay.DatasetWarning")
+
+
+def dumped(rb, tmp_path):
+    rb.dumps(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+@pytest.mark.parametrize("kind", ["LazyTensorStorage", "LazyMemmapStorage"])
+@pytest.mark.parametrize("fill", [5, 8, 11])
+def test_rows_cursor_and_priorities_carry_on(tmp_path, kind, fill):
+    old = prioritized(8, 5, kind=kind, lib=theirs, alpha=0.5, beta=0.3, batch_size=2)
+    for number in range(5, fill):
+        old.extend(rows(number, number + 1))
+    old.update_priority(torch.tensor([0]), 50.0)
+    priorities = torch.arange(len(old)) + 1.0
+    old.update_priority(torch.arange(len(old)), priorities)
+    path, given = dumped(old, tmp_path), prioritized(8, 3)
+    given.loads(path)
+    mapped = load(path, mmap=True)
+    for new in (tr.load(path), tr.import_dataset(path), given, mapped):
+        assert serials(new) == serials(old[:])
+        assert_priorities(new, priorities.tolist())
+        assert (new.sampler.alpha, new.sampler.beta, new.batch_size) == (0.5, 0.3, 2)
+        assert (new.write_count, new.sampler.default_priority) == (fill, 50)
+        if new is not mapped:
+            assert new.extend(rows(99, 100)).tolist() == [fill % 8]
+        assert new.sample()["priority_weight"].shape == (2,)
+
+
+@pytest.mark.parametrize("capacity", [2, 6, 20])
+def test_another_capacity_keeps_the_newest(tmp_path, capacity):
+    old = prioritized(8, 8, lib=theirs)
+    old.extend(rows(8, 11))
+    old.update_priority(torch.arange(8), old[:]["serial"].float())
+    new = prioritized(capacity)
+    new.loads(dumped(old, tmp_path))
+    assert serials(new) == list(range(3, 11))[-capacity:]
+    assert_priorities(new, serials(new))
+
+
+@pytest.mark.parametrize("steps", [3, 6, 8])
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_rows_with_two_batch_dimensions(tmp_path, steps, ndim):
+    old = theirs.TensorDictReplayBuffer(storage=theirs.LazyTensorStorage(6 * ndim, ndim=ndim))
+    for time in range(steps):
+        old.extend(rows(2 * time, 2 * time + 2).reshape((1, 2) if ndim == 1 else (2, 1)))
+    new = tr.load(dumped(old, tmp_path))
+    assert (new.storage.ndim, len(new), new.writer._cursor) == (ndim, len(old), steps % 6)
+    assert torch.equal(new[:]["serial"], old[:]["serial"])
+
+
+def test_odd_keys_and_leaves(tmp_path):
+    data = rows(0, 3, half=torch.ones(3, dtype=torch.bfloat16), text=NonTensorStack(*"abc"))
+    data.update({"a/b": torch.ones(3), "type": torch.ones(3, 0), "é %": torch.ones(3)})
+    agents = [TensorDict(x=torch.randn(3, width), batch_size=[3]) for width in (1, 2)]
+    data["agents"] = lazy_stack(agents, 1)
+    old = theirs.ReplayBuffer(storage=theirs.LazyTensorStorage(5))
+    old.extend(data)
+    for mmap in (False, True):
+        new = load(dumped(old, tmp_path), mmap=mmap)[:]
+        assert_same(new, data, ignore=("agents", "text"))
+        assert list(new["text"]) == list("abc")
+        assert torch.equal(new["agents"][:, 1]["x"], agents[1]["x"])
+
+
+def test_tensors_and_pytrees(tmp_path):
+    values = torch.randn(3, 2)
+    for number, data in enumerate([values, {"a.b": values, "c": (values[:, 0], {"d": values})}]):
+        old = theirs.ReplayBuffer(storage=theirs.LazyTensorStorage(5))
+        old.extend(data)
+        old.dumps(tmp_path / str(number))
+        torch.testing.assert_close(tr.load(tmp_path / str(number))[:], data)
+
+
+def test_an_ensemble(tmp_path):
+    members = [prioritized(8, 4, lib=theirs), buffer(4, 3, lib=theirs), buffer(4, lib=theirs)]
+    members[0].update_priority(torch.arange(4), torch.arange(4.0) + 1)
+    path = dumped(theirs.ReplayBufferEnsemble(*members), tmp_path)
+    given = tr.ReplayBufferEnsemble(prioritized(8), buffer(4), buffer(4, 2))
+    given.loads(path)
+    with pytest.warns(DatasetWarning, match="drawn evenly|empty storage's capacity"):
+        built = tr.load(path)
+    for new in (given, built):
+        assert [serials(new[i]) for i in range(3)] == [[0, 1, 2, 3], [0, 1, 2], []]
+        assert_priorities(new[0], [1, 2, 3, 4])
+    with pytest.raises(DatasetError, match="an ensemble of 3, but this is one buffer"):
+        buffer().loads(path)
+
+
+def test_a_max_value_writer_and_a_generator(tmp_path):
+    generator = torch.Generator().manual_seed(3)
+    writer = theirs.TensorDictMaxValueWriter(rank_key="serial")
+    old = buffer(3, 5, lib=theirs, writer=writer, generator=generator)
+    new = tr.load(dumped(old, tmp_path))
+    assert serials(new) == serials(old[:])
+    assert new.add(rows(1, 2)[0]) is None
+    assert torch.equal(new._rng.get_state(), generator.get_state())
+
+
+@pytest.mark.parametrize("capacity", [9, 13, 20])
+def test_the_flat_checkpointer(tmp_path, capacity):
+    steps = tr.import_dataset(table())[:].exclude("index")
+    old = theirs.TensorDictReplayBuffer(
+        storage=theirs.LazyTensorStorage(capacity), checkpointer=theirs.FlatStorageCheckpointer()
+    )
+    for piece in steps.split(5):
+        old.extend(piece)
+    path = dumped(old, tmp_path)
+    assert found(tr.load(path)) == found(old)
+    assert sorted(found(load(path, mmap=True))) == sorted(found(old))
+
+
+def test_pickles_are_refused(tmp_path):
+    old = buffer(lib=theirs)
+    old.extend(rows(0, 2, tags=NonTensorStack({1}, {2})))
+    with pytest.raises(DatasetError, match="tags holds pickled objects"):
+        tr.load(dumped(old, tmp_path))
+
+
+def test_damage_names_the_file_and_changes_nothing(tmp_path):
+    path, new = dumped(prioritized(8, 8, lib=theirs), tmp_path), prioritized(8, 2)
+    unread = ("prefetch.pkl", "mintree.memmap")
+    for file in [file for file in path.rglob("*.*") if file.name not in unread]:
+        whole = file.read_bytes()
+        file.write_bytes(whole[: len(whole) // 2])
+        with pytest.raises(DatasetError, match=file.name):
+            new.loads(path)
+        file.write_bytes(whole)
+    meta = path / "storage" / "meta.json"
+    described = json.loads(meta.read_text())
+    described["obs"]["shape"] = [8, 2**40]
+    meta.write_text(json.dumps(described))
+    with pytest.raises(DatasetError, match="cut short"):
+        new.loads(path)
+    assert serials(new) == [0, 1]
+
+
+def test_rows_that_do_not_fit_change_nothing(tmp_path):
+    new = buffer()
+    new.extend(rows(0, 2, extra=torch.ones(2)))
+    with pytest.raises(tr.SchemaError, match="extra"):
+        new.loads(dumped(buffer(8, 3, lib=theirs), tmp_path))
+    assert serials(new) == [0, 1]
+
+
+def test_torchrl_is_not_imported(tmp_path):
+    path = dumped(buffer(8, 3, lib=theirs), tmp_path)
+    (path / "prefetch.pkl").write_bytes(b"never opened")
+    script = "import sys, tensorreplay as t; print(len(t.load(sys.argv[1])), 'torchrl' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
+    assert output.split() == ["3", "False"]
