@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Files
-from tensorreplay.schema import Schema
+from tensorreplay.checks import is_overridden
+from tensorreplay.schema import Path, Schema
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.layout import Layout, Write
@@ -110,6 +111,16 @@ class LazyTensorStorage(TensorStorage):
         else:
             leaves = dict(zip(paths, write.leaves, strict=True))
         return Write(packer.plan(leaves, slots, ring), write.layout)
+
+    def _one_key(self, path: Path) -> torch.Tensor | None:
+        if not self._packs or is_overridden(self, "get"):
+            return None
+        with self._lock:
+            columns = self._columns
+            if columns is None or path not in columns._tensors:
+                return None
+            rows = columns.column(path)[: len(self)]
+            return rows.view((*self._live_shape(), *rows.shape[1:]))
 
     def _restored(self) -> None:
         super()._restored()

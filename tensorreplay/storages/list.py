@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection
+from tensordict.utils import is_non_tensor
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.checks import is_overridden
@@ -59,15 +60,25 @@ class ListStorage(Storage):
         """The stored objects themselves, in a new list."""
         return self._items[: len(self)].tolist()  # type: ignore[no-any-return]
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the rows' tensors, arrays and byte strings, and of their bookkeeping."""
+        with self._lock:
+            return payload(self._storage) + sum(spec.nbytes for spec in self._arena.specs.values())
+
     def get(self, index: Any) -> Any:
         """Return the stored object for an int, and a list of them for any other index."""
         with self._lock:
             length = len(self)
-            found = self._items[indexing.resolve(index, (length,), length)[..., None]]
-            return found[..., 0].tolist()
+            slots = indexing.resolve(index, (length,), length)
+            return self._fetch(slots.reshape(-1)).reshape(slots.shape).tolist()
 
     def _gather(self, index: Any, label: bool = True) -> Any:
-        return self._items[: len(self)][self._slots_of(index).numpy(force=True)].tolist()
+        return self._fetch(self._slots_of(index).numpy(force=True)).tolist()
+
+    def _fetch(self, slots: np.ndarray) -> np.ndarray:
+        """Return the rows in `slots`, as an array of objects."""
+        return self._items[: len(self)][slots]  # type: ignore[no-any-return]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         with self._lock:
@@ -113,7 +124,7 @@ class ListStorage(Storage):
         if self.device is not None:
             rows = [pytree.tree_map(self._moved, row, is_leaf=is_tensor_collection) for row in rows]
         if self._labelled:
-            _label_rows(rows, slots)
+            label_rows(rows, slots)
         rows = self._encode(rows)
         self._settle()
         self._journal.reserve(int(slots.max()) + 1, self.max_size)
@@ -150,7 +161,7 @@ class ListStorage(Storage):
 
     def _label(self) -> None:
         if not self._labelled and not is_overridden(self, "get"):
-            _label_rows(self._storage, np.arange(len(self)))
+            label_rows(self._storage, np.arange(len(self)))
         super()._label()
 
     def _empty(self) -> None:
@@ -196,7 +207,20 @@ class LazyStackStorage(ListStorage):
         return LazyStackedTensorDict.lazy_stack(rows, self.stack_dim)
 
 
-def _label_rows(rows: list[Any], slots: np.ndarray) -> None:
+def payload(value: Any) -> int:
+    """Count the bytes of the tensors, arrays and byte strings in any nesting of containers."""
+    if isinstance(value, (torch.Tensor, np.ndarray, memoryview)):
+        return value.nbytes
+    if isinstance(value, (bytes, bytearray)):
+        return len(value)
+    if isinstance(value, LazyStackedTensorDict):
+        return payload(value.tensordicts)
+    if isinstance(value, dict) or (is_tensor_collection(value) and not isinstance(value, type)):
+        return 0 if is_non_tensor(value) else sum(map(payload, value.values()))
+    return sum(map(payload, value)) if isinstance(value, (list, tuple)) else 0
+
+
+def label_rows(rows: list[Any], slots: np.ndarray) -> None:
     """Put each TensorDict's slot in it, in place of any metadata that it came with."""
     for row, slot in zip(rows, torch.from_numpy(slots.copy()).unbind(0), strict=True):
         if isinstance(row, TensorDictBase):

@@ -10,7 +10,7 @@ from tensorreplay.kernels.frames import frame_kernels
 
 _LEAST_GROWTH = 1 << 20
 _BLOCKS_PER_FRAME = 32
-_LEAST_BLOCK = 32
+_LEAST_BLOCK = 64
 
 
 class Pool:

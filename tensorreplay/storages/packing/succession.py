@@ -56,9 +56,12 @@ class Succession:
         self._streams: dict[int, Any] = {}
 
     def link(self, leaves: dict[Path, Any], count: int, width: int, ring: bool) -> Links:
-        """Link `count` rows, `width` to a time step. Only `ring` writes continue stored rows."""
+        """Link `count` rows, `width` to a time step. Only `ring` writes continue stored rows.
+
+        An edit of some keys may lack the ids and flags.
+        """
         ids: list[Any] = [None] * count
-        if self._traj is not None:
+        if self._traj in leaves:
             rows = _rows(leaves[self._traj], count)
             ids = rows[:, 0].tolist() if rows.shape[1] == 1 else list(map(tuple, rows.tolist()))
         streams = ids if width == 1 else itertools.cycle(range(width))
@@ -114,6 +117,7 @@ def _rows(leaf: torch.Tensor, count: int) -> np.ndarray:
 
 def _any(leaves: dict[Path, Any], paths: list[Path], count: int) -> list[Any]:
     """Tell for each row whether any entry of any of these flags is set."""
+    paths = [path for path in paths if path in leaves]
     if count == 1:
         return [any(any(_rows(leaves[path], 1).tolist()[0]) for path in paths)]
     found = np.zeros(count, bool)
