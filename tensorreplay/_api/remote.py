@@ -1,5 +1,5 @@
 """Public names."""
 
-from tensorreplay.remote import RayReplayBuffer, ShardError
+from tensorreplay.remote import RayReplayBuffer, ShardedReplayBuffer, ShardError
 
-__all__ = ["RayReplayBuffer", "ShardError"]
+__all__ = ["RayReplayBuffer", "ShardError", "ShardedReplayBuffer"]

@@ -8,8 +8,9 @@ from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.extras import SERVICES
 from tensorreplay.remote.buffer import RayReplayBuffer
 from tensorreplay.remote.link import ShardError
+from tensorreplay.remote.sharded import ShardedReplayBuffer
 
-__all__ = ["RayReplayBuffer", "ShardError", "serve"]
+__all__ = ["RayReplayBuffer", "ShardError", "ShardedReplayBuffer", "serve"]
 
 
 def serve(cls: type[ReplayBuffer], *args: Any, **kwargs: Any) -> RayReplayBuffer:

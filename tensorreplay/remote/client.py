@@ -65,7 +65,7 @@ class Client(ABC):
         cancel_event: Any = None,
         **options: Any,
     ) -> Any:
-        """Return a batch. With `wait`, first wait for up to `timeout` seconds until there is one."""
+        """Return a batch. With `wait`, wait up to `timeout` seconds until there is one."""
         if not wait:
             if timeout is not None or cancel_event is not None:
                 raise ValueError("timeout and cancel_event need wait=True")
@@ -78,7 +78,7 @@ class Client(ABC):
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        """Wait for `min_items` rows, by default a batch. Return False on timeout or cancellation."""
+        """Wait for `min_items` rows, by default a batch. False means timed out or cancelled."""
         size = self._description.batch_size or min_items or 1
         deadline, pause = None if timeout is None else time.monotonic() + timeout, 1e-3
         while len(self) < (min_items or size) or not self.can_sample(size):

@@ -28,6 +28,7 @@ class Description(NamedTuple):
     batch_size: int | None
     capacity: int
     ndim: int
+    dim_extend: int
 
 
 class Host:
@@ -84,6 +85,7 @@ class Host:
             buffer.batch_size,
             buffer.storage.max_size,
             buffer.storage.ndim,
+            buffer.dim_extend,
         )
 
     def do_call(self, name: str, args: Any, kwargs: Any) -> Any:

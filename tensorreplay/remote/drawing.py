@@ -1,0 +1,130 @@
+"""Draw one batch from all shards, as one buffer that held all their rows would."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import RandomStream
+from tensorreplay.remote import batches
+from tensorreplay.remote.fleet import Fleet
+from tensorreplay.remote.masses import Mass
+from tensorreplay.schema.private_api import get_entry, set_entry
+from tensorreplay.storages.labels import INDEX, WEIGHT
+
+
+class _Order(NamedTuple):
+    """Requests under way: how many draws each shard owes, and the references of the replies."""
+
+    shares: dict[int, int]
+    sent: dict[int, Any]
+
+
+class Drawer:
+    """Splits a batch over the shards by their masses, and corrects the weights.
+
+    A draw asks for the masses and then for the rows. One that is ordered ahead takes a single
+    round trip, as it goes by the masses that came with the last batch.
+    """
+
+    def __init__(self, fleet: Fleet, stream: RandomStream, is_tensordict: bool) -> None:
+        self._fleet, self._stream, self._is_tensordict = fleet, stream, is_tensordict
+        self.ahead: collections.deque[_Order] = collections.deque()
+
+    def masses(self, size: int) -> dict[int, Mass]:
+        """Ask the shards for their masses."""
+        replies = self._fleet.ask_alive("draw", size, 0, 0, False)
+        return {shard: Mass(*mass) for shard, (mass, _) in replies.items()}
+
+    def draw(self, size: int, with_info: bool, prefetch: int) -> tuple[Any, Any]:
+        """Return a batch and its info, and leave `prefetch` more orders under way."""
+        with_info = with_info or bool(prefetch) or not self._is_tensordict
+        order = self.ahead.popleft() if prefetch and self.ahead else None
+        parts: list[tuple[int, Mass, Any, Any]] = []
+        masses: dict[int, Mass] = {}
+        missing = None
+        while missing != 0:  # Other shards make up for one that has died or been emptied.
+            if order is None:
+                masses = self.masses(size)
+                order = self._order(masses, size, missing, with_info, False)
+            missing = sum(order.shares.values())
+            for shard, (mass, part) in self._fleet.receive(order.sent).items():
+                masses[shard] = Mass(*mass)
+                if part is not None:
+                    parts.append((shard, masses[shard], *part))
+                    missing -= order.shares[shard]
+            order = None
+        if prefetch:
+            self._order_ahead(masses, size, prefetch)
+        return self._assemble(parts, masses, with_info)
+
+    def _order_ahead(self, masses: dict[int, Mass], size: int, prefetch: int) -> None:
+        unknown = Mass(next(iter(masses.values())).draws, 0.0)
+        masses = {shard: masses.get(shard, unknown) for shard in self._fleet.alive()}
+        while len(self.ahead) < prefetch and any(mass.total for mass in masses.values()):
+            self.ahead.append(self._order(masses, size, None, True, True))
+
+    def _order(
+        self, masses: dict[int, Mass], size: int, draws: int | None, with_info: bool, ask_all: bool
+    ) -> _Order:
+        totals = np.array([mass.total for mass in masses.values()], np.float64)
+        if not totals.any():
+            raise self._why_not(size)
+        random = np.random.default_rng(self._stream.seed())
+        draws = next(iter(masses.values())).draws if draws is None else draws
+        counts = np.zeros(len(totals), np.int64)
+        counts[totals > 0] = random.multinomial(draws, totals[totals > 0] / totals.sum())
+        seeds = random.integers(2**63, size=len(totals)).tolist()
+        shares = dict(zip(masses, counts.tolist(), strict=True))
+        requests = {
+            shard: ("draw", size, share, seed, with_info)
+            for (shard, share), seed in zip(shares.items(), seeds, strict=True)
+            if share or ask_all
+        }
+        return _Order(shares, self._fleet.send(requests))
+
+    def _why_not(self, size: int) -> Exception:
+        """Return the error that the fullest shard gives for a sample."""
+        fleet = self._fleet
+        fullest = max(fleet.usable(), key=lambda shard: fleet.statuses[shard].length)
+        try:
+            fleet.ask({fullest: ("call", "sample", (size,), {})})
+        except Exception as error:
+            return error
+        return RuntimeError("Cannot sample from an empty storage.")
+
+    def _assemble(
+        self, parts: list[tuple[int, Mass, Any, Any]], masses: dict[int, Mass], with_info: bool
+    ) -> tuple[Any, Any]:
+        shards, own, rows, infos = zip(*parts, strict=True)
+        least = min((mass.least for mass in (*own, *masses.values()) if mass.least), default=0.0)
+        scales = [(mass.least / least) ** -mass.beta if mass.least else 1.0 for mass in own]
+        batch, info = batches.join(rows), None
+        if self._is_tensordict:
+            _relabel(batch, shards, scales, [len(part) for part in rows], batch.batch_size)
+        if with_info:
+            for part in infos:
+                if isinstance(part[INDEX], tuple):
+                    part[INDEX] = torch.stack(part[INDEX], -1)
+                    part[_COORDINATES] = True
+            info = batches.join(infos)
+            shape = info[INDEX].shape[: -1 if info.pop(_COORDINATES, False) else None]
+            _relabel(info, shards, scales, [len(part[INDEX]) for part in infos], shape)
+        return batch, info
+
+
+_COORDINATES = "index_has_coordinates"
+
+
+def _relabel(target: Any, shards: Any, scales: Any, counts: list[int], shape: Any) -> None:
+    """Turn the shards' own indices and weights into those of the whole buffer."""
+    put = dict.__setitem__ if isinstance(target, dict) else set_entry
+    ids = batches.per_row(shards, counts, shape)
+    device = getattr(target, "device", None)
+    put(target, INDEX, batches.located(ids, get_entry(target, INDEX), device))
+    weights = get_entry(target, WEIGHT)
+    if weights is not None and any(scale != 1 for scale in scales):
+        put(target, WEIGHT, weights * batches.per_row(scales, counts, weights.shape).to(weights))

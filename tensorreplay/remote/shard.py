@@ -1,0 +1,167 @@
+"""The Ray actor that holds one shard, saves it from time to time, and restores it."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import threading
+import time
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+
+from tensorreplay.buffers import TensorDictReplayBuffer
+from tensorreplay.remote import masses, runtime
+from tensorreplay.remote.client import is_sample
+from tensorreplay.remote.edits import Edits
+from tensorreplay.remote.host import Host
+from tensorreplay.remote.link import ShardError
+from tensorreplay.samplers import PrioritizedSampler
+from tensorreplay.storages import LazyTensorStorage, TensorStorage
+from tensorreplay.storages.labels import GENERATION
+
+_GENERATION_BITS = 40
+
+
+class Status(NamedTuple):
+    """What comes with each of a shard's replies."""
+
+    life: int
+    """0 until the actor is restarted, and another number after each restart."""
+    length: int
+    highest: float
+    """The highest priority that the shard has heard of."""
+
+
+class Shard(Host):
+    """Generations go back with a restart, so a shard's samples carry its `life` in theirs."""
+
+    def _build(self, cls: type, args: Any, kwargs: Any, seed: int, *options: Any) -> None:
+        edits: Edits
+        edits, self._folder, self._interval = options
+        restarted = runtime.import_ray().get_runtime_context().was_current_actor_reconstructed
+        self._life = 1 + secrets.randbelow(2**22) if restarted else 0
+        self._unsaved = False
+        try:
+            super()._build(cls, args, kwargs, seed)
+            masses.check_sampler(self.buffer)
+            if len(self.buffer) and not restarted:
+                raise ValueError("every shard gets a copy of the storage, so it must start empty")
+            calls, values = edits.read()
+            for call in calls:
+                self.do_call(*call)
+            if self._folder is not None and os.path.isdir(self._folder) and _saved(self._folder):
+                self.buffer.loads(self._folder)
+            for name, value in values.items():
+                self.do_set(name, value)
+        except Exception as error:
+            if restarted:
+                raise ShardError(f"it could not be restored: {error!r}") from error
+            raise
+        self._generator = torch.Generator()
+        self.buffer.set_rng(self._generator)
+        if self._folder is not None and self._interval is not None:
+            threading.Thread(target=self._keep_saving, daemon=True).start()
+
+    def _keep_saving(self) -> None:
+        while True:
+            time.sleep(self._interval)
+            with self._lock:
+                try:
+                    if self._unsaved:
+                        self.do_checkpoint()
+                except Exception as error:
+                    message = f"a shard could not save its checkpoint in {self._folder}: {error!r}"
+                    self._warnings[:] = [(message, RuntimeWarning)]
+
+    def do_checkpoint(self) -> None:
+        if self._folder is not None:
+            self.buffer.dumps(self._folder)
+        self._unsaved = False
+
+    def do_tracked(self, highest: float, changes: bool, name: str, *args: Any) -> Any:
+        """Serve a request, having heard of the `highest` priority in any shard."""
+        self._heard = highest
+        self._highest(highest)
+        self._unsaved |= changes
+        result = getattr(self, "do_" + name)(*args)
+        return (self._life, len(self.buffer), self._highest(0.0)), result
+
+    def _highest(self, at_least: float) -> float:
+        sampler = self.buffer.sampler
+        tree = sampler._index.current() if isinstance(sampler, PrioritizedSampler) else None
+        if tree is None:
+            return 0.0
+        highest = tree.highest.item()
+        if highest < at_least:
+            tree.highest.fill_(at_least)
+        return max(highest, at_least)
+
+    def do_files(self) -> tuple[str, str] | None:
+        """Return the node and the folder that the user chose for the storage's files."""
+        folder = getattr(self.buffer.storage, "scratch_dir", None)
+        node = runtime.import_ray().util.get_node_ip_address()
+        return None if folder is None else (node, os.path.realpath(folder))
+
+    def do_episode_keys(self) -> tuple[Any, list[Any]]:
+        """Return the keys of episode ids and ends that the sampler was given."""
+        sampler = self.buffer.sampler
+        ends = getattr(sampler, "end_keys", None) or [getattr(sampler, "end_key", None)]
+        return getattr(sampler, "traj_key", None), [key for key in ends if key is not None]
+
+    def do_vet(self, data: Any, batched: bool) -> None:
+        """Refuse rows that this shard would refuse, on behalf of one that has no schema yet."""
+        buffer, storage = self.buffer, self.buffer.storage
+        plain = isinstance(storage, TensorStorage) and storage.ndim == 1 and not buffer.dim_extend
+        if plain and len(storage) and not buffer.transform.writes:
+            scratch = LazyTensorStorage(2)
+            if buffer._is_tensordict:
+                TensorDictReplayBuffer(storage=scratch, priority_key=buffer.priority_key)
+            scratch._optional = storage._optional
+            with warnings.catch_warnings(action="ignore"):
+                scratch._append(storage.get(slice(1)), True)
+                scratch._append(data, batched)
+
+    def do_write(self, method: str, data: Any, options: dict[str, Any]) -> Any:
+        buffer = self.buffer
+        first = not len(buffer) and self._heard > 1
+        index = getattr(buffer, method)(data, **options)
+        if first and index is not None:  # There was no tree yet to hold what we heard.
+            own = options.get("update_priority") is not False and buffer._brings_priorities(data)
+            if not own and not buffer.sampler._index._within_buffer:  # type: ignore[attr-defined]
+                buffer.update_priority(index, self._heard)
+        return index
+
+    def do_draw(self, batch_size: int, draws: int, seed: int, with_info: bool) -> Any:
+        """Return the shard's mass, and unless it has none or `draws` is 0, (batch, info)."""
+        mass = masses.mass_of(self.buffer, batch_size)
+        if not (draws and mass.total):
+            return tuple(mass), None
+        self._generator.manual_seed(seed)
+        batch, info = masses.draw_share(self.buffer, batch_size, draws)
+        if self.buffer._is_tensordict:
+            self._shift(batch, 1)
+        return tuple(mass), (batch, self._shift(dict(info), 1) if with_info else None)
+
+    def do_write_back(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a method whose arguments may hold the generations of a sample."""
+        self._shift(kwargs, -1, "generation")
+        return self.do_call(name, [self._shift(arg, -1) for arg in args], kwargs)
+
+    def _shift(self, sample: Any, sign: int, key: str = GENERATION) -> Any:
+        if self._life and is_sample(sample) and sample.get(key, None) is not None:
+            if isinstance(sample, TensorDictBase):
+                sample.unlock_()
+            sample[key] = sample[key] + sign * (self._life << _GENERATION_BITS)
+        return sample
+
+    def do_replace(self, name: str, args: Any, kwargs: Any) -> None:
+        """Call a method that replaces the rows, so that no restart brings the old ones back."""
+        self.do_call(name, args, kwargs)
+        self.do_checkpoint()
+
+
+def _saved(folder: str) -> bool:
+    return bool(os.listdir(folder))
