@@ -5,7 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.samplers import PrioritizedSampler, RandomSampler, SamplerWithoutReplacement
+from tensorreplay.samplers import (
+    PrioritizedSampler,
+    RandomSampler,
+    Sampler,
+    SamplerWithoutReplacement,
+)
 from tensorreplay.samplers.slices import SliceSampler
 
 
@@ -21,12 +26,10 @@ class Mass(NamedTuple):
     beta: float = 0.0
 
 
-def check_sampler(buffer: ReplayBuffer) -> None:
+def check_sampler(sampler: Sampler) -> None:
     """Refuse a sampler whose distribution cannot be put together from shards."""
-    sampler = buffer.sampler
     known = isinstance(sampler, (RandomSampler, PrioritizedSampler, SliceSampler))
-    stateful = isinstance(sampler, SamplerWithoutReplacement) or buffer._consume_after_n_samples
-    if stateful or not known:
+    if isinstance(sampler, SamplerWithoutReplacement) or not known:
         raise TypeError(
             f"{type(sampler).__name__} cannot be sharded: shards draw independently, so rows or "
             "slices must be drawn with replacement, uniformly or by priority. Use RayReplayBuffer."

@@ -46,7 +46,7 @@ class Shard(Host):
         self._unsaved = False
         try:
             super()._build(cls, args, kwargs, seed)
-            masses.check_sampler(self.buffer)
+            masses.check_sampler(self.buffer.sampler)
             if len(self.buffer) and not restarted:
                 raise ValueError("every shard gets a copy of the storage, so it must start empty")
             calls, values = edits.read()

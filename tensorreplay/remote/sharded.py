@@ -14,7 +14,7 @@ import torch
 from tensorreplay.arena import RandomStream
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.checks import non_negative, positive_int
-from tensorreplay.remote import runtime
+from tensorreplay.remote import masses, runtime
 from tensorreplay.remote.client import Location, absolute
 from tensorreplay.remote.drawing import Drawer
 from tensorreplay.remote.edits import Edits
@@ -23,6 +23,7 @@ from tensorreplay.remote.host import Description
 from tensorreplay.remote.link import Owner, check_arguments
 from tensorreplay.remote.shard import Shard
 from tensorreplay.remote.sharded_rows import ShardedRows
+from tensorreplay.samplers import Sampler
 
 
 class _Settings(NamedTuple):
@@ -249,6 +250,8 @@ class ShardedReplayBuffer(Owner, ShardedClient):
     ) -> None:
         count = positive_int("num_shards", num_shards)
         check_arguments(replay_buffer_cls, kwargs)
+        if isinstance(kwargs.get("sampler"), Sampler):
+            masses.check_sampler(kwargs["sampler"])
         if prefetch and batch_size is None:
             raise ValueError("prefetch needs a batch_size, given to the buffer's constructor")
         for name, value in (("checkpoint_interval", checkpoint_interval), ("timeout", timeout)):

@@ -209,5 +209,6 @@ class ShardedRows(Client):
         rejected = [result.version_rejected for result in results]
         return ConditionalUpdateResult(
             updated=places.gathered([result.updated for result in results]),
+            batch_size=places.shape,
             version_rejected=None if rejected[0] is None else places.gathered(rejected),
         )

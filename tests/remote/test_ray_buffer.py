@@ -1,0 +1,179 @@
+"""One actor, on the Ray that the buffer starts for itself."""
+
+import multiprocessing
+import pickle
+import sys
+
+import psutil
+import pytest
+import torch
+
+import tensorreplay as tr
+from tests.helpers import assert_priorities, row, rows, serials
+from tests.remote.cluster import OBJECT_STORE_BYTES, assert_loopback_only, descendants, ray_folder
+
+ray = pytest.importorskip("ray")
+EARLIER = set()
+
+
+@pytest.fixture(scope="module")
+def served():
+    EARLIER.update(descendants())
+    with ray_folder():
+        config = {"num_cpus": 1, "object_store_memory": OBJECT_STORE_BYTES}
+        with tr.TensorDictPrioritizedReplayBuffer(
+            alpha=1.0,
+            beta=1.0,
+            storage=tr.LazyTensorStorage(8),
+            batch_size=4,
+            service_backend="ray",
+            service_backend_options={"ray_init_config": config},
+        ) as rb:
+            client = rb.client()
+            yield rb
+        assert not ray.is_initialized()
+    assert not rb.is_alive
+    rb.close()
+    for use in (rb.start, rb.client, rb.__len__, client.sample):
+        with pytest.raises(RuntimeError, match="closed"):
+            use()
+
+
+@pytest.fixture
+def rb(served):
+    served.set_sampler(tr.PrioritizedSampler(8, 1.0, 1.0))
+    served.set_storage(tr.LazyTensorStorage(8))
+    served.empty()
+    return served
+
+
+def test_the_ray_that_we_start_serves_this_machine_only(rb):
+    assert_loopback_only({psutil.Process(), *descendants()} - EARLIER)
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] in (["127.0.0.1"], ["::1"])
+
+
+def test_it_behaves_like_the_buffer_that_it_holds(rb):
+    assert (type(rb), rb.service_backend, rb.batch_size) == (tr.RayReplayBuffer, "ray", 4)
+    assert rb.add(row(0)) == 0
+    assert rb.extend(rows(1, 10)).tolist() == [1, 2, 3, 4, 5, 6, 7, 0, 1]
+    assert (len(rb), rb.write_count, rb.stats()["capacity"]) == (8, 10, 8)
+    rb[2] = row(20)
+    assert serials(rb[:4]) == [8, 9, 20, 3]
+    batch, info = rb.sample(return_info=True)
+    assert serials(batch) == serials(rb[info["index"]])
+    assert batch["priority_weight"].tolist() == [1] * 4
+
+
+def test_write_back_drops_stale_rows(rb):
+    rb.add(row(0))
+    sample = rb.sample().set("td_error", torch.full((4,), 0.5))
+    rb.update_tensordict_priority(sample)
+    assert_priorities(rb, [0.5])
+    rb.extend(rows(1, 9))
+    rb.update_tensordict_priority(sample)
+    assert_priorities(rb, [1] * 8)
+    assert rb.dropped_updates == 4
+
+
+def test_errors_and_warnings_reach_the_caller_as_they_are(rb):
+    with pytest.raises(RuntimeError, match="empty"):
+        rb.sample()
+    with pytest.raises(TimeoutError):
+        rb.sample(wait=True, timeout=0.01)
+    rb.extend(rows(0, 2))
+    with pytest.raises(tr.SchemaError, match="obs"):
+        rb.extend(rows(0, 2).exclude("obs"))
+    with pytest.raises(IndexError):
+        rb[5]
+    with pytest.warns(UserWarning, match="extra"):
+        rb.add(row(2, extra=1.0))
+    assert not hasattr(rb, "no_such_thing")
+    assert len(rb) == 3
+
+
+def test_iteration_ends_with_the_epoch(rb):
+    rb.set_sampler(tr.SamplerWithoutReplacement())
+    rb.extend(rows(0, 6))
+    for _ in range(2):
+        assert sorted(number for batch in rb for number in serials(batch)) == list(range(6))
+
+
+def test_a_scheduler_anneals_the_remote_sampler(rb):
+    tr.LinearScheduler(rb.sampler, "beta", final_value=0.0, num_steps=4).step()
+    assert rb.sampler.beta == 0.75
+
+
+def test_checkpoints_are_found_from_our_working_directory(rb, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rb.extend(rows(0, 3))
+    rb.dumps("saved")
+    state = rb.state_dict()
+    for restore in (lambda: rb.loads(tmp_path / "saved"), lambda: rb.load_state_dict(state)):
+        rb.empty()
+        restore()
+        assert serials(rb[:]) == [0, 1, 2]
+
+
+def test_a_client_is_small_and_cannot_close_the_buffer(rb):
+    rb.extend(rows(0, 8))
+    for handle in (rb, *rb.clients(2)):
+        pickled = pickle.dumps(handle)
+        client = pickle.loads(pickled)
+        assert len(pickled) < 500
+        assert len(client) == 8
+        assert not any(hasattr(client, name) for name in ("close", "shutdown", "client"))
+
+
+def write_from_a_process(client):
+    client.extend(rows(0, 3))
+    assert_loopback_only([psutil.Process(), *psutil.Process().parent().children()])
+
+
+def test_a_spawned_process_joins_ray_through_its_client(rb):
+    spawn = multiprocessing.get_context("spawn")
+    process = spawn.Process(target=write_from_a_process, args=(rb.client(),))
+    process.start()
+    process.join()
+    assert (process.exitcode, serials(rb[:])) == (0, [0, 1, 2])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchrls_ray_collector_fills_it(rb):
+    from torchrl.collectors.distributed import RayCollector
+    from torchrl.envs import PendulumEnv
+
+    rb.set_storage(tr.LazyTensorStorage(100))
+    collector = RayCollector(
+        [PendulumEnv],
+        None,
+        frames_per_batch=10,
+        total_frames=20,
+        replay_buffer=rb,
+        remote_configs={"num_cpus": 0},
+    )
+    try:
+        assert list(collector) == [None, None]
+    finally:
+        collector.shutdown()
+    assert len(rb) == rb.write_count == 20
+    assert rb.sample()["next", "reward"].shape == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"transport": "distributed"}, ValueError, "no port"),
+        ({"transport_options": {"backend": "gloo"}}, ValueError, "transport_options"),
+        ({"replay_buffer_cls": dict}, TypeError, "buffer class"),
+        ({"pin_memory": True}, ValueError, "pin"),
+    ],
+)
+def test_what_cannot_run_in_an_actor_is_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        tr.RayReplayBuffer(**arguments)
+
+
+def test_a_missing_ray_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match=r"tensorreplay\[ray\]"):
+        tr.RayReplayBuffer()

@@ -1,0 +1,290 @@
+"""Two shards on a real cluster of two nodes. The last test kills one of the nodes."""
+
+import pickle
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import tensorreplay as tr
+from tensorreplay.remote import runtime
+from tests.helpers import assert_frequencies, numbered, row, rows, serials
+from tests.remote.cluster import OBJECT_STORE_BYTES, assert_loopback_only, descendants, ray_folder
+
+ray = pytest.importorskip("ray")
+CAPACITY = 32
+EARLIER = set()
+
+
+def add_node(cluster, name, **options):
+    with runtime.local_only():
+        return cluster.add_node(
+            num_cpus=0,
+            resources={name: 1, "TPU": 0},
+            object_store_memory=OBJECT_STORE_BYTES,
+            **options,
+        )
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    EARLIER.update(descendants())
+    with ray_folder():
+        cluster = Cluster()
+        try:
+            quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+            add_node(cluster, "head", include_dashboard=False, _system_config=quick)
+            add_node(cluster, "worker")
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def sharded(cluster, tmp_path_factory):
+    with tr.ShardedReplayBuffer(
+        2,
+        storage=tr.LazyTensorStorage(CAPACITY),
+        sampler=tr.PrioritizedSampler(CAPACITY, 1.0, 0.5),
+        batch_size=16,
+        prefetch=2,
+        checkpoint_dir=(folder := tmp_path_factory.mktemp("shards")),
+        checkpoint_interval=0.5,
+        ray_init_config={"address": cluster.address},
+        remote_config=[{"resources": {"head": 1}}, {"resources": {"worker": 1}}],
+    ) as rb:
+        rb.folder = folder
+        yield rb
+
+
+@pytest.fixture
+def using(sharded):
+    """Return a new client of empty shards with these parts, which is quicker than new actors."""
+
+    def client(sampler=None, storage=None):
+        parts = {
+            "set_sampler": tr.RandomSampler(),
+            "set_storage": tr.LazyTensorStorage(CAPACITY) if storage is None else storage,
+        }
+        for method, part in parts.items():
+            sharded._fleet.ask_alive("call", method, (part,), {})
+        sampler = sampler or tr.PrioritizedSampler(CAPACITY, 1.0, 0.5, eps=0)
+        sharded._fleet.ask_alive("call", "set_sampler", (sampler,), {})
+        sharded.empty()
+        return pickle.loads(pickle.dumps(sharded.client()))
+
+    return client
+
+
+def episodes(*lengths):
+    ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    return rows(0, len(ids), episode=ids)
+
+
+def test_the_cluster_serves_this_machine_only(sharded):
+    assert len(ray.nodes()) == 2
+    assert_loopback_only({psutil.Process(), *descendants()} - EARLIER)
+
+
+def test_writes_are_spread_and_read_back(using):
+    rb = using()
+    where = rb.extend(rows(0, 60))
+    assert where["buffer_ids"].bincount().tolist() == [30, 30]
+    assert serials(rb[where]) == list(range(60))
+    assert serials(rb[rb.add(row(60))]) == 60
+    assert (len(rb), rb.write_count, rb.stats()["capacity"]) == (61, 61, 64)
+    assert sorted(serials(rb[:])) == sorted(rb["serial"].tolist()) == list(range(61))
+    assert serials(rb[-1]) == serials(rb[:])[-1]
+    rb[where[[40, 3]]] = numbered([400, 300])
+    assert serials(rb[where[[3, 40]]]) == [300, 400]
+    assert (len(rb.extend(rows(0, 0))), len(rb[:0])) == (0, 0)
+    with pytest.raises(IndexError):
+        rb[61]
+
+
+def test_a_refused_write_changes_no_shard(using):
+    rb = using()
+    rb.add(row(0))
+    with pytest.raises(tr.SchemaError, match="obs"):  # The other shard has no schema yet.
+        rb.add(row(1).exclude("obs"))
+    with pytest.raises(tr.PriorityError):
+        rb.extend(rows(1, 9, td_error=torch.tensor([1.0] * 7 + [torch.nan])))
+    assert serials(rb[:]) == [0]
+
+
+def test_uniform_draws_are_even_over_uneven_shards(using):
+    rb = using(tr.RandomSampler())
+    with pytest.raises(RuntimeError, match="empty"):
+        rb.sample()
+    assert not rb.can_sample()
+    assert sorted(rb.extend(episodes(20, 3))["buffer_ids"].bincount().tolist()) == [3, 20]
+    assert_frequencies(serials(rb.sample(10_000)), [1] * 23)
+    assert_frequencies([serials(rb.sample()) for _ in range(100)], [1] * 23)  # Drawn ahead.
+
+
+def test_prioritized_draws_and_weights_are_those_of_one_buffer(using):
+    rb, priorities = using(), torch.arange(2.0, 22.0) ** 2
+    rb.update_priority(rb.extend(rows(0, 20)), priorities)
+    batch, info = rb.sample(20_000, return_info=True)
+    assert_frequencies(serials(batch), priorities)
+    for sample in (batch, rb.sample(1), rb.sample(), rb.sample()):
+        expected = (priorities[sample["serial"]] / 4) ** -0.5
+        torch.testing.assert_close(sample["priority_weight"], expected)
+        assert serials(rb[sample["index"]]) == serials(sample)
+    assert torch.equal(info["priority_weight"], batch["priority_weight"])
+    assert (info["index"] == batch["index"]).all()
+
+
+def test_new_rows_get_the_highest_priority_of_any_shard(using):
+    rb = using()
+    rb.update_priority(rb.add(row(0)), 9.0)
+    for number in (1, 2, 3):
+        rb.add(row(number))
+    assert rb.sample(100)["priority_weight"].tolist() == [1] * 100
+
+
+def test_write_back_reaches_each_shard_and_drops_stale_rows(using):
+    rb = using()
+    rb.extend(rows(0, 8))
+    sample = rb.sample(400).reshape(20, 20)
+    rb.update_tensordict_priority(sample.set("td_error", sample["serial"][..., None].float()))
+    assert_frequencies(serials(rb.sample(5_000)), range(8))
+    with pytest.raises(tr.PriorityError):
+        rb.update_priority(sample, -sample["td_error"])
+    patched = rb.update_if_present(
+        index=sample["index"][0],
+        generation=sample["index_generation"][0],
+        patch={"obs": sample["obs"][0]},
+    )
+    assert patched.updated_count == 20
+    rb.extend(rows(0, 2 * CAPACITY))
+    rb.update_tensordict_priority(sample)
+    assert rb.dropped_updates == 400
+
+
+@pytest.mark.parametrize("size", [{"slice_len": 3}, {"num_slices": 1_000}])
+def test_slices_come_from_whole_episodes_drawn_evenly(using, size):
+    rb, data = using(tr.SliceSampler(**size)), episodes(12, 2, 3, 5, 2, 7)
+    for piece in data.split(4):
+        rb.extend(piece)
+    sample = rb.sample(3_000).reshape(-1, 3)
+    assert (sample["serial"].diff() == 1).all()
+    assert (sample["episode"].diff() == 0).all()
+    assert_frequencies(sample["episode"][:, 0], [1, 0, 1, 1, 0, 1])
+
+
+def test_prioritized_slices_go_by_their_first_row(using):
+    rb = using(tr.PrioritizedSliceSampler(CAPACITY, 1.0, 1.0, eps=0, slice_len=2))
+    rb.update_priority(rb.extend(episodes(3, 4)), torch.arange(1.0, 8.0))
+    sample = rb.sample(6_000)
+    firsts = sample[::2]
+    assert_frequencies(firsts["serial"], [1, 2, 0, 4, 5, 6, 0])
+    torch.testing.assert_close(firsts["priority_weight"], 1 / (firsts["serial"] + 1.0))
+    rb.update_priority(sample, torch.ones(6_000))
+    assert_frequencies(rb.sample(6_000)["serial"][::2], [1, 1, 0, 1, 1, 1, 0])
+
+
+def test_environment_columns_stay_on_their_writers_shard(using, sharded):
+    using(storage=tr.LazyTensorStorage(CAPACITY, ndim=2))
+    sharded._fleet.ask_alive("set", "_dim_extend", 1)
+    try:
+        clients = sharded.clients(2)
+        for start, client in zip((0, 6), clients, strict=True):
+            client.extend(rows(start, start + 6).reshape(2, 3))
+        sample, info = clients[0].sample(300, return_info=True)
+        assert set(serials(sample)) == set(range(12))
+        assert serials(clients[1][sample["index"]]) == serials(sample)
+        clients[1].update_priority(info, sample["serial"])
+        assert_frequencies(serials(clients[0].sample(3_000)), range(12))
+    finally:
+        sharded._fleet.ask_alive("set", "_dim_extend", 0)
+
+
+def test_a_seed_repeats_batches_and_clients_differ(using, sharded):
+    rb = using()
+    rb.extend(rows(0, 40))
+
+    def draw(client):
+        torch.manual_seed(1)
+        return serials(client.sample(30))
+
+    assert draw(rb) == draw(rb) != draw(sharded.client())
+
+
+def test_batches_drawn_ahead_do_not_outlive_empty(using):
+    rb = using()
+    rb.extend(rows(0, 8))
+    rb.sample()
+    assert rb.stats()["prefetch_queue_size"] == 2
+    rb.empty()
+    rb.add(row(99))
+    assert [serials(rb.sample()) for _ in range(3)] == [[99] * 16] * 3
+
+
+def test_saves_and_snapshots_cover_all_shards(using, tmp_path):
+    rb = using()
+    rb.extend(rows(0, 10))
+    rb.dumps(tmp_path)
+    state = rb.state_dict()
+    for restore in (lambda: rb.loads(tmp_path), lambda: rb.load_state_dict(state)):
+        rb.empty()
+        restore()
+        assert sorted(serials(rb[:])) == list(range(10))
+
+
+def test_a_sampler_with_epochs_is_refused():
+    with pytest.raises(TypeError, match="cannot be sharded"):
+        tr.ShardedReplayBuffer(2, sampler=tr.SamplerWithoutReplacement())
+
+
+def saved_rows(rb, shard):
+    try:
+        return len(tr.load(rb.folder / f"shard-{shard}-of-2"))
+    except Exception:  # A save replaced the files as we read them.
+        return None
+
+
+def test_a_killed_node_is_reported_left_out_and_restored(using, sharded, cluster):
+    rb = using(tr.PrioritizedSampler(CAPACITY, 1.0, 0.5))
+    rb.append_transform(lambda batch: batch.set("twice", 2 * batch["serial"]))
+    ids = rb.extend(rows(0, 20))["buffer_ids"]
+    kept, lost = (np.flatnonzero(ids == shard).tolist() for shard in (0, 1))
+    deadline = time.monotonic() + 60
+    while saved_rows(sharded, 1) != 10:  # Saved by the shard itself.
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    rb.sampler.beta = 0.9
+    before = rb.sample(200)
+    rb.sample()
+
+    cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+    with pytest.warns(RuntimeWarning, match="shard 1 is left out"):
+        while not rb.dead_shards:
+            time.sleep(0.1)
+    assert list(rb.dead_shards) == [1]
+    assert [len(rb.sample()) for _ in range(4)] == [16] * 4
+    assert set(serials(rb.sample(500))) == set(kept)
+    assert rb.extend(rows(20, 26))["buffer_ids"].tolist() == [0] * 6
+    with pytest.warns(RuntimeWarning, match="shard 1 is left out"):  # News to another client.
+        assert sharded.extend(rows(26, 30))["buffer_ids"].tolist() == [0] * 4
+    rb.update_priority(before, 1.0)
+    with pytest.raises(tr.ShardError, match="shard 1"):
+        rb.checkpoint()
+
+    add_node(cluster, "worker")
+    with pytest.warns(RuntimeWarning, match="shard 1 was restarted"):
+        assert rb.wait_for_shards(timeout=300)
+    after = rb.sample(2_000)
+    assert set(serials(after)) == set(range(30))
+    assert torch.equal(after["twice"], 2 * after["serial"])
+    rb.update_priority(before, 1.0)
+    assert rb.dropped_updates == before["index", "buffer_ids"].sum()
+    rb.update_priority(after, torch.isin(after["serial"], torch.tensor(lost)) * 1.0 + 1)
+    last = rb.sample(500)
+    expected = 2.0 ** (-0.9 * last["index", "buffer_ids"])
+    torch.testing.assert_close(last["priority_weight"], expected)
