@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tensorreplay.buffers import TensorDictReplayBuffer
+from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.remote import masses, runtime
 from tensorreplay.remote.client import is_sample
 from tensorreplay.remote.edits import Edits
@@ -43,7 +44,7 @@ class Shard(Host):
         edits, self._folder, self._interval = options
         restarted = runtime.import_ray().get_runtime_context().was_current_actor_reconstructed
         self._life = 1 + secrets.randbelow(2**22) if restarted else 0
-        self._unsaved = False
+        self._unsaved, self._generator = False, torch.Generator()
         try:
             super()._build(cls, args, kwargs, seed)
             masses.check_sampler(self.buffer.sampler)
@@ -52,7 +53,8 @@ class Shard(Host):
             calls, values = edits.read()
             for call in calls:
                 self.do_call(*call)
-            if self._folder is not None and os.path.isdir(self._folder) and _saved(self._folder):
+            self.buffer.set_rng(self._generator)
+            if self._folder is not None and os.path.exists(os.path.join(self._folder, MANIFEST)):
                 self.buffer.loads(self._folder)
             for name, value in values.items():
                 self.do_set(name, value)
@@ -60,8 +62,6 @@ class Shard(Host):
             if restarted:
                 raise ShardError(f"it could not be restored: {error!r}") from error
             raise
-        self._generator = torch.Generator()
-        self.buffer.set_rng(self._generator)
         if self._folder is not None and self._interval is not None:
             threading.Thread(target=self._keep_saving, daemon=True).start()
 
@@ -139,7 +139,7 @@ class Shard(Host):
         mass = masses.mass_of(self.buffer, batch_size)
         if not (draws and mass.total):
             return tuple(mass), None
-        self._generator.manual_seed(seed)
+        self.buffer.set_rng(self._generator.manual_seed(seed))
         batch, info = masses.draw_share(self.buffer, batch_size, draws)
         if self.buffer._is_tensordict:
             self._shift(batch, 1)
@@ -161,7 +161,3 @@ class Shard(Host):
         """Call a method that replaces the rows, so that no restart brings the old ones back."""
         self.do_call(name, args, kwargs)
         self.do_checkpoint()
-
-
-def _saved(folder: str) -> bool:
-    return bool(os.listdir(folder))

@@ -152,7 +152,7 @@ def test_torchrls_ray_collector_fills_it(rb):
         remote_configs={"num_cpus": 0},
     )
     try:
-        assert list(collector) == [None, None]
+        assert [batch for batch in collector] == [None, None]
     finally:
         collector.shutdown()
     assert len(rb) == rb.write_count == 20
