@@ -8,23 +8,51 @@ from tensorreplay.buffers import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
+from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.dataset import ReplayBufferDataset
+from tensorreplay.buffers.episodes import Episodes
+from tensorreplay.buffers.hindsight import HERReplayBuffer
+from tensorreplay.buffers.predicates import TrajectoryPredicate, traj
+from tensorreplay.buffers.query import filter_trajectories
 from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
-from tensorreplay.compat.missing import explain_missing
+from tensorreplay.buffers.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
+from tensorreplay.checkpoint import FOREIGN_LOADERS as _FOREIGN_LOADERS
+from tensorreplay.checkpoint import CheckpointError, load
+from tensorreplay.compat.foreign import adopt as _adopt
+from tensorreplay.compat.missing import explain_missing as _explain_missing
+from tensorreplay.compat.registration import register_with_torchrl as _register_with_torchrl
+from tensorreplay.datasets.errors import DatasetError, DatasetWarning
+from tensorreplay.datasets.importing import import_dataset
+from tensorreplay.datasets.minari_export import export_minari
+from tensorreplay.datasets.torchrl_import import load_foreign as _load_foreign
 from tensorreplay.ensemble import (
     ReplayBufferEnsemble,
     SamplerEnsemble,
     StorageEnsemble,
     WriterEnsemble,
 )
+from tensorreplay.ensemble.dense import dense_batch
+from tensorreplay.ensemble.members import ADAPTERS as _ADAPTERS
 from tensorreplay.errors import CapacityError, LimitError, PriorityError, SchemaError
+from tensorreplay.multi_agent import MultiAgentReplayBuffer, PolicyReplayBuffer
 from tensorreplay.rate_limiter import RateLimiter
+from tensorreplay.remote import RayReplayBuffer, ShardedReplayBuffer, ShardError
+from tensorreplay.rollouts.buffer import RolloutStateBuffer
 from tensorreplay.samplers import (
     PrioritizedSampler,
     RandomSampler,
     Sampler,
     SamplerWithoutReplacement,
 )
+from tensorreplay.samplers.consuming import ConsumingSampler
+from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
+from tensorreplay.samplers.prompt_groups import PromptGroupSampler
+from tensorreplay.samplers.slice_epochs import SliceSamplerWithoutReplacement
+from tensorreplay.samplers.slices import SliceSampler
+from tensorreplay.samplers.softmax import SoftmaxSampler
+from tensorreplay.samplers.staleness import StalenessAwareSampler
+from tensorreplay.samplers.streaming import StreamingSliceSampler
+from tensorreplay.samplers.unseen import FIFOSampler, MixInSampler, PrioritizedMixInSampler
 from tensorreplay.schedulers import (
     LambdaScheduler,
     LinearScheduler,
@@ -40,7 +68,13 @@ from tensorreplay.storages import (
     Storage,
     TensorStorage,
 )
+from tensorreplay.storages.compressed import CompressedListStorage
+from tensorreplay.storages.dataset import StorageDataset, tensordict_collate
+from tensorreplay.storages.packing.group import OverlapError
 from tensorreplay.views import View
+from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
+from tensorreplay.views.n_step import NStep
+from tensorreplay.views.units import SampleUnit, Sequence, Transition
 from tensorreplay.writers import (
     ImmutableDatasetWriter,
     RoundRobinWriter,
@@ -48,11 +82,26 @@ from tensorreplay.writers import (
     TensorDictRoundRobinWriter,
     Writer,
 )
+from tensorreplay.writers.diversity import DiversityWriter
+from tensorreplay.writers.reservoir import ReservoirWriter
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DEFAULT_DONE_KEYS",
     "CapacityError",
+    "CheckpointError",
+    "CompressedListStorage",
+    "ConditionalUpdateResult",
+    "ConsumingSampler",
+    "DatasetError",
+    "DatasetWarning",
+    "DiversityWriter",
+    "Episodes",
+    "FIFOSampler",
+    "HERReplayBuffer",
+    "Hindsight",
+    "HindsightStrategy",
     "ImmutableDatasetWriter",
     "LambdaScheduler",
     "LazyMemmapStorage",
@@ -61,53 +110,72 @@ __all__ = [
     "LimitError",
     "LinearScheduler",
     "ListStorage",
+    "MixInSampler",
+    "MultiAgentReplayBuffer",
+    "NStep",
+    "OverlapError",
     "ParameterScheduler",
+    "PolicyReplayBuffer",
+    "PrioritizedMixInSampler",
     "PrioritizedReplayBuffer",
     "PrioritizedSampler",
+    "PrioritizedSliceSampler",
     "PriorityError",
+    "PromptGroupSampler",
     "RandomSampler",
     "RateLimitedReplayBuffer",
     "RateLimiter",
+    "RayReplayBuffer",
     "ReplayBuffer",
     "ReplayBufferDataset",
     "ReplayBufferEnsemble",
+    "ReservoirWriter",
+    "RolloutStateBuffer",
     "RoundRobinWriter",
+    "SampleUnit",
     "Sampler",
     "SamplerEnsemble",
     "SamplerWithoutReplacement",
     "SchedulerList",
     "SchemaError",
+    "Sequence",
+    "ShardError",
+    "ShardedReplayBuffer",
+    "SliceSampler",
+    "SliceSamplerWithoutReplacement",
+    "SoftmaxSampler",
+    "StalenessAwareSampler",
     "StepScheduler",
     "Storage",
+    "StorageDataset",
     "StorageEnsemble",
+    "StreamingSliceSampler",
     "TensorDictMaxValueWriter",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
     "TensorDictRoundRobinWriter",
     "TensorStorage",
+    "Trajectory",
+    "TrajectoryPredicate",
+    "Transition",
     "View",
     "Writer",
     "WriterEnsemble",
+    "dense_batch",
+    "export_minari",
+    "filter_trajectories",
+    "import_dataset",
+    "iter_trajectories",
+    "load",
+    "tensordict_collate",
+    "traj",
 ]
+
+# Lower layers cannot import what reads TorchRL's objects and folders, so it is plugged in here.
+_ADAPTERS.append(_adopt)
+_FOREIGN_LOADERS.append(_load_foreign)
+_register_with_torchrl(globals())
 
 
 def __getattr__(name: str) -> Any:
-    raise explain_missing(__name__, name)
-
-
-import importlib as _importlib  # noqa: E402
-
-for _area in [
-    "trajectories",
-    "memory",
-    "ensembles",
-    "checkpoints",
-    "datasets",
-    "remote",
-    "systems",
-    "rollouts",
-    "compat",
-]:
-    _module = _importlib.import_module("tensorreplay._api." + _area)
-    globals().update({_name: getattr(_module, _name) for _name in _module.__all__})
-    __all__ += _module.__all__
+    raise _explain_missing(__name__, name)

@@ -29,7 +29,9 @@ def find_ends(
     done = np.union1d(marked.get("done", none), marked.get("not_done", none))
     if "terminated" not in marked:
         terminated = np.setdiff1d(done, truncated)
-    rows = np.unique(np.concatenate([none if cuts is None else cuts, *marked.values(), [count - 1]]))
+    rows = np.unique(
+        np.concatenate([none if cuts is None else cuts, *marked.values(), [count - 1]])
+    )
 
     complete = cuts is not None or limit is not None or bool(marked.keys() - {"terminated"})
     if ends == "jumps" or (ends == "auto" and "next_observation" in roles.groups):

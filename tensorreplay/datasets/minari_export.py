@@ -229,7 +229,9 @@ def _fitted(rows: Any, space: Any, name: str) -> Any:
     """Give rows their space's form. TorchRL stores a discrete value one-hot, or in a column."""
     inner = getattr(space, "spaces", None)
     if inner is not None:
-        named = inner if isinstance(inner, Mapping) else dict(zip(map(str, range(len(inner))), inner))  # noqa: B905
+        named = (
+            inner if isinstance(inner, Mapping) else dict(zip(map(str, range(len(inner))), inner))
+        )  # noqa: B905
         if not isinstance(rows, dict) or rows.keys() != named.keys():
             raise DatasetError(f"the stored {name} does not have the keys of {space}")
         parts = {key: _fitted(rows[key], named[key], f"{name}/{key}") for key in named}

@@ -49,7 +49,11 @@ class _Member:
     """One .npy stream. Going back means inflating it afresh, so the last piece is kept."""
 
     def __init__(
-        self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, stack: contextlib.ExitStack, name: str
+        self,
+        archive: zipfile.ZipFile,
+        entry: zipfile.ZipInfo,
+        stack: contextlib.ExitStack,
+        name: str,
     ) -> None:
         self._name, self._stack = name, stack
         with _reading(name):

@@ -46,7 +46,9 @@ def open_dump(path: Path) -> Dump:
         with parsing(path / "rng_state"):
             entry = read_json(path / "rng_state" / "meta.json")["rng_state"]
             file = path / "rng_state" / "rng_state.memmap"
-            dump.rng_state = memmaps.raw_array(file, entry["shape"], entry["dtype"]).mapped().clone()
+            dump.rng_state = (
+                memmaps.raw_array(file, entry["shape"], entry["dtype"]).mapped().clone()
+            )
     return dump
 
 

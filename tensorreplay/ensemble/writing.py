@@ -140,7 +140,7 @@ class Writing(WriteBack):
                 ]
                 receipt = {**receipt, INNER_IDS: torch.cat(path, 1)}
             for key, column in found.items():
-                value = receipt.get(key, None)
+                value = receipt.get(key)
                 if value is not None and len(value) == len(ids[positions]):
                     value = value.numpy(force=True).reshape(len(value), -1)
                     column[positions, : value.shape[1]] = value

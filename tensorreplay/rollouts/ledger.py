@@ -93,7 +93,9 @@ class Ledger(Part):
             )
         *_, size, distinct = self._tickets[slots[0]].tolist()
         if (len(slots), len(rows)) != (size, distinct):
-            raise ValueError(f"a plan is committed or cancelled whole, and this one has {size} rows")
+            raise ValueError(
+                f"a plan is committed or cancelled whole, and this one has {size} rows"
+            )
         return rows
 
     def release(self, slots: np.ndarray) -> None:

@@ -98,7 +98,9 @@ class States(Part):
         if len(slots):
             if rows is not None:
                 chosen = torch.from_numpy(rows)
-                leaves = {path: v.index_select(0, chosen.to(v.device)) for path, v in leaves.items()}
+                leaves = {
+                    path: v.index_select(0, chosen.to(v.device)) for path, v in leaves.items()
+                }
             self.storage.set(slots, _joined(leaves, len(slots)))
 
     def read(self, slots: torch.Tensor) -> Any:
@@ -109,7 +111,9 @@ class States(Part):
         if isinstance(states, torch.Tensor) and states.dtype is self._form[()][1]:
             return states
         leaves = leaves_of(states)
-        return _joined({path: leaves[path].to(d) for path, (_, d) in self._form.items()}, len(slots))
+        return _joined(
+            {path: leaves[path].to(d) for path, (_, d) in self._form.items()}, len(slots)
+        )
 
 
 def _joined(leaves: Leaves, count: int) -> Any:

@@ -81,7 +81,9 @@ def test_frame_stacks_from_slices(strict):
                 steps[key] = steps[key].repeat(1, 2)
             rb.extend(steps)
             return rb.sample(6)
-        rb = lib.ReplayBuffer(storage=lib.LazyTensorStorage(16), sampler=sampler, transform=transform)
+        rb = lib.ReplayBuffer(
+            storage=lib.LazyTensorStorage(16), sampler=sampler, transform=transform
+        )
         rb.extend(data.clone())
         return rb.sample(12)
 

@@ -56,7 +56,9 @@ def write(folder, kind, arrays):
     if kind == "hdf5":
         with h5py.File(path, "w") as file:
             for name, array in arrays.items():
-                file.create_dataset(name, data=array, compression="gzip" if np.ndim(array) else None)
+                file.create_dataset(
+                    name, data=array, compression="gzip" if np.ndim(array) else None
+                )
     else:
         with path.open("wb") as file:
             (np.savez if kind == "npz" else np.savez_compressed)(file, **arrays)

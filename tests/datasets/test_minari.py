@@ -14,9 +14,7 @@ from tensorreplay import DatasetError, DatasetWarning, export_minari, import_dat
 from tests.datasets.tables import expected, found, table
 from tests.helpers import assert_same
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning", "error::tensorreplay.DatasetWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::tensorreplay.DatasetWarning")
 
 
 def create(name, episodes, observation_space, **options):
@@ -33,7 +31,11 @@ def create(name, episodes, observation_space, **options):
         for number, (observations, steps, infos) in enumerate(episodes)
     ]
     return minari.create_dataset_from_buffers(
-        name, buffers, observation_space=observation_space, action_space=spaces.Discrete(9), **options
+        name,
+        buffers,
+        observation_space=observation_space,
+        action_space=spaces.Discrete(9),
+        **options,
     )
 
 

@@ -164,6 +164,8 @@ def test_rows_that_do_not_fit_change_nothing(tmp_path):
 def test_torchrl_is_not_imported(tmp_path):
     path = dumped(buffer(8, 3, lib=theirs), tmp_path)
     (path / "prefetch.pkl").write_bytes(b"never opened")
-    script = "import sys, tensorreplay as t; print(len(t.load(sys.argv[1])), 'torchrl' in sys.modules)"
+    script = (
+        "import sys, tensorreplay as t; print(len(t.load(sys.argv[1])), 'torchrl' in sys.modules)"
+    )
     output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
     assert output.split() == ["3", "False"]

@@ -68,7 +68,9 @@ class Trajectories(RuleBasedStateMachine):
         self.storage = tr.LazyTensorStorage(steps * lanes, ndim=lanes)
         options = {"slice_len": LENGTH, "fragmented": self.apart}
         self.slices = self.on(sampler=tr.SliceSampler(**options))
-        self.epochs = self.on(sampler=tr.SliceSampler(**options, strict_length=False, replacement=False))
+        self.epochs = self.on(
+            sampler=tr.SliceSampler(**options, strict_length=False, replacement=False)
+        )
         self.weighted = self.on(sampler=tr.PrioritizedSliceSampler(9, 1, 1, eps=0, **options))
         unit = tr.Sequence(2, burn_in=1, bootstrap=1, dilation=2, fragmented=self.apart)
         self.sequences = self.on(sampler=in_order(), sample_unit=unit)
@@ -88,7 +90,9 @@ class Trajectories(RuleBasedStateMachine):
     )
     def write(self, script, repeats):
         written = [[] for _ in self.twin.lanes]
-        for (chosen, ending), (lane, rows) in itertools.product(script * repeats, enumerate(written)):
+        for (chosen, ending), (lane, rows) in itertools.product(
+            script * repeats, enumerate(written)
+        ):
             env, serial = self.envs[chosen if self.apart else lane], next(self.counter)
             done = ending > 0 and (len(written) == 1 or chosen != lane)
             rows.append(
@@ -125,7 +129,9 @@ class Trajectories(RuleBasedStateMachine):
 
     def windows(self):
         runs = self.twin.episodes(self.apart, False, numbered=self.apart)
-        return {numbers(run[at : at + LENGTH]) for run in runs for at in range(len(run) - LENGTH + 1)}
+        return {
+            numbers(run[at : at + LENGTH]) for run in runs for at in range(len(run) - LENGTH + 1)
+        }
 
     @invariant()
     def slices_are_windows(self):

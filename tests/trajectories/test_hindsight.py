@@ -68,7 +68,10 @@ def test_without_a_next_achieved_goal_batches_are_torchrls():
 
     data = episodes(3, 4, 3).exclude(("next", "achieved_goal"))
     options = {"reward_fn": reward_fn, "strategy": "final", "her_ratio": 0.75}
-    batches = [her(data, lib=lib, sampler=in_order(lib), **options).sample(10) for lib in (tr, torchrl.data)]
+    batches = [
+        her(data, lib=lib, sampler=in_order(lib), **options).sample(10)
+        for lib in (tr, torchrl.data)
+    ]
     assert_same(*batches, ignore=())
 
 

@@ -76,7 +76,9 @@ def test_anchors_in_two_dimensions_are_updated():
 
 def test_one_unit_serves_two_buffers():
     unit = tr.Sequence(2)
-    short, long = (filled(episodes(*k), sampler=in_order(), sample_unit=unit) for k in ([1, 1], [2]))
+    short, long = (
+        filled(episodes(*k), sampler=in_order(), sample_unit=unit) for k in ([1, 1], [2])
+    )
     assert short.sample(2)["serial"].tolist() == [0, 0, 1, 1]
     assert long.sample(2)["serial"].tolist() == [0, 1, 1, 1]
 

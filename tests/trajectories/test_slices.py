@@ -51,7 +51,9 @@ def test_interleaved_writers_keep_their_episodes_apart(make, step_key):
 
 
 def test_numbered_steps_may_come_in_any_order_and_a_gap_ends_a_run():
-    rb = filled(episodes(7)[[6, 2, 0, 5, 1, 4]], sampler=tr.SliceSampler(slice_len=3, fragmented=True))
+    rb = filled(
+        episodes(7)[[6, 2, 0, 5, 1, 4]], sampler=tr.SliceSampler(slice_len=3, fragmented=True)
+    )
     assert seen(rb, 60, 1) == {(0, 1, 2), (4, 5, 6)}
 
 
@@ -93,7 +95,9 @@ def test_the_same_rows_and_flags_come_out_as_from_torchrl(name, options, lanes):
     for lib in (tr, torchrl.data):
         rb = filled(data[..., :8], 14 * data.ndim, lib=lib, sampler=SAMPLERS[name](lib, **options))
         rb.extend(data[..., 8:])
-        batches = [rb.sample(120).exclude("index_generation") for _ in range(8 + 50 * (name == "epochs"))]
+        batches = [
+            rb.sample(120).exclude("index_generation") for _ in range(8 + 50 * (name == "epochs"))
+        ]
         keys = sorted(batches[0].keys(True, True), key=str)
         form = [(key, batches[0][key].dtype, batches[0][key].shape[1:]) for key in keys]
         rows = torch.cat(
@@ -106,7 +110,9 @@ def test_the_same_rows_and_flags_come_out_as_from_torchrl(name, options, lanes):
 @pytest.mark.parametrize("given", ["ends", "trajectories"])
 def test_fixed_boundaries(given):
     marks = torch.tensor([0, 1, 0, 0, 1] if given == "ends" else [0, 0, 1, 1, 1])
-    rb = filled(episodes(5), sampler=tr.SliceSampler(slice_len=2, cache_values=True, **{given: marks}))
+    rb = filled(
+        episodes(5), sampler=tr.SliceSampler(slice_len=2, cache_values=True, **{given: marks})
+    )
     assert seen(rb, 80, 1) == {(0, 1), (2, 3), (3, 4)}
     rb.extend(episodes(1))
     with pytest.raises(RuntimeError, match="cover 5 rows, but 6 are stored"):
@@ -153,7 +159,9 @@ def test_prioritized_slices_go_by_their_first_row():
     batch = rb.sample(20_000)
     firsts = batch["serial"][::2]
     assert_frequencies(firsts, [1, 2, 3, 0, 0, 4, 5])
-    torch.testing.assert_close(batch["priority_weight"], 0.5 / priorities[firsts].repeat_interleave(2))
+    torch.testing.assert_close(
+        batch["priority_weight"], 0.5 / priorities[firsts].repeat_interleave(2)
+    )
     rb.sampler.alpha = 2.0
     assert_frequencies(rb.sample(20_000)["serial"][::2], [1, 4, 9, 0, 0, 16, 25])
 

@@ -1,5 +1,0 @@
-"""Public names."""
-
-from tensorreplay.rollouts.buffer import RolloutStateBuffer
-
-__all__ = ["RolloutStateBuffer"]
