@@ -166,8 +166,9 @@ class Arena:
         for name, array in state["arrays"].items():
             spec = self.specs[name]
             array = np.require(array, requirements=["C", "W"])
-            on_host = spec.dtype is None or spec.device == CPU
-            self.arrays[name] = array if on_host else to_tensor(array, spec.dtype).to(spec.device)
+            if spec.dtype is not None and spec.device != CPU:
+                array = to_tensor(array, spec.dtype).to(spec.device)
+            self.arrays[name] = array
 
 
 def _for_another_process(arena: Arena) -> Any:

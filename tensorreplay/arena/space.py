@@ -117,7 +117,7 @@ class Space:
     def _wait_for(self, byte: int) -> None:
         while True:
             try:
-                return fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, byte)  # type: ignore[no-any-return]
+                return fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, byte)
             except OSError as error:
                 # The kernel takes a process for one thread, and so sees deadlocks that are none.
                 if error.errno != errno.EDEADLK:
@@ -179,7 +179,7 @@ class Space:
         start = self._control[_END]
         self._reserve(start, nbytes)
         self._control[_END] = start + -(-nbytes // 64) * 64
-        return start  # type: ignore[no-any-return]
+        return start
 
     def free(self, offset: int, nbytes: int) -> None:
         """Give a block's pages back, once the lock is released."""
@@ -226,7 +226,7 @@ class Space:
         offset = self._control[_CATALOG]
         (size,) = struct.unpack("q", os.pread(self._data, 8, offset))
         self.catalog = pickle.loads(os.pread(self._data, size, offset + 8))
-        return offset  # type: ignore[no-any-return]
+        return offset
 
     def __reduce__(self) -> tuple[Any, ...]:
         popen = context.get_spawning_popen()

@@ -100,7 +100,7 @@ class ReplayBuffer(Extras, Persistence, Sharing):
         A list is a list of rows. A tuple or dict is a pytree of batched leaves.
         """
         if is_dynamo_compiling():
-            return eagerly(ReplayBuffer.extend, self, data, update_priority=update_priority)  # type: ignore[no-any-return]
+            return eagerly(ReplayBuffer.extend, self, data, update_priority=update_priority)
         if update_priority is not None and not self._is_tensordict:
             raise NotImplementedError(
                 "update_priority needs the priority_key of a TensorDict buffer"
@@ -115,7 +115,7 @@ class ReplayBuffer(Extras, Persistence, Sharing):
             return self._gated_write(data, True, update_priority is not False)
         if not (self._prioritized or self._hears):
             return self._writer.extend(data)
-        return self._write(data, True, update_priority is not False)  # type: ignore[no-any-return]
+        return self._write(data, True, update_priority is not False)
 
     def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
         storage, priorities = self._storage, None
@@ -123,7 +123,7 @@ class ReplayBuffer(Extras, Persistence, Sharing):
             if with_priorities and self._prioritized and self._brings_priorities(data):
                 rows = math.prod(leading_shape(data, storage.ndim - 1 + batched))
                 priorities = self._given_priorities(data, rows)
-            index = self._writer.extend(data) if batched else self._writer.add(data)
+            index: Any = self._writer.extend(data) if batched else self._writer.add(data)
             if self._hears:
                 (self._sampler.extend if batched else self._sampler.add)(index)
             if priorities is not None:
@@ -227,7 +227,7 @@ class ReplayBuffer(Extras, Persistence, Sharing):
 
     def _rows_in(self, info: Any) -> int:
         index = info[INDEX]
-        return (index[0] if type(index) is tuple else index).numel()  # type: ignore[no-any-return]
+        return (index[0] if type(index) is tuple else index).numel()
 
     # A sample takes three steps. The first two run under the lock.
 
@@ -300,7 +300,7 @@ class ReplayBuffer(Extras, Persistence, Sharing):
                 places = self._trace(batch, info, before)
         if self._is_tensordict:
             self._attach_info(batch, info, places)
-        return pinned((batch, info)) if self._pin_memory else (batch, info)  # type: ignore[no-any-return]
+        return pinned((batch, info)) if self._pin_memory else (batch, info)
 
     def _trace(self, batch: TensorDictBase, info: Info, before: torch.Size) -> Any:
         storage = self._storage

@@ -17,7 +17,7 @@ class _WithPriorities(ReplayBuffer):
 
     _sampler_options: dict[str, Any]
 
-    def _assemble(self, storage: Any, sampler: Any, *args: Any, **rest: Any) -> None:  # type: ignore[override]
+    def _assemble(self, storage: Any, sampler: Any, *args: Any, **rest: Any) -> None:
         def default() -> Sampler:
             return PrioritizedSampler(
                 min(self._storage.max_size, MAX_ROWS), **self._sampler_options

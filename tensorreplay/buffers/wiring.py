@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
@@ -34,7 +34,7 @@ class Wiring(Persistent):
     priority_key: Any = None
     _is_tensordict = False
     _default_writer: type[Writer] = RoundRobinWriter
-    _caches = (
+    _caches: ClassVar[tuple[str, ...]] = (
         "_prefetcher",
         "_counts",
         "_closed",
@@ -175,7 +175,7 @@ class Wiring(Persistent):
             if self._is_tensordict:
                 added = [
                     key for part in (self._sampler, *self._views) for key in part._metadata_keys
-                ]  # type: ignore[attr-defined]
+                ]
                 storage._optional |= {as_path(key) for key in (self.priority_key, *added)}
                 storage._label()
             if self._rng is not None:

@@ -16,7 +16,7 @@ class Index(Part, ABC):
     """State derived from a storage's rows. Call `catch_up` under its lock before each use."""
 
     storage: Storage
-    _caches = ("_seen",)
+    _caches: ClassVar[tuple[str, ...]] = ("_seen",)
     _carried: ClassVar[tuple[str, ...]] = ()
     """Arrays that cannot be worked out from the rows. A load into other slots carries them over."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -23,8 +24,8 @@ _INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
 class PriorityIndex(Index):
     """A new row gets the highest priority ever seen, or with `within_buffer` the highest stored."""
 
-    _caches = ("tree", "settings", "_dropped")
-    _carried = ("priorities", "highest", "settings", "dropped")
+    _caches: ClassVar[tuple[str, ...]] = ("tree", "settings", "_dropped")
+    _carried: ClassVar[tuple[str, ...]] = ("priorities", "highest", "settings", "dropped")
 
     def __init__(
         self,

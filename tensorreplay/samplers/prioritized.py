@@ -81,7 +81,7 @@ class PrioritizedSampler(Sampler):
     @property
     def alpha(self) -> float:
         """How strongly priorities count. Setting it reweights the stored rows."""
-        return self._index.settings[ALPHA]  # type: ignore[no-any-return]
+        return self._index.settings[ALPHA]
 
     @alpha.setter
     def alpha(self, value: float) -> None:
@@ -91,7 +91,7 @@ class PrioritizedSampler(Sampler):
     @property
     def beta(self) -> float:
         """How fully the weights correct for prioritization."""
-        return self._index.settings[BETA]  # type: ignore[no-any-return]
+        return self._index.settings[BETA]
 
     @beta.setter
     def beta(self, value: float) -> None:
@@ -103,7 +103,7 @@ class PrioritizedSampler(Sampler):
     @property
     def eps(self) -> float:
         """What is added to every priority."""
-        return self._index.settings[EPS]  # type: ignore[no-any-return]
+        return self._index.settings[EPS]
 
     _eps = eps
 

@@ -32,7 +32,7 @@ def as_slots(index: Any, storage: Storage | None) -> torch.Tensor:
                 if high >= size:
                     raise slot_error(high, size)
         index = storage._slots_of(index)
-    return index  # type: ignore[no-any-return]
+    return index
 
 
 def _integers(index: Any) -> torch.Tensor:

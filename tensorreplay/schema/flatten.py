@@ -22,7 +22,7 @@ from tensorreplay.schema import objects
 from tensorreplay.schema.private_api import entries, one_level, tensorclass_fields
 from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, show_key
 
-_SEQUENCES = {list: Kind.LIST, tuple: Kind.TUPLE}
+_SEQUENCES: dict[type, Kind] = {list: Kind.LIST, tuple: Kind.TUPLE}
 _Flat = tuple[Node, dict[Path, Any]]
 
 

@@ -44,4 +44,4 @@ def to_tensordict(array: np.ndarray, device: torch.device | None) -> Any:
     if array.ndim and array.size:
         return NonTensorStack(*(to_tensordict(array[i, ...], device) for i in range(len(array))))
     value = array.item() if array.size else None
-    return NonTensorData(value, batch_size=array.shape, device=device)  # type: ignore[call-arg]
+    return NonTensorData(value, batch_size=array.shape, device=device)

@@ -39,7 +39,7 @@ def public_tensordict(
     source: dict[str, Any], batch_size: torch.Size, device: torch.device | None, names: Names = None
 ) -> TensorDict:
     """Return a TensorDict of `source`, whose values already fit `batch_size` and `device`."""
-    return TensorDict(source, batch_size, device=device, names=names)  # type: ignore[arg-type]
+    return TensorDict(source, batch_size, device=device, names=names)
 
 
 def private_tensordict(
@@ -49,7 +49,7 @@ def private_tensordict(
     made._tensordict = source
     made._device = device
     made._batch_size = batch_size
-    made._td_dim_names = names  # type: ignore[assignment]
+    made._td_dim_names = names
     return made
 
 
@@ -64,7 +64,7 @@ def public_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict:
 
 
 def private_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict:
-    return LazyStackedTensorDict._new_lazy_unsafe(*parts)  # type: ignore[func-returns-value,no-any-return]
+    return LazyStackedTensorDict._new_lazy_unsafe(*parts)
 
 
 def public_guard(leaves: Sequence[torch.Tensor]) -> Guard:

@@ -10,7 +10,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ class Storage(StorageExtras, Persistent, ABC):
     """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
     _undo: Any = None
     """In a shared storage, what must hear of slots just before they are overwritten."""
-    _caches = (
+    _caches: ClassVar[tuple[str, ...]] = (
         "_lock",
         "_undo",
         "_journal",
@@ -138,7 +138,7 @@ class Storage(StorageExtras, Persistent, ABC):
         """Read the rows at `index`."""
 
     def __len__(self) -> int:
-        return self._header[LENGTH]  # type: ignore[no-any-return]
+        return self._header[LENGTH]
 
     def __getitem__(self, index: Any) -> Any:
         return self.get(index)
@@ -251,7 +251,7 @@ class Storage(StorageExtras, Persistent, ABC):
         rows = self.get(self._index_of(slots))
         if isinstance(rows, list):
             return torch.stack([torch.as_tensor(row[path]) for row in rows])
-        return rows[path]  # type: ignore[no-any-return]
+        return rows[path]
 
     def _one_key(self, path: Path) -> torch.Tensor | None:
         """Return `self[:][path]` where there is a cheaper way to it than that, else None."""
@@ -286,7 +286,7 @@ class Storage(StorageExtras, Persistent, ABC):
         """
         if not isinstance(index, tuple):
             if self.ndim == 1:
-                return index  # type: ignore[no-any-return]
+                return index
             index = index.unbind(-1)
         slots: torch.Tensor = index[0]
         for coordinate, size in zip(index[1:], self._grid[1:], strict=True):

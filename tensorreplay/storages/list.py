@@ -58,7 +58,7 @@ class ListStorage(Storage):
     @property
     def _storage(self) -> list[Any]:
         """The stored objects themselves, in a new list."""
-        return self._items[: len(self)].tolist()  # type: ignore[no-any-return]
+        return self._items[: len(self)].tolist()
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +78,7 @@ class ListStorage(Storage):
 
     def _fetch(self, slots: np.ndarray) -> np.ndarray:
         """Return the rows in `slots`, as an array of objects."""
-        return self._items[: len(self)][slots]  # type: ignore[no-any-return]
+        return self._items[: len(self)][slots]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         with self._lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ class TensorStorage(Storage):
     """
 
     device: Any
-    _caches = ("_columns", "_adopted", "_skip")
+    _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip")
     _columns: Columns | None = None
     _adopted: Adopted | None = None
     _skip: frozenset[str] = frozenset()

@@ -46,7 +46,7 @@ class Writer(Persistent, ABC):
     @property
     def _write_count(self) -> int:
         """How many rows this writer has written. With `ndim=2`, how many time steps."""
-        return self._written[0]  # type: ignore[no-any-return]
+        return self._written[0]
 
     @_write_count.setter
     def _write_count(self, value: int) -> None:

@@ -26,14 +26,14 @@ def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = False) -
     try:
         compiled.enable_caching()
     except RuntimeError:
-        configured = numba.config.CACHE_DIR  # type: ignore[attr-defined]
+        configured = numba.config.CACHE_DIR
         try:
-            numba.config.CACHE_DIR = _private_folder()  # type: ignore[attr-defined]
+            numba.config.CACHE_DIR = _private_folder()
             compiled.enable_caching()
         except (RuntimeError, OSError):
             return compiled
         finally:
-            numba.config.CACHE_DIR = configured  # type: ignore[attr-defined]
+            numba.config.CACHE_DIR = configured
     for name in ("load_overload", "save_overload"):
         setattr(compiled._cache, name, _best_effort(getattr(compiled._cache, name)))
     return compiled

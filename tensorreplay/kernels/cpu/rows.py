@@ -120,12 +120,12 @@ def _write_ring(table: np.ndarray, start: int, count: int, capacity: int) -> int
 
 @kernel(nogil=True)
 def _gather_long(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> int:
-    return _gather(table, at, slots, count, limit)  # type: ignore[no-any-return]
+    return _gather(table, at, slots, count, limit)
 
 
 @kernel(nogil=True)
 def _write_ring_long(table: np.ndarray, start: int, count: int, capacity: int) -> int:
-    return _write_ring(table, start, count, capacity)  # type: ignore[no-any-return]
+    return _write_ring(table, start, count, capacity)
 
 
 class RowMover(contract.RowMover):
