@@ -1,53 +1,36 @@
 """Connect the harness to pytest and pytest-benchmark."""
 
-import gc
-import logging
-import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from typing import Any
 
-import psutil
 import pytest
-import torch
 
-from benchmarks.harness.report import Report
+from benchmarks.harness.ground import level_ground
+from benchmarks.harness.machine import machine
+from benchmarks.harness.results import Result, to_json
+from benchmarks.harness.tables import tables
 
-REPORT = pytest.StashKey[Report]()
-RECORDED_VERSIONS = (
-    "tensorreplay",
-    "torch",
-    "tensordict",
-    "numpy",
-    "numba",
-    "torchrl",
-    "cpprb",
-    "stable-baselines3",
-)
+RESULTS = pytest.StashKey[dict[str, Result]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[REPORT] = Report()
+    config.stash[RESULTS] = {}
 
 
 @pytest.fixture
-def report(pytestconfig: pytest.Config) -> Report:
-    return pytestconfig.stash[REPORT]
+def results(pytestconfig: pytest.Config) -> dict[str, Result]:
+    return pytestconfig.stash[RESULTS]
+
+
+@pytest.fixture
+def timed(pytestconfig: pytest.Config) -> bool:
+    return pytestconfig.option.benchmark_enable or not pytestconfig.option.benchmark_disable
 
 
 @pytest.fixture(autouse=True)
-def level_ground(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
-    """Give each row one thread and no logging, and take back its memory and files afterwards."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    logging.disable(logging.INFO)  # TorchRL would be charged for a log line per new storage.
-    with tempfile.TemporaryDirectory() as scratch:
-        monkeypatch.setattr(tempfile, "tempdir", scratch)
+def _level_ground() -> Iterator[None]:
+    with level_ground():
         yield
-        gc.collect()
-    logging.disable(logging.NOTSET)
-    torch.set_num_threads(threads)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -58,20 +41,12 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if lines := list(config.stash[REPORT].lines()):
+    if text := "\n\n".join(tables(config.stash[RESULTS])):
         terminalreporter.section("targets (ratio: the peer's median time over ours)")
-        for line in lines:
+        for line in text.splitlines():
             terminalreporter.line(line, red="MISSED" in line)
 
 
-def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
-    machine_info["memory_bytes"] = psutil.virtual_memory().total
-    machine_info["versions"] = {
-        name: found.version
-        for name in RECORDED_VERSIONS
-        for found in metadata.distributions(name=name)
-    }
-
-
 def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, Any]) -> None:
-    output_json.update(config.stash[REPORT].as_json())
+    results = {name: to_json(result) for name, result in config.stash[RESULTS].items()}
+    output_json.update(machine=machine(), results=results)

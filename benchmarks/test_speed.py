@@ -3,22 +3,36 @@
 import pytest
 
 from benchmarks.harness.discovery import discover
-from benchmarks.harness.rows import Workload
-from benchmarks.harness.timing import run_once, time_in_turns
+from benchmarks.harness.results import shortfalls
+from benchmarks.harness.rows import Size, Workload
+from benchmarks.harness.timing import set_up_peers, time_in_turns
 
 WORKLOADS = discover(Workload)
 
 
+def run_once(workload, benchmark):
+    """Run every side once on small data, and return the peers that are absent."""
+    small = Size(full=False)
+    benchmark(workload.setup(small))
+    calls, absent = set_up_peers(workload, small)
+    for _, call in calls:
+        call()
+    return absent
+
+
 @pytest.mark.parametrize(("name", "workload"), WORKLOADS.items(), ids=list(WORKLOADS))
-def test_speed(name, workload, benchmark, report):
-    if benchmark.disabled:
-        run_once(workload, benchmark)
-        return
-    report.comparisons[name] = comparisons = time_in_turns(workload, benchmark)
-    misses = [
-        f"{each.ratio:.2f}x the speed of {each.peer}, must reach {each.must_reach:g}x"
-        for each in comparisons
-        if each.missed
-    ]
-    if misses:
-        pytest.fail(f"{name}: {'; '.join(misses)}", pytrace=False)
+def test_speed(name, workload, benchmark, timed, results):
+    def play(ours, rivals_take_turns, rounds):
+        options = {"teardown": rivals_take_turns, "rounds": rounds, "iterations": ours.repeats}
+        benchmark.pedantic(ours.call, **options)
+        return benchmark.stats["median"]
+
+    if timed:
+        results[name] = timing = time_in_turns(workload, play)
+        if misses := shortfalls(timing):
+            pytest.fail(f"{name}: {'; '.join(misses)}", pytrace=False)
+        absent = timing.absent
+    else:
+        absent = run_once(workload, benchmark)
+    if absent:
+        pytest.skip("; ".join(absent.values()))
