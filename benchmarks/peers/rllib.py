@@ -52,7 +52,7 @@ def as_batch(steps: TensorDict) -> Any:
 def full_buffer(size: Size) -> Any:
     buffers = pytest.importorskip(
         "ray.rllib.utils.replay_buffers",
-        reason="needs RLlib: see benchmarks/peers/requirements.txt",
+        reason="needs RLlib: pip install -e .[benchmark]",
         exc_type=ImportError,
     )
     buffer = buffers.MultiAgentPrioritizedReplayBuffer(size.rows(CAPACITY))

@@ -37,7 +37,7 @@ def offers(wrap: Wrap) -> Iterator[Any]:
 
 
 def add(size: Size, diverse: bool) -> Call:
-    reason = "needs torchgfn: see benchmarks/peers/requirements.txt"
+    reason = "needs torchgfn: pip install --no-deps -r benchmarks/peers/requirements.txt"
     containers = pytest.importorskip("gfn.containers", reason=reason, exc_type=ImportError)
     gym = pytest.importorskip("gfn.gym", reason=reason, exc_type=ImportError)
     env, capacity = gym.HyperGrid(ndim=DIMS, height=8), size.rows(CAPACITY)
