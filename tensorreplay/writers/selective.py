@@ -20,6 +20,8 @@ REJECTED = -1
 class SelectiveWriter(Writer):
     """A rejected row's index is -1, or None from `add`."""
 
+    _in_time_order = False
+
     def register_storage(self, storage: Storage) -> None:
         if storage.ndim > 1:
             raise ValueError(
