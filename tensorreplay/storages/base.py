@@ -239,6 +239,10 @@ class Storage(StorageExtras, Persistent, ABC):
             self._header[CURSOR] = (start + steps * width) % self.max_size
         return start, steps * width
 
+    def _set_new(self, slots: np.ndarray, data: Any) -> None:
+        """Write a batch of new rows to flat slots that one of our parts chose: distinct, valid."""
+        self.set(slots, data)
+
     def _gather(self, index: Any, label: bool = True) -> Any:
         """Return the rows at an index that one of our samplers drew, as the caller's own.
 
@@ -300,7 +304,7 @@ class Storage(StorageExtras, Persistent, ABC):
     def _record(self, slots: np.ndarray, set_cursor: bool, edits: np.ndarray | None = None) -> None:
         """Journal a write to distinct `slots`. Where `edits` is true, a row was only edited."""
         journal = self._journal
-        if len(slots):
+        if len(slots) and journal.size < self.max_size:
             journal.reserve(int(slots.max()) + 1, self.max_size)
         if edits is not None:
             journal.edit(slots[edits])

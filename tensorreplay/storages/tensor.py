@@ -226,15 +226,31 @@ class TensorStorage(Storage):
             write = self._check(data, slots.shape, grid)
             slots = slots.reshape(-1)
             edits = labels.written_back(data, slots, self._journal, grid) if self._skip else None
-            kept = indexing.last_of_each(slots)
-            write = self._pack(write, slots, False)
-            columns = self._ready(write)
-            if self._undo is not None:
-                self._undo.save(slots)
-            columns.scatter(slots, write.leaves, kept)
-            if kept is not None:
-                slots, edits = slots[kept], None if edits is None else edits[kept]
-            self._record(slots, set_cursor, edits)
+            self._scatter(write, slots, indexing.last_of_each(slots), set_cursor, edits)
+
+    def _set_new(self, slots: np.ndarray, data: Any) -> None:
+        if self._custom_set or self._columns is None:
+            self.set(slots, data)
+        else:
+            self._scatter(self._check(data, slots.shape, None), slots, None, True, None)
+
+    def _scatter(
+        self,
+        write: Write,
+        slots: np.ndarray,
+        kept: np.ndarray | None,
+        set_cursor: bool,
+        edits: np.ndarray | None,
+    ) -> None:
+        """Carry out a checked write: of the rows in `kept` alone, if that is given."""
+        write = self._pack(write, slots, False)
+        columns = self._ready(write)
+        if self._undo is not None:
+            self._undo.save(slots)
+        columns.scatter(slots, write.leaves, kept)
+        if kept is not None:
+            slots, edits = slots[kept], None if edits is None else edits[kept]
+        self._record(slots, set_cursor, edits)
 
     def _append(self, data: Any, batched: bool) -> tuple[int, int]:
         if self._custom_set:
