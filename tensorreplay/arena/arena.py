@@ -54,6 +54,10 @@ class Arena:
         self.notes: dict[str, Any] = {}
         self.version = 0
         """Rises whenever an array or a note is added, replaced or dropped."""
+        self.counted: set[str] = set()
+        """The arrays that `counters` has handed out, and that so must never be replaced."""
+        self.keeper: Any = None
+        """A save that is reading the `Role.ROWS` arrays without the lock. See `changing`."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.specs
@@ -62,6 +66,15 @@ class Arena:
         """Say that an array or a note was added, replaced or dropped."""
         self.version += 1
         self.memory.changed(self)
+
+    def changing(self, rows: np.ndarray | slice, names: tuple[str, ...] | None = None) -> None:
+        """Say that some rows of these `Role.ROWS` arrays, or of all, are about to be overwritten.
+
+        A plain tensor storage must, so that a save in progress can keep what they hold.
+        """
+        keeper = self.keeper
+        if keeper is not None:
+            keeper.keep(rows, names)
 
     def allocate(self, specs: dict[str, ArraySpec]) -> None:
         """Add zeroed arrays, replacing any of the same name: all of them, or none."""
@@ -83,6 +96,7 @@ class Arena:
         self, name: str, count: int, dtype: torch.dtype = torch.int64, role: Role = Role.STATE
     ) -> memoryview[Any]:
         """Return a few numbers, made on first use, in the form that Python reads fastest."""
+        self.counted.add(name)
         if name not in self.specs:
             self.specs[name] = ArraySpec((count,), dtype, role)
             self.arrays[name] = self._zeros(name, self.specs[name])

@@ -107,6 +107,7 @@ class Storage(StorageExtras, Persistent, ABC):
             if self._undo is None:
                 self._check_shareable()
                 self._settle()
+                self._arena.changing(slice(None))  # Other processes will not say when they write.
                 space = Space(self._lock)
                 with space:
                     shared.share(self, space)
@@ -273,6 +274,7 @@ class Storage(StorageExtras, Persistent, ABC):
                 self._settle()
                 if self._undo is not None:
                     self._undo.save(slots.reshape(-1))
+                self._arena.changing(slots.reshape(-1))
                 self._write_keys(values, slots)
                 self._journal.edit(slots.reshape(-1))
 

@@ -114,6 +114,7 @@ class Journal:
                 break
             end += len(written)
         if end > start:
+            self._arena.changing(slice(start, end), ("stamps",))
             self._stamp(slice(start, end), np.arange(start, end))
             header[LENGTH], header[CURSOR] = end, end % capacity
             header[APPENDED] += end - start
@@ -121,6 +122,7 @@ class Journal:
     def shrink(self, length: int) -> None:
         """Record that the rows from `length` on are gone. Every index rebuilds itself."""
         header = self.header
+        self._arena.changing(slice(length, header[LENGTH]), ("writes", "stamps"))
         self.writes[length : header[LENGTH]] += 1
         self.stamps[length : header[LENGTH]] = 0
         self.edit_all()
@@ -130,6 +132,7 @@ class Journal:
     def clear(self) -> None:
         """Record that no row is stored. Samples taken before now are stale."""
         header = self.header
+        self._arena.changing(slice(header[LENGTH]), ("writes",))
         self.writes[: header[LENGTH]] += 1
         self.edit_all()
         header[CLEARED] = header[CLOCK]

@@ -247,6 +247,7 @@ class TensorStorage(Storage):
         columns = self._ready(write)
         if self._undo is not None:
             self._undo.save(slots)
+        self._arena.changing(slots)
         columns.scatter(slots, write.leaves, kept)
         if kept is not None:
             slots, edits = slots[kept], None if edits is None else edits[kept]
@@ -275,6 +276,8 @@ class TensorStorage(Storage):
         columns = self._ready(write)
         if self._undo is not None:
             self._undo.save_run(start, count)
+        if self._arena.keeper is not None:
+            self._arena.changing(np.arange(start, start + count) % self.max_size)
         columns.write_ring(start, count, write.leaves)
         self._journal.append(count, self.max_size)
         if self._eager:
