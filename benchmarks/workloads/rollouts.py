@@ -47,12 +47,15 @@ class ScanningPool:
         pairs = zip(seeds["state"], seeds["start"].tolist(), strict=True)
         return [Slot(state, start, 0) for state, start in pairs]
 
-    def plan(self, count: int) -> dict[str, torch.Tensor]:
-        eligible = [
+    def eligible(self) -> list[int]:
+        return [
             index
             for index, slot in enumerate(self.slots)
             if slot.lead < MAX_LEAD and index not in self.reserved
         ]
+
+    def plan(self, count: int) -> dict[str, torch.Tensor]:
+        eligible = self.eligible()
         order = torch.randperm(len(eligible), generator=self.generator)[:count]
         chosen = [eligible[place] for place in order.tolist()]
         self.reserved.update(chosen)
@@ -82,6 +85,10 @@ def cycle(pool: ScanningPool) -> Call:
     return lambda: pool.commit(pool.plan(BATCH_SIZE), prediction)
 
 
+def scan_alone(size: Size) -> Call:
+    return ScanningPool(size.rows(SLOTS), ground_truth()).eligible
+
+
 def ours(lib: ModuleType, size: Size) -> Call:
     storage = lib.LazyTensorStorage(size.rows(SLOTS))
     return cycle(lib.RolloutStateBuffer(storage, ground_truth(), MAX_LEAD, REFRESH_EVERY, seed=0))
@@ -91,8 +98,8 @@ def scanning(size: Size) -> Call:
     return cycle(ScanningPool(size.rows(SLOTS), ground_truth()))
 
 
-ROWS = [
-    Workload(
-        "plan_and_commit", on_tensorreplay(ours), [Peer("Python scan", scanning, must_reach=5)]
-    )
+PEERS = [
+    Peer("Scanning pool", scanning, must_reach=5),
+    Peer("Python scan", scan_alone, must_reach=5),
 ]
+ROWS = [Workload("plan_and_commit", on_tensorreplay(ours), PEERS)]

@@ -13,10 +13,10 @@ from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
 from tensorreplay.kernels import scores as trees
-from tensorreplay.reductions import check_reduction, reduce_rows
+from tensorreplay.reductions import check_reduction, reduce_masked, reduce_rows
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages import ListStorage, Storage
+from tensorreplay.storages import ListStorage, Storage, TensorStorage
 
 _CHUNK = 1 << 16
 
@@ -47,10 +47,28 @@ def given_rows(data: Any, batched: bool) -> list[Reader]:
 
 def rows_at(storage: Storage, slots: np.ndarray) -> list[Reader]:
     """Return readers for stored rows, as `given_rows` does."""
-    index = torch.from_numpy(slots)
     if isinstance(storage, ListStorage):
         return [given_rows(storage.get(slot), False)[0] for slot in slots.tolist()]
+    index = torch.from_numpy(slots)
     return [lambda path: storage._column(path, index)]
+
+
+def all_rows(storage: Storage) -> list[Reader]:
+    """Return readers for every stored row, without a copy where the storage has columns."""
+    length = len(storage)
+    if length and isinstance(storage, TensorStorage):
+        column = storage._current().column
+        return [lambda path: column(path)[:length]]
+    return rows_at(storage, np.arange(length)) if length else []
+
+
+def as_numbers(values: torch.Tensor) -> np.ndarray:
+    """Return a tensor as NumPy, widening a dtype that NumPy or Numba lacks."""
+    if values.dtype.is_floating_point and values.itemsize < 4:
+        values = values.float()
+    return (
+        values.numpy() if values.is_cpu and not values.requires_grad else values.numpy(force=True)
+    )
 
 
 def valid_steps(read: Reader, mask_key: Path, values: torch.Tensor) -> torch.Tensor:
@@ -93,6 +111,8 @@ class ScoreIndex(Index):
     def _reduced(self, read: Reader) -> np.ndarray:
         values = read(self.key)
         rows = values.shape[0]
+        if values.ndim == 1 and self.mask_key is None:
+            return as_numbers(values).astype(np.float64)
         if not values.numel():
             return np.full(rows, -np.inf)
         if self.mask_key is None:
@@ -102,9 +122,7 @@ class ScoreIndex(Index):
             values = values.reshape(*mask.shape, -1)
             mask = mask[..., None].expand_as(values).reshape(rows, -1)
             values = reduce_masked(values.reshape(rows, -1).double(), mask, self.reduction)
-        if values.dtype is torch.bfloat16:
-            values = values.float()
-        return values.numpy(force=True).astype(np.float64)
+        return as_numbers(values).astype(np.float64)
 
     def scores(self) -> np.ndarray:
         """Return the live scores of the stored rows."""
@@ -157,17 +175,3 @@ class ScoreIndex(Index):
 
     def _check_tree(self, scores: np.ndarray) -> None:
         assert self.lowest(len(scores))[1].tolist() == scores.argsort(kind="stable").tolist()
-
-
-def reduce_masked(values: torch.Tensor, mask: torch.Tensor, reduction: str) -> torch.Tensor:
-    """Reduce each row of `values` over the places in `mask`. A row with none gives -inf."""
-    counts = mask.sum(1)
-    if reduction == "median":
-        found = values.masked_fill(~mask, math.nan).nanmedian(1).values
-        found = found.masked_fill((values.isnan() & mask).any(1), math.nan)
-    elif reduction == "mean":
-        found = values.masked_fill(~mask, 0).sum(1) / counts
-    else:
-        neutral = {"max": -math.inf, "min": math.inf, "sum": 0}[reduction]
-        found = reduce_rows(values.masked_fill(~mask, neutral), len(values), reduction)
-    return found.masked_fill(counts == 0, -math.inf)

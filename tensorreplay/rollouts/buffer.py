@@ -17,13 +17,12 @@ from tensorreplay.storages import indexing
 
 
 class _Arriving(NamedTuple):
-    """Predictions on their way from an accelerator, of which `rows` go to `slots`."""
+    """Predictions on their way from an accelerator, and each slot's row among them."""
 
-    slots: np.ndarray
-    rows: np.ndarray
+    rows: dict[int, int]
     leaves: Leaves
     events: list[Any]
-    seed: int
+    plan: int
 
 
 class RolloutStateBuffer(Resuming):
@@ -64,17 +63,17 @@ class RolloutStateBuffer(Resuming):
         size = positive_int("batch_size", batch_size)
         with self._storage._lock:
             self._fill()
-            slots = self._ledger.draw(self._stream, size, self._counts[CAP])
-            if not len(slots):
+            slots, salt = self._ledger.draw(self._stream, size, self._counts[CAP])
+            if not slots:
                 raise RuntimeError(
                     f"no slot is eligible: {self._ledger.reserved} of {len(self)} are reserved, "
                     f"and the others have reached max_lead={self.max_lead}. Commit or cancel a "
                     "plan, or call refresh()."
                 )
-            if self._arriving is not None and np.isin(slots, self._arriving.slots).any():
+            if self._arriving is not None and not self._arriving.rows.keys().isdisjoint(slots):
                 self._settle()
-            rows = self._rows(slots if len(slots) == size else np.resize(slots, size))
-            return self._batch(rows, self._ledger.reserve(slots, size, self._stream.seed()))
+            rows = self._rows(np.array(slots) if len(slots) == size else np.resize(slots, size))
+            return self._batch(rows, self._ledger.reserve(slots, size, salt))
 
     def commit(self, plan: Any, prediction: Any, *, non_blocking: bool = False) -> None:
         """Store each row's detached prediction one lead further, and release the plan.
@@ -91,25 +90,22 @@ class RolloutStateBuffer(Resuming):
             if non_blocking and self._storage._undo is not None:
                 raise ValueError("a shared pool cannot commit with non_blocking=True")
             self._settle()
-            slots, rows = np.array(list(held)), np.array(list(held.values()))
-            finite = None if non_blocking else finite_rows(leaves)
-            broken = 0 if finite is None else len(rows) - int(finite[rows].sum())
-            onward = ledger.leads[slots] < counts[CAP] - 1
-            if broken:
-                onward &= finite[rows]  # type: ignore[index]
-            advancing = int(np.count_nonzero(onward))
-            capped, ending = len(slots) - advancing - broken, slots[~onward]
-            due = self.refresh_every is not None and not (counts[COMMITS] + 1) % self.refresh_every
-            if due:
-                onward[:], ending = False, np.concatenate([slots, self._stranded()])
-            if len(ending):
-                seeds = self._seeds(len(ending))
-                counts[STRANDED] &= not due
-                self._plant(ending, seeds)
-            if advancing and not due:
-                whole = advancing == len(index)
-                self._advance(slots[onward], rows[onward], leaves, whole, non_blocking)
-            ledger.release(slots)
+            sound = held if non_blocking else _finite(held, leaves)
+            leads, last = ledger.leads, counts[CAP] - 1
+            onward = {slot: row for slot, row in sound.items() if leads[slot] < last}
+            capped, broken = len(sound) - len(onward), len(held) - len(sound)
+            if self.refresh_every is not None and not (counts[COMMITS] + 1) % self.refresh_every:
+                ending = [*held, *(ledger.stranded(counts[CAP]) if counts[STRANDED] else ())]
+                seeds = self._seeds(len(ending), ids[0])
+                counts[STRANDED] = 0
+                self._plant(np.array(ending), seeds)
+            else:
+                ending = [slot for slot in held if slot not in onward]
+                if ending:
+                    self._plant(np.array(ending), self._seeds(len(ending), ids[0]))
+                if onward:
+                    self._advance(onward, leaves, ids[0] if non_blocking else None)
+            ledger.release(held)
             counts[COMMITS] += 1
             counts[CAPPED] += capped
             counts[NON_FINITE] += broken
@@ -119,7 +115,8 @@ class RolloutStateBuffer(Resuming):
         """Release a plan, and leave its slots as they are."""
         ids, index = _identity(plan)
         with self._storage._lock:
-            self._ledger.release(np.array(list(self._ledger.held(ids, index))))
+            self._ledger.release(self._ledger.held(ids, index))
+            self._notice_stranded(index)
 
     def refresh(self) -> None:
         """Reseed every slot that is not reserved."""
@@ -127,8 +124,8 @@ class RolloutStateBuffer(Resuming):
             self._fill()
             self._settle()
             slots = self._ledger.stranded(0)
-            if len(slots):
-                self._plant(slots, self._seeds(len(slots)))
+            if slots:
+                self._plant(np.array(slots), self._seeds(len(slots), self._stream.seed()))
                 self._counts[REFRESHED] += len(slots)
 
     def outstanding(self) -> list[TensorDict]:
@@ -151,57 +148,59 @@ class RolloutStateBuffer(Resuming):
             slots = indexing.resolve(index, (len(self),), len(self))
             self._fill()
             self._settle()
-            return self._batch(self._rows(slots.reshape(-1)), None).reshape(slots.shape)
+            return self._batch(self._rows(slots.flatten()), None).reshape(slots.shape)
 
     def __repr__(self) -> str:
         settings = f"max_lead={self.max_lead}, refresh_every={self.refresh_every}"
         return f"{type(self).__name__}({len(self)} slots, {settings})"
 
     def _rows(self, slots: np.ndarray) -> dict[str, Any]:
-        index = torch.from_numpy(slots.copy())
+        index = torch.from_numpy(slots)
         rows = {"state": self._states.read(index)}
         for key, values in self._ledger.cursors.items():
-            rows[key] = torch.from_numpy(values[slots])
+            rows[key] = torch.from_numpy(values.take(slots, 0))
         rows["index"] = index
         return rows
 
     def _batch(self, rows: dict[str, Any], plan: int | None) -> TensorDict:
         size = rows["index"].shape
         if plan is not None:
-            rows["plan"] = torch.from_numpy(np.full(size[0], plan))
+            rows["plan"] = torch.from_numpy(np.array([plan] * size[0]))
         batch = make_tensordict(rows, size, None, None)
         return batch.pin_memory() if self._pin_memory else batch
 
-    def _stranded(self) -> np.ndarray:
-        if not self._counts[STRANDED]:
-            return np.zeros(0, np.int64)
-        return self._ledger.stranded(self._counts[CAP])
-
-    def _advance(
-        self, slots: np.ndarray, rows: np.ndarray, leaves: Leaves, whole: bool, non_blocking: bool
-    ) -> None:
-        if non_blocking:
-            copies, events = staged(leaves, self._storage._slot_device)
-            self._arriving = _Arriving(slots, rows, copies, events, self._stream.seed())
+    def _advance(self, rows: dict[int, int], leaves: Leaves, later: int | None) -> None:
+        """Store each slot's row of `leaves`: now, or with a plan's id in `later` when it is in."""
+        if later is None:
+            self._states.store(rows, leaves)
         else:
-            self._states.write(slots, leaves, None if whole else rows)
-        self._ledger.leads[slots] += 1
+            self._arriving = _Arriving(rows, *staged(leaves, self._storage._slot_device), later)
+        leads = self._ledger.leads
+        for slot in rows:
+            leads[slot] += 1
 
     def _settle(self) -> None:
+        if self._arriving is None:
+            return
         with self._storage._lock:
             if self._arriving is None:
                 return
-            slots, rows, leaves, events, seed = self._arriving
+            rows, leaves, events, plan = self._arriving
             for event in events:
                 event.synchronize()
-            finite = finite_rows(leaves)
-            if finite is not None and not (good := finite[rows]).all():
-                broken = slots[~good]
-                self._plant(broken, self._seeds(len(broken), seed))
+            sound = _finite(rows, leaves)
+            if broken := [slot for slot in rows if slot not in sound]:
+                # The commit seeded any capped slots with `plan` itself.
+                self._plant(np.array(broken), self._seeds(len(broken), ~plan))
                 self._counts[NON_FINITE] += len(broken)
-                slots, rows = slots[good], rows[good]
-            self._states.write(slots, leaves, rows)
+            self._states.store(sound, leaves)
             self._arriving = None
+
+
+def _finite(rows: dict[int, int], leaves: Leaves) -> dict[int, int]:
+    """Keep the slots whose row of `leaves` is finite."""
+    finite = finite_rows(leaves)
+    return rows if finite is None else {slot: row for slot, row in rows.items() if finite[row]}
 
 
 def _identity(plan: Any) -> tuple[list[int], list[int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -13,6 +15,9 @@ CURSOR_KEYS = ("dataset", "start", "stride", "lead")
 _PLAN, _PLACE, _SIZE, _DISTINCT = range(4)
 """A slot's ticket: the plan that holds it or 0, its place there, and that plan's two lengths."""
 _SERIAL_SHIFT = 24
+_DRAW_RANGE = 2**53
+Cursors = dict[str, np.ndarray | int]
+"""Some slots' cursors. A number stands for all of them."""
 
 
 class Ledger(Part):
@@ -22,7 +27,7 @@ class Ledger(Part):
     slot describes any number of plans.
     """
 
-    _caches = ("cursors", "leads", "_tickets", "_holders", "_issued")
+    _caches = ("cursors", "leads", "_tickets", "_cells", "_holders", "_issued")
 
     def __init__(self, size: int) -> None:
         self._arena.allocate({"tickets": ArraySpec((size, 4), torch.int64)})
@@ -32,74 +37,83 @@ class Ledger(Part):
         arena = self._arena
         self._issued = arena.counters("issued", 1)
         self._tickets = arena.array("tickets")
+        self._cells = self._tickets.data  # A batch is small, and Python beats NumPy on it.
         self._holders = self._tickets[:, _PLAN]
         self.cursors = {key: arena.array(key) for key in CURSOR_KEYS if key in arena}
-        self.leads = self.cursors.get("lead", self._holders[:0])
+        self.leads = self.cursors.get("lead", self._holders[:0]).data
 
     @property
     def size(self) -> int:
         return len(self._tickets)
 
-    def record(self, slots: np.ndarray, cursors: dict[str, np.ndarray]) -> None:
+    def record(self, slots: np.ndarray, cursors: Cursors) -> None:
         """Set the cursors of some slots."""
         if not self.cursors:
-            shapes = {key: (self.size, *values.shape[1:]) for key, values in cursors.items()}
+            shapes = {key: (self.size, *np.shape(values)[1:]) for key, values in cursors.items()}
             self._arena.allocate({key: ArraySpec(s, torch.int64) for key, s in shapes.items()})
             self._bind()
         for key, values in cursors.items():
             self.cursors[key][slots] = values
 
-    def draw(self, stream: RandomStream, count: int, cap: int) -> np.ndarray:
-        """Return up to `count` distinct unreserved slots with a lead below `cap`, uniformly."""
-        size = len(self.leads)
-        if 4 * count < size:
-            # Nearly all slots are eligible as a rule, so trying a few spares a look at all.
-            tried = kernels.backend_for(CPU).uniform(stream, 2 * count + 8, size, CPU).numpy()
-            tried = tried[(self.leads[tried] < cap) & (self._holders[tried] == 0)]
-            found = list(dict.fromkeys(tried.tolist()))
-            if len(found) >= count:
-                return np.array(found[:count])
-        eligible = np.flatnonzero((self.leads < cap) & (self._holders == 0))
+    def draw(self, stream: RandomStream, count: int, cap: int) -> tuple[list[int], int]:
+        """Return up to `count` distinct unreserved slots below `cap`, uniformly, and a salt."""
+        size, leads, cells = self.size, self.leads, self._cells
+        tries = 2 * count + 8 if 4 * count < size else 0
+        numbers = kernels.backend_for(CPU).uniform(stream, 1 + tries, _DRAW_RANGE, CPU).tolist()
+        salt, found = numbers.pop(), {}
+        # Nearly all slots are eligible as a rule, so trying a few spares a look at all.
+        for number in numbers:
+            slot = number % size
+            if leads[slot] < cap and not cells[slot, _PLAN]:
+                found[slot] = True
+                if len(found) == count:
+                    return list(found), salt
+        eligible = np.flatnonzero((self.cursors["lead"] < cap) & (self._holders == 0))
         order = torch.randperm(len(eligible), generator=stream.generator_on(CPU), device=CPU)
-        return eligible[order.numpy()[:count]]
+        return eligible[order.numpy()[:count]].tolist(), salt
 
-    def stranded(self, cap: int) -> np.ndarray:
+    def stranded(self, cap: int) -> list[int]:
         """Return the unreserved slots that a lower cap has put out of reach."""
-        return np.flatnonzero((self.leads >= cap) & (self._holders == 0))
+        slots: list[int] = np.flatnonzero(self.cursors["lead"] >= cap).tolist()
+        return [slot for slot in slots if not self._cells[slot, _PLAN]]
 
-    def reserve(self, slots: np.ndarray, size: int, salt: int) -> int:
+    def reserve(self, slots: list[int], size: int, salt: int) -> int:
         """Hold distinct slots for a plan of `size` rows, and return its id.
 
         Ids rise. `salt` tells apart the plans of two pools, or of a run that was rolled back.
         """
         self._issued[0] += 1
-        plan = self._issued[0] << _SERIAL_SHIFT | salt % (1 << _SERIAL_SHIFT)
-        tickets = np.empty((len(slots), 4), np.int64)
-        tickets[:] = (plan, 0, size, len(slots))
-        tickets[:, _PLACE] = np.arange(len(slots))
-        self._tickets[slots] = tickets
+        plan: int = self._issued[0] << _SERIAL_SHIFT | salt % (1 << _SERIAL_SHIFT)
+        cells, distinct = self._cells, len(slots)
+        for place, slot in enumerate(slots):
+            cells[slot, _PLACE], cells[slot, _SIZE], cells[slot, _DISTINCT] = place, size, distinct
+            cells[slot, _PLAN] = plan
         return plan
 
     def held(self, plans: list[int], slots: list[int]) -> dict[int, int]:
         """Check that these rows are one whole outstanding plan. Return each slot's last row."""
-        rows = {slot: row for row, slot in enumerate(slots)}
-        if not rows or len(set(plans)) > 1:
+        if not slots or len(set(plans)) > 1:
             raise ValueError("expected the rows of exactly one plan")
-        known = min(rows) >= 0 and max(rows) < len(self._holders) and plans[0] != 0
-        if not known or set(self._holders[list(rows)].tolist()) != {plans[0]}:
-            raise RuntimeError(
-                "this plan is not outstanding: it has been committed or cancelled, or it is "
-                "from another pool"
-            )
-        *_, size, distinct = self._tickets[slots[0]].tolist()
-        if (len(slots), len(rows)) != (size, distinct):
+        rows = {slot: row for row, slot in enumerate(slots)}
+        cells, plan, size = self._cells, plans[0], self.size
+        for slot in rows:
+            if not (0 <= slot < size and cells[slot, _PLAN] == plan != 0):
+                raise RuntimeError(
+                    "this plan is not outstanding: it has been committed or cancelled, or it is "
+                    "from another pool"
+                )
+        length = cells[slots[0], _SIZE]
+        if len(slots) != length or len(rows) != cells[slots[0], _DISTINCT]:
             raise ValueError(
-                f"a plan is committed or cancelled whole, and this one has {size} rows"
+                f"a plan is committed or cancelled whole, and this one has {length} rows"
             )
         return rows
 
-    def release(self, slots: np.ndarray) -> None:
-        self._holders[slots] = 0
+    def release(self, slots: Iterable[int]) -> None:
+        """End the reservation of some slots."""
+        cells = self._cells
+        for slot in slots:
+            cells[slot, _PLAN] = 0
 
     @property
     def reserved(self) -> int:
@@ -128,5 +142,5 @@ class Ledger(Part):
             self.record(np.arange(count), {k: v[:count] for k, v in other.cursors.items()})
             self._tickets[:count] = other._tickets[:count]
         lost = np.unique(other._holders[count:])
-        self.release(np.flatnonzero(np.isin(self._holders, lost)))
+        self._holders[np.isin(self._holders, lost)] = 0
         return int(np.count_nonzero(lost))

@@ -111,7 +111,7 @@ class Resuming(Slots):
                     stacklevel=3,
                 )
                 self._storage._empty()
-                self._ledger.release(np.arange(len(self)))
+                self._ledger.release(range(len(self)))
             self._counts[:] = saved._counts
             self._counts[STRANDED] = 1
 

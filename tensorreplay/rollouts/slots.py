@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part, Ram, RandomStream
 from tensorreplay.arena import shared as shared_arena
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
-from tensorreplay.rollouts.ledger import CURSOR_KEYS, Ledger
+from tensorreplay.rollouts.ledger import CURSOR_KEYS, Cursors, Ledger
 from tensorreplay.rollouts.states import Leaves, Pinned, States, finite_rows, leaves_of
+from tensorreplay.schema import private_api
 from tensorreplay.storages import LazyTensorStorage, Storage
 
 SeedFn = Callable[[int, torch.Generator], Any]
@@ -26,19 +27,20 @@ EPOCH, CAP, STRANDED, COMMITS, CAPPED, REFRESHED, NON_FINITE = range(7)
 """Positions in a pool's counters. STRANDED is 1 while a slot may be at or past the cap."""
 _CURRICULUM = types.MappingProxyType({0: 3, 8: 5, 16: 7})
 _SEEDS_AT_ONCE = 256
+_SEED_KEYS = frozenset({"state", *CURSOR_KEYS})
 
 
 class Seeds(NamedTuple):
     """Checked ground truth for some slots."""
 
     states: Leaves
-    cursors: dict[str, np.ndarray]
+    cursors: Cursors
 
 
 class Slots(Persistent):
     """Part of `RolloutStateBuffer`, which documents the arguments."""
 
-    _caches = ("_counts",)
+    _caches = ("_counts", "_lent")
 
     def __init__(
         self,
@@ -81,6 +83,8 @@ class Slots(Persistent):
 
     def _bind(self) -> None:
         self._counts = self._arena.counters("counts", 7)
+        self._lent = torch.Generator()
+        """The generator that `seed_fn` gets, seeded for each call."""
 
     def _parts(self) -> dict[str, Part]:
         names = ("storage", "states", "ledger", "stream")
@@ -89,6 +93,7 @@ class Slots(Persistent):
     @property
     def storage(self) -> Storage:
         """The part that holds the states."""
+        self._settle()
         return self._storage
 
     def __len__(self) -> int:
@@ -146,28 +151,23 @@ class Slots(Persistent):
         storage = self._storage
         while len(storage) < storage.max_size:
             slots = np.arange(len(storage), min(len(storage) + _SEEDS_AT_ONCE, storage.max_size))
-            self._plant(slots, self._seeds(len(slots)))
+            self._plant(slots, self._seeds(len(slots), self._stream.seed()))
 
-    def _seeds(self, count: int, seed: int | None = None) -> Seeds:
-        """Ask for ground truth and check it. If that fails, the random stream is as before."""
-        own = self._stream.generator
-        assert own is not None
-        before = own.get_state()
-        try:
-            generator = torch.Generator().manual_seed(self._stream.seed() if seed is None else seed)
-            with torch.no_grad():
-                return self._checked(self._seed_fn(count, generator), count)
-        except BaseException:
-            own.set_state(before)
-            raise
+    def _seeds(self, count: int, seed: int) -> Seeds:
+        """Ask for ground truth, and check it."""
+        with torch.no_grad():
+            return self._checked(self._seed_fn(count, self._lent.manual_seed(seed)), count)
 
     def _checked(self, given: Any, count: int) -> Seeds:
-        if isinstance(given, torch.Tensor):
-            given = {"state": given}
-        if not isinstance(given, (Mapping, TensorDictBase)):
+        if type(given) is TensorDict:
+            entries = private_api.entries(given)
+        elif isinstance(given, (Mapping, TensorDictBase)):
+            entries = dict(given.items())
+        elif isinstance(given, torch.Tensor):
+            entries = {"state": given}
+        else:
             raise TypeError(f"seed_fn must return a TensorDict, got {type(given).__name__}")
-        entries = dict(given.items())
-        if "state" not in entries or entries.keys() - {"state", *CURSOR_KEYS}:
+        if "state" not in entries or not _SEED_KEYS.issuperset(entries):
             raise SchemaError(
                 f"seed_fn must return 'state' and any of {list(CURSOR_KEYS)}, got {list(entries)}"
             )
@@ -179,10 +179,10 @@ class Slots(Persistent):
             self._states.adopt_form(leaves_of(entries["state"]))
         return Seeds(states, cursors)
 
-    def _cursor(self, key: str, given: Any, count: int) -> np.ndarray:
-        known = self._ledger.cursors.get(key)
+    def _cursor(self, key: str, given: Any, count: int) -> np.ndarray | int:
         if given is None:
-            return np.full((count, *(() if known is None else known.shape[1:])), key == "stride")
+            return int(key == "stride")
+        known = self._ledger.cursors.get(key)
         values = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
         inner = known.shape[1:] if known is not None else values.shape[1:] * (key == "stride")
         if values.dtype.kind not in "iu" or values.shape not in ((count, *inner), ()):
@@ -197,7 +197,11 @@ class Slots(Persistent):
     def _plant(self, slots: np.ndarray, seeds: Seeds) -> None:
         self._states.write(slots, seeds.states)
         self._ledger.record(slots, seeds.cursors)
-        self._counts[STRANDED] |= bool(seeds.cursors["lead"].max() >= self._counts[CAP])
+        self._notice_stranded(slots.tolist())
+
+    def _notice_stranded(self, slots: Iterable[int]) -> None:
+        if max(map(self._ledger.leads.__getitem__, slots)) >= self._counts[CAP]:
+            self._counts[STRANDED] = 1
 
 
 def _curriculum(max_lead: int | Mapping[int, int]) -> dict[int, int]:

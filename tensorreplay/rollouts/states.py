@@ -42,7 +42,7 @@ def finite_rows(leaves: Leaves) -> np.ndarray | None:
     for leaf in leaves.values():
         values = torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
         # One sum clears a whole batch. It can also overflow, hence the closer look.
-        if values.is_floating_point() and not math.isfinite(values.sum()):
+        if values.is_floating_point() and not math.isfinite(values.sum().item()):
             rows = values.isfinite().reshape(len(values), -1).all(1).numpy(force=True)
             finite = rows if finite is None else finite & rows
     return None if finite is None or finite.all() else finite
@@ -81,27 +81,29 @@ class States(Part):
             raise SchemaError(f"{name}: expected {_keys(form)}, got {_keys(leaves)}")
         for path, (shape, dtype) in form.items():
             leaf = leaves[path]
-            where = f"{name}, {show_key(path)}" if path else name
             if leaf.shape != (count, *shape):
                 raise SchemaError(
-                    f"{where}: expected shape {[count, *shape]}, got {list(leaf.shape)}"
+                    f"{_where(name, path)}: expected shape {[count, *shape]}, "
+                    f"got {list(leaf.shape)}"
                 )
             if leaf.dtype is not dtype and _kind(leaf.dtype) != _kind(dtype):
-                raise SchemaError(f"{where}: expected dtype {dtype}, got {leaf.dtype}")
+                raise SchemaError(f"{_where(name, path)}: expected dtype {dtype}, got {leaf.dtype}")
             stored = self._dtype if self._dtype is not None and dtype.is_floating_point else dtype
             if leaf.dtype is not stored:
                 leaves[path] = leaf.to(stored)
         return leaves
 
-    def write(self, slots: np.ndarray, leaves: Leaves, rows: np.ndarray | None = None) -> None:
-        """Store checked states, or only those in `rows`."""
-        if len(slots):
-            if rows is not None:
-                chosen = torch.from_numpy(rows)
-                leaves = {
-                    path: v.index_select(0, chosen.to(v.device)) for path, v in leaves.items()
-                }
-            self.storage.set(slots, _joined(leaves, len(slots)))
+    def write(self, slots: np.ndarray, leaves: Leaves) -> None:
+        """Store checked states in distinct slots."""
+        self.storage._set_new(slots, _joined(leaves, len(slots)))
+
+    def store(self, rows: dict[int, int], leaves: Leaves) -> None:
+        """Store each slot's row of checked states. Slots are in the order of their first rows."""
+        if len(rows) < next(iter(leaves.values())).shape[0]:
+            chosen = torch.from_numpy(np.array(list(rows.values()), np.int64))
+            leaves = {path: v.index_select(0, chosen.to(v.device)) for path, v in leaves.items()}
+        if rows:
+            self.write(np.array(list(rows)), leaves)
 
     def read(self, slots: torch.Tensor) -> Any:
         """Return copies of some states, in the dtypes that the seeds had."""
@@ -118,6 +120,10 @@ class States(Part):
 
 def _joined(leaves: Leaves, count: int) -> Any:
     return leaves[()] if () in leaves else TensorDict(leaves, batch_size=[count])
+
+
+def _where(name: str, path: Path) -> str:
+    return f"{name}, {show_key(path)}" if path else name
 
 
 def _kind(dtype: torch.dtype) -> object:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.indexes.scores import given_rows
+from tensorreplay.indexes.scores import all_rows, given_rows
 from tensorreplay.schema import as_path, show_key
 from tensorreplay.writers.max_value import TensorDictMaxValueWriter
 from tensorreplay.writers.neighbours import Distance, Neighbourhood
@@ -74,7 +74,7 @@ class DiversityWriter(TensorDictMaxValueWriter):
         plan = _Plan(self, scores)
         order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
         order = [row for row in order if plan.has_place_for(row)]
-        stored = around.stored_points(self._storage) if order else []
+        stored = around.points(all_rows(self._storage)) if order else []
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = order[start : start + _ROWS_AT_ONCE]
             if not plan.has_place_for(rows[0]):

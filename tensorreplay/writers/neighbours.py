@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from tensorreplay.errors import SchemaError
-from tensorreplay.indexes.scores import Reader, rows_at, valid_steps
+from tensorreplay.indexes.scores import Reader, as_numbers, valid_steps
 from tensorreplay.kernels import scores as kernels
 from tensorreplay.schema import Path, show_key
-from tensorreplay.storages import Storage, TensorStorage
 
 Distance = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Points = list[tuple[np.ndarray | slice, torch.Tensor]]
@@ -41,18 +40,8 @@ class Neighbourhood(NamedTuple):
             (np.array(rows), torch.cat([values[row] for row in rows])) for rows in groups.values()
         ]
 
-    def stored_points(self, storage: Storage) -> Points:
-        """Return `points` of every stored row, without a copy where the storage has columns."""
-        length = len(storage)
-        if not length:
-            return []
-        if isinstance(storage, TensorStorage) and type(storage)._column is TensorStorage._column:
-            columns = storage._current()
-            return self.points([lambda path: columns.column(path)[:length]])
-        return self.points(rows_at(storage, np.arange(length)))
-
     def _compared(self, read: Reader) -> torch.Tensor:
-        values = read(self.key).detach()
+        values = read(self.key)
         if not self.final_step:
             return values
         if values.ndim < 2 or not values.shape[1]:
@@ -105,8 +94,7 @@ class Neighbourhood(NamedTuple):
 
 
 def _flat(values: torch.Tensor) -> np.ndarray:
-    if values.dtype in (torch.bfloat16, torch.float16):
-        values = values.float()
-    elif values.is_complex():
+    if values.is_complex():
         raise TypeError("a p-norm needs real numbers: pass a distance function for complex ones")
-    return values.numpy(force=True).reshape(values.shape[0], math.prod(values.shape[1:]))
+    numbers = as_numbers(values)
+    return numbers.reshape(len(numbers), math.prod(numbers.shape[1:]))

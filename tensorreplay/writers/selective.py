@@ -54,9 +54,9 @@ class SelectiveWriter(Writer):
         if not batched:
             self._storage.set(int(slots[0]), data)
         elif len(kept) == len(slots):
-            self._storage.set(slots, data)
+            self._storage._set_new(slots, data)
         else:
-            self._storage.set(slots[kept], take_rows(data, torch.from_numpy(kept)))
+            self._storage._set_new(slots[kept], take_rows(data, torch.from_numpy(kept)))
 
 
 def take_rows(data: Any, rows: torch.Tensor) -> Any:
