@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
+from tensorreplay.arena.locks import Held
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.access import pinned
 from tensorreplay.buffers.transforms import Transform, Transforms
@@ -15,7 +16,6 @@ from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
 from tensorreplay.ensemble import dense as padding
 from tensorreplay.ensemble import routing
 from tensorreplay.ensemble.access import Access
-from tensorreplay.ensemble.locks import Held
 from tensorreplay.ensemble.members import Member, as_member
 from tensorreplay.ensemble.membership import PARTS, ROWS, Collate
 from tensorreplay.ensemble.parts import StorageEnsemble, WriterEnsemble, members_of

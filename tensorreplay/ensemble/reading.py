@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.arena.locks import Held
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.prefetch import Ahead, defer
 from tensorreplay.checks import is_overridden
@@ -17,7 +18,6 @@ from tensorreplay.ensemble import drawing, splitting
 from tensorreplay.ensemble.assembly import Assembly, Read
 from tensorreplay.ensemble.drawing import BUFFER_IDS, COMMON, IDS, SLOTS
 from tensorreplay.ensemble.forms import Census, Form, form_of, gather_together
-from tensorreplay.ensemble.locks import Held
 from tensorreplay.ensemble.members import Member
 from tensorreplay.ensemble.membership import PARTS, ROWS
 from tensorreplay.ensemble.mixes import Plan, plan_rows

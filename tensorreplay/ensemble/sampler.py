@@ -11,9 +11,9 @@ import torch
 from tensordict import TensorDict
 
 from tensorreplay.arena import Part
+from tensorreplay.arena.locks import Held
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
-from tensorreplay.ensemble.locks import Held
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of
 from tensorreplay.ensemble.selection import select
 from tensorreplay.ensemble.sources import Sources

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from tensorreplay.arena.locks import Held
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.write_back import Update
 from tensorreplay.ensemble import routing
-from tensorreplay.ensemble.locks import Held
 from tensorreplay.ensemble.members import Member
 from tensorreplay.ensemble.membership import Membership
 from tensorreplay.ensemble.routing import Address

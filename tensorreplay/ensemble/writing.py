@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from tensorreplay.arena.locks import Held
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
 from tensorreplay.ensemble import routing, streams
 from tensorreplay.ensemble.drawing import BUFFER_IDS, INNER_IDS
-from tensorreplay.ensemble.locks import Held
 from tensorreplay.ensemble.members import Member
 from tensorreplay.ensemble.parts import UNROUTED
 from tensorreplay.ensemble.splitting import group_rows

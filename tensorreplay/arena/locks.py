@@ -1,0 +1,49 @@
+"""Hold the locks of several storages at once, without deadlock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Held:
+    """Holds the locks of `storages`, and of the storages within them, in one fixed order.
+
+    The order is the same in every thread and process. An ensemble comes before its members.
+    """
+
+    __slots__ = ("_locks",)
+
+    def __init__(self, storages: Iterable[Any]) -> None:
+        ranked: list[tuple[int, str, int, Any]] = []
+        _rank(storages, ranked)
+        ranked.sort()
+        self._locks = [entry[3] for entry in ranked]
+
+    def __enter__(self) -> None:
+        taken = 0
+        try:
+            for lock in self._locks:
+                lock.__enter__()
+                taken += 1
+        except BaseException:
+            del self._locks[taken:]
+            self.__exit__()
+            raise
+
+    def __exit__(self, *outcome: object) -> None:
+        for lock in reversed(self._locks):
+            lock.__exit__(None, None, None)
+
+
+def _rank(storages: Iterable[Any], ranked: list[tuple[int, str, int, Any]]) -> int:
+    """List each lock behind what sorts it, and return how deeply the storages are nested."""
+    depth = 0
+    for storage in storages:
+        lock, inner, height = storage._lock, getattr(storage, "_storages", None), 0
+        if inner is not None:
+            height = 1 + _rank(inner, ranked)
+            depth = max(depth, height)
+        # A shared lock has a name, which all processes agree on.
+        ranked.append((-height, getattr(lock, "name", ""), id(storage), lock))
+    return depth
