@@ -80,10 +80,11 @@ class Arena:
         """Add zeroed arrays, replacing any of the same name: all of them, or none."""
         self.memory.check_specs(specs)
         self._check_room(specs)
-        made: dict[str, np.ndarray | torch.Tensor] = {}
+        made: dict[str, np.ndarray | torch.Tensor] = {**self.memory.side_by_side(specs)}
         try:
             for name, spec in specs.items():
-                made[name] = self._zeros(name, spec)
+                if name not in made:
+                    made[name] = self._zeros(name, spec)
         except BaseException:
             for name in made.keys() - self.specs.keys():
                 self.memory.release(name)

@@ -58,6 +58,10 @@ class Memory(ABC):
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Return a new array. An older one of the same name stays valid for who holds it."""
 
+    def side_by_side(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Return those of `specs` that this memory makes together, and not by `zeros`."""
+        return {}
+
     def release(self, name: str) -> None:  # noqa: B027
         """Forget the array called `name`."""
 

@@ -68,6 +68,11 @@ class Schema:
             Kind.LAZY_STACK,
         )
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether rows are plain TensorDicts of tensors, which are read and built fastest."""
+        return bool(self._steps)
+
     def _compile(self, root: Branch) -> None:
         """Order TensorDicts breadth first. They are built in reverse, children before parents."""
         queue: list[tuple[tuple[Any, ...], Branch]] = [((), root)]
@@ -92,10 +97,11 @@ class Schema:
                 )
             )
 
-    def read(self, data: Any, skip: Collection[str] = ()) -> list[Any] | None:
+    def read(self, data: Any, skip: Collection[str] | None = ()) -> list[Any] | None:
         """Return the unchecked leaves of a plain TensorDict with exactly these keys, else None.
 
-        Other top-level keys may only be those in `skip`. A bare tensor is its own leaf.
+        Other top-level keys may only be those in `skip`; with None, any other key is let through.
+        A bare tensor is its own leaf.
         """
         if not self._steps:
             return [data] if self.paths == [()] and type(data) is torch.Tensor else None
@@ -106,7 +112,7 @@ class Schema:
                 if type(node) is not TensorDict:
                     return None
                 source = entries(node)
-                extra = len(source) - len(branch.keys)
+                extra = len(source) != len(branch.keys) and skip is not None
                 if extra and (node is not data or not _all_skipped(source, branch, skip)):
                     return None
                 leaves += own(source)
@@ -136,7 +142,7 @@ class Schema:
         return Schema, (self.root,)
 
 
-def _all_skipped(source: dict[str, Any], branch: Branch, skip: Collection[str]) -> bool:
+def _all_skipped(source: dict[str, Any], branch: Branch, skip: Any) -> bool:
     return all(key in skip for key in source.keys() - branch.keys)
 
 

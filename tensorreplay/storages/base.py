@@ -251,6 +251,10 @@ class Storage(StorageExtras, Persistent, ABC):
         """
         return self.get(index)
 
+    def _direct_columns(self) -> Any:
+        """Return the `Columns`, if rows are flat TensorDicts that are stored as they are read."""
+        return None
+
     def _column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         """Return one leaf of the rows in `slots`. Raises KeyError if rows do not have it."""
         rows = self.get(self._index_of(slots))

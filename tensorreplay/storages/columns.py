@@ -52,6 +52,7 @@ class Columns:
         """Differs between columns whose rows cannot share one batch. None if they never can."""
         self.row_bytes = sum(tensor[:1].nbytes for tensor in tensors.values())
         self._guards: dict[tuple[int, ...], Guard] = {}
+        self._output: tuple[int, Guard] | None = None
 
     def check(
         self, data: Any, lead: tuple[int, ...], skip: Collection[str], optional: Collection[Path]
@@ -141,6 +142,21 @@ class Columns:
             rows = array[slots.numpy(force=True)].reshape((*lead, *array.shape[1:]))
             leaves.insert(place, objects.copied(rows))
         return self._build(leaves, lead, self.layout.shown_device)
+
+    def reusable(self, batch: Any, size: int) -> list[torch.Tensor] | None:
+        """Return the leaves of an earlier batch, if `size` rows can be gathered into them."""
+        if self._output is None or self._output[0] != size:
+            self._output = size, make_guard(self.mover.allocate((size,)))
+        leaves = self.schema.read(batch, None)
+        return leaves if leaves is not None and self._output[1](leaves) else None
+
+    def gather_batches(self, slots: torch.Tensor, count: int, length: int) -> list[Any]:
+        """Return copies of the rows in `slots`, as `count` equal batches."""
+        lead, device = (slots.numel() // count,), self.layout.shown_device
+        leaves = self.mover.allocate((count, *lead))
+        self.mover.gather_into(leaves, 0, slots, length)
+        batches = zip(*map(torch.unbind, leaves), strict=True)
+        return [self._build(list(batch), lead, device) for batch in batches]
 
     def column(self, path: Path) -> torch.Tensor:
         """Return one leaf's live tensor, with one row per slot."""

@@ -14,6 +14,8 @@ from tensorreplay.schema import Path, Schema, show_key
 from tensorreplay.schema.conform import conform, conform_optional
 from tensorreplay.schema.tree import Node
 
+COLUMN_PREFIX = "rows["
+
 
 class Layout(NamedTuple):
     """All that is needed to read a tensor storage's arena. It is the note `layout` there."""
@@ -28,7 +30,7 @@ class Layout(NamedTuple):
 
 def column_name(path: Path) -> str:
     """Return the name of a leaf's array in the arena."""
-    return f"rows{list(path)!r}"
+    return f"{COLUMN_PREFIX}{', '.join(map(repr, path))}]"
 
 
 class Write(NamedTuple):

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Files
+from tensorreplay.arena import CPU, ArraySpec, Files
+from tensorreplay.arena.interleaved import InterleavedRam
 from tensorreplay.checks import is_overridden
 from tensorreplay.schema import Path, Schema
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import Columns
-from tensorreplay.storages.layout import Layout, Write
+from tensorreplay.storages.layout import COLUMN_PREFIX, Layout, Write
 from tensorreplay.storages.packing.columns import PackedColumns
 from tensorreplay.storages.packing.options import NOTE, Options, describe
 from tensorreplay.storages.packing.packer import Packer, check_device
@@ -24,7 +25,8 @@ class LazyTensorStorage(TensorStorage):
     """A storage in RAM or on `device`, allocated for `max_size` rows at its first write.
 
     With `ndim=2`, rows are laid out as [time, env]. `consolidated` is refused: rows already
-    move in one call, and each leaf must stay an array of its own.
+    move in one call, and each leaf must stay an array of its own. `interleave` lays a row's
+    small leaves side by side, which samples faster but makes the live views strided.
 
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(3))
     >>> rb.extend(torch.arange(4))
@@ -65,6 +67,7 @@ class LazyTensorStorage(TensorStorage):
         deduplicate: Any = None,
         compress: Any = None,
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
+        interleave: bool = False,
     ) -> None:
         if consolidated:
             raise NotImplementedError(
@@ -73,6 +76,10 @@ class LazyTensorStorage(TensorStorage):
             )
         super().__init__(None, max_size, device=device, ndim=ndim, compilable=compilable)
         self.shared_init, self.cleanup_memmap = shared_init, cleanup_memmap
+        if interleave:
+            if self.device not in ("auto", CPU):
+                raise ValueError(f"interleave=True is for rows on the CPU, not on {self.device}")
+            self._arena.memory = InterleavedRam(COLUMN_PREFIX)
         note = describe(deduplicate, compress, dtypes)
         if note is not None:
             if self.device != "auto":

@@ -203,6 +203,13 @@ class TensorStorage(Storage):
         rows = self._current().gather(slots, (slots.numel(),), self._header[LENGTH])
         return self._labelled_rows(rows, slots.clone()) if label and self._skip else rows
 
+    def _direct_columns(self) -> Columns | None:
+        if not self._header[LENGTH]:
+            return None
+        columns = self._current()
+        schema = columns.schema
+        return columns if columns.form and schema.is_compiled and not schema.root.shape else None
+
     def _column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         return self._current().take(path, slots)
 

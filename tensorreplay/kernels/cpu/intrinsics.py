@@ -53,14 +53,3 @@ def prefetch(typing: Any, address: Any) -> Any:
         builder.call(call, [builder.inttoptr(args[0], _BYTES), _INT32(0), _INT32(3), _INT32(1)])
 
     return types.void(types.int64), build
-
-
-@intrinsic
-def opaque(typing: Any, value: Any) -> Any:
-    """Return a uint64 unchanged, but hidden from LLVM, which would turn a mask into a branch."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        shape = ir.FunctionType(ir.IntType(64), [ir.IntType(64)])
-        return builder.asm(shape, "", "=r,0", args, False)
-
-    return types.uint64(types.uint64), build

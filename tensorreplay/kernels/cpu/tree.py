@@ -17,53 +17,31 @@ from tensorreplay.kernels.cpu.intrinsics import (
     load_float32,
     load_float64,
     load_int64,
-    opaque,
     prefetch,
 )
 from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.nodes import descend, greatest, least_positive, total
 from tensorreplay.kernels.cpu.power import power
 
 Array = np.ndarray
 _SCRATCH = 1024
+_NODE_BYTES = 8 * FAN_OUT
 _NO_GENERATIONS = np.zeros(0, np.int64)
 
 
 @numba.njit(inline="always")
-def _children(values: Array, first: int) -> Any:
-    v, i, one = values, np.uint64(first), np.uint64(1)
-    j, k, m = i + np.uint64(2), i + np.uint64(4), i + np.uint64(6)
-    return v[i], v[i + one], v[j], v[j + one], v[k], v[k + one], v[m], v[m + one]
-
-
-@numba.njit(inline="always")
-def _lower(a: Any, b: Any) -> Any:
-    """Return the lower of two masses, where 0 means none. Less one, 0 is the highest uint64."""
-    one = np.uint64(1)
-    bits = min(np.float64(a).view(np.uint64) - one, np.float64(b).view(np.uint64) - one)
-    return np.uint64(bits + one).view(np.float64)
-
-
-@numba.njit(inline="always")
-def _recompute(nodes: Array, at: int, sums: Array, least: Array, tops: Array, first: int) -> None:
-    a, b, c, d, e, f, g, h = _children(sums, first)
-    nodes[0, at] = ((a + b) + (c + d)) + ((e + f) + (g + h))
-    a, b, c, d, e, f, g, h = _children(least, first)
-    left, right = _lower(_lower(a, b), _lower(c, d)), _lower(_lower(e, f), _lower(g, h))
-    nodes[1, at] = _lower(left, right)
-    if len(nodes) == 3:
-        top = 0.0
-        for step in range(FAN_OUT):
-            top = max(top, tops[first + step])
-        nodes[2, at] = top
+def _start(values: Array) -> Any:
+    return np.int64(values.ctypes.data)
 
 
 @kernel
 def _repair(priorities: Array, masses: Array, nodes: Array, levels: Array, places: Array) -> None:
     """Recompute the ancestors of the leaves in `places`, which is overwritten."""
     count = len(places)
-    sums, least, tops, below = masses, masses, priorities, 0
+    sums, least, tops = _start(masses), _start(masses), _start(priorities)
     for level in range(len(levels) - 1):
         start, kept, previous = levels[level], 0, -1
+        below = levels[level - 1] if level else 0
         for entry in range(count):
             parent = places[entry] // FAN_OUT
             if parent != previous:
@@ -74,13 +52,17 @@ def _repair(priorities: Array, masses: Array, nodes: Array, levels: Array, place
             count = (start - below) // FAN_OUT
             for entry in range(count):
                 places[entry] = entry
+        level_sums, level_least, level_tops = nodes[0, start:], nodes[1, start:], nodes[-1, start:]
         for entry in range(count if level < 2 else 0):
-            prefetch(np.int64(nodes[0].ctypes.data) + 8 * (start + places[entry]))
-            prefetch(np.int64(nodes[1].ctypes.data) + 8 * (start + places[entry]))
+            prefetch(_start(level_sums) + 8 * places[entry])
+            prefetch(_start(level_least) + 8 * places[entry])
         for entry in range(count):
-            parent = places[entry]
-            _recompute(nodes, start + parent, sums, least, tops, below + parent * FAN_OUT)
-        sums, least, tops, below = nodes[0], nodes[1], nodes[-1], start
+            parent, children = np.uint64(places[entry]), _NODE_BYTES * places[entry]
+            level_sums[parent] = total(sums + children)
+            level_least[parent] = least_positive(least + children)
+            if len(nodes) == 3:
+                level_tops[parent] = greatest(tops + children)
+        sums, least, tops = _start(level_sums), _start(level_least), _start(level_tops)
 
 
 @kernel
@@ -94,7 +76,9 @@ def _update(
     writes: Array,
     work: Array,
     places: Array,
-    given: tuple[int, int, int],
+    slots: int,
+    numbers: int,
+    sampled: int,
     count: int,
     double: bool,
     length: int,
@@ -102,17 +86,16 @@ def _update(
 ) -> int:
     """Return the number of stale entries, or ~position of a refused one.
 
-    `given` holds the addresses of the slots, the values and the generations (or 0).
+    `slots`, `numbers` and `sampled` are addresses: of the slots, values and generations (or 0).
     """
-    slots, numbers, sampled = given
     values, bases, fresh = work[0], work[1], work[2]
     for entry in range(count):
         slot = load_int64(slots + 8 * entry)
         value = load_float64(numbers + 8 * entry) if double else load_float32(numbers + 4 * entry)
         values[entry] = value
-        prefetch(np.int64(masses.ctypes.data) + 8 * slot)
-        prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
-        prefetch(np.int64(writes.ctypes.data) + 8 * slot * (len(writes) > 0))
+        prefetch(_start(masses) + 8 * slot)
+        prefetch(_start(priorities) + 8 * slot)
+        prefetch(_start(writes) + 8 * slot * (len(writes) > 0))
         bases[entry] = value + settings[EPS]
     power(fresh, bases, count, settings[ALPHA])
     for entry in range(count):
@@ -181,13 +164,6 @@ def _rebuild(
     _repair(priorities, masses, nodes, levels, firsts)
 
 
-@numba.njit(inline="always")
-def _halve(at: Any, left: float, lower: float, upper: float, width: int) -> Any:
-    up = opaque(np.uint64((left >= lower) & (upper > 0)))
-    passed = np.uint64(np.float64(lower).view(np.uint64) * up).view(np.float64)
-    return at + up * np.uint64(width), left - passed
-
-
 @kernel
 def _draw(
     masses: Array,
@@ -200,24 +176,18 @@ def _draw(
     work: Array,
 ) -> bool:
     rest = work[0]
-    total, least = nodes[0, levels[-2]], nodes[1, levels[-2]]
-    if not total > 0:
+    mass, least = nodes[0, levels[-2]], nodes[1, levels[-2]]
+    if not mass > 0:
         return False
     for entry in range(len(slots)):
-        slots[entry], rest[entry] = 0, random_fraction(seed, entry) * total
+        slots[entry], rest[entry] = 0, random_fraction(seed, entry) * mass
     for level in range(len(levels) - 2, -1, -1):
-        sums = nodes[0, levels[level - 1] :] if level else masses
+        sums = _start(nodes) + 8 * levels[level - 1] if level else _start(masses)
+        for entry in range(len(slots) if level < 3 else 0):
+            prefetch(sums + _NODE_BYTES * slots[entry])
         for entry in range(len(slots)):
-            prefetch(np.int64(sums.ctypes.data) + 8 * FAN_OUT * slots[entry])
-        for entry in range(len(slots)):
-            # Three halvings without a branch. Rounding never leads into a half without mass.
-            at, left = np.uint64(slots[entry] * FAN_OUT), rest[entry]
-            a, b, c, d, e, f, g, h = _children(sums, at)
-            at, left = _halve(at, left, (a + b) + (c + d), (e + f) + (g + h), 4)
-            a, b = sums[at], sums[at + np.uint64(1)]
-            c, d = sums[at + np.uint64(2)], sums[at + np.uint64(3)]
-            at, left = _halve(at, left, a + b, c + d, 2)
-            slots[entry], rest[entry] = _halve(at, left, sums[at], sums[at + np.uint64(1)], 1)
+            child, rest[entry] = descend(sums + _NODE_BYTES * slots[entry], rest[entry])
+            slots[entry] = slots[entry] * FAN_OUT + child
     for entry in range(len(slots)):
         rest[entry] = masses[slots[entry]] / least
     power(work[1], rest, len(slots), -settings[BETA])
@@ -263,7 +233,7 @@ class PriorityTree(contract.PriorityTree):
         given = slots.data_ptr(), values.data_ptr(), sampled
         double, work = values.dtype is torch.float64, self._scratch(count)
         outcome: int = _update(
-            *self._arrays, self._writes[1], *work, given, count, double, length, capacity
+            *self._arrays, self._writes[1], *work, *given, count, double, length, capacity
         )
         if outcome >= 0:
             return outcome

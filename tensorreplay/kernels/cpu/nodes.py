@@ -1,0 +1,103 @@
+"""Vector code over the children of one tree node, which LLVM fits to the processor.
+
+Numba's cache does not notice a change to this file: touch the kernels that use it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tensorreplay.kernels.contract import FAN_OUT
+
+_FLOAT, _BITS = ir.DoubleType(), ir.IntType(FAN_OUT)
+_NODE = ir.VectorType(_FLOAT, FAN_OUT)
+_STEPS = [1 << power for power in range(FAN_OUT.bit_length() - 1)]
+
+
+def _all(value: float) -> Any:
+    return ir.Constant(_NODE, [value] * FAN_OUT)
+
+
+def _load(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, _NODE.as_pointer()), align=8)
+
+
+def _lanes(builder: Any, vector: Any, places: Iterable[int]) -> Any:
+    """Pick lanes of `vector`. A negative place gives 0."""
+    picks = [place if place >= 0 else FAN_OUT for place in places]
+    mask = ir.Constant(ir.VectorType(ir.IntType(32), FAN_OUT), picks)
+    return builder.shuffle_vector(vector, _all(0.0), mask)
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for step in reversed(_STEPS):
+        vector = combine(vector, _lanes(builder, vector, (lane ^ step for lane in range(FAN_OUT))))
+    return builder.extract_element(vector, ir.IntType(32)(0))
+
+
+def _pick(builder: Any, relation: str) -> Callable[[Any, Any], Any]:
+    return lambda a, b: builder.select(builder.fcmp_ordered(relation, a, b), a, b)
+
+
+def _reduction(fold: Callable[[Any, Any], Any]) -> Any:
+    @intrinsic
+    def reduce(typing: Any, address: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return fold(builder, _load(builder, args[0]))
+
+        return types.float64(types.int64), build
+
+    return reduce
+
+
+@_reduction
+def total(builder: Any, children: Any) -> Any:
+    """The sum of the children at an address."""
+    return _fold(builder, children, builder.fadd)
+
+
+@_reduction
+def greatest(builder: Any, children: Any) -> Any:
+    """The greatest of the children at an address."""
+    return _fold(builder, children, _pick(builder, ">"))
+
+
+@_reduction
+def least_positive(builder: Any, children: Any) -> Any:
+    """The least positive one of the children at an address, or 0."""
+    positive = builder.fcmp_ordered(">", children, _all(0.0))
+    least = _fold(builder, builder.select(positive, children, _all(math.inf)), _pick(builder, "<"))
+    return builder.select(builder.fcmp_ordered("<", least, _FLOAT(math.inf)), least, _FLOAT(0.0))
+
+
+@intrinsic
+def descend(typing: Any, address: Any, left: Any) -> Any:
+    """Return the child that holds the point `left` of a node's mass, and the point within it.
+
+    Rounding never leads to a child without mass: past the end, the last one with any is taken.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        children, zero = _load(builder, args[0]), ir.IntType(32)(0)
+        point = _lanes(builder, builder.insert_element(_all(0.0), args[1], zero), [0] * FAN_OUT)
+        before = _lanes(builder, children, range(-1, FAN_OUT - 1))
+        for step in _STEPS:
+            before = builder.fadd(before, _lanes(builder, before, range(-step, FAN_OUT - step)))
+        rests = builder.fsub(point, before)
+        reached = builder.and_(
+            builder.fcmp_ordered(">=", rests, _all(0.0)),
+            builder.fcmp_ordered(">", children, _all(0.0)),
+        )
+        # The first child with mass is always reached, as only zeros come before it.
+        bits = builder.zext(builder.or_(builder.bitcast(reached, _BITS), _BITS(1)), ir.IntType(64))
+        child = builder.xor(builder.ctlz(bits, ir.IntType(1)(1)), ir.IntType(64)(63))
+        found = child, builder.extract_element(rests, child)
+        return context.make_tuple(builder, signature.return_type, found)
+
+    return types.Tuple((types.int64, types.float64))(types.int64, types.float64), build
