@@ -22,7 +22,7 @@ class Forked:
     """A process that advances a generator on request."""
 
     def __init__(self, steps: Steps, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._busy = False
         self._pipe, theirs = multiprocessing.Pipe()
         fork = multiprocessing.get_context("fork")
@@ -35,8 +35,8 @@ class Forked:
         self._busy = True
         try:
             self._pipe.send(None)
-            if not self._pipe.poll(self._timeout):
-                return Unmeasured(f"took more than {self._timeout:g} s")
+            if not self._pipe.poll(self.timeout):
+                return Unmeasured(f"took more than {self.timeout:g} s")
             value = self._pipe.recv()
         except (EOFError, OSError):
             self._process.join(TIDYING_SECONDS)
@@ -56,7 +56,7 @@ class Forked:
         self._process.join()
 
     def _serve(self, steps: Steps, pipe: Connection) -> None:
-        os.setsid()
+        os.setpgid(0, 0)
         self._pipe.close()
         with contextlib.closing(steps()) as generator, contextlib.suppress(EOFError, OSError):
             while True:

@@ -4,14 +4,12 @@ import json
 import subprocess
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 
+from benchmarks import ROOT
 from benchmarks.harness.discovery import discover
 from benchmarks.harness.rows import Limit, Reading, Size
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def probe_in_new_process(name: str) -> Reading:

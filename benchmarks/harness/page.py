@@ -1,0 +1,80 @@
+"""Fill the generated sections of the performance page. All other text stays as it was written."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+
+from benchmarks.harness import timing
+from benchmarks.harness.discovery import describe
+from benchmarks.harness.kept import Kept
+from benchmarks.harness.results import Result, Timing, Unmeasured, shortfalls
+from benchmarks.harness.rows import Reading
+from benchmarks.harness.tables import number, table, tables
+from benchmarks.peers import LIBRARIES
+
+SECTION = "<!-- generated: {name} -->\n{text}\n<!-- end -->"
+METHOD = f"""\
+Each row runs in a process of its own, with one torch thread and the garbage collector on. After a
+warm-up, tensorreplay and its peers take turns of about {timing.TURN_SECONDS * 1e3:g} ms, or of one
+call if that is longer. There are {timing.ROUNDS} rounds, and down to {timing.LEAST_ROUNDS} for
+slow calls. A time is the median turn's wall time per call. A ratio is the peer's time over ours,
+so below 1 the peer is faster."""
+
+
+def fill(page: str, sections: Mapping[str, str]) -> str:
+    """Replace each marked section of `page`. One that has no marks is added at the end."""
+    for name, text in sections.items():
+        opening, closing = SECTION.format(name=name, text="\0").split("\0")
+        before, found, rest = page.partition(opening.strip())
+        old, closed, after = rest.partition(closing.strip())
+        if found and (not closed or "<!-- generated:" in old):
+            raise ValueError(f"The page's section {name!r} lacks its {closing.strip()} mark.")
+        if not found:
+            before, after = f"{page.rstrip()}\n\n## {name.capitalize()}\n\n", "\n"
+        page = before + SECTION.format(name=name, text=f"\n{text}\n") + after
+    return page
+
+
+def sections(kept: Kept, rows: list[str], chart: str | None) -> dict[str, str]:
+    """Return the text of each section, for the `rows` that are declared now."""
+    results = {name: kept.results.get(name, Unmeasured("not run yet", False)) for name in rows}
+    dates = sorted(kept.dates[name] for name in rows if name in kept.dates)
+    when = " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))
+    facts = [*kept.machine.items(), ("Date", when)]
+    return {
+        "chart": f"![Time per call of tensorreplay and its peers]({chart})" if chart else "",
+        "losses": "\n\n".join(losses(results)),
+        "results": "\n\n".join(groups(results)),
+        "method": f"{' '.join(METHOD.split())}\n\n{table(['Measured on', ''], facts, names=2)}",
+    }
+
+
+def losses(results: Mapping[str, Result]) -> Iterator[str]:
+    """List every missed target, every row that another library wins, and every gap."""
+    missed, lost, gaps = [], [], []
+    for name, result in results.items():
+        missed += [f"`{name}`: {each}" for each in shortfalls(result)]
+        if isinstance(result, Unmeasured) and not result.failed:
+            gaps.append(f"`{name}`: {result.reason}")
+        if isinstance(result, Timing):
+            gaps += [f"`{name}` beside {peer}: {why}" for peer, why in result.absent.items()]
+            lost += [
+                f"`{name}`: {each.peer} is {number(1 / each.ratio)}x as fast"
+                for each in result.comparisons
+                if each.ratio < 1 and each.peer.startswith(LIBRARIES)
+            ]
+    if not missed:
+        yield "Every measured row meets its target."
+    titles = ("Targets missed", "Rows that another library wins", "Not measured")
+    for title, items in zip(titles, (missed, lost, gaps), strict=True):
+        if items:
+            yield f"{title}:\n\n" + "\n".join(f"- {item}" for item in items)
+
+
+def groups(results: Mapping[str, Result]) -> Iterator[str]:
+    """Give each module of rows a heading, its docstring, and its tables."""
+    measured = [name for name in results if isinstance(results[name], Timing | Reading)]
+    for module, names in itertools.groupby(measured, lambda name: name.partition(".")[0]):
+        yield f"### `{module}`"
+        yield re.split(r"\n\n +\S", describe(module).strip())[0]  # Up to any code block.
+        yield from tables({name.partition(".")[2]: results[name] for name in names})
