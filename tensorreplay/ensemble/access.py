@@ -63,10 +63,10 @@ class Access(Reading):
         if isinstance(index, list) and any(isinstance(each, str) for each in index):
             return list(map(self._place_of, index))
         if isinstance(index, slice) or index is ... or indexing.as_array(index).dtype.kind == "b":
-            return select(index, len(self))
+            return select(index, len(self._members))
         ids = indexing.as_array(index)
         if ids.ndim > 1 or not ids.size:
-            return select(index, len(self))
+            return select(index, len(self._members))
         return list(map(self._place_of, ids.tolist())) if ids.ndim else self._place_of(int(ids))
 
     def _read_again(self, address: routing.Address) -> Any:
@@ -82,12 +82,12 @@ class Access(Reading):
 
     def _rows_at(self, address: routing.Address) -> Any:
         """Return rows of any members, in the order and shape of the address."""
-        ids, index, inner = routing.flat(address, address.ids.ndim)
+        ids, index, inner = routing.flat(address)
         parts, positions = [], []
         for number, rows in group_rows(ids):
             member = self._members[self._place_of(number)]
             buffer = member.buffer
-            try:
+            with member.blamed():
                 if isinstance(buffer, Access):
                     if inner is None:
                         raise KeyError("its rows need 'inner_ids': index with sample['index']")
@@ -100,9 +100,6 @@ class Access(Reading):
                     part = copy_row(buffer._storage[tuple(own.T) if own.ndim > 1 else own])
                     part = buffer._transform((member.collate_fn or buffer._collate)(part))
                 parts.append(member.transform(part))
-            except Exception as error:
-                member.blame(error)
-                raise
             positions.append(np.arange(len(ids))[rows])
         if not parts:
             raise IndexError("the index selects no rows")

@@ -8,40 +8,28 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from tensorreplay.arena.locks import Held
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.access import pinned
 from tensorreplay.buffers.transforms import Transform, Transforms
-from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
 from tensorreplay.ensemble import dense as padding
 from tensorreplay.ensemble import routing
 from tensorreplay.ensemble.access import Access
 from tensorreplay.ensemble.members import Member, as_member
 from tensorreplay.ensemble.membership import PARTS, ROWS, Collate
 from tensorreplay.ensemble.parts import StorageEnsemble, WriterEnsemble, members_of
+from tensorreplay.ensemble.patching import Patching
+from tensorreplay.ensemble.reading import Request
 from tensorreplay.ensemble.sampler import SamplerEnsemble
 from tensorreplay.ensemble.splitting import group_rows
+from tensorreplay.ensemble.write_back import WriteBack
 from tensorreplay.ensemble.writing import Writing
 
-_MIXING = {
-    "p": None,
-    "sample_from_all": False,
-    "num_buffer_sampled": None,
-    "mix": "parts",
-    "temperature": 1.0,
-    "schedule": None,
-    "on_short": "raise",
-    "min_rows": 1,
-    "comparable_weights": None,
-    "names": None,
-}
 
-
-class ReplayBufferEnsemble(Access, Writing):
+class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
     """One batch from several buffers, which may differ in keys and shapes.
 
     Give either the member buffers, or `storages`, `samplers` and `writers`. Rows pass through
-    their member's own transforms, then its entry in `transforms`, and the batch through `transform`.
+    their member's own transforms and its entry in `transforms`, then the batch through `transform`.
 
     Args:
         mix: "parts" draws a member for each of `num_buffer_sampled` equal parts, or takes each
@@ -53,8 +41,8 @@ class ReplayBufferEnsemble(Access, Writing):
         schedule: (step, weights) pairs in place of `p`. A step is one batch.
         on_short: Whether to "raise" for or "skip" a member that cannot serve its rows.
         min_rows: A member with fewer rows counts as short.
-        comparable_weights: Puts all members' importance weights on one scale. The default for
-            "exact".
+        comparable_weights: Puts all members' importance weights on one scale, as "exact" does by
+            default. With "union" they also undo the shares, as if all rows were one buffer.
         names: The members' names, for `rb[name]`, `p`, statistics and errors.
         lazy: Stacks parts lazily even if they agree.
         dense: Pads unlike parts into a dense batch with the "union" (True) or the "intersection"
@@ -93,7 +81,7 @@ class ReplayBufferEnsemble(Access, Writing):
         schedule: Any = None,
         on_short: str = "raise",
         min_rows: int = 1,
-        comparable_weights: bool | None = None,
+        comparable_weights: bool | str | None = None,
         names: Sequence[str | None] | None = None,
         lazy: bool = False,
         dense: bool | str = False,
@@ -104,16 +92,22 @@ class ReplayBufferEnsemble(Access, Writing):
         shared: bool = False,
         **kwargs: Any,
     ) -> None:
-        given = locals()
-        mixing = {
-            name: given[name]
-            for name, usual in _MIXING.items()
-            if (given[name] is not None if usual is None else given[name] != usual)
+        mixing: dict[str, Any] = {
+            "p": p,
+            "sample_from_all": sample_from_all,
+            "num_buffer_sampled": num_buffer_sampled,
+            "mix": mix,
+            "temperature": temperature,
+            "schedule": schedule,
+            "on_short": on_short,
+            "min_rows": min_rows,
+            "comparable_weights": comparable_weights,
+            "names": names,
         }
         if rbs and not (storages is None and samplers is None and writers is None):
             raise RuntimeError("give either buffers, or storages, samplers and writers, not both")
-        if samplers is not None and mixing:
-            raise ValueError(f"with samplers=, give {', '.join(mixing)} to the SamplerEnsemble")
+        if samplers is not None and (given := _given(mixing)):
+            raise ValueError(f"with samplers=, give {', '.join(given)} to the SamplerEnsemble")
         if routing_key is not None and routing_dim is not None:
             raise ValueError("routing_key and routing_dim are mutually exclusive")
         if routing_dim is not None and type(routing_dim) is not int:
@@ -121,6 +115,8 @@ class ReplayBufferEnsemble(Access, Writing):
         for name in ("views", "sample_unit", "dim_extend", "consume_after_n_samples"):
             if kwargs.get(name):
                 raise ValueError(f"an ensemble has no rows of its own: give {name} to its members")
+        if kwargs.get("rate_limiter") is not None:
+            raise ValueError("an ensemble cannot be rate-limited: its members are written apart")
         if storages is not None:
             rbs = _members_from(storages, samplers, writers)
         rbs = members_of(ReplayBuffer, list(map(as_member, rbs)))
@@ -146,37 +142,37 @@ class ReplayBufferEnsemble(Access, Writing):
             shared=shared,
             **kwargs,
         )
-        if self._arguments[0] and type(self) is ReplayBufferEnsemble:
-            self._arguments = (rbs, self._arguments[1])  # As adapted.
 
     @property
     def p(self) -> Any:
         """The members' weights, as `sampler.p`. Setting them ends any schedule."""
-        with self._storage._lock:
-            return self._sampler.p
+        return self._sampler.p
 
     @p.setter
     def p(self, value: Any) -> None:
-        with self._storage._lock:
-            self._sampler.p = value
+        self._sampler.p = value
 
     def sample_parts(self, batch_size: int | None = None) -> dict[str | int, Any]:
         """Draw a batch, and return each drawn member's rows on their own, with nothing padded.
 
         The ensemble's `transform` runs on each. `update_priority` takes one part, or all.
         """
-        size = self._size_of(batch_size)
-        read = self._read(size, self._usual._replace(apart=True))
+        self._refuse_if_closed()
+        read = self._read(self._size_of(batch_size), Request(apart=True))
         grouped: dict[str | int, list[Any]] = {}
-        for member, part in zip(read.members, self._labelled_parts(read), strict=True):
-            grouped.setdefault(member.label, []).append(part)
-        self._counts[SAMPLE_CALLS] += 1
-        self._counts[SAMPLED_ROWS] += sum(read.counts)
+        for number, part in zip(read.ids, self._labelled_parts(read), strict=True):
+            grouped.setdefault(self._label_of(number), []).append(part)
+        with self._storage._lock:
+            self._count(read.labels.as_info())
         parts = {
             label: self._transform(own[0] if len(own) == 1 else self._chained(own))
             for label, own in grouped.items()
         }
-        return pinned(parts) if self._pin_memory else parts  # type: ignore[no-any-return]
+        return pinned(parts) if self._pin_memory else parts
+
+    def _label_of(self, number: int) -> str | int:
+        place = self._places.get(number)
+        return number if place is None else self._members[place].label
 
     def split(self, sample: TensorDictBase) -> dict[str | int, TensorDictBase]:
         """Return each member's rows of a sample, less the keys and the padding that it lacks."""
@@ -189,9 +185,8 @@ class ReplayBufferEnsemble(Access, Writing):
             if not ((ids == ids[:, :1]) | (ids < 0)).all():
                 rows, ids = rows.reshape(-1), ids.reshape(-1, 1)
             for number, positions in group_rows(ids[:, 0]):
-                place = self._places.get(number)
-                label = number if place is None else self._members[place].label
-                grouped.setdefault(label, []).append(padding.unpadded(rows[positions]))
+                own = padding.unpadded(rows[positions])
+                grouped.setdefault(self._label_of(number), []).append(own)
         lazy = isinstance(sample, LazyStackedTensorDict)
         return {
             label: padding.join(own, "union") if lazy else own[0] for label, own in grouped.items()
@@ -201,8 +196,7 @@ class ReplayBufferEnsemble(Access, Writing):
         """Return sizes and counters for logging, summed over the members."""
         found = super().stats()
         if self.initialized:
-            with self._storage._lock:
-                own = [leaf.stats() for leaf in self._leaves()]
+            own = [leaf.stats() for leaf in self._leaves()]
             for key in ("size", "storage_size", "sampleable_size", "write_count", "capacity"):
                 found[key] = sum(each[key] for each in own)
             found["utilization"] = found["storage_size"] / found["capacity"]
@@ -210,23 +204,23 @@ class ReplayBufferEnsemble(Access, Writing):
 
     def member_stats(self) -> dict[str | int, dict[str, int | float]]:
         """Return each member's size and counters, and the `share` of a batch that it can expect."""
-        with self._storage._lock:
-            self._follow()
-            with Held(self._storage._storages):
-                sources = self._sampler._over(self._storage)
-                size = self._batch_size or sources.unit()
-                shares, found = self._sampler._mix.shares(sources, size), {}
-                for place, member in enumerate(self._members):
-                    own, mass = member.buffer.stats(), sources.mass(place)
-                    found[member.label] = {
-                        "id": member.id,
-                        **{key: own[key] for key in ("size", "capacity", "write_count")},
-                        "share": float(shares[place]),
-                        "times_drawn": self._roster[place, PARTS],
-                        "rows_sampled": self._roster[place, ROWS],
-                        "dropped_updates": member.buffer.dropped_updates,
-                        **({} if mass is None else {"priority_mass": mass.total}),
-                    }
+        found: dict[str | int, dict[str, int | float]] = {}
+        with self._storage._lock, self._all_held():
+            members, sources = self._members, self._sampler._over(self._storage)
+            shares = self._sampler._mix.shares(sources, self._batch_size or sources.unit())
+            for place, member in enumerate(members):
+                mass = sources.mass(place)
+                found[member.label] = {
+                    "id": member.id,
+                    "share": float(shares[place]),
+                    "times_drawn": self._roster[place, PARTS],
+                    "rows_sampled": self._roster[place, ROWS],
+                    "dropped_updates": member.buffer.dropped_updates,
+                    **({} if mass is None else {"priority_mass": mass.total}),
+                }
+        for member in members:  # Unlocked, as a member's prefetcher is locked before its storage.
+            own = member.buffer.stats()
+            found[member.label] |= {key: own[key] for key in ("size", "capacity", "write_count")}
         return found
 
     def _subset(self, places: list[int]) -> ReplayBufferEnsemble:
@@ -253,6 +247,16 @@ class ReplayBufferEnsemble(Access, Writing):
         lines += [f"sampler={self._sampler!r},", f"batch_size={self._batch_size},"]
         lines += [f"transform={self._transform!r},"] if self._transform else []
         return f"{type(self).__name__}(\n    " + "\n".join(lines).replace("\n", "\n    ") + "\n)"
+
+
+def _given(mixing: dict[str, Any]) -> list[str]:
+    """Return the names of the arguments that are not at their defaults."""
+    usual = SamplerEnsemble.__init__.__kwdefaults__ or {}
+    return [
+        name
+        for name, value in mixing.items()
+        if value is not usual[name] and (usual[name] is None or value != usual[name])
+    ]
 
 
 def _checked_layout(lazy: bool, dense: Any, mix: str, collate_fn: Any) -> tuple[bool, str | None]:

@@ -11,14 +11,17 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, objects, show_key
+from tensorreplay.schema import Path, Schema, objects, show_key
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import make_tensordict
+from tensorreplay.schema.tree import Leaf, Node
 from tensorreplay.storages.labels import INDEX, RESERVED
 
 PRESENT = "present"
 """The key of the masks."""
 KEYS = ("union", "intersection")
+
+_schema = functools.lru_cache(maxsize=64)(Schema)
 
 
 def dense_batch(sample: Any, keys: str = "union") -> TensorDictBase:
@@ -50,16 +53,43 @@ def dense_batch(sample: Any, keys: str = "union") -> TensorDictBase:
 
 
 def join(
-    parts: Sequence[TensorDictBase], keys: str, examples: Sequence[TensorDictBase] = ()
+    parts: Sequence[TensorDictBase],
+    keys: str,
+    examples: Sequence[TensorDictBase] = (),
+    stacked: bool = False,
 ) -> TensorDict:
-    """Put parts end to end. `examples` have no rows, but count for the keys and shapes."""
-    everything = [*parts, *examples]
-    if len({part.ndim for part in everything}) > 1:
-        shapes = sorted({tuple(part.batch_size[1:]) for part in everything})
+    """Put parts end to end, or with `stacked` parts of one length along a new dimension.
+
+    `examples` have no rows, but count for the keys and shapes.
+    """
+    if len({part.ndim for part in parts}) > 1:
+        shapes = sorted({tuple(part.batch_size[1:]) for part in parts})
         raise SchemaError(f"rows of batch shapes {shapes} cannot share a dense batch")
+    everything = [*parts, *(example for example in examples if example.ndim == parts[0].ndim)]
     counts = [part.batch_size[0] for part in everything]
-    shape = torch.Size([sum(counts), *_widest([part.batch_size[1:] for part in everything])])
-    found = [flatten(part, 1)[1] for part in everything]
+    lead = (len(parts), counts[0]) if stacked else (sum(counts),)
+    roots, found = zip(*(flatten(part, 1) for part in everything), strict=True)
+    devices = {part.device for part in parts}
+    device = devices.pop() if len(devices) == 1 else None
+
+    def shaped(leaf: Any) -> Any:
+        return leaf.reshape((*lead, *leaf.shape[1:])) if stacked else leaf
+
+    if roots.count(roots[0]) == len(roots):
+        schema = _schema(roots[0])
+        leaves = [_padded(path, [own[path] for own in found], counts, 0) for path in schema.paths]
+        return schema.build(list(map(shaped, leaves)), lead, device)
+    shapes_within: dict[Path, list[tuple[int, ...]]] = {}
+    for root in roots:
+        _note_shapes(root, (), shapes_within)
+    joined = _join_leaves(found, counts, keys, len(_widest(shapes_within[()])))
+    leaves_by_path = {path: shaped(leaf) for path, leaf in joined.items()}
+    return _nested(leaves_by_path, (), lead, shapes_within, device)
+
+
+def _join_leaves(
+    found: Sequence[dict[Path, Any]], counts: Sequence[int], keys: str, row_dims: int
+) -> dict[Path, Any]:
     masks = [_take_masks(leaves) for leaves in found]
     joined: dict[Path, Any] = {}
     for path in {path: None for leaves in found for path in leaves}:
@@ -68,14 +98,20 @@ def join(
             joined[path] = _padded(path, values, counts, -1 if path[0] == INDEX else 0)
         elif keys == "union" or all(value is not None for value in values):
             joined[path] = _padded(path, values, counts, 0)
-            mask = _mask(joined[path], values, [own.get(path) for own in masks], counts, shape)
+            mask = _mask(joined[path], values, [own.get(path) for own in masks], counts, row_dims)
             if mask is not None:
                 joined[(PRESENT, *path)] = mask
     if (PRESENT,) in joined and any(path[0] == PRESENT for path in joined if len(path) > 1):
         raise SchemaError(f"masks go under {PRESENT!r}, so rename the rows' own key of that name")
-    devices = {part.device for part in parts}
-    device = devices.pop() if len(devices) == 1 else None
-    return _nested(joined, shape, device)
+    return joined
+
+
+def _note_shapes(node: Node, path: Path, shapes: dict[Path, list[tuple[int, ...]]]) -> None:
+    """Collect the batch dimensions that each nested TensorDict has within a row."""
+    if not isinstance(node, Leaf):
+        shapes.setdefault(path, []).append(node.shape)
+        for key, child in zip(node.keys, node.children, strict=True):
+            _note_shapes(child, (*path, key), shapes)
 
 
 def _take_masks(leaves: dict[Path, Any]) -> dict[Path, Any]:
@@ -117,7 +153,7 @@ def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: int)
 
 
 def _mask(
-    out: Any, values: Sequence[Any], masks: Sequence[Any], counts: Sequence[int], lead: torch.Size
+    out: Any, values: Sequence[Any], masks: Sequence[Any], counts: Sequence[int], row_dims: int
 ) -> torch.Tensor | None:
     """Return where `out` holds data, with size 1 in the dimensions that were never padded."""
     rank, row = out.ndim - 1, tuple(out.shape[1:])
@@ -127,13 +163,13 @@ def _mask(
     earlier = [_ranked(mask.shape[1:], rank) for mask in masks if mask is not None]
     sizes = [
         size
-        if dim < len(lead) - 1
+        if dim < row_dims
         or any(shape is not None and shape[dim] != size for shape in shapes)
         or any(shape[dim] != 1 for shape in earlier)
         else 1
         for dim, size in enumerate(row)
     ]
-    present, at = np.zeros((lead[0], *sizes), bool), 0
+    present, at = np.zeros((len(out), *sizes), bool), 0
     for shape, mask, count in zip(shapes, masks, counts, strict=True):
         if shape is not None and count:
             known = (
@@ -146,20 +182,31 @@ def _mask(
     return torch.from_numpy(present).to(getattr(out, "device", "cpu"))
 
 
-def _nested(leaves: dict[Path, Any], shape: torch.Size, device: Any) -> TensorDict:
+def _nested(
+    leaves: dict[Path, Any],
+    at: Path,
+    lead: tuple[int, ...],
+    shapes: dict[Path, list[tuple[int, ...]]],
+    device: Any,
+) -> TensorDict:
+    """Return the TensorDict at the path `at`, with the batch dimensions that its leaves share."""
     source: dict[str, Any] = {}
-    branches: dict[str, dict[Path, Any]] = {}
+    branches: dict[Any, dict[Path, Any]] = {}
     for path, leaf in leaves.items():
-        if len(path) > 1:
-            branches.setdefault(str(path[0]), {})[path[1:]] = leaf
+        if len(path) > len(at) + 1:
+            branches.setdefault(path[len(at)], {})[path] = leaf
         else:
             is_objects = isinstance(leaf, np.ndarray)
-            source[str(path[0])] = objects.to_tensordict(leaf, device) if is_objects else leaf
+            source[str(path[-1])] = objects.to_tensordict(leaf, device) if is_objects else leaf
     for key, branch in branches.items():
         if key in source:
             raise SchemaError(f"key {key!r} is a leaf in some members and nested in others")
-        source[key] = _nested(branch, shape, device)
-    return make_tensordict(source, shape, device)
+        source[str(key)] = _nested(branch, (*at, key), lead, shapes, device)
+    row = _widest(shapes[()])
+    own = _widest(shapes[at]) if at in shapes and at[:1] != (PRESENT,) else row
+    if any(tuple(leaf.shape[len(lead) :][: len(own)]) != own for leaf in leaves.values()):
+        own = row
+    return make_tensordict(source, torch.Size((*lead, *own)), device)
 
 
 def unpadded(rows: TensorDictBase) -> TensorDictBase:

@@ -16,6 +16,10 @@ ADAPTERS: list[Callable[[Any], ReplayBuffer | None]] = []
 def as_member(candidate: Any) -> ReplayBuffer:
     """Return `candidate` if it is one of our buffers, or else what an adapter makes of it."""
     if isinstance(candidate, ReplayBuffer):
+        if candidate._limiter is not None:
+            raise ValueError(
+                "a rate-limited buffer cannot be a member: an ensemble's draws would bypass it"
+            )
         return candidate
     for adapter in ADAPTERS:
         adapted = adapter(candidate)
@@ -39,9 +43,26 @@ class Member:
     def label(self) -> str | int:
         return self.id if self.name is None else self.name
 
-    def blame(self, error: BaseException) -> None:
-        """Name this member in an error, which keeps its type and its traceback."""
-        where, args = f"in ensemble member {self.label!r}", error.args
+    def blamed(self) -> Blame:
+        """Return a context that names this member in any error."""
+        return Blame(self)
+
+
+class Blame:
+    """Adds a member's label to the error that passes, which keeps its type and its traceback."""
+
+    __slots__ = ("_member",)
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
+        where, args = f"in ensemble member {self._member.label!r}", error.args
         plain = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
         if plain and not args:
             error.args = (where,)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Part
+from tensorreplay.arena.locks import Held
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.ensemble.members import Member, as_member
@@ -19,7 +20,11 @@ from tensorreplay.samplers import PrioritizedSampler
 
 Collate = Callable[[Any], Any]
 ID, PARTS, ROWS = range(3)
-"""The columns of the roster, which has one line per member."""
+"""The columns of the roster, which has one line per member: its id, and what it has served."""
+_REMADE = frozenset(
+    {"storages", "samplers", "writers", "transforms", "collate_fns", "p", "schedule", "temperature"}
+)
+"""Arguments that a checkpoint takes from the ensemble as it is, not as it was made."""
 
 
 class Membership(ReplayBuffer):
@@ -29,7 +34,7 @@ class Membership(ReplayBuffer):
     _sampler: SamplerEnsemble
     _writer: WriterEnsemble
     _members: list[Member]
-    _caches = ("_roster", "_ids", "_places", "_next_id", "_needs")
+    _caches = ("_roster", "_places", "_next_id", "_needs")
 
     def _seat(self, members: list[Member], lines: Any) -> None:
         self._members = members
@@ -39,14 +44,12 @@ class Membership(ReplayBuffer):
     def _bind(self) -> None:
         super()._bind()
         roster = self._arena.array("roster")
-        self._roster, self._ids = roster.data, roster[:, ID]
+        self._roster = roster.data
         self._next_id = self._arena.counters("next_id", 1)
         self._places: dict[str | int, int] = {}
-        for place, (member, number) in enumerate(
-            zip(self._members, self._ids.tolist(), strict=True)
-        ):
-            member.id = number
-            self._places[number] = self._places[member.label] = place
+        for place, member in enumerate(self._members):
+            member.id = self._roster[place, ID]
+            self._places[member.id] = self._places[member.label] = place
         self._needs: Needs | None = None
         if self._pending is None:
             self._sampler._labels = [member.label for member in self._members]
@@ -58,6 +61,20 @@ class Membership(ReplayBuffer):
     @property
     def _rbs(self) -> tuple[ReplayBuffer, ...]:
         return tuple(member.buffer for member in self._members)
+
+    def _leaves(self) -> list[ReplayBuffer]:
+        """Return each buffer that holds rows once, however deeply it is nested."""
+        found = {}
+        for buffer in self._rbs:
+            for leaf in buffer._leaves() if isinstance(buffer, Membership) else (buffer,):
+                found[id(leaf)] = leaf
+        return list(found.values())
+
+    def _count_parts(self, places: Sequence[int], counts: Sequence[int]) -> None:
+        roster = self._roster
+        for place, count in zip(places, counts, strict=True):
+            roster[place, PARTS] += 1
+            roster[place, ROWS] += count
 
     @property
     def members(self) -> dict[str | int, ReplayBuffer]:
@@ -138,7 +155,7 @@ class Membership(ReplayBuffer):
         self._rewire()
 
     def _rewire(self) -> None:
-        """Make the three ensembles of parts, and the recorded arguments, match the members."""
+        """Make the three ensembles of parts match the members."""
         members, buffers = self._members, self._rbs
         self._storage._replace([rb._storage for rb in buffers], [rb._transform for rb in buffers])
         self._sampler._replace([rb._sampler for rb in buffers], [each.label for each in members])
@@ -146,13 +163,19 @@ class Membership(ReplayBuffer):
         prefetcher = self._prefetcher
         self._bind()
         self._prefetcher = prefetcher
-        self._record_arguments()
+        kept = {key: value for key, value in self._arguments[1].items() if key not in _REMADE}
+        self._arguments = ((), kept)  # So that nothing keeps a former member alive.
 
-    def _record_arguments(self) -> None:
-        outdated = ("storages", "samplers", "writers", "p", "schedule", "temperature")
-        kept = {key: value for key, value in self._arguments[1].items() if key not in outdated}
-        kept.update(self._sampler._settings(), **self._member_options(self._members))
-        self._arguments = (self._rbs, kept)
+    def _recipe(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        kwargs = {key: value for key, value in super()._recipe()[1].items() if key not in _REMADE}
+        kwargs.update(self._member_options(self._members))
+        if type(self._sampler) is SamplerEnsemble:
+            return self._rbs, {**kwargs, **self._sampler._settings()}
+        parts = {"storages": self._storage, "samplers": self._sampler, "writers": self._writer}
+        return (), {**kwargs, **parts}
+
+    def _chains(self) -> list[Transforms]:
+        return [self._transform, *(member.transform for member in self._members)]
 
     @staticmethod
     def _member_options(members: Sequence[Member]) -> dict[str, Any]:
@@ -164,24 +187,30 @@ class Membership(ReplayBuffer):
 
     def _follow(self, places: Iterable[int] | None = None) -> bool:
         """Catch up with members that have swapped a part, and tell whether any had."""
-        members, samplers, storages = (
-            self._members,
-            self._sampler._samplers,
-            self._storage._storages,
-        )
+        members, samplers = self._members, self._sampler._samplers
+        storages, writers = self._storage._storages, self._writer._writers
         for place in range(len(members)) if places is None else places:
             buffer = members[place].buffer
-            if buffer._sampler is not samplers[place] or buffer._storage is not storages[place]:
-                self._sampler._mix.admit([buffer._sampler], [members[place].label])
+            if (
+                buffer._sampler is not samplers[place]
+                or buffer._storage is not storages[place]
+                or buffer._writer is not writers[place]
+            ):
+                self._sampler._mix.admit([rb._sampler for rb in self._rbs], list(self.members))
                 self._rewire()
                 return True
         return False
+
+    def _all_held(self) -> Held:
+        """Return a context that holds every member's lock. The caller holds the ensemble's."""
+        self._follow()
+        return Held(self._storage._storages)
 
     def _needed(self) -> Needs:
         """Return the metadata that every row must carry, because some member's rows do."""
         if self._needs is None:
             self._needs = Needs(self._rbs)
-        return self._needs.now()
+        return self._needs.now() if self._needs.depth else self._needs
 
     def set_rng(self, generator: torch.Generator | None) -> None:
         super().set_rng(generator)
@@ -202,15 +231,16 @@ class Needs:
         )
         self.weights, self.generations, self.width = self._own
         """`width` is the most coordinates that a row's index has."""
-        self.depth = 0
+        self.depth = int(bool(self._nested))
         """How many levels of ensembles lie below."""
+        self.plain = not (self.weights or self.generations or self.depth) and self.width == 1
+        """Whether a member's id and a slot are all there is to say of a row."""
 
     def now(self) -> Needs:
         """Take in the nested ensembles, whose members may have changed."""
-        if self._nested:
-            inner = [rb._needed() for rb in self._nested]
-            self.weights = self._own[0] or any(each.weights for each in inner)
-            self.generations = self._own[1] or any(each.generations for each in inner)
-            self.width = max(self._own[2], *(each.width for each in inner))
-            self.depth = 1 + max(each.depth for each in inner)
+        inner = [rb._needed() for rb in self._nested]
+        self.weights = self._own[0] or any(each.weights for each in inner)
+        self.generations = self._own[1] or any(each.generations for each in inner)
+        self.width = max(self._own[2], *(each.width for each in inner))
+        self.depth = 1 + max(each.depth for each in inner)
         return self

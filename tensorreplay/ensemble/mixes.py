@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Part
 from tensorreplay.ensemble import splitting
+from tensorreplay.ensemble.plans import Plan, plan_rows
 from tensorreplay.ensemble.sources import Sources
 from tensorreplay.ensemble.weights import SAMPLEABLE, Label
 from tensorreplay.samplers import PrioritizedSampler, RandomSampler, SamplerWithoutReplacement
 from tensorreplay.samplers.epoch import Epoch
-
-
-class Plan(NamedTuple):
-    """The parts of one batch: for each, its member's place and its number of rows."""
-
-    places: list[int]
-    counts: list[int]
-    shares: np.ndarray | None = None
-    """The fixed shares that the batch was split by."""
-    scales: list[float] | None = None
-    """What each part's importance weights are multiplied by."""
-    picks: list[torch.Tensor] | None = None
-    """Each part's slots, if its member's sampler is not to choose them."""
-    extras: list[dict[Any, Any]] | None = None
-    """Metadata that comes with the `picks`."""
-    owed: np.ndarray | None = None
 
 
 def _runs(counts: np.ndarray, unit: int = 1) -> tuple[list[int], list[int]]:
@@ -46,7 +32,7 @@ class Mix(Part, ABC):
     """Plans batches. A plan that is not committed leaves no trace but in the random stream."""
 
     weighted = True
-    """Whether the mix follows the ensemble's weights. Otherwise it plans with all members locked."""
+    """Whether the mix follows the ensemble's weights. If not, it plans with all members locked."""
     ran_out = False
 
     def __init__(self, count: int) -> None:
@@ -62,27 +48,27 @@ class Mix(Part, ABC):
         """Refuse members that this mix cannot draw from."""
 
     @abstractmethod
-    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
-        """Split `size` rows. With `stacked`, the parts must be equal."""
+    def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
+        """Split `size` rows. If `nested` in another ensemble, none may be missing."""
 
     def commit(self, sources: Sources, plan: Plan) -> None:
         """Hear that the plan was carried out."""
-        sources.owner._weights.step += 1
+        sources.owner._weights.advance()
 
     @abstractmethod
-    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+    def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
         """Tell whether every plan for `size` rows can be carried out."""
 
+    @abstractmethod
     def shares(self, sources: Sources, size: int) -> np.ndarray:
         """Return the part of a batch that each member can expect."""
-        raise NotImplementedError
 
 
 def _units(sources: Sources, size: int) -> tuple[int, int]:
     unit = sources.unit()
     if size % unit:
         raise ValueError(
-            f"the batch size ({size}) must be divisible by {unit}, to hold the members' slices whole"
+            f"the batch size ({size}) must be divisible by {unit}, to keep slices whole"
         )
     return size // unit, unit
 
@@ -90,7 +76,7 @@ def _units(sources: Sources, size: int) -> tuple[int, int]:
 class Exact(Mix):
     """Gives each member its share of every batch, to the row."""
 
-    _caches = ("_owed",)
+    _caches = ("_owed", "_even")
 
     def resize(self, count: int) -> None:
         self._arena.allocate({"owed": ArraySpec((count,), torch.float64)})
@@ -98,11 +84,13 @@ class Exact(Mix):
 
     def _bind(self) -> None:
         self._owed = self._arena.array("owed")
+        self._even: dict[tuple[bytes, int, int], Plan] = {}
+        """The last plan that left no remainder, under what it was made from."""
 
     def shares(self, sources: Sources, size: int) -> np.ndarray:
         owner = sources.owner
         if owner._weights.constant and owner.on_short == "raise":
-            return owner._weights.shares()  # type: ignore[no-any-return]
+            return owner._weights.shares()
         shares = sources.shares(sources.unit())
         skips = owner.on_short == "skip" or owner._weights.kind == SAMPLEABLE
         while skips and (short := self._short(sources, shares, size)).any():
@@ -115,21 +103,29 @@ class Exact(Mix):
         most = np.maximum(np.ceil(shares * (size / unit) - 1e-9), shares > 0)
         return sources.short(most.astype(np.int64) * unit)
 
-    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+    def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         units, unit = _units(sources, size)
         shares = self.shares(sources, size)
-        if not sources.owner._weights.constant or sources.owner.on_short == "skip":
-            if not shares.any():
-                raise _nobody()
-        counts, owed = splitting.split_exactly(shares, units, self._owed)
-        return Plan(*_runs(counts, unit), shares, owed=owed)
+        key = (shares.tobytes(), units, unit)
+        if key in self._even:
+            return self._even[key]
+        if not shares.any():
+            raise _nobody()
+        counts, owed = self._split(shares, units)
+        plan = Plan(*_runs(counts, unit), shares.copy(), owed=owed)
+        if owed is None:
+            self._even = {key: plan}
+        return plan
+
+    def _split(self, shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+        return splitting.split_exactly(shares, count, self._owed)
 
     def commit(self, sources: Sources, plan: Plan) -> None:
-        super().commit(sources, plan)
-        if plan.owed is not None and plan.owed is not self._owed:
+        sources.owner._weights.advance()
+        if plan.owed is not None:
             self._owed[:] = plan.owed
 
-    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+    def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
         shares = self.shares(sources, size)
         ready = shares.any() and not self._short(sources, shares, size).any()
         return bool(ready) and not size % sources.unit()
@@ -142,8 +138,8 @@ class Parts(Exact):
     whenever equal parts do not fit.
     """
 
-    def _fits(self, sources: Sources, size: int, stacked: bool) -> bool:
-        return stacked or not size % (sources.owner.num_buffer_sampled * sources.unit())
+    def _fits(self, sources: Sources, size: int, nested: bool) -> bool:
+        return not nested or not size % (sources.owner.num_buffer_sampled * sources.unit())
 
     def _chances(self, sources: Sources, rows: int) -> np.ndarray:
         shares = sources.shares(rows)
@@ -152,9 +148,9 @@ class Parts(Exact):
             shares = shares / (shares.sum() or 1)
         return shares
 
-    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
-        if not self._fits(sources, size, stacked):
-            return super().plan(sources, size, stacked)
+    def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
+        if not self._fits(sources, size, nested):
+            return super().plan(sources, size, nested)
         owner = sources.owner
         parts, weights = owner.num_buffer_sampled, owner._weights
         if owner.sample_from_all:
@@ -179,13 +175,13 @@ class Parts(Exact):
             shares = self._chances(sources, rows)
             if not shares.any():
                 raise _nobody()
-            counts, owed = splitting.split_exactly(shares, parts, self._owed)
+            counts, owed = self._split(shares, parts)
             return Plan(np.repeat(places, counts).tolist(), [rows] * parts, shares, owed=owed)
         return Plan(places, [rows] * parts, shares)
 
-    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
-        if not self._fits(sources, size, stacked):
-            return super().can_fill(sources, size, stacked)
+    def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
+        if not self._fits(sources, size, nested):
+            return super().can_fill(sources, size, nested)
         rows, rest = divmod(size, sources.owner.num_buffer_sampled)
         if rest:
             return False
@@ -217,12 +213,17 @@ class ByPriority(Mix):
                     f"mix='priority' needs members that draw by priority, but member {label!r} "
                     f"has a {sampler!r}"
                 )
+            if getattr(sampler, "num_slices", None):
+                raise ValueError(
+                    f"with mix='priority' a member's rows vary, so member {label!r} needs a "
+                    "slice_len in place of num_slices"
+                )
 
     def shares(self, sources: Sources, size: int) -> np.ndarray:
         totals = np.array([mass.total for mass in sources.masses()])
-        return totals / (totals.sum() or 1)  # type: ignore[no-any-return]
+        return totals / (totals.sum() or 1)
 
-    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+    def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         units, unit = _units(sources, size)
         masses = sources.masses()
         counts = splitting.split_by_mass(sources.owner._stream, [m.total for m in masses], units)
@@ -230,7 +231,7 @@ class ByPriority(Mix):
         scales = splitting.global_scales(masses)
         return Plan(places, rows, scales=[scales[place] for place in places])
 
-    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+    def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
         shares, unit = self.shares(sources, size), sources.unit()
         return bool(
             shares.any() and not size % unit and not sources.short((shares > 0) * unit).any()
@@ -278,17 +279,15 @@ class Epochs(Mix):
 
     def _sizes(self, sources: Sources) -> np.ndarray:
         sizes = sources.sizes()
-        return (
-            np.where(sizes < sources.owner.min_rows, 0, sizes)
-            if sources.owner.on_short == "skip"
-            else sizes
-        )
+        if sources.owner.on_short == "skip":
+            sizes[sizes < sources.owner.min_rows] = 0
+        return sizes
 
     def shares(self, sources: Sources, size: int) -> np.ndarray:
         sizes = self._sizes(sources)
-        return sizes / (sizes.sum() or 1)  # type: ignore[no-any-return]
+        return sizes / (sizes.sum() or 1)
 
-    def plan(self, sources: Sources, size: int, stacked: bool) -> Plan:
+    def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         sizes, known = self._sizes(sources), self._arena.array("sizes")
         if not sizes.any():
             raise _nobody()
@@ -298,20 +297,15 @@ class Epochs(Mix):
             known[:] = sizes
             self._epoch.restart()
         stream, total = sources.owner._stream, int(sizes.sum())
-        rows = self._epoch.take(stream, total, size, CPU, shuffle=True, drop_last=False)
+        take = functools.partial(self._epoch.take, stream, total, shuffle=True, drop_last=False)
+        rows = take(size, CPU)
+        while nested and len(rows) < size:
+            rows = torch.cat([rows, take(size - len(rows), CPU)])
         return plan_rows(sizes, rows.numpy())
 
-    def can_fill(self, sources: Sources, size: int, stacked: bool) -> bool:
+    def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
         sizes = self._sizes(sources)
         return bool(sizes.any() and (sizes[sizes > 0] >= sources.owner.min_rows).all())
-
-
-def plan_rows(sizes: np.ndarray, rows: np.ndarray) -> Plan:
-    """Plan to read `rows`, which count through all members' rows, one member after another."""
-    ends = sizes.cumsum()
-    groups = splitting.group_rows(ends.searchsorted(rows, side="right"))
-    picks = [torch.from_numpy(rows[at] - (ends[place] - sizes[place])) for place, at in groups]
-    return Plan([place for place, _ in groups], list(map(len, picks)), picks=picks)
 
 
 MIXES: dict[str, type[Mix]] = {

@@ -63,10 +63,10 @@ class StorageEnsemble(Storage):
         if not hasattr(buffer, "_on_write"):
             raise TypeError("attach to a member's storage: an ensemble has no rows of its own")
 
-    def get(self, index: Any) -> list[tuple[int, Any]]:
-        """Return (member, rows) for each line of `index["buffer_ids"]` and `index["index"]`."""
+    def get(self, item: Any) -> list[tuple[int, Any]]:
+        """Return (member, rows) for each line of `item["buffer_ids"]` and `item["index"]`."""
         found = []
-        for member, rows in zip(index.get("buffer_ids").tolist(), index.get("index"), strict=True):
+        for member, rows in zip(item.get("buffer_ids").tolist(), item.get("index"), strict=True):
             storage = self._storages[member]
             data = storage.get(rows if storage.ndim == 1 else rows.unbind(-1))
             transform = None if self._transforms is None else self._transforms[member]
@@ -75,6 +75,12 @@ class StorageEnsemble(Storage):
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         raise RuntimeError(UNROUTED)
+
+    def add(self, value: Any) -> None:
+        """Refuse: rows are written through a member."""
+        raise RuntimeError(UNROUTED)
+
+    extend = add
 
     def __getitem__(self, index: Any) -> Any:
         index, *rows = index if isinstance(index, tuple) else (index,)

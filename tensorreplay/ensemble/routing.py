@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
-from tensorreplay.ensemble.drawing import BUFFER_IDS, INNER_IDS
+from tensorreplay.ensemble.labels import BUFFER_IDS, INNER_IDS
 from tensorreplay.ensemble.members import Member
 from tensorreplay.ensemble.membership import Membership
 from tensorreplay.ensemble.splitting import group_rows
+from tensorreplay.errors import PriorityError
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import INDEX
@@ -70,10 +71,11 @@ def pieces(sample: Any, values: Any) -> Iterator[tuple[Any, Any]]:
     parts, dim, shape = sample.tensordicts, sample.stack_dim, sample.batch_size
     shares = [values] * len(parts)
     if values is not None and values.numel() != 1:
-        if values.shape[: dim + 1] != shape[: dim + 1]:
+        if values.shape[: dim + 1] != shape[: dim + 1] or values.numel() == len(values):
             if values.shape[:1] != (shape.numel(),):
-                raise ValueError(
-                    f"expected values for rows of shape {list(shape)}, got {list(values.shape)}"
+                raise PriorityError(
+                    f"expected one priority for each row of {list(shape)}, "
+                    f"got shape {list(values.shape)}"
                 )
             values = values.unflatten(0, shape)
         shares = values.unbind(dim)
@@ -97,7 +99,7 @@ def route(
                 yield None, rows
             continue
         member = ensemble._members[place]
-        if not (ensemble._needed().depth and isinstance(member.buffer, Membership)):
+        if not isinstance(member.buffer, Membership):
             yield member, rows
             continue
         if inner is None or not inner.shape[1]:
@@ -109,26 +111,21 @@ def route(
             yield leaf, positions[within]
 
 
-def flat(address: Address, dims: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return ids and inner ids for each row, and the index, with `dims` dimensions made one."""
+def flat(address: Address) -> Address:
+    """Return the address with one line for each of its elements."""
     ids, index, inner = address
-    count = int(np.prod(ids.shape[:dims]))
-    first = (slice(None), *(0,) * (ids.ndim - dims))
+    count, dims = ids.size, ids.ndim
     if inner is not None:
-        inner = inner.reshape(count, *inner.shape[dims:])[first]
-    return (
-        ids.reshape(count, *ids.shape[dims:])[first],
-        index.reshape(count, *index.shape[dims:]),
-        inner,
-    )
+        inner = inner.reshape(count, *inner.shape[dims:])
+    return Address(ids.reshape(count), index.reshape(count, *index.shape[dims:]), inner)
 
 
-def own_index(member: Member, index: np.ndarray, dims: int = 1) -> np.ndarray:
-    """Return an index of `dims` dimensions without the coordinates that only others have."""
-    if index.ndim == dims:
+def own_index(member: Member, index: np.ndarray) -> np.ndarray:
+    """Return a flat index without the coordinates that only other members have."""
+    if index.ndim == 1:
         return index
     width = member.buffer._storage.ndim
-    return index[..., 0] if width == 1 else index[..., :width]
+    return index[:, 0] if width == 1 else index[:, :width]
 
 
 class UnknownMemberError(IndexError, ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tensordict import TensorDict
 
 from tensorreplay.arena import Part
 from tensorreplay.arena.locks import Held
+from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of
@@ -49,6 +51,7 @@ class SamplerEnsemble(Sampler):
     alpha, beta = _of_members("alpha"), _of_members("beta")
     _caches = ("_sources",)
     _sources: Sources | None = None
+    _source: Storage | None = None
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class SamplerEnsemble(Sampler):
         schedule: Any = None,
         on_short: str = "raise",
         min_rows: int = 1,
-        comparable_weights: bool | None = None,
+        comparable_weights: bool | str | None = None,
         names: Sequence[str | None] | None = None,
     ) -> None:
         self._samplers: tuple[Sampler, ...] = members_of(Sampler, samplers)
@@ -71,6 +74,10 @@ class SamplerEnsemble(Sampler):
             raise ValueError(f"on_short must be 'raise' or 'skip', got {on_short!r}")
         if mix != "parts" and (sample_from_all or num_buffer_sampled is not None):
             raise ValueError(f"mix={mix!r} takes no sample_from_all or num_buffer_sampled")
+        if comparable_weights not in (None, False, True, "union"):
+            raise ValueError(
+                f"comparable_weights must be True, False or 'union', got {comparable_weights!r}"
+            )
         if mix == "priority" and comparable_weights is False:
             raise ValueError("with mix='priority', weights are always comparable")
         if p is not None and schedule is not None:
@@ -78,7 +85,7 @@ class SamplerEnsemble(Sampler):
         self.mix, self.sample_from_all, self.on_short = mix, sample_from_all, on_short
         self.min_rows = positive_int("min_rows", min_rows)
         self.comparable_weights = (
-            mix == "exact" if comparable_weights is None else comparable_weights
+            mix in ("exact", "priority") if comparable_weights is None else comparable_weights
         )
         self.num_buffer_sampled = num_buffer_sampled
         self._labels: list[Label] = checked_labels(names, len(samplers))
@@ -92,6 +99,23 @@ class SamplerEnsemble(Sampler):
         members = {str(number): sampler for number, sampler in enumerate(self._samplers)}
         return {**super()._parts(), "weights": self._weights, "mix": self._mix, **members}
 
+    def _attach(self, storage: Storage) -> None:
+        self._source = storage
+
+    @property
+    def _lock(self) -> Any:
+        return contextlib.nullcontext() if self._source is None else self._source._lock
+
+    def _saved_state(self) -> dict[str, Any]:
+        return {"names": self._settings()["names"]}
+
+    def _load_state(self, state: Any, on_failure: Any) -> None:
+        for saved, own in zip(state["names"], self._labels, strict=False):
+            if isinstance(saved, str) and isinstance(own, str) and saved != own:
+                raise CheckpointError(
+                    f"the checkpoint has the member {saved!r} where this ensemble has {own!r}"
+                )
+
     def _settings(self) -> dict[str, Any]:
         """Return the arguments that are not state."""
         return {
@@ -100,8 +124,7 @@ class SamplerEnsemble(Sampler):
             "mix": self.mix,
             "on_short": self.on_short,
             "min_rows": self.min_rows,
-            "comparable_weights": self.comparable_weights
-            or (None if self.mix == "priority" else False),
+            "comparable_weights": self.comparable_weights,
             "names": [label if isinstance(label, str) else None for label in self._labels],
         }
 
@@ -126,16 +149,18 @@ class SamplerEnsemble(Sampler):
     @property
     def p(self) -> Any:
         """Each member's share now, or None for equal ones, or the name of the rule they follow."""
-        weights = self._weights
-        if weights.kind == EQUAL or weights.rule:
-            return weights.rule
-        return torch.tensor(weights.shares(), dtype=torch.float32)
+        with self._lock:
+            weights = self._weights
+            if weights.kind == EQUAL or weights.rule:
+                return weights.rule
+            return torch.tensor(weights.shares(), dtype=torch.float32)
 
     @p.setter
     def p(self, value: Any) -> None:
         if value is not None:
             self._refuse_weights("p")
-        self._weights.set(value, self._labels)
+        with self._lock:
+            self._weights.set(value, self._labels)
 
     @property
     def temperature(self) -> float:
@@ -146,12 +171,14 @@ class SamplerEnsemble(Sampler):
     def temperature(self, value: float) -> None:
         if value != 1:
             self._refuse_weights("temperature")
-        self._weights.temperature = value
+        with self._lock:
+            self._weights.temperature = value
 
     def set_schedule(self, schedule: Any) -> None:
         """Follow (step, weights) pairs, in a line from each to the next. A step is one batch."""
         self._refuse_weights("schedule")
-        self._weights.schedule(schedule, self._labels)
+        with self._lock:
+            self._weights.schedule(schedule, self._labels)
 
     @property
     def schedule_step(self) -> int:
@@ -162,7 +189,8 @@ class SamplerEnsemble(Sampler):
     def schedule_step(self, value: int) -> None:
         if operator.index(value) < 0:
             raise ValueError(f"schedule_step must not be negative, got {value}")
-        self._weights.step = int(value)
+        with self._lock:
+            self._weights.step = int(value)
 
     def _refuse_weights(self, name: str) -> None:
         if self.sample_from_all:
@@ -196,7 +224,7 @@ class SamplerEnsemble(Sampler):
         """Return TensorDicts of the drawn `index` and `buffer_ids`, and of the samplers' info."""
         sources = self._over(storage)
         with storage._lock, Held(sources.storages):
-            plan = self._mix.plan(sources, batch_size, stacked=self.mix == "parts")
+            plan = self._mix.plan(sources, batch_size, nested=False)
             sources.require(plan.places, plan.counts)
             drawn = [
                 (sources.storages[place]._index_of(plan.picks[part]), {})
@@ -221,7 +249,7 @@ class SamplerEnsemble(Sampler):
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         sources = self._over(storage)
-        return self._mix.can_fill(sources, batch_size, stacked=self.mix == "parts")
+        return self._mix.can_fill(sources, batch_size, nested=False)
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return int(np.sum(self._over(storage).sampleable(batch_size)))

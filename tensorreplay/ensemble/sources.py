@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorreplay.ensemble.parts import StorageEnsemble
-from tensorreplay.ensemble.splitting import Mass
+from tensorreplay.ensemble.splitting import NO_MASS, Mass
 from tensorreplay.ensemble.weights import SAMPLEABLE, SIZE, tempered
+from tensorreplay.indexes import PriorityIndex
+from tensorreplay.kernels.contract import ALPHA
 from tensorreplay.samplers import PrioritizedSampler, RandomSampler
+from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
 
 
 class Sources:
-    """The samplers of a `SamplerEnsemble`, each with its storage. A member is known by its place."""
+    """The samplers of a `SamplerEnsemble` and their storages. A member is known by its place."""
 
     def __init__(self, owner: Any, storage: StorageEnsemble) -> None:
         if len(owner) != len(storage):
@@ -24,15 +27,18 @@ class Sources:
         self.nested = [
             place for place, each in enumerate(self.storages) if isinstance(each, StorageEnsemble)
         ]
+        self._slicers = [sampler for sampler in self.samplers if hasattr(sampler, "slice_len")]
 
     def inner(self, place: int) -> Sources:
         """Return the sources of a member that is itself an ensemble."""
-        return self.samplers[place]._over(self.storages[place])  # type: ignore[no-any-return]
+        return self.samplers[place]._over(self.storages[place])
 
     def unit(self) -> int:
         """Return the fewest rows that are whole slices for every member."""
-        units = [slice_unit(s) for s in self.samplers if type(s) is not RandomSampler]
-        return math.lcm(*units, *(self.inner(place).unit() for place in self.nested))
+        if not (self._slicers or self.nested):
+            return 1
+        inner = (self.inner(place).unit() for place in self.nested)
+        return math.lcm(*map(slice_unit, self._slicers), *inner)
 
     def sizes(self) -> np.ndarray:
         """Return how many rows each member stores."""
@@ -54,7 +60,7 @@ class Sources:
             if size < least:
                 return f"has {size} rows, and min_rows is {least}"
             if inner is not None:
-                ready = sampler._mix.can_fill(inner, count, stacked=False)
+                ready = sampler._mix.can_fill(inner, count, nested=True)
             else:
                 ready = sampler.can_sample(storage, count)
         return None if ready else f"cannot serve {count} rows from the {size} that it has"
@@ -92,7 +98,7 @@ class Sources:
             return tempered(self.sizes(), weights.temperature)
         if weights.kind == SAMPLEABLE:
             return tempered(self.sampleable(count), weights.temperature)
-        return weights.shares()  # type: ignore[no-any-return]
+        return weights.shares()
 
     def mass(self, place: int) -> Mass | None:
         """Return a member's priority mass, or None unless it draws by one. Needs its lock."""
@@ -102,7 +108,7 @@ class Sources:
                 return None
             masses = [mass for mass in self.inner(place).masses() if mass.total]
             if not masses:
-                return Mass(0.0, 0.0, 0, 0.0)
+                return NO_MASS
             totals, leasts, rows, betas = zip(*masses, strict=True)
             return Mass(sum(totals), min(leasts), sum(rows), betas[0])
         if not isinstance(sampler, PrioritizedSampler):
@@ -110,22 +116,26 @@ class Sources:
         if sampler._source is not storage:
             sampler._attach(storage)
         tree = sampler._index.current()
-        if tree is None:
-            return Mass(0.0, 0.0, 0, sampler.beta)
-        nodes = sampler._index._arena.arrays["nodes"]
-        total, least = nodes[:2, tree.levels[-2]].tolist()
-        return Mass(total, least, len(storage), sampler.beta)
+        if tree is None or not len(storage):
+            return NO_MASS
+        nodes, root = sampler._index._arena.arrays["nodes"], tree.levels[-2]
+        return Mass(float(nodes[0, root]), float(nodes[1, root]), len(storage), sampler.beta)
 
     def masses(self) -> list[Mass]:
-        """Return the mass of every member, if all have one. Those that are short have none."""
-        found: list[Any] = [self.mass(place) for place in range(len(self.samplers))]
-        if self.owner.on_short == "skip":
-            short = self.short(np.full(len(found), self.unit()))
-            found = [Mass(0.0, 0.0, 0, 0.0) if s else m for s, m in zip(short, found, strict=True)]
+        """Return the mass that each member draws from, if all have one. Short ones have none."""
+        skips, unit, found = self.owner.on_short == "skip", self.unit(), []
+        for place, sampler in enumerate(self.samplers):
+            mass = None if skips and self.fault(place, unit) else self.mass(place)
+            if mass and mass.total and self._slicers and type(sampler) is PrioritizedSliceSampler:
+                mass = mass._replace(total=sampler._mass_of_starts(slice_unit(sampler)))
+            found.append(mass or NO_MASS)
         return found
 
-    def ceilings(self, shares: np.ndarray) -> list[float]:
-        """Return by how much each member's own importance weights are too small."""
+    def ceilings(self, shares: np.ndarray, union: bool) -> list[float]:
+        """Return what turns each member's own importance weights into comparable ones.
+
+        These correct for the priorities within members, and with `union` for their `shares` too.
+        """
         found = [0.0] * len(shares)
         for place in shares.nonzero()[0].tolist():
             mass = self.mass(place)
@@ -133,17 +143,31 @@ class Sources:
                 found[place] = mass.ceiling
             elif place in self.nested:
                 inner = self.inner(place)
-                found[place] = max(inner.ceilings(inner.shares(inner.unit())))
+                found[place] = max(inner.ceilings(inner.shares(inner.unit()), union))
             else:
                 found[place] = 1.0
+        if union:
+            sizes, beta = self.sizes(), getattr(self.owner, "beta", 0.0)
+            evenly = (sizes / (sizes.sum() or 1)).tolist()
+            for place in shares.nonzero()[0].tolist():
+                found[place] *= (evenly[place] / shares[place]) ** beta
         return found
 
-    def prioritized(self) -> bool:
-        """Tell whether any member's rows have importance weights."""
-        return any(
-            type(sampler) is not RandomSampler and isinstance(sampler, PrioritizedSampler)
-            for sampler in self.samplers
-        ) or any(self.inner(place).prioritized() for place in self.nested)
+    def pool_highest(self) -> None:
+        """Have a new row in any member start at the highest priority that one of them has seen."""
+        indexes = [(index, tree) for index in self._indexes() if (tree := index.current())]
+        marks = [float(tree.highest) for _, tree in indexes]
+        top = max(marks, default=0.0)
+        for (index, tree), mark in zip(indexes, marks, strict=True):
+            if mark < top and index._fits(top, index.settings[ALPHA]):
+                tree.highest.fill_(top)
+
+    def _indexes(self) -> Iterator[PriorityIndex]:
+        for place, sampler in enumerate(self.samplers):
+            if place in self.nested:
+                yield from self.inner(place)._indexes()
+            else:
+                yield sampler._index
 
 
 def slice_unit(sampler: Any) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, RandomStream
 
-_TICKETS = 2**53
+_TICKETS = 2**48
 _ROUNDING = 1e-9
 
 
@@ -29,15 +29,13 @@ class Mass(NamedTuple):
         return (self.rows * self.least / self.total) ** -self.beta if self.total else 0.0
 
 
-def tickets(stream: RandomStream, count: int) -> np.ndarray:
-    """Return random integers, so large that their remainder by any length is uniform."""
-    return kernels.backend_for(CPU).uniform(stream, count, _TICKETS, CPU).numpy()
+NO_MASS = Mass(0.0, 0.0, 0, 0.0)
 
 
 def draw_sources(stream: RandomStream, bounds: np.ndarray, count: int) -> np.ndarray:
     """Draw `count` sources with replacement. `bounds` is the running sum of their weights."""
-    points = tickets(stream, count) * (bounds[-1] / _TICKETS)
-    return bounds.searchsorted(points, side="right")
+    tickets = kernels.backend_for(CPU).uniform(stream, count, _TICKETS, CPU).numpy()
+    return bounds.searchsorted(tickets * (bounds[-1] / _TICKETS), side="right")
 
 
 def split_by_mass(
@@ -58,21 +56,22 @@ def global_scales(masses: Sequence[Mass]) -> list[float]:
 
 def split_exactly(
     shares: np.ndarray, count: int, owed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each source's rows, and what each is owed afterwards. `shares` sum to 1.
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return each source's rows, and what each is owed afterwards if that changes.
 
-    A source gets its share of `count`, rounded down or up. The rows left over go to those that
-    are owed most, so rounding errors do not add up over batches.
+    `shares` sum to 1. A source gets its share of `count`, rounded down or up. The rows left over
+    go to those that are owed most, so rounding errors do not add up over batches.
     """
     ideal = shares * count
     counts = (ideal + _ROUNDING).astype(np.int64)
     left = count - int(counts.sum())
-    if left:
-        rest = ideal - counts
-        owed = owed + rest
-        lucky = np.where(rest > _ROUNDING, -owed, np.inf).argsort(kind="stable")[:left]
-        counts[lucky] += 1
-        owed[lucky] -= 1
+    if not left:
+        return counts, None
+    rest = ideal - counts
+    owed = owed + rest
+    lucky = np.where(rest > _ROUNDING, -owed, np.inf).argsort(kind="stable")[:left]
+    counts[lucky] += 1
+    owed[lucky] -= 1
     return counts, owed
 
 

@@ -48,10 +48,11 @@ def tempered(weights: np.ndarray, temperature: float) -> np.ndarray:
     top = weights.max()
     if not top:
         return np.zeros(len(weights))
-    shares = weights / top
-    if temperature != 1:
-        shares = np.where(shares > 0, shares ** (1 / temperature), 0.0)
-    return shares / shares.sum()  # type: ignore[no-any-return]
+    if temperature == 1:
+        shares = np.ldexp(weights, -math.frexp(top)[1])  # Exact, and the sum cannot overflow.
+    else:
+        shares = np.where(weights > 0, (weights / top) ** (1 / temperature), 0.0)
+    return shares / shares.sum()
 
 
 class Weights(Part):
@@ -71,7 +72,7 @@ class Weights(Part):
         self._state = arena.counters("state", 2)
         self._temperature = arena.counters("temperature", 1, torch.float64)
         self._table, self._steps = arena.array("table"), arena.array("steps")
-        self._shares, self.bounds = arena.array("shares")
+        self._shares, self.bounds = arena.array("shares")[0], arena.array("shares")[1]
         """Those of the table's first line, and their running sum: a draw need not visit all."""
 
     def _store(self, table: np.ndarray, steps: Any, kind: int) -> None:
@@ -90,7 +91,7 @@ class Weights(Part):
 
     @property
     def kind(self) -> int:
-        return self._state[_KIND]  # type: ignore[no-any-return]
+        return self._state[_KIND]
 
     @property
     def constant(self) -> bool:
@@ -105,19 +106,23 @@ class Weights(Part):
     @property
     def step(self) -> int:
         """The position in the schedule."""
-        return self._state[_STEP]  # type: ignore[no-any-return]
+        return self._state[_STEP]
 
     @step.setter
     def step(self, value: int) -> None:
         self._state[_STEP] = value
 
+    def advance(self) -> None:
+        """Count a batch."""
+        self._state[_STEP] += 1
+
     @property
     def temperature(self) -> float:
-        return self._temperature[0]  # type: ignore[no-any-return]
+        return self._temperature[0]
 
     @temperature.setter
     def temperature(self, value: float) -> None:
-        if math.isnan(value) or value <= 0:
+        if not value > 0:
             raise ValueError(f"temperature must be above 0, got {value!r}")
         self._temperature[0] = float(value)
         self._store(self._table, self._steps, self.kind)
@@ -134,7 +139,8 @@ class Weights(Part):
     def schedule(self, points: Any, labels: Sequence[Label]) -> None:
         """Follow (step, weights) pairs from step 0 on."""
         try:
-            steps, lines = zip(*(points.items() if isinstance(points, Mapping) else points))  # noqa: B905
+            pairs = points.items() if isinstance(points, Mapping) else points
+            steps, lines = zip(*pairs, strict=True)
             whole = all(int(step) == step >= 0 for step in steps)
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"schedule must be (step, weights) pairs, got {points!r}") from None
@@ -149,15 +155,18 @@ class Weights(Part):
 
     def shares(self) -> np.ndarray:
         """Return the table's shares at this step, between its two nearest lines."""
-        steps, step = self._steps, self.step
-        after = int(steps.searchsorted(step, side="right")) if len(steps) > 1 else 0
+        steps = self._steps
+        if len(steps) == 1:
+            return self._shares
+        step = self.step
+        after = int(steps.searchsorted(step, side="right"))
         if not after:
-            return self._shares  # type: ignore[no-any-return]
+            return self._shares
         shares = tempered(self._table[after - 1], self.temperature)
         if after == len(steps):
             return shares
         along = (step - steps[after - 1]) / (steps[after] - steps[after - 1])
-        return (1 - along) * shares + along * tempered(self._table[after], self.temperature)  # type: ignore[no-any-return]
+        return (1 - along) * shares + along * tempered(self._table[after], self.temperature)
 
     def append(self, weight: float | None, label: Label) -> None:
         """Add a last member. Without a `weight` it gets the mean of the others."""

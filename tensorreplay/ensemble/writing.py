@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from tensorreplay.arena.locks import Held
-from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
-from tensorreplay.ensemble import routing, streams
-from tensorreplay.ensemble.drawing import BUFFER_IDS, INNER_IDS
+from tensorreplay.ensemble import streams
+from tensorreplay.ensemble.labels import BUFFER_IDS, INNER_IDS
 from tensorreplay.ensemble.members import Member
+from tensorreplay.ensemble.membership import Membership
 from tensorreplay.ensemble.parts import UNROUTED
 from tensorreplay.ensemble.splitting import group_rows
-from tensorreplay.ensemble.write_back import WriteBack
 from tensorreplay.ensemble.writes import Pending, prepare
 from tensorreplay.storages.labels import GENERATION, INDEX
 from tensorreplay.writers import ImmutableDatasetWriter
 
 
-class Writing(WriteBack):
+class Writing(Membership):
     """Part of `ReplayBufferEnsemble`."""
 
     routing_key: Any
@@ -44,10 +41,8 @@ class Writing(WriteBack):
         All members check their rows before any writes, so a refused write changes none.
         """
         self._check_routed(data)
-        with self._storage._lock:
-            self._follow()
-            with Held(self._storage._storages):
-                return self._prepare(data, update_priority)()
+        with self._storage._lock, self._all_held():
+            return self._prepare(data, update_priority)()
 
     def _check_routed(self, data: Any) -> None:
         if self.routing_key is None and self.routing_dim is None:
@@ -62,7 +57,7 @@ class Writing(WriteBack):
         ids, shares = (np.zeros(0, np.int64), []) if data is None else self._shares_of(data)
         pending = []
         for member, positions, rows in shares:
-            try:
+            with member.blamed():
                 rows = member.transform.inv(rows) if member.transform.writes else rows
                 if rows is None:
                     continue
@@ -70,9 +65,6 @@ class Writing(WriteBack):
                     write = member.buffer._prepare(rows, update_priority)
                 else:
                     write = prepare(member.buffer, rows, update_priority)
-            except Exception as error:
-                member.blame(error)
-                raise
             pending.append((positions, write))
         return lambda: self._receipt(ids, [(positions, write()) for positions, write in pending])
 
@@ -81,16 +73,18 @@ class Writing(WriteBack):
         if self.routing_dim is not None:
             if not -data.ndim <= self.routing_dim < data.ndim:
                 raise ValueError(
-                    f"routing_dim is {self.routing_dim}, but the data has {data.ndim} batch dimensions"
+                    f"routing_dim is {self.routing_dim}, but the batch size is {list(data.shape)}"
                 )
             dim = self.routing_dim % data.ndim
-            if data.shape[dim] != len(self):
+            if data.shape[dim] != len(self._members):
                 raise ValueError(
-                    f"routing_dim {dim} has size {data.shape[dim]}, expected {len(self)} members"
+                    f"routing_dim {dim} has size {data.shape[dim]}, expected "
+                    f"{len(self._members)} members"
                 )
-            ids = self._ids.reshape(-1, *(1,) * (data.ndim - dim - 1))
+            numbers = [member.id for member in self._members]
+            ids = np.reshape(numbers, (-1, *(1,) * (data.ndim - dim - 1)))
             ids = np.broadcast_to(ids, data.shape).flatten()
-            parts = dict(zip(self._ids.tolist(), data.unbind(dim), strict=True))
+            parts = dict(zip(numbers, data.unbind(dim), strict=True))
             return ids, [
                 (self._members[self._places[number]], rows, parts[number].reshape(-1))
                 for number, rows in group_rows(ids)
@@ -109,7 +103,7 @@ class Writing(WriteBack):
             unknown = [name for name in names if name not in self._places]
             if unknown:
                 raise ValueError(f"the ensemble has no member {unknown[0]!r}")
-            return self._ids[[self._places[name] for name in names]]
+            return np.array([self.id_of(name) for name in names], np.int64)
         if given.numel() != len(data):
             raise ValueError(
                 f"routing_key {self.routing_key!r} must hold one member id per record, got shape "
@@ -120,7 +114,8 @@ class Writing(WriteBack):
         ids = given.numpy(force=True).reshape(-1).astype(np.int64)
         unknown = [number for number in np.unique(ids).tolist() if number not in self._places]
         if unknown:
-            raise ValueError(f"member ids must lie in {self._ids.tolist()}, got {unknown[0]}")
+            known = [member.id for member in self._members]
+            raise ValueError(f"member ids must lie in {known}, got {unknown[0]}")
         return ids
 
     def _receipt(self, ids: np.ndarray, written: list[tuple[Any, Any]]) -> TensorDict:
@@ -149,78 +144,6 @@ class Writing(WriteBack):
                 found[key] = found[key][:, 0]
         return TensorDict({BUFFER_IDS: ids, **found}, batch_size=[count])
 
-    def update_if_present(  # type: ignore[override]
-        self,
-        *,
-        index: TensorDictBase,
-        generation: torch.Tensor,
-        patch: Mapping[Any, torch.Tensor] | TensorDictBase,
-        version_key: Any = None,
-        version: int | torch.Tensor | None = None,
-        require_newer: bool = False,
-    ) -> ConditionalUpdateResult:
-        """Patch the rows at a sample's `index`, or a routed write's, that are still stored.
-
-        It works as a member's own method does. A patch that one member refuses changes none.
-        """
-        if not routing.is_container(index):
-            raise TypeError(
-                "index must be a sample's 'index' entry, or what a routed write returned"
-            )
-        if (version_key is None) != (version is None):
-            raise ValueError("version_key and version must be provided together")
-        if not self._needed().generations:
-            raise RuntimeError(
-                "Conditional updates need generations: give the members writers with "
-                "track_generations=True"
-            )
-        address = routing.address_of(index)
-        shape = address.ids.shape
-        ids, slots, inner = routing.flat(address, len(shape))
-
-        def per_record(name: Any, value: Any) -> torch.Tensor:
-            value = torch.as_tensor(value)
-            if value.shape[: len(shape)] != shape and value.shape[:1] != ids.shape:
-                raise ValueError(
-                    f"{name!r} has shape {list(value.shape)}, but index addresses {list(shape)} records"
-                )
-            lead = len(shape) if value.shape[: len(shape)] == shape else 1
-            return value.reshape(len(ids), *value.shape[lead:])
-
-        entries = patch.items(True, True) if isinstance(patch, TensorDictBase) else patch.items()
-        values = {key: per_record(key, value) for key, value in entries}
-        generation = per_record("generation", generation)
-        versions = None
-        if isinstance(version, torch.Tensor) and version.numel() > 1:
-            versions = per_record("version", version)
-        updated, rejected = (torch.zeros(len(ids), dtype=torch.bool) for _ in range(2))
-        with self._storage._lock:
-            routes = [(m, rows) for m, rows in routing.route(self, ids, inner) if m is not None]
-            with Held([member.buffer._storage for member, _ in routes]):
-                patches = []
-                for member, rows in routes:
-                    own = {key: value[rows] for key, value in values.items()}
-                    offered = version if versions is None else versions[rows]
-                    place = (member.buffer._storage, routing.own_index(member, slots[rows]))
-                    try:
-                        checked = check_patch(
-                            *place, generation[rows], own, version_key, offered, require_newer
-                        )
-                    except Exception as error:
-                        member.blame(error)
-                        raise
-                    patches.append((rows, checked))
-                for rows, checked in patches:
-                    result = checked.apply()
-                    updated[rows] = result.updated
-                    if result.version_rejected is not None:
-                        rejected[rows] = result.version_rejected
-        return ConditionalUpdateResult(
-            updated=updated.reshape(shape),
-            version_rejected=None if version_key is None else rejected.reshape(shape),
-            batch_size=shape,
-        )
-
     def end_streams(
         self,
         *,
@@ -232,19 +155,15 @@ class Writing(WriteBack):
 
         Its last row gets `end_key`, and `truncated_key` unless it had ended already.
         """
-        with self._storage._lock:
-            self._follow()
-            with Held(self._storage._storages):
-                streams.end_streams(self._leaves(), end_key, terminated_key, truncated_key)
+        with self._storage._lock, self._all_held():
+            streams.end_streams(self._leaves(), end_key, terminated_key, truncated_key)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Empty every member, or none if one holds a dataset that refuses."""
-        with self._storage._lock:
-            self._follow()
-            with Held(self._storage._storages):
-                for leaf in self._leaves():
-                    if isinstance(leaf._writer, ImmutableDatasetWriter):
-                        raise RuntimeError(leaf._writer.WRITING_ERR)
-                for buffer in self._rbs:
-                    buffer.empty(empty_write_count)
-                self._sampler._empty()
+        with self._storage._lock, self._all_held():
+            for leaf in self._leaves():
+                if isinstance(leaf._writer, ImmutableDatasetWriter):
+                    raise RuntimeError(leaf._writer.WRITING_ERR)
+            for buffer in self._rbs:
+                buffer.empty(empty_write_count)
+            self._sampler._empty()

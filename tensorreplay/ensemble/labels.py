@@ -1,0 +1,175 @@
+"""The metadata that says where each row of an ensemble's batch came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+
+from tensorreplay.buffers import metadata
+from tensorreplay.ensemble.membership import Needs
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema.private_api import get_entry, make_tensordict, set_entry
+from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT, spread
+
+BUFFER_IDS, INNER_IDS = "buffer_ids", "inner_ids"
+COMMON = frozenset({INDEX, GENERATION, WEIGHT})
+"""The keys that every part gets if one does. Any others stay with their sampler's own part."""
+
+
+class Labels:
+    """The entries of a batch's `index`, and the `rest` of what samplers said of its rows."""
+
+    __slots__ = ("index", "rest")
+
+    def __init__(self, index: dict[str, torch.Tensor], rest: Info) -> None:
+        self.index, self.rest = index, rest
+
+    @classmethod
+    def of_draw(cls, info: Info, dims: int) -> Labels:
+        """Return a plain member's draw, whose rows have `dims` dimensions, as flat labels."""
+        if dims > 1:
+            info = metadata.reshaped(info, dims, (info[INDEX][0].numel(),))
+        rest = dict(info)
+        index = rest.pop(INDEX)
+        if type(index) is tuple:
+            index = index[0] if len(index) == 1 else torch.stack(index, -1)
+        return cls({INDEX: index}, rest)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.index[BUFFER_IDS].shape
+
+    def common(self) -> Labels:
+        return Labels(self.index, {key: self.rest[key] for key in self.rest if key in COMMON})
+
+    def moved(self, places: torch.Tensor) -> Labels:
+        """Return the labels with their rows where `places` says."""
+        last = len(self.shape) - 1
+        return self._cut(lambda value: (value.flatten(0, last)[places.to(value.device)],))[0]
+
+    def parts(self, counts: Sequence[int] | None = None) -> list[Labels]:
+        """Split stacked labels into their lines, and flat ones into runs of `counts` rows."""
+        if counts is None or len(self.shape) > 1:
+            return self._cut(torch.Tensor.unbind)
+        return self._cut(lambda value: value.split_with_sizes(counts))
+
+    def _cut(self, cut: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> list[Labels]:
+        def lines(entries: Info) -> list[Info]:
+            pieces = zip(*map(cut, entries.values()), strict=True)
+            return [dict(zip(entries, line, strict=True)) for line in pieces]
+
+        indices = lines(self.index)
+        return list(map(Labels, indices, lines(self.rest) or [{}] * len(indices)))
+
+    def put(self, batch: TensorDictBase) -> None:
+        """Write the labels into a batch that begins with their shape. A lazy stack stays lazy."""
+        ids, plain = self.index[BUFFER_IDS], type(batch) is TensorDict
+        dims = ids.ndim
+        if not plain and dims and isinstance(batch, LazyStackedTensorDict) and not batch.stack_dim:
+            for part, line in zip(batch.unlock_().tensordicts, self.parts(), strict=True):
+                line.put(part)
+            return
+        shape, device, index = batch.batch_size, batch.device, dict(self.index)
+        if self.rest or not plain or batch.is_locked:
+            metadata.attach(batch, self.rest, None, dims)
+        if len(shape) != dims or (device is not None and device != ids.device):
+            index = {key: spread(value, dims, shape).to(device) for key, value in index.items()}
+        set_entry(batch, INDEX, make_tensordict(index, shape, device))
+
+    def as_info(self) -> TensorDict:
+        """Return the TensorDict that `return_info` gives."""
+        shape = self.index[BUFFER_IDS].shape
+        info = make_tensordict({INDEX: make_tensordict(dict(self.index), shape, None)}, shape, None)
+        if self.rest:
+            metadata.attach(info, self.rest, None, len(shape))
+        return info
+
+    def places_in(self, batch: TensorDictBase, before: torch.Size) -> torch.Tensor | None:
+        """Return which row, counted flat, each element of a transformed batch came from.
+
+        None means that the rows are where they were.
+        """
+        carried, lead = get_entry(batch, INDEX), self.shape
+        if not isinstance(carried, TensorDictBase):
+            carried = {}
+        index = {key: get_entry(carried, key) for key in self.index}
+        if before == batch.batch_size and all(index[key] is self.index[key] for key in index):
+            return None
+        drawn = _identities(self.index).reshape(-1)
+        if before[: len(lead)] == lead:
+            before = torch.Size([len(drawn), *before[len(lead) :]])
+        intact = all(isinstance(value, torch.Tensor) for value in index.values())
+        return metadata.trace(drawn, _identities(index) if intact else None, before, batch.shape)
+
+
+def _identities(index: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Return one number per row that tells rows of different members and slots apart."""
+    numbers = ids = index[BUFFER_IDS]
+    for value in (value for key, value in index.items() if key != BUFFER_IDS):
+        for coordinate in value.unbind(-1) if value.ndim > ids.ndim else (value,):
+            numbers = numbers * (2**40 + 15) + coordinate
+    return numbers
+
+
+def joined(
+    ids: Sequence[int],
+    parts: Sequence[Labels],
+    needs: Needs,
+    scales: Sequence[float] | None,
+    stacked: bool,
+) -> tuple[Labels, list[int]]:
+    """Return the flat labels of all parts, stacked or end to end, and each part's number of rows.
+
+    `scales` multiply each part's importance weights.
+    """
+    indices = [part.index[INDEX] for part in parts]
+    counts, device = [index.shape[0] for index in indices], indices[0].device
+    if stacked and len(set(counts)) > 1:
+        raise RuntimeError(
+            f"the members drew {counts} rows, which cannot be stacked: use mix='exact'"
+        )
+
+    def join(values: list[Any]) -> torch.Tensor:
+        if any(value.device != device for value in values):
+            values = [value.to(device) for value in values]
+        return torch.stack(values) if stacked else torch.cat(values)
+
+    def per_row(values: Sequence[float]) -> torch.Tensor:
+        rows = np.array(values).repeat(counts)
+        return torch.from_numpy(rows.reshape(len(counts), -1) if stacked else rows).to(device)
+
+    if needs.width > 1:
+        indices = [_widened(index, needs.width) for index in indices]
+    index = {BUFFER_IDS: per_row(ids), INDEX: join(indices)}
+    if needs.depth:
+        index[INNER_IDS] = join([_widened(_path(part), needs.depth) for part in parts])
+    rest: Info = {}
+    if needs.weights or any(WEIGHT in part.rest for part in parts):
+        weights = [
+            part.rest[WEIGHT] if WEIGHT in part.rest else torch.ones(count, device=device)
+            for part, count in zip(parts, counts, strict=True)
+        ]
+        rest[WEIGHT] = join(weights) if scales is None else join(weights).mul_(per_row(scales))
+    for key in (key for key in parts[0].rest if key != WEIGHT):
+        values: list[Any] = [part.rest.get(key) for part in parts]
+        per_row_in_all = all(isinstance(value, torch.Tensor) and value.ndim for value in values)
+        if per_row_in_all and len({value.shape[1:] for value in values}) == 1:
+            rest[key] = join(values)
+    return Labels(index, rest), counts
+
+
+def _path(part: Labels) -> torch.Tensor:
+    """Return the ids that lead from a nested ensemble down to each row's buffer."""
+    if BUFFER_IDS not in part.index:
+        return torch.zeros(len(part.index[INDEX]), 0, dtype=torch.int64)
+    top = part.index[BUFFER_IDS][:, None]
+    return torch.cat([top, part.index[INNER_IDS]], 1) if INNER_IDS in part.index else top
+
+
+def _widened(index: torch.Tensor, width: int) -> torch.Tensor:
+    index = index[:, None] if index.ndim == 1 else index
+    return torch.nn.functional.pad(index, (0, width - index.shape[1]), value=-1)

@@ -1,0 +1,108 @@
+"""Draw uniformly from several sets of columns and copy the rows, all in one call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+import torch
+
+from tensorreplay.kernels.cpu.draws import random_fraction
+from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
+from tensorreplay.kernels.cpu.jit import kernel
+
+_CHUNK = 32
+"""Rows whose leaves are all requested from memory before the first of them is copied."""
+_LONG_COPY = 1 << 18
+"""Bytes from which a copy lets other threads run."""
+
+
+class Source:
+    """Where the rows of some CPU columns are. Each row of each column must be contiguous."""
+
+    __slots__ = ("_columns", "_table", "address", "row_bytes")
+
+    def __init__(self, columns: Sequence[torch.Tensor]) -> None:
+        table, self.row_bytes = [len(columns)], 0
+        for column in columns:
+            width = math.prod(column.shape[1:]) * column.itemsize
+            table += column.data_ptr(), column.stride(0) * column.itemsize, width
+            self.row_bytes += width
+        self._columns, self._table = columns, np.array(table, np.int64)
+        self.address: int = self._table.ctypes.data
+
+
+@numba.njit(inline="always")
+def _column(table: int, leaf: int) -> tuple[int, int, int]:
+    at = table + 8 + 24 * leaf
+    return load_int64(at), load_int64(at + 8), load_int64(at + 16)
+
+
+@numba.njit(inline="always")
+def _copy(out: int, base: int, stride: int, width: int, slots: np.ndarray) -> None:
+    for row in range(len(slots)):
+        copy_bytes(out + row * width, base + slots[row] * stride, width)
+
+
+@kernel
+def _read(
+    job: np.ndarray, parts: int, apart: bool, seed: int, ids: np.ndarray, slots: np.ndarray
+) -> None:
+    start, outs = 0, 4 * parts
+    for part in range(parts):
+        member, table = job[part], job[parts + part]
+        end, length = start + job[2 * parts + part], job[3 * parts + part]
+        leaves = load_int64(table)
+        for row in range(start, end):
+            ids[row], slots[row] = member, min(int(random_fraction(seed, row) * length), length - 1)
+        for first in range(start, end, _CHUNK):
+            chunk = slots[first : min(first + _CHUNK, end)]
+            for leaf in range(leaves):
+                base, stride, width = _column(table, leaf)
+                for slot in chunk:
+                    prefetch(base + slot * stride)
+                    if width > 8:
+                        prefetch(base + slot * stride + min(width - 1, 64))
+            for leaf in range(leaves):
+                base, stride, width = _column(table, leaf)
+                out = job[outs + leaf] + (first - start * apart) * width
+                if width == 1:  # A constant width compiles to one move.
+                    _copy(out, base, stride, 1, chunk)
+                elif width == 4:
+                    _copy(out, base, stride, 4, chunk)
+                elif width == 8:
+                    _copy(out, base, stride, 8, chunk)
+                elif width:
+                    _copy(out, base, stride, width, chunk)
+        start, outs = end, outs + leaves * apart
+
+
+@kernel(nogil=True)
+def _read_long(
+    job: np.ndarray, parts: int, apart: bool, seed: int, ids: np.ndarray, slots: np.ndarray
+) -> None:
+    _read(job, parts, apart, seed, ids, slots)
+
+
+def read_across(
+    seed: int,
+    ids: Sequence[int],
+    sources: Sequence[Source],
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    out: Sequence[torch.Tensor],
+    apart: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Copy `counts[i]` random rows from the first `lengths[i]`, at least 1, of each source.
+
+    `out` has one leaf for each column, which all sources fill end to end; or with `apart`, such
+    leaves for each source in turn. Returns every row's entry of `ids`, and its slot.
+    """
+    tables, rows = [source.address for source in sources], sum(counts)
+    job = np.array([*ids, *tables, *counts, *lengths, *map(torch.Tensor.data_ptr, out)], np.int64)
+    owners, slots = np.empty(rows, np.int64), np.empty(rows, np.int64)
+    read = _read if rows * sources[0].row_bytes < _LONG_COPY else _read_long
+    read(job, len(sources), apart, seed, owners, slots)
+    return owners, slots
