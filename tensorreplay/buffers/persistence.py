@@ -19,6 +19,14 @@ class Persistence(Access):
 
     _loaded_batches: Any = ()
 
+    def register_save_hook(self, hook: Callable[..., Any]) -> None:
+        """Have `dumps` save `hook(rows, path=folder)` in place of the stored rows."""
+        self._storage.register_save_hook(hook)
+
+    def register_load_hook(self, hook: Callable[..., Any]) -> None:
+        """Have `loads` take the rows from `hook(saved, out=None)`."""
+        self._storage.register_load_hook(hook)
+
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         """Let the prefetch threads finish, as they need the locks that a save holds."""

@@ -3,7 +3,7 @@
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.inspection import Contents, contents
 from tensorreplay.checkpoint.loading import FOREIGN_LOADERS, load
-from tensorreplay.checkpoint.persistent import Persistent
+from tensorreplay.checkpoint.persistent import Persistent, PersistentStorage
 from tensorreplay.checkpoint.reading import verify
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "CheckpointError",
     "Contents",
     "Persistent",
+    "PersistentStorage",
     "contents",
     "load",
     "verify",

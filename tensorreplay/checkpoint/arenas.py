@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena import CPU, Arena, ArraySpec, Ram, Role
+from tensorreplay.arena import Arena, ArraySpec, Ram, Role
 from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.arrays import Stored
 from tensorreplay.checkpoint.decoding import Decoder, unpack
+from tensorreplay.checkpoint.errors import require
 from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.checkpoint.mapping import mapped
 from tensorreplay.checkpoint.sources import Source
@@ -49,39 +50,62 @@ class Change:
         while self._later:
             self._later.pop()()
 
-    def install(self, part: Any, record: Record, *, mmap: bool = False) -> None:
-        """Make a part's arena what `record` describes."""
-        arena, decode = part._arena, self._decoder
-        specs = {name: self._image.spec(e, decode) for name, e in record["arrays"].items()}
-        sources = {name: self._image.source(record["arrays"][name], s) for name, s in specs.items()}
+    def saved(self, record: Record, *, on_cpu: bool = False) -> dict[str, tuple[ArraySpec, Source]]:
+        """Return the description and the rows of each of a record's arrays."""
+        decode = self._decoder
+        if on_cpu:
+            decode = Decoder(decode.heap, decode.trust._replace(on_cpu=True))
+        return self._image.arrays_of(record, decode)
+
+    def install(
+        self,
+        part: Any,
+        record: Record,
+        decode: Decoder | None = None,
+        blank: dict[str, ArraySpec] | None = None,
+        *,
+        mmap: bool = False,
+    ) -> None:
+        """Make a part's arena what `record` describes, with `blank` arrays besides."""
+        arena, decode, is_storage = part._arena, decode or self._decoder, journal.is_storage(part)
+        saved = self._image.arrays_of(record, decode)
+        specs = {name: spec for name, (spec, _) in saved.items()} | (blank or {})
         notes = {name: decode(note) for name, note in record["notes"].items()}
         new = {name: spec for name, spec in specs.items() if arena.specs.get(name) != spec}
-        for name in new:
-            if is_counter(arena, name) and specs[name].role is Role.STATE:
-                raise ValueError(f"{name!r} of {record['path']!r} has another form here")
+        for name, spec in new.items():
+            require(name not in arena.counted, f"{name!r} of {record['path']!r} has another form")
+            bounded = is_storage or spec.role is Role.STATE or spec.shape[0] <= self._image.slots
+            require(bounded, f"{name!r} of {record['path']!r} is larger than any storage")
         self.remember(arena)
-        for name in arena.specs.keys() - specs.keys():
-            if not is_counter(arena, name):
+        for name in arena.specs.keys() - specs.keys() - arena.counted:
+            if is_storage or arena.specs[name].role is not Role.DERIVED:
                 arena.drop(name)
-        for name, spec in list(new.items()):
-            source = sources[name]
-            if mmap and isinstance(source, Stored) and spec.dtype is not None:
+        for name in new.keys() & saved.keys() if mmap else ():
+            spec, source = saved[name]
+            if isinstance(source, Stored) and spec.dtype is not None:
                 arena.specs[name], arena.arrays[name] = spec, mapped(source, spec.shape)
-                del new[name], sources[name]
+                del new[name], saved[name]
         if new:
             arena.allocate(new)
-        arena.notes.clear()
-        arena.notes.update(notes)
-        arena.changed()
-        for name, source in sources.items():
-            if source is not None:
-                clear = journal.is_storage(part) and name in journal.ARRAYS
-                self.fill(arena, name, source, record["arrays"][name]["rows"], name in new, clear)
+        _set_notes(arena, notes)
+        for name, (_, source) in saved.items():
+            rows, clear = record["arrays"][name]["rows"], is_storage and name in journal.ARRAYS
+            self.fill(arena, name, source, rows, fresh=name in new, clear=clear)
 
     def fill(
-        self, arena: Arena, name: str, source: Source, rows: int, fresh: bool, clear: bool = False
+        self,
+        arena: Arena,
+        name: str,
+        source: Source,
+        rows: int,
+        *,
+        fresh: bool = False,
+        clear: bool = False,
     ) -> None:
-        """Load an array's first `rows` rows. With `clear`, zero the others."""
+        """Load an array's first `rows` rows. With `clear`, zero the others.
+
+        A `fresh` array holds nothing that a failure would have to put back.
+        """
         target: Any = arena.arrays[name]
         spec = arena.specs[name]
         if spec.dtype is None:
@@ -122,31 +146,29 @@ class Change:
             for name, spec in specs.items():
                 if arena.arrays.get(name) is not arrays[name]:
                     _reinstate(arena, name, spec, arrays[name])
-            arena.notes.clear()
-            arena.notes.update(notes)
-            arena.changed()
+            _set_notes(arena, notes)
 
         self.on_failure(put_back)
 
-    def reset(self, part: Any) -> None:
-        """Leave a part with nothing but its counters, as before its first use."""
+    def keep_counters(self, arena: Arena) -> None:
+        """Keep a copy of the few numbers that a part holds on to."""
+        for name in arena.counted:
+            self.keep(arena.arrays[name])
+
+    def reset(self, part: Any, notes: dict[str, Any] | None = None) -> None:
+        """Leave a part with nothing but its counters and these notes, as before its first use."""
         arena = part._arena
+        self.keep_counters(arena)
         self.remember(arena)
-        for name in list(arena.specs):
-            if is_counter(arena, name):
-                self.keep(arena.arrays[name])
-            else:
-                arena.drop(name)
-        arena.notes.clear()
-        arena.changed()
+        for name in arena.specs.keys() - arena.counted:
+            arena.drop(name)
+        _set_notes(arena, notes or {})
 
 
-def is_counter(arena: Arena, name: str) -> bool:
-    """Tell whether an array is of the few numbers that their owner holds on to."""
-    spec = arena.specs.get(name)
-    if spec is None or spec.role is Role.ROWS or spec.dtype is None:
-        return False
-    return spec.device == CPU and len(spec.shape) == 1 and spec.shape[0] <= 16
+def _set_notes(arena: Arena, notes: dict[str, Any]) -> None:
+    arena.notes.clear()
+    arena.notes.update(notes)
+    arena.changed()
 
 
 def _reinstate(arena: Arena, name: str, spec: ArraySpec, array: Any) -> None:

@@ -15,8 +15,6 @@ from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.checkpoint.image import HEAP, Image, Record
 
-_PLACEMENT = frozenset({"max_size", "device", "compilable", "shared_init", "cleanup_memmap"})
-
 
 class Need(NamedTuple):
     """Code of the user's that a checkpoint was saved with."""
@@ -152,6 +150,8 @@ class Builder:
             part = kind._remake(args, kwargs | replaced, record["recipe"])
         else:
             part = kind(*args, **kwargs, **replaced)
+        if "length" in record and "max_size" not in replaced and not record["parts"]:
+            require(part.max_size <= record["max_size"], "the capacities disagree")
         self._swap_in(part, record)
         return part
 
@@ -185,22 +185,22 @@ class Builder:
             if child is self._made.get(number):
                 continue
             alike = type(child).__name__ == saved["class"] and "user_class" not in saved
-            if alike and number not in self._made and same_arguments(child, saved, self._decode):
+            alike = alike and not (name == "storage" and self._for_storages)
+            if alike and number not in self._made and _same_arguments(child, saved, self._decode):
                 self._made[number] = child
+            elif name == "storage":
+                part.set_storage(self.part(number), part._collate_fn)
             else:
                 getattr(part, f"set_{name}")(self.part(number))
 
 
-def same_arguments(part: Any, record: Record, decode: Decoder) -> bool:
+def _same_arguments(part: Any, record: Record, decode: Decoder) -> bool:
     """Tell whether a part was made with the saved arguments, as far as they are plain data."""
-    if "kwargs" not in record or not names.is_ours(type(part)):
-        return True
     ours, saved = arguments_of(part)[1], record["kwargs"]
-    ignored = _PLACEMENT if "length" in record else frozenset()
-    if ours.keys() - ignored != saved.keys() - ignored:
+    if ours.keys() != saved.keys():
         return False
     plain = Decoder(decode.heap, decode.trust._replace(on_cpu=True), lambda number: None)
-    for name in ours.keys() - ignored:
+    for name in ours:
         if type(saved[name]) is dict and saved[name].keys() & {"user_code", "part"}:
             continue
         if _spelling(ours[name]) != _spelling(plain(saved[name])):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tensorreplay.arena import CPU, Part, RandomStream, Role
+from tensorreplay.arena import ArraySpec, Part, RandomStream, Role
 from tensorreplay.arena.random_stream import pin
-from tensorreplay.checkpoint import custom, journal, names
+from tensorreplay.checkpoint import compaction, custom, hooks, indexes, journal, names
+from tensorreplay.checkpoint.checkpointers import Compacting, checked_checkpointer, hooks_of
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError, dtype_name, to_json
 from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.sources import Held, Source, packed
@@ -24,14 +26,16 @@ LOCAL_ARGUMENTS = frozenset(
     | {"service_backend", "service_backend_options", "transport", "transport_options"}
 )
 """Arguments that say where or when a part is made. A checkpoint neither holds nor obeys them."""
-_MOST_COUNTERS = 16
+_MOST_VALUES = 64
+"""How many numbers an array may have to stand in the manifest itself."""
+Parts = list[tuple[str, Any]]
 
 
 @contextlib.contextmanager
-def standing_still(root: Part) -> Iterator[list[tuple[str, Any]]]:
+def standing_still(root: Part) -> Iterator[Parts]:
     """Hold every lock below `root`, and yield its parts."""
     with contextlib.ExitStack() as stack:
-        parts: list[tuple[str, Any]] = list(root._walk())
+        parts: Parts = list(root._walk())
         for _, part in reversed(parts):
             if hasattr(type(part), "_paused"):
                 stack.enter_context(part._paused())
@@ -41,15 +45,41 @@ def standing_still(root: Part) -> Iterator[list[tuple[str, Any]]]:
         yield list(root._walk())
 
 
+class Live(NamedTuple):
+    """An array that is saved, cut to the `rows` that count."""
+
+    key: str
+    part: Any
+    name: str
+    spec: ArraySpec
+    rows: Any
+
+
+def live_arrays(parts: Parts) -> Iterator[Live]:
+    """Yield the arrays that cannot be worked out again."""
+    extents: dict[int, tuple[int, int]] = {}
+    for path, part in parts:
+        storage = journal.storage_of(part)
+        for name, spec in part._arena.specs.items():
+            if spec.role is Role.DERIVED or (storage is part and name == journal.LOG):
+                continue
+            rows = part._arena.arrays[name]
+            if spec.role is Role.ROWS and storage is not None:
+                if id(storage) not in extents:
+                    extents[id(storage)] = journal.extents(storage)
+                rows = rows[: extents[id(storage)][storage is part and name in journal.ARRAYS]]
+            yield Live(f"{path}:{name}", part, name, spec, rows)
+
+
 class Capture:
-    """The parts as they are. Arrays are live, so the caller keeps them `standing_still`.
+    """The parts as they are. Those `arrays` that have `owners` are live.
 
     `add_folder` is given when saving to the disk, in `folder`.
     """
 
     def __init__(
         self,
-        parts: list[tuple[str, Any]],
+        parts: Parts,
         allow_pickle: bool,
         folder: Path | None = None,
         add_folder: Callable[[Callable[[Path], Any]], Any] | None = None,
@@ -57,56 +87,73 @@ class Capture:
         self._numbers = {id(part): number for number, (_, part) in enumerate(parts)}
         self._encode = Encoder(allow_pickle, self._numbers)
         self._folder, self._add_folder, self._root = folder, add_folder, parts[-1][1]
-        self._user_code: dict[int, int] = {}
-        self._arrays: dict[str, Source] = {}
-        self._extents = functools.cache(lambda number: journal.extents(parts[number][1]))
+        self._user_code: dict[Any, tuple[int, Any]] = {}
+        self._objects: dict[str, np.ndarray] = {}
+        self.arrays: dict[str, Source] = {}
         self.owners: dict[str, tuple[Any, str]] = {}
-        """The part that holds each array, and the array's name there."""
+        """The part that holds each live array, and the array's name there."""
+        self.successions: list[compaction.Succession] = []
         pin([part for _, part in parts if isinstance(part, RandomStream)])
         for _, part in parts:
-            if journal.storage_of(part) is not None and journal.is_index(part):
-                if journal.carried(part) or id(part.storage) not in self._numbers:
-                    part.catch_up()
-            elif journal.is_storage(part) and getattr(part, "_adopted", None) is not None:
+            if getattr(part, "_adopted", None) is not None:
                 part._current()  # Its owner may have swapped a leaf.
-        records = [self._record(path, part) for path, part in parts]
-        self._arrays[HEAP] = Held(np.frombuffer(self._encode.heap, np.uint8))
-        self.image = Image(records, self._arrays)
+            elif journal.is_index(part):
+                indexes.prepare(part)
+        # A part comes after its own parts, so going backwards meets a mention before the part.
+        self.records = [self._record(path, part) for path, part in reversed(parts)][::-1]
+        for live in live_arrays(parts):
+            record = self.records[self._numbers[id(live.part)]]
+            replaced = "hooked" in record and live.name.startswith("rows[")
+            record["arrays"][live.name] = self._array(live, replaced)
+        for (_, part), record in zip(parts, self.records, strict=True):
+            if folder is not None and journal.is_storage(part):
+                self._plan_compaction(part, record)
+        self.arrays[HEAP] = Held(np.frombuffer(self._encode.heap, np.uint8))
+
+    def packed_objects(self) -> dict[str, Source]:
+        """Return the rows that are Python objects, as bytes. This needs no lock."""
+        allow_pickle = self._encode.allow_pickle
+        return {
+            key: packed(rows, allow_pickle, self._folder) for key, rows in self._objects.items()
+        }
+
+    def image(self) -> Image:
+        """Return the whole checkpoint, which is live."""
+        return Image(self.records, self.arrays | self.packed_objects())
 
     def _record(self, path: str, part: Any) -> Record:
         record: Record = {"path": path, "class": names.nearest_ours(part)}
         if kind := names.kind_of(part):
             record["kind"] = kind
-        if names.is_ours(type(part)):
+        if not names.is_ours(type(part)):
+            record["user_class"] = type(part).__name__
+        elif kind or part is self._root or self._numbers[id(part)] in self._encode.mentioned:
             record["args"], record["kwargs"] = self._arguments(part)
             if hasattr(type(part), "_recipe_details"):
                 record["recipe"] = part._recipe_details()
-        else:
-            record["user_class"] = type(part).__name__
         record["parts"] = {name: self._numbers[id(child)] for name, child in part._parts().items()}
-        storage = journal.storage_of(part)
+        storage, values = journal.storage_of(part), {}
         if storage is part:
             record |= {"length": part._header[journal.LENGTH], "max_size": part.max_size}
-            record |= {"ndim": part.ndim, "keeps_rows_as": custom.family(part)}
+            record |= {"ndim": part.ndim, "keeps_rows_as": journal.family(part)}
+            if self._folder is not None:
+                values["hooked"] = hooks.on_save(part, self._folder)
+                if any(hooks_of(part, saving=False)):
+                    record["load_hooks"] = True
         elif storage is not None and id(storage) in self._numbers:
             record["storage"] = self._numbers[id(storage)]
-        record["notes"] = {name: self._encode(note) for name, note in part._arena.notes.items()}
-        own_state, folders = custom.save(part, part is self._root, self._add_folder)
+        notes = {} if journal.is_index(part) else part._arena.notes
+        record["notes"] = {name: self._encode(note) for name, note in notes.items()}
+        record["arrays"] = {}
+        values["own_state"], folders = custom.save(part, part is self._root, self._add_folder)
         if folders:
             record["folders"] = folders
-        extent = None if storage is None else self._extent(storage)
-        record["arrays"] = {
-            name: self._array(path, part, name, extent) for name in part._arena.specs
-        }
-        state = part._saved_state() if hasattr(type(part), "_saved_state") else None
-        for key, value in (("state", state), ("own_state", own_state)):
+        if hasattr(type(part), "_saved_state"):
+            values["state"] = part._saved_state()
+        for key, value in values.items():
             if value is not None:
                 record[key] = self._encode.span(to_json(self._encode(value)))
         return record
-
-    def _extent(self, storage: Any) -> tuple[int, int]:
-        number = self._numbers.get(id(storage))
-        return journal.extents(storage) if number is None else self._extents(number)
 
     def _arguments(self, part: Any) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = arguments_of(part)
@@ -121,37 +168,48 @@ class Capture:
             with self._encode.without_user_code():
                 return self._encode(value)
         except UnsavableError:
-            same = tuple(map(id, value)) if type(value) in (list, tuple) else id(value)
-            number = self._user_code.setdefault(hash(same), len(self._user_code))
             shown = value if type(value) in (list, tuple) else [value]
+            same = tuple(map(id, shown))  # The value is kept, so that no other gets its id.
+            number = self._user_code.setdefault(same, (len(self._user_code), value))[0]
             kinds = (getattr(each, "__name__", type(each).__name__) for each in shown)
             return {"user_code": [number, ", ".join(map(str, kinds))[:200]]}
 
-    def _array(self, path: str, part: Any, name: str, extent: tuple[int, int] | None) -> Any:
-        spec, held = part._arena.specs[name], part._arena.arrays[name]
+    def _array(self, live: Live, replaced: bool) -> Any:
+        key, part, name, spec, rows = live
         dtype = None if spec.dtype is None else dtype_name(spec.dtype)
         entry = {"shape": list(spec.shape), "dtype": dtype, "role": spec.role.value}
-        entry["device"] = str(spec.device)
-        if spec.role is Role.DERIVED:
+        entry |= {"device": str(spec.device), "rows": len(rows)}
+        if replaced:
             return entry
-        if spec.role is Role.ROWS and extent is not None:
-            held = held[: extent[journal.is_storage(part) and name in journal.ARRAYS]]
-        entry["rows"] = len(held)
-        counters = spec.role is Role.STATE and spec.dtype is torch.int64 and spec.device == CPU
-        if counters and len(spec.shape) == 1 and len(held) <= _MOST_COUNTERS:
-            return {**entry, "values": held.tolist()}
-        key = f"{path}:{name}"
-        if spec.dtype is None:
-            self._arrays[key] = packed(held, self._encode.allow_pickle, self._folder)
+        few = spec.role is Role.STATE and math.prod(spec.shape) <= _MOST_VALUES
+        if few and spec.dtype in (torch.int64, torch.float64):
+            values = rows.reshape(-1).tolist()
+            if all(map(math.isfinite, values)):
+                return {**entry, "values": values}
+        if spec.dtype is not None:
+            self.arrays[key], self.owners[key] = Held(rows), (part, name)
+        elif spec.role is Role.ROWS:  # A write replaces a row's object, and never edits it.
+            self._objects[key] = rows.copy()
         else:
-            self._arrays[key], self.owners[key] = Held(held), (part, name)
+            self.arrays[key] = packed(rows, self._encode.allow_pickle, self._folder)
         return {**entry, "data": key}
+
+    def _plan_compaction(self, storage: Any, record: Record) -> None:
+        asked = [
+            hook
+            for hook in checked_checkpointer(storage.checkpointer)._save_hooks
+            if isinstance(hook, Compacting)
+        ]
+        if asked and record["length"]:
+            layout, spared = storage._arena.notes["layout"], asked[-1].spared
+            self.successions += compaction.successions(record["arrays"], layout, spared)
 
 
 def arguments_of(part: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the arguments that make a part as it is now, by name where they have one."""
     args, kwargs = part._recipe() if hasattr(type(part), "_recipe") else part._arguments
-    positional = _positional(type(part))
+    kind: Any = type(part)
+    positional = _positional(kind)
     if len(args) <= len(positional):
         args, kwargs = (), {**dict(zip(positional, args, strict=False)), **kwargs}
     return args, {name: value for name, value in kwargs.items() if name not in LOCAL_ARGUMENTS}

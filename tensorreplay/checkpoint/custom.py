@@ -1,31 +1,38 @@
-"""Parts that save themselves: a user's subclass with methods in TorchRL's style."""
+"""Parts that save themselves: a user's subclass or checkpointer, with TorchRL's methods."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tensorreplay.checkpoint import journal, names
 from tensorreplay.checkpoint.arrays import file_in
+from tensorreplay.checkpoint.checkpointers import has_own_files
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checks import is_overridden
 
-PLAIN = {
-    "TensorStorage": "TensorStorage",
-    "LazyTensorStorage": "TensorStorage",
-    "LazyMemmapStorage": "TensorStorage",
-    "ListStorage": "ListStorage",
-    "LazyStackStorage": "ListStorage",
-}
-"""Storages with the same entry keep their rows in the same arrays, whatever their arguments."""
+_CALLED: contextvars.ContextVar[Any] = contextvars.ContextVar("called", default=None)
 
 
-def family(storage: Any) -> str:
-    """Name the way in which a storage keeps its rows."""
-    name = names.nearest_ours(storage)
-    return PLAIN.get(name, name)
+def is_covered(part: Any) -> bool:
+    """Tell whether a save or a load that covers `part` is calling the user's methods for it.
+
+    Those may call ours in turn, which then have nothing left to do.
+    """
+    return _CALLED.get() is part
+
+
+@contextlib.contextmanager
+def _calling(part: Any) -> Iterator[None]:
+    token = _CALLED.set(part)
+    try:
+        yield
+    finally:
+        _CALLED.reset(token)
 
 
 def save(part: Any, is_root: bool, add_folder: Any) -> tuple[Any, dict[str, Any]]:
@@ -33,18 +40,22 @@ def save(part: Any, is_root: bool, add_folder: Any) -> tuple[Any, dict[str, Any]
 
     The root's override of the method in progress has already run, and has called ours.
     """
-    state, folders = None, {}
-    own_dumps = is_overridden(part, "dumps")
-    if own_dumps and add_folder is not None and not is_root:
-        with contextlib.suppress(NotImplementedError):
-            folders["dumps"] = add_folder(part.dumps)
-    running = is_root and (add_folder is None or own_dumps)
-    if is_overridden(part, "state_dict") and not running:
-        with contextlib.suppress(NotImplementedError):
-            state = part.state_dict()
-    rows_elsewhere = journal.is_storage(part) and family(part) == "Storage" and len(part)
-    answered = state is not None or folders or is_overridden(part, "state_dict") or own_dumps
-    if rows_elsewhere and not (answered and (is_root or state is not None or folders)):
+    state, writers, folders = None, {}, {}
+    own_dumps, own_state = is_overridden(part, "dumps"), is_overridden(part, "state_dict")
+    running = is_root and (own_state if add_folder is None else own_dumps)
+    if add_folder is not None and own_dumps and not running:
+        writers["dumps"] = part.dumps
+    if add_folder is not None and has_own_files(part, "dumps"):
+        writers["checkpointer"] = functools.partial(part.checkpointer.dumps, part)
+    with _calling(part):
+        for name, writer in writers.items():
+            with contextlib.suppress(NotImplementedError):
+                folders[name] = add_folder(writer)
+        if own_state and not running:
+            with contextlib.suppress(NotImplementedError):
+                state = part.state_dict()
+    has_rows = journal.is_storage(part) and names.nearest_ours(part) == "Storage" and len(part)
+    if has_rows and not (running or state or any(each["files"] for each in folders.values())):
         raise CheckpointError(
             f"{type(part).__name__} keeps its rows itself, so it needs its own state_dict and "
             "load_state_dict to be saved"
@@ -52,15 +63,33 @@ def save(part: Any, is_root: bool, add_folder: Any) -> tuple[Any, dict[str, Any]
     return state, folders
 
 
-def load(part: Any, record: Any, state: Callable[[], Any], folder: Path | None) -> None:
-    """Undo `save`."""
-    for method, saved in (("loads", "folders"), ("load_state_dict", "own_state")):
-        if saved in record and not is_overridden(part, method):
+def check(part: Any, record: Any) -> None:
+    """Refuse a part that has no method to load what the saved one saved itself."""
+    folders = record.get("folders", {})
+    if "checkpointer" in folders and not has_own_files(part, "loads"):
+        raise CheckpointError(
+            f"{record['path'] or 'the storage'!r} was saved with a checkpointer of yours. Make the "
+            "buffer with it, and call its loads(path)."
+        )
+    for method, saved in (
+        ("loads", "dumps" in folders),
+        ("load_state_dict", "own_state" in record),
+    ):
+        if saved and not is_overridden(part, method):
             raise CheckpointError(
                 f"the checkpoint's {record.get('user_class')} saved its own state, which a "
                 f"{type(part).__name__} has no {method} for"
             )
-    if "folders" in record and folder is not None:
-        part.loads(file_in(folder, record["folders"]["dumps"]["name"]))
-    if "own_state" in record:
-        part.load_state_dict(state())
+
+
+def load(part: Any, record: Any, state: Callable[[], Any], folder: Path | None) -> None:
+    """Undo `save`."""
+    with _calling(part):
+        for name, entry in record.get("folders", {}).items() if folder is not None else ():
+            assert folder is not None
+            if name == "checkpointer":
+                part.checkpointer.loads(part, file_in(folder, entry["name"]))
+            else:
+                part.loads(file_in(folder, entry["name"]))
+        if "own_state" in record:
+            part.load_state_dict(state())

@@ -61,6 +61,8 @@ class Encoder:
         self.heap = bytearray()
         self._generators: dict[int, tuple[Any, torch.Generator]] = {}
         self._user_types = True
+        self.mentioned: set[int] = set()
+        """The numbers of the parts that have been named."""
 
     @contextlib.contextmanager
     def without_user_code(self) -> Iterator[None]:
@@ -180,6 +182,7 @@ class Encoder:
                 self._generators[id(value)] = [str(value.device), state], value
             return "generator", self._generators[id(value)][0]
         if id(value) in self.parts:
+            self.mentioned.add(self.parts[id(value)])
             return "part", self.parts[id(value)]
         return self._type(value)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.arena.dtypes import carrier
+from tensorreplay.checkpoint import migration
 from tensorreplay.checkpoint.arrays import shape_from
+from tensorreplay.checkpoint.compaction import Following
 from tensorreplay.checkpoint.decoding import Decoder, dtype_named
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError, blaming, require
+from tensorreplay.checkpoint.migration import FORMAT
 from tensorreplay.checkpoint.sources import Held, Source
 from tensorreplay.errors import MAX_ROWS
 
-FORMAT, VERSION = "tensorreplay", 1
 HEAP = "heap"
 Record = dict[str, Any]
 """One part, as the manifest describes it."""
@@ -33,7 +35,11 @@ class Image:
         arrays: dict[str, Source],
         origin: Any = "the state dict",
         folder: Path | None = None,
+        version: int | None = None,
     ) -> None:
+        self.version = version or migration.VERSION
+        """The format that it was written in. `parts` and `arrays` are in this release's."""
+        migration.upgrade(self.version, parts, arrays)
         self.parts, self.arrays, self.origin, self.folder = parts, arrays, origin, folder
         require(type(parts) is list and parts, "it has no parts")
         for number, record in enumerate(parts):
@@ -46,49 +52,60 @@ class Image:
         dtype = None if entry["dtype"] is None else dtype_named(entry["dtype"])
         shape = shape_from(entry["shape"])
         require(shape and shape[0] <= 2 * MAX_ROWS, "an array is past the limit of 2^40 rows")
+        require(entry["role"] != Role.DERIVED.value, "a derived array was saved")
         return ArraySpec(shape, dtype, Role(entry["role"]), decoder.device(entry["device"]))
 
-    def source(self, entry: Any, spec: ArraySpec) -> Source | None:
+    @property
+    def slots(self) -> int:
+        """The largest capacity that any storage's journal has room for."""
+        journals = (each["arrays"].get("writes") for each in self.parts if "length" in each)
+        return max((entry["shape"][0] for entry in journals if entry), default=0)
+
+    def arrays_of(self, record: Record, decoder: Decoder) -> dict[str, tuple[ArraySpec, Source]]:
+        """Return the description and the saved rows of each of a record's arrays."""
+        if "hooked" in record:
+            raise CheckpointError(
+                f"{record['path'] or 'the storage'!r} was saved through hooks, so only "
+                "tensorreplay.load or a buffer's loads can read it"
+            )
+        specs = {name: self.spec(entry, decoder) for name, entry in record["arrays"].items()}
+        return {
+            name: (spec, self.source(record["arrays"][name], spec, record))
+            for name, spec in specs.items()
+        }
+
+    def source(self, entry: Any, spec: ArraySpec, record: Record | None = None) -> Source:
         """Return the saved rows of an array, having checked them against its description."""
-        if spec.role is Role.DERIVED:
-            return None
         rows = entry["rows"]
         require(type(rows) is int and 0 <= rows <= spec.shape[0], "an array has too many rows")
         require(spec.role is Role.ROWS or rows == spec.shape[0], "an array lacks rows")
+        shape = (rows, *spec.shape[1:])
         if "values" in entry:
             values = torch.tensor(entry["values"], dtype=spec.dtype, device="cpu")
-            source: Source = Held(values)
+            source: Source = Held(values.reshape(shape))
         else:
             source = self.arrays[entry["data"]]
-        if spec.dtype is not None:
-            expected = (rows, *spec.shape[1:]), carrier(spec.dtype)[0]
-            require((source.shape, source.dtype) == expected, "an array is not as described")
+        if "follows" in entry and record is not None:
+            follows = entry["follows"]
+            base = self.arrays[record["arrays"][follows["array"]]["data"]]
+            source = Following(base, follows["step"], self.arrays[follows["places"]].copy(), source)
+        if spec.dtype is None:
+            require(math.prod(shape) <= source.nbytes, "an array lacks objects")
+        else:
+            described = shape, carrier(spec.dtype)[0]
+            require((source.shape, source.dtype) == described, "an array is not as described")
         return source
 
     def to_state_dict(self) -> dict[str, Any]:
         """Return a copy made of strings, numbers and tensors."""
         arrays = {name: torch.from_numpy(source.copy()) for name, source in self.arrays.items()}
         parts = to_json(self.parts).decode()
-        return {"format": FORMAT, "version": VERSION, "parts": parts, "arrays": arrays}
+        return {"format": FORMAT, "version": migration.VERSION, "parts": parts, "arrays": arrays}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> Image:
         """Undo `to_state_dict`."""
-        check_version(state, "the state dict")
+        version = migration.version_of(state, "the state dict")
         with blaming("the state dict"):
             arrays: dict[str, Source] = {k: Held(v.cpu()) for k, v in state["arrays"].items()}
-            return cls(json.loads(state["parts"]), arrays)
-
-
-def check_version(content: Any, origin: Any) -> None:
-    """Refuse what is not a checkpoint, or is one of a later format."""
-    if not isinstance(content, Mapping) or content.get("format") != FORMAT:
-        raise CheckpointError(f"{origin} is not from tensorreplay, or is damaged")
-    version = content.get("version")
-    if type(version) is not int or version < 1:
-        raise CheckpointError(f"{origin} is damaged: it has no format version")
-    if version > VERSION:
-        raise CheckpointError(
-            f"{origin} has format version {version}, newer than the version {VERSION} that this "
-            "release reads. Upgrade tensorreplay."
-        )
+            return cls(json.loads(state["parts"]), arrays, version=version)

@@ -9,7 +9,8 @@ import torch
 from tensorreplay.checkpoint.building import needs_of
 from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.errors import blaming
-from tensorreplay.checkpoint.image import HEAP, VERSION
+from tensorreplay.checkpoint.image import HEAP
+from tensorreplay.checkpoint.journal import OWN
 from tensorreplay.checkpoint.reading import PathLike, opened
 from tensorreplay.checkpoint.restore import open_storage
 
@@ -51,16 +52,15 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
         for number, record in enumerate(image.parts):
             children = (image.parts[child] for child in record["parts"].values())
             is_leaf = "length" in record and not any("length" in child for child in children)
-            if is_leaf and record["keeps_rows_as"] != "Storage":
+            if is_leaf and record["keeps_rows_as"] != OWN and "hooked" not in record:
                 storages[record["path"]] = open_storage(image, number, trust)
             entry = record["arrays"].get("priorities")
             if entry is not None and "storage" in record:
                 source, storage = image.source(entry, image.spec(entry, decode)), record["storage"]
-                assert source is not None
                 values = torch.from_numpy(source.copy()[: image.parts[storage]["length"]])
                 priorities.setdefault(image.parts[storage]["path"], values)
         return Contents(
-            VERSION,
+            image.version,
             sum(source.nbytes for source in image.arrays.values()),
             {each["path"]: each.get("user_class", each["class"]) for each in image.parts},
             storages,

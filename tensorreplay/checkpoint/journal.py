@@ -1,18 +1,26 @@
-"""What the format knows of a storage's journal, and of the indexes that follow it."""
+"""What the format knows of a storage: how it keeps its rows, and its journal."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from tensorreplay.arena import Part, Role
+from tensorreplay.arena import ArraySpec, Part, Role
+from tensorreplay.checkpoint import names
 from tensorreplay.checkpoint.errors import CheckpointError, require
-from tensorreplay.schema.tree import leaves_of
+from tensorreplay.schema.tree import Path, leaves_of
 
 LENGTH, CURSOR, CLOCK, FLOOR, CLEARED, APPENDED, LAST = range(7)
 """Positions in a storage's `header`, which format 1 fixes."""
 ARRAYS = ("writes", "stamps")
+"""The journal's arrays that are saved. Its log is not: indexes catch up before a save."""
+LOG = "log"
+COLUMNS, PACKED, OBJECTS, COMPRESSED = "columns", "packed", "objects", "compressed"
+MEMBERS, OWN = "members", "own"
+_SCAN = 1 << 20
+_SLACK = 1 << 16
 
 
 def is_storage(part: Part) -> bool:
@@ -33,45 +41,71 @@ def storage_of(part: Part) -> Any:
     return next((each for each in found if isinstance(each, Part) and is_storage(each)), None)
 
 
-def carried(index: Any) -> tuple[str, ...]:
-    """Name the arrays of an index that cannot be worked out from the rows."""
-    return getattr(index, "_carried", ())
+def family(storage: Any) -> str:
+    """Name the way in which a storage keeps its rows. Those of one family have the same arrays."""
+    bases = names.own_bases(storage)
+    if "TensorStorage" in bases:
+        return PACKED if storage._packs else COLUMNS
+    if "ListStorage" in bases:
+        return COMPRESSED if "CompressedListStorage" in bases else OBJECTS
+    return MEMBERS if "StorageEnsemble" in bases else OWN
+
+
+def column_name(path: Path) -> str:
+    """Return the name of a leaf's array."""
+    return f"rows{list(path)!r}"
 
 
 def extents(storage: Any) -> tuple[int, int]:
     """Return how many slots hold rows, counting any past a gap, and how many ever did."""
     header, journal = storage._header, storage._journal
     rows = ever = header[LENGTH]
-    for start in range(rows, journal.size, 1 << 20):
-        stamps = journal.stamps[start : start + (1 << 20)]
-        if stamps.any():
-            ever = start + int(np.flatnonzero(stamps)[-1]) + 1
-            fresh = np.flatnonzero(stamps > header[CLEARED])
+    for start in range(rows, journal.size, _SCAN):
+        writes = journal.writes[start : start + _SCAN]
+        if writes.any():
+            ever = start + int(np.flatnonzero(writes)[-1]) + 1
+            fresh = np.flatnonzero(journal.stamps[start:ever] > header[CLEARED])
             rows = start + int(fresh[-1]) + 1 if len(fresh) else rows
     return rows, ever
 
 
-def check(storage: Any, family: str) -> None:
-    """Refuse a loaded storage that would lead a kernel out of bounds."""
-    header, specs, size = storage._header, storage._arena.specs, storage._journal.size
+def check_specs(record: Any, specs: dict[str, ArraySpec], layout: Any) -> None:
+    """Refuse a saved storage whose sizes disagree, before anything is allocated for them."""
+    size, kind = specs["writes"].shape[0] if "writes" in specs else 0, record["keeps_rows_as"]
+    require(record["length"] <= size <= record["max_size"], "a storage's sizes disagree")
+    for name, spec in specs.items():
+        if spec.role is Role.ROWS:
+            require(size <= spec.shape[0] <= 2 * size + 1, f"{name} has the wrong capacity")
+            require(record["arrays"][name]["rows"] >= record["length"], f"{name} lacks rows")
+    if kind not in (COLUMNS, PACKED):
+        grown = 4 * record["arrays"]["writes"]["rows"] + _SLACK if size else 0
+        require(size <= grown, "a storage is far larger than what it has held")
+        if kind in (OBJECTS, COMPRESSED) and size:
+            require(specs["items"][:3] == ((size,), None, Role.ROWS), "the rows are missing")
+    elif layout is None:
+        require(not size, "a storage has no layout")
+    else:
+        require(size == record["max_size"] == math.prod(layout.grid), "the capacities disagree")
+        require(len(layout.grid) == record["ndim"], "the dimensions disagree")
+        require(all(type(n) is int and n > 0 for n in layout.grid), "bad dimensions")
+        for path, leaf in leaves_of(layout.root) if kind == COLUMNS else ():
+            described = ((size, *leaf.shape), leaf.dtype, Role.ROWS)
+            require(specs[column_name(path)][:3] == described, "a column is not as described")
+
+
+def check(storage: Any, record: Any) -> None:
+    """Refuse a loaded journal that would lead a kernel out of bounds."""
+    header, size = storage._header, storage._journal.size
+    require(header[LENGTH] == record["length"], "the lengths disagree")
     require(0 <= header[CURSOR] <= header[LENGTH] <= size <= storage.max_size, "bad length")
     require(header[CURSOR] < storage.max_size and 0 <= header[LAST] <= size, "bad cursor")
-    require(
-        all(0 <= header[tick] <= header[CLOCK] < 2**62 for tick in (FLOOR, CLEARED)), "bad tick"
-    )
-    if size:
-        expected = storage._journal.specs(size)
-        require(all(specs[name] == spec for name, spec in expected.items()), "bad journal")
-    for spec in specs.values():
-        require(spec.role is not Role.ROWS or spec.shape[0] >= size, "an array lacks slots")
-    layout = storage._arena.notes.get("layout")
-    if family == "TensorStorage" and layout is not None:
-        require(size == storage.max_size and len(layout.grid) == storage.ndim, "bad capacity")
-        for path, leaf in leaves_of(layout.root):
-            spec = specs[f"rows{list(path)!r}"]
-            require(spec[:2] == ((size, *leaf.shape), leaf.dtype), "a column is not as described")
-    elif family in ("TensorStorage", "ListStorage"):
-        require(not header[LENGTH] or specs["items"][:2] == ((size,), None), "rows are missing")
+    require(0 <= header[CLEARED] <= header[CLOCK] < 2**62, "bad tick")
+    require(0 <= header[APPENDED] < 2**62, "bad count of rows")
+    if record["keeps_rows_as"] in (COLUMNS, PACKED):
+        width = math.prod(storage._grid[1:])
+        require(header[LENGTH] % width == header[CURSOR] % width == 0, "bad length")
+    for name, spec in storage._journal.specs(size).items() if size else ():
+        require(storage._arena.specs[name] == spec, "bad journal")
 
 
 def shift(storage: Any, indexes: list[Any], ticks: int) -> None:
@@ -80,18 +114,18 @@ def shift(storage: Any, indexes: list[Any], ticks: int) -> None:
     A clock never goes back. Any other index on the storage then finds that it was emptied and
     filled again, and rebuilds itself.
     """
-    header, journal = storage._header, storage._journal
     for tick in (CLOCK, FLOOR, CLEARED):
-        header[tick] += ticks
-    for start in range(0, extents(storage)[1], 1 << 20):
-        stamps = journal.stamps[start : start + (1 << 20)]
-        stamps[stamps > 0] += ticks
-    if journal.size:
-        log = storage._arena.array("log")
-        log[:] = np.roll(log, ticks % len(log))
+        storage._header[tick] += ticks
+    stamped, ever = [storage._journal.stamps], extents(storage)[1]
     for index in indexes:
         if index._seen[0] >= 0:
             index._seen[0] += ticks
+            own = [name for name in getattr(index, "_stamped", ()) if name in index._arena]
+            stamped += map(index._arena.array, own)
+    for array in stamped:
+        for start in range(0, ever, _SCAN):
+            stamps = array[start : min(ever, start + _SCAN)]
+            stamps[stamps > 0] += ticks
 
 
 class ReadOnly:

@@ -100,11 +100,11 @@ def load(
     with opened(path, verify=verify) as image:
         with blaming(image.origin):
             needs = needs_of(image)
-            require("kind" in image.parts[-1], "it is not of a buffer or one of its parts")
         given = match(needs, code)
         with blaming(image.origin):
             builder = Builder(image, trust, given, {"device": "cpu"} if mmap else placement, mmap)
             root = builder.part(len(image.parts) - 1)
+            require(hasattr(root, "loads"), "it is not of a buffer or one of its parts")
         for name in placement.keys() - builder.used:
             raise ValueError(f"no storage that the checkpoint rebuilds takes a {name}")
         restore(root, image, trust, mmap=mmap)

@@ -45,9 +45,14 @@ def nearest_ours(part: Part) -> str:
     return next(k for k in type(part).__mro__ if is_ours(k) and issubclass(k, Part)).__name__
 
 
+def own_bases(part: Part) -> set[str]:
+    """Return the names of the classes of ours that a part is an instance of."""
+    return {kind.__name__ for kind in type(part).__mro__ if is_ours(kind)}
+
+
 def kind_of(part: Part) -> str | None:
-    """Return "buffer", "storage", "sampler" or "writer", or None for an inner part."""
-    bases = {kind.__name__ for kind in type(part).__mro__ if is_ours(kind)}
+    """Return "buffer", "storage", "sampler" or "writer", or None for any other part."""
+    bases = own_bases(part)
     return next((kind for base, kind in _KINDS.items() if base in bases), None)
 
 

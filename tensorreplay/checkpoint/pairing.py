@@ -26,13 +26,16 @@ def pair(image: Image, root: Any, number: int | None = None) -> list[tuple[Any, 
                     "the checkpoint, but are one here"
                 )
             return
-        if journal.is_storage(part) != ("length" in record):
+        # Buffers and their three parts can stand in for each other. A view cannot.
+        unlike = "kwargs" in record and "kind" not in record
+        unlike = unlike and record["class"] not in names.own_bases(part)
+        if unlike or journal.is_storage(part) != ("length" in record):
             raise CheckpointError(f"cannot load {_shown(record)} into a {type(part).__name__}")
         children = part._parts()
         for name, child in record["parts"].items():
             if name in children:
                 visit(children[name], child)
-            elif _has_state(image, child) and not _is_leaf_storage(image, record):
+            elif _has_state(image, child):
                 raise CheckpointError(
                     f"the checkpoint has {_shown(image.parts[child])}, for which this "
                     f"{type(part).__name__} has no place. Build the buffer as it was saved, use "
@@ -53,14 +56,8 @@ def _root_for(image: Image, root: Any) -> int:
     if top.get("kind") == wanted:
         return len(image.parts) - 1
     if wanted not in top["parts"]:
-        raise CheckpointError(f"the checkpoint is of a {top.get('kind')}, not of a {wanted}")
+        raise CheckpointError(f"the checkpoint is of a {top['class']}, not a {type(root).__name__}")
     return top["parts"][wanted]  # type: ignore[no-any-return]
-
-
-def _is_leaf_storage(image: Image, record: Record) -> bool:
-    """Such a storage's own parts need no place, as its rows can be written anew."""
-    children = record["parts"].values()
-    return "length" in record and not any("length" in image.parts[child] for child in children)
 
 
 def _has_state(image: Image, number: int) -> bool:
@@ -68,8 +65,7 @@ def _has_state(image: Image, number: int) -> bool:
     waiting, seen = [number], {number}
     while waiting:
         record = image.parts[waiting.pop()]
-        kept = [name for name, entry in record["arrays"].items() if entry["role"] != "derived"]
-        if set(kept) - {"seen"} or "own_state" in record or "folders" in record:
+        if record["arrays"].keys() - {"seen"} or "own_state" in record or "folders" in record:
             return True
         fresh = set(record["parts"].values()) - seen
         seen |= fresh

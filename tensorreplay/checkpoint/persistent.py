@@ -8,12 +8,19 @@ from typing import Any
 
 from tensorreplay.arena import Part
 from tensorreplay.checkpoint.capture import Capture, standing_still
+from tensorreplay.checkpoint.checkpointers import (
+    Hook,
+    StorageCheckpointerBase,
+    checked_checkpointer,
+    require_columns,
+)
+from tensorreplay.checkpoint.custom import is_covered
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.image import Image
 from tensorreplay.checkpoint.loading import load_foreign, trusting
 from tensorreplay.checkpoint.reading import PathLike, opened
 from tensorreplay.checkpoint.restore import restore
-from tensorreplay.checkpoint.writing import drafting
+from tensorreplay.checkpoint.saving import save
 
 
 class Persistent(Part):
@@ -25,13 +32,7 @@ class Persistent(Part):
         With `background`, returns a `concurrent.futures.Future` at once, and saves the state as
         of this call. `allow_pickle` lets rows hold objects that only pickle can save.
         """
-        with drafting(path) as draft:
-            with standing_still(self) as parts:
-                image = Capture(parts, allow_pickle, draft.folder, draft.add_folder).image
-                for name, source in image.arrays.items():
-                    draft.add(name, source)
-            draft.commit(image.parts)
-        return None
+        return None if is_covered(self) else save(self, path, background, allow_pickle)
 
     def loads(
         self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False
@@ -40,7 +41,7 @@ class Persistent(Part):
 
         Into another capacity, the newest rows are loaded. `tensorreplay.load` explains the rest.
         """
-        if load_foreign(path, self) is None:
+        if not is_covered(self) and load_foreign(path, self) is None:
             with opened(path) as image:
                 _load(self, image, types, allow_pickle)
 
@@ -58,8 +59,10 @@ class Persistent(Part):
 
     def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
         """Return a snapshot that `torch.load(weights_only=True)` accepts."""
+        if is_covered(self):
+            return {}
         with standing_still(self) as parts:
-            return Capture(parts, allow_pickle).image.to_state_dict()
+            return Capture(parts, allow_pickle).image().to_state_dict()
 
     def load_state_dict(
         self,
@@ -69,7 +72,33 @@ class Persistent(Part):
         allow_pickle: bool = False,
     ) -> None:
         """Take on a `state_dict`. If that fails, nothing has changed."""
-        _load(self, Image.from_state_dict(state_dict), types, allow_pickle)
+        if not is_covered(self):
+            _load(self, Image.from_state_dict(state_dict), types, allow_pickle)
+
+
+class PersistentStorage(Persistent):
+    """A storage's checkpointer and hooks."""
+
+    @property
+    def checkpointer(self) -> StorageCheckpointerBase:
+        """What holds this storage's save and load hooks."""
+        if "_checkpointer" not in vars(self):
+            self.checkpointer = None
+        return self._checkpointer
+
+    @checkpointer.setter
+    def checkpointer(self, checkpointer: StorageCheckpointerBase | None) -> None:
+        self._checkpointer = checked_checkpointer(checkpointer)
+
+    def register_save_hook(self, hook: Hook) -> None:
+        """Have `dumps` save `hook(rows, path=folder)` in place of the stored rows."""
+        require_columns(self)
+        self.checkpointer.register_save_hook(hook)
+
+    def register_load_hook(self, hook: Hook) -> None:
+        """Have `loads` take the rows from `hook(saved, out=None)`."""
+        require_columns(self)
+        self.checkpointer.register_load_hook(hook)
 
 
 def _load(root: Part, image: Image, types: Iterable[type], allow_pickle: bool) -> None:

@@ -15,13 +15,15 @@ import xxhash
 from tensorreplay.checkpoint.arrays import Stored, file_in, npy_header, shape_from, size_of
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError, MissingFileError, blaming, require
-from tensorreplay.checkpoint.image import HEAP, Image, check_version
+from tensorreplay.checkpoint.image import HEAP, Image
+from tensorreplay.checkpoint.migration import version_of
 from tensorreplay.checkpoint.sources import PIECE, Source
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20
 TABLE_DTYPE = np.dtype("<u8")
 PathLike = str | os.PathLike[str]
+_LOCKS: set[int] = set()
 
 
 @contextlib.contextmanager
@@ -33,14 +35,27 @@ def locked(folder: Path, *, writing: bool) -> Iterator[None]:
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
+    _LOCKS.add(descriptor)
     try:
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
         yield
     finally:
-        with contextlib.suppress(OSError):  # A forked child may still hold the descriptor.
+        _LOCKS.discard(descriptor)
+        with contextlib.suppress(OSError):  # A child may have been forked just now.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def _drop_locks() -> None:
+    """In a forked child, which would keep a folder locked after its parent's death."""
+    while _LOCKS:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), _LOCKS.pop(), inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_locks)
 
 
 @contextlib.contextmanager
@@ -83,7 +98,7 @@ def read(folder: Path) -> Image:
             manifest = json.loads(path.read_bytes())
         except (ValueError, RecursionError):
             raise CheckpointError(f"{path} is damaged: it is not valid JSON") from None
-        check_version(manifest, path)
+        version = version_of(manifest, path)
         if manifest.get("checksum") != manifest_checksum(manifest):
             raise CheckpointError(f"{path} is damaged: its checksum does not match")
         table = _table(folder, manifest["blocks"])
@@ -93,7 +108,7 @@ def read(folder: Path) -> Image:
         arrays: dict[str, Source] = {
             name: Stored.parse(entry, folder, table) for name, entry in entries.items()
         }
-        return Image(manifest["parts"], arrays, path, folder)
+        return Image(manifest["parts"], arrays, path, folder, version)
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest as checksum
 
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
 from tensorreplay.checkpoint.encoding import pack
@@ -63,8 +65,15 @@ class Source(ABC):
                 rows = to_tensor(rows, target.dtype)
             target[at + first - start :][: len(rows)] = rows
 
-    def finished(self) -> None:  # noqa: B027
-        """Hear that a save needs no more of this array."""
+    def checksums(self, start: int, stop: int, block: int) -> list[int]:
+        """Return the checksum of each block of some bytes."""
+        return checksums(self.read(start, stop), block)
+
+
+def checksums(piece: np.ndarray, block: int) -> list[int]:
+    """Return the checksum of each block of `piece`."""
+    data = piece.data
+    return [checksum(data[start : start + block]) for start in range(0, len(data), block)]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -97,13 +106,18 @@ class Held(Source):
 
 
 def packed(objects: np.ndarray, allow_pickle: bool, folder: Path | None) -> Held:
-    """Return an object array as bytes. Many of them wait in a nameless file in `folder`."""
+    """Return an object array as bytes."""
+    return Held(spooled((pack(item, allow_pickle) for item in objects.flat), folder))
+
+
+def spooled(pieces: Iterable[bytes], folder: Path | None) -> np.ndarray:
+    """Return pieces end to end. If they are many, they wait in a nameless file in `folder`."""
     limit = 0 if folder is None else PIECE
-    with tempfile.SpooledTemporaryFile(limit, dir=folder and str(folder)) as file:
-        for item in objects.flat:
-            file.write(pack(item, allow_pickle))
+    with tempfile.SpooledTemporaryFile(limit, dir=None if folder is None else str(folder)) as file:
+        for piece in pieces:
+            file.write(piece)
         size = file.tell()
         file.seek(0)
         if limit and size > limit:
-            return Held(np.asarray(np.memmap(file, BYTE, "r", shape=size)))
-        return Held(np.frombuffer(file.read(), BYTE))
+            return np.asarray(np.memmap(file, BYTE, "r", shape=size))
+        return np.frombuffer(file.read(), BYTE)

@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest as checksum
 
-from tensorreplay.checkpoint import arrays, reading
+from tensorreplay.checkpoint import arrays, migration, reading
 from tensorreplay.checkpoint.arrays import CHECKSUM, FILE_NAME, LENGTH, Layer, Stored
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError
-from tensorreplay.checkpoint.image import FORMAT, VERSION, Record
+from tensorreplay.checkpoint.image import Record
+from tensorreplay.checkpoint.migration import FORMAT
 from tensorreplay.checkpoint.reading import MANIFEST, TABLE_DTYPE
-from tensorreplay.checkpoint.sources import BYTE, Source
+from tensorreplay.checkpoint.sources import BYTE, Source, checksums
 from tensorreplay.errors import LimitError
 
 _PIECE = 1 << 20
@@ -51,8 +51,8 @@ class Draft:
             self._sweep(last.parts, last.arrays, keep_tables=True)
 
     def add(self, name: str, source: Source) -> None:
-        """Write what the last checkpoint lacks of an array."""
-        old = self._previous.get(name)
+        """Write what the last checkpoint lacks of an array, or what this draft does."""
+        old = self._arrays.get(name) or self._previous.get(name)
         changed = _changed_blocks(old, source)
         if old is None or changed is None:
             block = arrays.MIN_BLOCK
@@ -68,7 +68,6 @@ class Draft:
             if len(changed):
                 layers.append(self._write(name, source, block, changed, whole=False))
         self._arrays[name] = Stored(source.shape, source.dtype, block, layers)
-        source.finished()
 
     def add_folder(self, fill: Callable[[Path], Any]) -> dict[str, Any]:
         """Have a user's own `dumps` fill a subfolder, and return its entry for the manifest."""
@@ -94,7 +93,7 @@ class Draft:
             "count": len(table),
             "checksum": reading.file_checksum(table_path),
         }
-        manifest = {"format": FORMAT, "version": VERSION, "checksum": ""}
+        manifest: dict[str, Any] = {"format": FORMAT, "version": migration.VERSION, "checksum": ""}
         manifest |= {"parts": parts, "arrays": entries, "blocks": blocks}
         manifest["checksum"] = reading.manifest_checksum(manifest)
         text = to_json(manifest)
@@ -132,7 +131,7 @@ class Draft:
             for start, stop in _stretches(numbers, block, source.nbytes):
                 piece = scratch[: stop - start]
                 source.read_into(piece, start)
-                sums += _checksums(piece, block)
+                sums += checksums(piece, block)
                 file.write(piece.data)
         lines = np.stack([numbers.astype(np.uint64), sizes, np.array(sums, np.uint64)], -1)
         return Layer(path, shape, dtype, lines, path.stat().st_mtime_ns)
@@ -187,7 +186,7 @@ def _changed_blocks(old: Stored | None, source: Source) -> np.ndarray | None:
     sizes = arrays.lengths(source.nbytes, old.block)
     common, sums = min(len(sizes), len(old.blocks)), []
     for start, stop in _stretches(np.arange(common), old.block, source.nbytes):
-        sums += _checksums(source.read(start, stop), old.block)
+        sums += source.checksums(start, stop, old.block)
     same = np.zeros(len(sizes), bool)
     same[:common] = old.blocks[:common, CHECKSUM] == np.array(sums, np.uint64)
     same[:common] &= old.blocks[:common, LENGTH] == sizes[:common]
@@ -207,11 +206,6 @@ def _stretches(numbers: np.ndarray, block: int, nbytes: int) -> Iterator[tuple[i
             end = min(nbytes, (int(run[-1]) + 1) * block)
             for start in range(int(run[0]) * block, end, step):
                 yield start, min(end, start + step)
-
-
-def _checksums(piece: np.ndarray, block: int) -> list[int]:
-    data = piece.data
-    return [checksum(data[start : start + block]) for start in range(0, len(data), block)]
 
 
 def _describe(stored: dict[str, Stored]) -> tuple[dict[str, Any], np.ndarray]:

@@ -1,0 +1,186 @@
+"""TorchRL's checkpointer and hook classes, over the one checkpoint format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorreplay.checkpoint.checkpointers import (
+    Compacting,
+    StorageCheckpointerBase,
+    TensorStorageCheckpointer,
+)
+from tensorreplay.schema import as_path
+
+_DONE_KEYS = ("done", "truncated", "terminated")
+_NO_HDF5 = (
+    "{} is not supported: an HDF5 file cannot be checksummed, patched and replaced as a part of "
+    "a checkpoint is. FlatStorageCheckpointer saves as compactly, and export_minari writes HDF5."
+)
+
+
+class ListStorageCheckpointer(StorageCheckpointerBase):
+    """The same as the default: a `ListStorage` is saved like any other.
+
+    >>> rb = ReplayBuffer(storage=ListStorage(8), checkpointer=ListStorageCheckpointer())
+    """
+
+
+class CompressedListStorageCheckpointer(StorageCheckpointerBase):
+    """The same as the default, which saves compressed rows as they are.
+
+    >>> storage = CompressedListStorage(8)
+    >>> storage.checkpointer = CompressedListStorageCheckpointer()
+    """
+
+
+class StorageEnsembleCheckpointer(StorageCheckpointerBase):
+    """The same as the default, which saves each member's storage with that one's checkpointer.
+
+    >>> storages = StorageEnsemble(LazyTensorStorage(8))
+    >>> storages.checkpointer = StorageEnsembleCheckpointer()
+    """
+
+
+class _StepHook(Compacting):
+    def __init__(
+        self,
+        done_key: Any,
+        shift_key: Any,
+        is_full_key: Any,
+        done_keys: Iterable[Any],
+        reward_keys: Iterable[Any],
+    ) -> None:
+        # Rows are compared, so the result is the same whichever keys mark ends and positions.
+        self.done_key, self.shift_key, self.is_full_key = done_key, shift_key, is_full_key
+        self.done_keys, self.reward_keys = set(done_keys), set(reward_keys)
+        self.spared = frozenset(map(as_path, self.done_keys | self.reward_keys))
+
+    def __call__(self, data: Any, path: Any = None, out: Any = None) -> Any:
+        name = type(self).__name__
+        raise NotImplementedError(
+            f"{name} works only as a hook: rb.register_save_hook(TED2Flat()). To convert a "
+            f"TensorDict yourself, use torchrl.data.{name}."
+        )
+
+
+class TED2Flat(_StepHook):
+    """A save hook with the effect of `FlatStorageCheckpointer`.
+
+    >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_save_hook(TED2Flat())
+    """
+
+    def __init__(
+        self,
+        done_key: Any = ("next", "done"),
+        shift_key: Any = "shift",
+        is_full_key: Any = "is_full",
+        done_keys: Iterable[Any] = _DONE_KEYS,
+        reward_keys: Iterable[Any] = ("reward",),
+    ) -> None:
+        super().__init__(done_key, shift_key, is_full_key, done_keys, reward_keys)
+
+
+class Flat2TED(_StepHook):
+    """The load hook for `TED2Flat`. A compact checkpoint loads with it or without it.
+
+    >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_load_hook(Flat2TED())
+    """
+
+    def __init__(
+        self,
+        done_key: Any = "done",
+        shift_key: Any = "shift",
+        is_full_key: Any = "is_full",
+        done_keys: Iterable[Any] = _DONE_KEYS,
+        reward_keys: Iterable[Any] = ("reward",),
+    ) -> None:
+        super().__init__(done_key, shift_key, is_full_key, done_keys, reward_keys)
+
+
+class TED2Nested(TED2Flat):
+    """The same as `TED2Flat`: a checkpoint has one layout.
+
+    >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_save_hook(TED2Nested())
+    """
+
+
+class Nested2TED(Flat2TED):
+    """The same as `Flat2TED`.
+
+    >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_load_hook(Nested2TED())
+    """
+
+
+class FlatStorageCheckpointer(TensorStorageCheckpointer):
+    """Saves a key under `next` only where it differs from that key of the following step.
+
+    Nothing is assumed of the rows, so nothing is lost. `done_keys` and `reward_keys` are saved
+    whole.
+
+    >>> import tempfile, tensorreplay
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), checkpointer=FlatStorageCheckpointer())
+    >>> x = torch.arange(5.0)[:, None].expand(5, 9)
+    >>> _ = rb.extend(TensorDict(x=x[:-1], next={"x": x[1:]}, batch_size=[4]))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rb.dumps(folder)
+    ...     tensorreplay.load(folder)[:]["next", "x"][:, 0]
+    tensor([1., 2., 3., 4.])
+    """
+
+    def __init__(
+        self, done_keys: Iterable[Any] | None = None, reward_keys: Iterable[Any] | None = None
+    ) -> None:
+        given = {"done_keys": done_keys, "reward_keys": reward_keys}
+        self.register_save_hook(TED2Flat(**{k: v for k, v in given.items() if v is not None}))
+
+
+class NestedStorageCheckpointer(FlatStorageCheckpointer):
+    """The same as `FlatStorageCheckpointer`: a checkpoint has one layout.
+
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), checkpointer=NestedStorageCheckpointer())
+    """
+
+
+class H5StorageCheckpointer(NestedStorageCheckpointer):
+    """Refused, as a checkpoint is never an HDF5 file.
+
+    >>> H5StorageCheckpointer()
+    Traceback (most recent call last):
+    NotImplementedError: H5StorageCheckpointer is not supported: ...
+    """
+
+    def __init__(
+        self,
+        *,
+        checkpoint_file: str = "checkpoint.h5",
+        done_keys: Iterable[Any] | None = None,
+        reward_keys: Iterable[Any] | None = None,
+        h5_kwargs: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        raise NotImplementedError(_NO_HDF5.format("H5StorageCheckpointer"))
+
+
+class H5Split(TED2Flat):
+    """Refused, like `H5StorageCheckpointer`.
+
+    >>> H5Split()
+    Traceback (most recent call last):
+    NotImplementedError: H5Split is not supported: ...
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(_NO_HDF5.format("H5Split"))
+
+
+class H5Combine:
+    """Refused, like `H5StorageCheckpointer`.
+
+    >>> H5Combine()
+    Traceback (most recent call last):
+    NotImplementedError: H5Combine is not supported: ...
+    """
+
+    def __init__(self) -> None:
+        raise NotImplementedError(_NO_HDF5.format("H5Combine"))
