@@ -68,6 +68,7 @@ class RandomSampler(Sampler):
     tensor([7, 7, 7])
     """
 
+    requires_shared_state = False
     _without_replacement = SamplerWithoutReplacement
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
