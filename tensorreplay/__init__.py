@@ -16,6 +16,7 @@ from tensorreplay.buffers.predicates import TrajectoryPredicate, traj
 from tensorreplay.buffers.query import filter_trajectories
 from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
 from tensorreplay.buffers.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
+from tensorreplay.buffers.transfer import ToDevice
 from tensorreplay.checkpoint import FOREIGN_LOADERS as _FOREIGN_LOADERS
 from tensorreplay.checkpoint import CheckpointError, load
 from tensorreplay.compat.foreign import adopt as _adopt
@@ -155,6 +156,7 @@ __all__ = [
     "TensorDictReplayBuffer",
     "TensorDictRoundRobinWriter",
     "TensorStorage",
+    "ToDevice",
     "Trajectory",
     "TrajectoryPredicate",
     "Transition",

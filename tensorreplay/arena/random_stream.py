@@ -57,7 +57,7 @@ class RandomStream(Part):
         generator = self.generator
         if generator is not None and generator.device.type == device.type and not self._salt:
             return generator
-        return torch.Generator(device).manual_seed(self.seed())
+        return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(self.seed())
 
     def _pinned(self) -> torch.Generator | None:
         return None if self._pin is None else self._pin.generator

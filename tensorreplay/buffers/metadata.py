@@ -33,9 +33,12 @@ def attach(
         if not value.ndim:
             value = value.expand(shape)
         elif places is not None:
-            value = value.flatten(0, dims - 1)[places.to(value.device)]
+            value = value if places.is_cpu else value.to(places.device, non_blocking=True)
+            value = value.flatten(0, dims - 1)[places]
         elif len(shape) != dims:
             value = spread(value, dims, shape)
+        if device is not None and value.is_cpu and device.type != "cpu":
+            value = value.to(device, non_blocking=True)
         fits = value.shape[0] == shape[0] if shape else True
         holder, name = batch, key
         if type(key) is tuple and len(key) == 2:
@@ -74,19 +77,18 @@ def trace(drawn: torch.Tensor, carried: Any, before: torch.Size, after: torch.Si
         places = spread(order, order.ndim, before).reshape(after)
     elif after[: order.ndim] == order.shape:
         places = spread(order, order.ndim, after)
-    if (
-        isinstance(carried, torch.Tensor)
-        and carried.shape == after
-        and carried.dtype is drawn.dtype
-    ):
-        carried = carried.to(drawn.device)
-        if places is None or not torch.equal(drawn[places], carried):
+    if isinstance(carried, torch.Tensor) and (carried.shape, carried.dtype) == (after, drawn.dtype):
+        drawn = drawn.to(carried.device, non_blocking=drawn.is_cpu)
+        if places is not None:
+            places = places.to(carried.device, non_blocking=places.is_cpu)
+        if places is None or not (carried.is_cpu and torch.equal(drawn[places], carried)):
             ranked, order = drawn.sort()
             found = order[torch.searchsorted(ranked, carried.contiguous()).clamp(max=count - 1)]
-            moved = not same_count or torch.equal(
-                carried.flatten().sort().values, drawn[places].flatten().sort().values
-            )
-            if moved and torch.equal(drawn[found], carried):
+            if places is not None and same_count:  # Decided without waiting for a device.
+                expected = drawn[places]
+                moved = (carried.flatten().sort().values == expected.flatten().sort().values).all()
+                return torch.where(moved & (expected != carried), found, places)
+            if torch.equal(drawn[found], carried):
                 return found
     if places is None:
         raise RuntimeError(

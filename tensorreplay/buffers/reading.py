@@ -165,4 +165,6 @@ def _owned(index: Any) -> Any:
 
 
 def _same(carried: Any, drawn: torch.Tensor) -> bool:
-    return isinstance(carried, torch.Tensor) and torch.equal(carried.to(drawn.device), drawn)
+    """Tell whether both are on the host and equal. Elsewhere, asking would wait for the device."""
+    on_host = isinstance(carried, torch.Tensor) and carried.is_cpu and drawn.is_cpu
+    return on_host and torch.equal(carried, drawn)

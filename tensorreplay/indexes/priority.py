@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorreplay import kernels
-from tensorreplay.arena import ArraySpec, RandomStream, Role
+from tensorreplay.arena import CPU, ArraySpec, RandomStream, Role
 from tensorreplay.checks import non_negative
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes.base import Index
@@ -36,8 +36,6 @@ class PriorityIndex(Index):
         device: torch.device | None = None,
     ) -> None:
         self._within_buffer, self._device = within_buffer, device
-        self.elsewhere = device is not None
-        """Whether the tree may be on another device than the rows."""
         super().__init__()
         self.settings[ALPHA] = non_negative("alpha", alpha)
         self.settings[BETA] = non_negative("beta", beta)
@@ -74,7 +72,8 @@ class PriorityIndex(Index):
         """Where the tree lives: with the storage's rows, unless another device was asked for."""
         if self._device is not None:
             return self._device
-        return self.storage._slot_device if hasattr(self, "storage") else torch.device("cpu")
+        device = self.storage._slot_device if hasattr(self, "storage") else CPU
+        return CPU if device.type == "mps" else device  # Apple's GPUs have no float64.
 
     @property
     def dropped(self) -> int:
@@ -138,6 +137,10 @@ class PriorityIndex(Index):
                 if not (0 <= value < math.inf and self._fits(value, self.settings[ALPHA])):
                     raise contract.priority_error(value)
 
+    def _check_slots(self, slots: torch.Tensor) -> None:
+        if slots.numel() and slots.max() >= self.storage.max_size:
+            raise contract.slot_error(int(slots.max()), self.storage.max_size)
+
     def _fits(self, priority: float, alpha: float) -> bool:
         return alpha * math.log(max(priority + self.settings[EPS], 1.0)) <= math.log(MAX_MASS)
 
@@ -148,10 +151,14 @@ class PriorityIndex(Index):
         tree, storage = self.current(), self.storage
         if tree is None:
             self.validate(values)
-            if slots.numel() and slots.max() >= storage.max_size:
-                raise contract.slot_error(int(slots.max()), storage.max_size)
+            self._check_slots(slots)
             return
         device, count = self._tree_device, slots.numel()
+        if device is not CPU and device.type != "cpu":  # What is on the host is refused at once.
+            if values.is_cpu:
+                self.validate(values)
+            if slots.is_cpu:
+                self._check_slots(slots)
         slots, pair = _dense(slots, count, device, _INTEGERS), None
         if generations is not None:
             pair = _dense(generations, count, device, _INTEGERS), storage._journal.writes_on(device)
@@ -210,4 +217,6 @@ def _dense(
         raise PriorityError(f"expected {count} entries, got shape {list(vector.shape)}")
     if vector.dtype in dtypes and vector.is_contiguous() and vector.device == device:
         return vector.resolve_neg() if vector.is_neg() else vector
-    return vector.to(device, dtypes[0]).resolve_neg().contiguous()
+    # From pageable memory, a non-blocking copy has read its source when it returns.
+    ahead = vector.is_cpu and device.type != "cpu" and not vector.is_pinned()
+    return vector.to(device, dtypes[0], non_blocking=ahead).resolve_neg().contiguous()

@@ -87,7 +87,13 @@ class PriorityTree(ABC):
         Negative slots, and those from `length` up to `capacity`, are skipped. `values` and the
         sampled generations are contiguous, and as long as `slots`. `generations`
         pairs the sampled generation of each entry with every slot's count of writes.
+
+        Off the CPU nothing waits for the device: a refused update still changes nothing, but a
+        later `update`, `draw` or `settle` raises its error.
         """
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait for the device, and raise the error of any update that it has refused."""
 
     @abstractmethod
     def renew(self, slots: torch.Tensor) -> None:

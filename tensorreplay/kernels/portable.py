@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ import torch
 from tensorreplay.arena import RandomStream
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
+from tensorreplay.kernels.verdicts import Verdicts
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -72,6 +75,13 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 class PriorityTree(contract.PriorityTree):
+    def __init__(self, *arrays: Any) -> None:
+        super().__init__(*arrays)
+        self._verdicts = Verdicts(self.masses.device)
+
+    def settle(self) -> None:
+        self._verdicts.collect(wait=True)
+
     def update(
         self,
         slots: torch.Tensor,
@@ -80,20 +90,24 @@ class PriorityTree(contract.PriorityTree):
         capacity: int,
         generations: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> int | torch.Tensor:
+        self._verdicts.collect()
+        if not len(slots):
+            return 0
         values = values.double()
         bad = ~(values.isfinite() & (values >= 0) & (self._mass(values) <= MAX_MASS))
-        if (bad | (slots >= capacity)).any():
-            if bad.any():
-                raise contract.priority_error(float(values[bad][0]))
-            raise contract.slot_error(int(slots.max()), capacity)
-        if not (length and len(slots)):
-            return 0 if generations is None else (slots >= 0).sum()
-        live = (slots >= 0) & (slots < length)
+        worst, farthest = torch.where(bad, values, 0.0), slots.max()
+        # Only a refused value is not 0 there. One of the extremes shows it, be it NaN.
+        report = torch.stack([*worst.aminmax(), farthest.double()])
+        self._verdicts.post(report, functools.partial(_refusal, capacity))
+        asked = (slots >= 0) & ~bad.any() & (farthest < capacity)
+        if not length:
+            return 0 if generations is None else asked.sum()
+        live = asked & (slots < length)
         stale: int | torch.Tensor = 0
         if generations is not None:
             sampled, writes = generations
             live &= writes[slots.clamp(0, length - 1)] - 1 == sampled
-            stale = ((slots >= 0) & ~live).sum()
+            stale = (asked & ~live).sum()
         torch.maximum(self.highest, torch.where(live, values, 0.0).max(), out=self.highest)
         # Masks would need a host round trip. Instead every entry writes its slot's final
         # value, and skipped entries, sorted to the front, rewrite the last entry's slot.
@@ -121,8 +135,9 @@ class PriorityTree(contract.PriorityTree):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         device = self.masses.device
         total, least = self.nodes[:2, self.levels[-2]]
-        if device.type == "cpu" and not total > 0:
-            raise contract.no_mass_error()
+        self._verdicts.collect()
+        if self._verdicts.immediate or not self.settings[EPS]:
+            self._verdicts.post(total.reshape(1).clone(), _massless)
         generator = stream.generator_on(device)
         rest = total * torch.rand(count, 1, dtype=torch.float64, device=device, generator=generator)
         slots = torch.zeros(count, dtype=torch.int64, device=device)
@@ -161,6 +176,16 @@ class PriorityTree(contract.PriorityTree):
         self.nodes[1, at] = least.nan_to_num(posinf=0.0)
         if len(self.nodes) == 3:
             self.nodes[2, at] = self._below(level, 2)[parents].amax(1)
+
+
+def _refusal(capacity: int, low: float, high: float, farthest: float) -> Exception | None:
+    if low or high:
+        return contract.priority_error(low or high)
+    return contract.slot_error(int(farthest), capacity) if farthest >= capacity else None
+
+
+def _massless(total: float) -> Exception | None:
+    return None if total > 0 else contract.no_mass_error()
 
 
 def uniform(stream: RandomStream, count: int, high: int, device: torch.device) -> torch.Tensor:

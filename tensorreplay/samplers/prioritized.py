@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import non_negative, row_count
 from tensorreplay.indexes import PriorityIndex
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, slot_error
@@ -119,6 +119,7 @@ class PrioritizedSampler(Sampler):
             tree = None if self._source is None else self._index.current()
             if tree is None or self._source is None:
                 return torch.zeros(0, dtype=torch.float64)
+            tree.settle()
             return tree.priorities[: len(self._source)].clone()
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
@@ -127,8 +128,10 @@ class PrioritizedSampler(Sampler):
         with storage._lock:
             stored_rows(storage)
             slots, weights = self._index.draw(self._stream, batch_size, self.dtype)
-        if self._index.elsewhere:
-            slots, weights = slots.to(storage._slot_device), weights.to(storage._slot_device)
+        device = storage._slot_device
+        if device is not CPU or not slots.is_cpu:
+            ahead = slots.is_cpu
+            slots, weights = (each.to(device, non_blocking=ahead) for each in (slots, weights))
         return storage._index_of(slots), {WEIGHT: weights}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensorreplay.errors import PriorityError
-from tensorreplay.kernels.contract import priority_error, slot_error
+from tensorreplay.kernels.contract import slot_error
 from tensorreplay.reductions import reduce_rows
 from tensorreplay.storages import Storage, indexing
 
@@ -73,7 +73,8 @@ def per_row(values: torch.Tensor, rows: int, reduction: str | None) -> torch.Ten
         raise PriorityError(
             f"expected one priority for each of {rows} rows, got shape {list(values.shape)}"
         )
-    bad = values[~(values.isfinite() & (values >= 0))]
-    if len(bad):  # A reduction could hide it.
-        raise priority_error(float(bad[0]))
-    return reduce_rows(values, rows, reduction)
+    # A reduction could hide a bad value, so one takes its row's place, to be refused with it.
+    values = values.reshape(rows, -1)
+    bad = ~(values.isfinite() & (values >= 0))
+    first = values.gather(1, bad.byte().argmax(1, keepdim=True))[:, 0]
+    return torch.where(bad.any(1), first, reduce_rows(values, rows, reduction))

@@ -46,7 +46,7 @@ class LazyMemmapStorage(LazyTensorStorage):
         if device not in ("auto", None) and torch.device(device).type != "cpu":
             raise ValueError(
                 f"memory-mapped rows are on the CPU, not on {device}. "
-                "Move samples with rb.append_transform(lambda batch: batch.to(device))."
+                "Move samples with rb.append_transform(ToDevice(device))."
             )
         self.scratch_dir = None if scratch_dir is None else os.path.join(scratch_dir, "")
         self.existsok = existsok

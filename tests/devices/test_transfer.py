@@ -1,0 +1,61 @@
+"""`ToDevice` moves any batch whole."""
+
+import io
+
+import pytest
+import torch
+from tensordict import LazyStackedTensorDict, TensorClass, TensorDict
+
+import tensorreplay as tr
+from tests.devices.test_no_waiting import no_waiting
+
+HOLDING = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+class Pair(TensorClass):
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+def batch():
+    nested = {"a": torch.randn(3, 4).T, "b": torch.rand(4) > 0.5, "none": torch.zeros(4, 0)}
+    data = {"x": torch.randn(4, 2), "half": torch.randn(4).bfloat16(), "nested": nested}
+    return TensorDict(data, [4], names=["time"])
+
+
+@pytest.mark.parametrize("device", HOLDING)
+def test_leaves_of_one_dtype_travel_together_and_keep_their_values(device):
+    data = batch()
+    with no_waiting(device):
+        moved = tr.ToDevice(device)(data)
+    assert (moved.to("cpu") == data).all() and moved.names == ["time"]
+    blocks = {leaf.untyped_storage().data_ptr() for leaf in moved.values(True, True)}
+    assert len(blocks) == 3
+    torch.save(moved, io.BytesIO())
+
+
+def test_every_container_arrives():
+    move = tr.ToDevice("meta")
+    lazy = move(LazyStackedTensorDict(batch(), batch().exclude("x"), stack_dim=1))
+    assert lazy.shape == (4, 2) and lazy.device.type == "meta" and lazy[:, 0]["x"].is_meta
+    pair = move(Pair(torch.ones(2), torch.ones(2, 3), batch_size=[2]))
+    assert isinstance(pair, Pair) and pair.right.is_meta and pair.device.type == "meta"
+    assert move(batch().set("name", "text"))["name"] == "text"
+    tree = move({"a": (torch.ones(2), 7), "b": torch.ones(2, requires_grad=True)})
+    assert tree["a"][0].is_meta and tree["a"][1] == 7 and tree["b"].requires_grad
+
+
+@pytest.mark.parametrize("device", HOLDING)
+def test_priorities_flow_back_from_the_device(device):
+    rb = tr.TensorDictPrioritizedReplayBuffer(
+        alpha=1,
+        beta=1,
+        storage=tr.LazyTensorStorage(4),
+        transform=tr.ToDevice(device),
+        prefetch=2,
+        batch_size=64,
+    )
+    rb.extend(batch())
+    sample = rb.sample()
+    rb.update_tensordict_priority(sample.set("td_error", sample["index"] + 1.0))
+    assert rb.sampler.priorities.round().tolist() == [1, 2, 3, 4]
