@@ -74,16 +74,23 @@ def filled(buffer: Any, rows: int, make: MakeRows = steps) -> Any:
 
 
 def uniform_buffer(
-    lib: ModuleType, rows: int, make: MakeRows = steps, batch_size: int | None = BATCH_SIZE
+    lib: ModuleType,
+    rows: int,
+    make: MakeRows = steps,
+    batch_size: int | None = BATCH_SIZE,
+    **options: Any,
 ) -> Any:
-    buffer = lib.TensorDictReplayBuffer(storage=lib.LazyTensorStorage(rows), batch_size=batch_size)
-    return filled(buffer, rows, make)
+    storage = lib.LazyTensorStorage(rows, **options)
+    return filled(lib.TensorDictReplayBuffer(storage=storage, batch_size=batch_size), rows, make)
 
 
-def prioritized_buffer(lib: ModuleType, rows: int) -> Any:
+def prioritized_buffer(lib: ModuleType, rows: int, **options: Any) -> Any:
     """A full buffer whose priorities differ, as they do once training is under way."""
     buffer = lib.TensorDictPrioritizedReplayBuffer(
-        alpha=ALPHA, beta=BETA, storage=lib.LazyTensorStorage(rows), batch_size=BATCH_SIZE
+        alpha=ALPHA,
+        beta=BETA,
+        storage=lib.LazyTensorStorage(rows, **options),
+        batch_size=BATCH_SIZE,
     )
     for chunk in chunks(rows):
         index = buffer.extend(chunk)
