@@ -231,7 +231,7 @@ def _fitted(rows: Any, space: Any, name: str) -> Any:
     if inner is not None:
         named = (
             inner if isinstance(inner, Mapping) else dict(zip(map(str, range(len(inner))), inner))
-        )  # noqa: B905
+        )
         if not isinstance(rows, dict) or rows.keys() != named.keys():
             raise DatasetError(f"the stored {name} does not have the keys of {space}")
         parts = {key: _fitted(rows[key], named[key], f"{name}/{key}") for key in named}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,10 +13,13 @@ from tensordict import is_tensor_collection
 from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, NUMBERED
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages import Storage
+from tensorreplay.storages.lookup import Take, host_reader
 
 DONE: Path = ("next", "done")
 STEP: Path = ("step_count",)
 _USUAL_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
+_FIRST_ROW = np.zeros(1, np.int64)
+_NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.bool_)
 
 
 class Source(NamedTuple):
@@ -136,20 +140,48 @@ def _stored_keys(storage: Storage) -> list[Any]:
     return below(storage.get(0), ())
 
 
-def one_per_row(values: torch.Tensor, path: Path) -> np.ndarray:
-    """Return a column that has one value in each row as a flat array."""
-    if values.numel() != len(values):
+class Reader:
+    """Copies what tells episodes apart out of a storage that has rows. It goes in a `Lookup`."""
+
+    def __init__(self, source: Source, storage: Storage) -> None:
+        self.mode = source.mode
+        self.checksum = zlib.crc32(repr(tuple(source)).encode())
+        """Tells other processes whether a table was made from the same keys."""
+        self._ids = None if source.id_key is None else _one_per_row(storage, source.id_key)
+        self._steps = None if source.step_key is None else _one_per_row(storage, source.step_key)
+        self._ends = [_one_per_row(storage, path) for path in source.end_keys]
+        if self._steps is not None and self._steps(_FIRST_ROW).dtype.kind not in "iu":
+            raise TypeError(f"step_key must hold integers, got {self._steps(_FIRST_ROW).dtype}")
+
+    def read(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the ids, end flags and step numbers of some slots, each empty if not in use."""
+        ids, ends, steps = _NO_NUMBERS, _NO_FLAGS, _NO_NUMBERS
+        if not len(slots):
+            return ids, ends, steps
+        if self._ids is not None:
+            ids = as_ids(self._ids(slots).ravel())
+        for read in self._ends:
+            flags = read(slots).ravel().astype(np.bool_, copy=False)
+            ends = flags if ends is _NO_FLAGS else ends | flags
+        if self._steps is not None:
+            steps = self._steps(slots).ravel().astype(np.int64, copy=False)
+        return ids, ends, steps
+
+
+def _one_per_row(storage: Storage, path: Path) -> Take:
+    read = host_reader(storage, path)
+    first = read(_FIRST_ROW)
+    if first.size != 1:
         raise RuntimeError(
             f"{show_key(path)} must hold one value per row to tell episodes apart, but has shape "
-            f"{list(values.shape[1:])}. If rows are whole trajectories or several environments, "
+            f"{list(first.shape[1:])}. If rows are whole trajectories or several environments, "
             "give the storage a matching ndim."
         )
-    values = values.double() if values.is_floating_point() else values
-    return values.numpy(force=True).reshape(-1)
+    return read
 
 
 def as_ids(values: np.ndarray) -> np.ndarray:
     """Return int64 that are equal just where `values` are."""
     if values.dtype.kind == "f":
-        return (values + 0.0).view(np.int64)  # The sum turns -0.0 into 0.0.
+        return (values.astype(np.float64) + 0.0).view(np.int64)  # The sum turns -0.0 into 0.0.
     return values.astype(np.int64, copy=False)

@@ -25,7 +25,15 @@ class SliceStarts(PriorityIndex):
     It lives on the host, with the episode table.
     """
 
-    _caches = ("_starts_tree", "_synced", "_allowed", "_start_masses", "_masses", "_nodes")
+    _caches = (
+        "_starts_tree",
+        "_synced",
+        "_allowed",
+        "_start_masses",
+        "_start_nodes",
+        "_masses",
+        "_nodes",
+    )
 
     def __init__(self, alpha: float, beta: float, eps: float, within_buffer: bool) -> None:
         super().__init__(alpha, beta, eps, within_buffer, CPU)
@@ -39,10 +47,11 @@ class SliceStarts(PriorityIndex):
             self._allowed, self._start_masses, self._masses, self._nodes = map(
                 arena.array, ("allowed", "start_masses", "masses", "nodes")
             )
-            masses, highest = arena.tensor("start_masses"), torch.ones(1, dtype=torch.float64)
+            self._start_nodes = arena.array("start_nodes")
+            masses, highest = arena.tensor("start_masses"), torch.from_numpy(np.ones(1))
             as_they_are = np.array([1.0, 0.0, 0.0]).data  # alpha, beta, eps
             self._starts_tree = kernels.backend_for(CPU).PriorityTree(
-                masses, masses, arena.tensor("start_nodes"), highest.cpu(), as_they_are
+                masses, masses, arena.tensor("start_nodes"), highest, as_they_are
             )
 
     def _restored(self) -> None:
@@ -84,7 +93,7 @@ class SliceStarts(PriorityIndex):
             )
             self._copy_masses(changed[: len(slots) + count])
         synced[_TICK], synced[_LEAST], synced[_HEADS], synced[_VALID] = tick, least, heads, 1
-        return float(self._arena.array("start_nodes")[0, self._starts_tree.levels[-2]])
+        return float(self._start_nodes.item(0, self._starts_tree.levels[-2]))
 
     def _mark_all(self, episodes: EpisodeIndex, least: int, heads: bool) -> None:
         specs, rows = self._arena.specs, self.storage._header[LENGTH]
@@ -106,5 +115,5 @@ class SliceStarts(PriorityIndex):
     def draw_starts(self, stream: RandomStream, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return starts, as `total` last defined them, and their importance weights."""
         slots = self._starts_tree.draw(stream, count, torch.float64)[0].numpy()
-        lightest = self._nodes[1, self._starts_tree.levels[-2]]
+        lightest = self._nodes.item(1, self._starts_tree.levels[-2])
         return slots, (self._masses[slots] / lightest) ** -self.settings[BETA]

@@ -10,8 +10,9 @@ import torch
 
 from tensorreplay.indexes.slice_starts import SliceStarts
 from tensorreplay.kernels.contract import no_mass_error
+from tensorreplay.kernels.episodes import episode_kernels
 from tensorreplay.samplers.prioritized import PrioritizedSampler
-from tensorreplay.samplers.slices import SliceSampler, _as_span
+from tensorreplay.samplers.slices import SliceSampler, as_span
 from tensorreplay.storages.labels import WEIGHT
 
 
@@ -56,7 +57,7 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
             self.span = (0, self.span[1])
 
     def _mass_of_starts(self, length: int) -> float:
-        right = _as_span(self.span, length)[1] if self.span[1] else 0
+        right = as_span(self.span, length)[1] if self.span[1] else 0
         least = min(2, length) if right is True else length - right
         return self._index.total(self._episodes, least, not self.strict_length)
 
@@ -67,8 +68,8 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
         if not self._mass_of_starts(length):
             raise no_mass_error() if super()._count_slices(length) else self._too_short(length)
         slots, weights = self._index.draw_starts(self._stream, count)
-        runs = self._episodes.locate(slots)
-        runs[0], runs[1] = slots, np.minimum(runs[1] + 1, length)
+        runs = np.empty((2, count), np.int64)
+        episode_kernels().runs_from(self._episodes.table, slots, length, runs)
         return runs, {WEIGHT: weights if self.dtype is torch.float64 else weights.astype("f4")}
 
     def __repr__(self) -> str:

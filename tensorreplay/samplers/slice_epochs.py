@@ -28,9 +28,9 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
         SliceSampler.__init__(self, **options)
         SamplerWithoutReplacement.__init__(self, drop_last=drop_last, shuffle=shuffle)
 
-    def _ranks(self, available: int, noise: np.ndarray) -> np.ndarray:
+    def _next_episodes(self, available: int, count: int) -> np.ndarray:
         return self._epoch.take(
-            self._stream, available, len(noise), CPU, shuffle=self.shuffle, drop_last=self.drop_last
+            self._stream, available, count, CPU, shuffle=self.shuffle, drop_last=self.drop_last
         ).numpy()
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:

@@ -11,6 +11,7 @@ from tensorreplay.arena import Part
 from tensorreplay.indexes.boundaries import holds
 from tensorreplay.schema import Path, as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.lookup import Lookup, live_array, on_device, taking
 
 MASK = ("collector", "mask")
 
@@ -25,7 +26,7 @@ class SliceInfo(dict[Any, Any]):
 class SliceMarks(Part):
     """Makes the flags under `truncated_key`, its siblings and `init_key` from the stored ones."""
 
-    _caches = ("_found", "_added")
+    _caches = ("_stored", "_added")
 
     def __init__(self, truncated_key: Any, init_key: Any) -> None:
         self._keys: dict[str, Any] = {}
@@ -37,7 +38,7 @@ class SliceMarks(Part):
         self._bind()
 
     def _bind(self) -> None:
-        self._found: tuple[Any, int, dict[str, Path]] | None = None
+        self._stored: Lookup[dict[str, Flag]] = Lookup()
         self._added = self._arena.counters("added", 3)
         """Which flags samples have carried though rows did not."""
 
@@ -46,49 +47,52 @@ class SliceMarks(Part):
         pairs = zip(self._keys.values(), self._added, strict=False)
         storage._optional |= {as_path(key) for key, added in pairs if added}
 
-    def _stored(self, storage: Storage) -> dict[str, Path]:
-        found = self._found
-        if found is None or found[0] is not storage or found[1] != storage._arena.version:
-            keys = {**self._keys, "init": self._init_key}
-            paths = {role: as_path(key) for role, key in keys.items() if key is not None}
-            paths = {role: path for role, path in paths.items() if holds(storage, path)}
-            for place, role in enumerate(self._keys):
-                self._added[place] |= role not in paths
-            self.excuse(storage)
-            found = self._found = (storage, storage._arena.version, paths)
-        return found[2]
+    def _find(self, storage: Storage) -> dict[str, Flag]:
+        keys = {**self._keys, "init": self._init_key}
+        paths = {role: as_path(key) for role, key in keys.items() if key is not None}
+        stored = {role: Flag(storage, path) for role, path in paths.items() if holds(storage, path)}
+        for place, role in enumerate(self._keys):
+            self._added[place] |= role not in stored
+        self.excuse(storage)
+        return stored
 
     def write(
-        self, info: SliceInfo, storage: Storage, slots: torch.Tensor, flags: np.ndarray
+        self, info: SliceInfo, storage: Storage, slots: np.ndarray, flags: np.ndarray
     ) -> None:
         """Add the flags of `slots` to `info`, given which rows are [real, first, last]."""
-        stored, keys = self._stored(storage), self._keys
+        stored, keys = self._stored.get(storage, self._find), self._keys
         if keys:
-            last = like(slots, flags[2, :, None])
-            info[keys["truncated"]] = last
-            if "done" in stored:
-                info[keys["done"]] = with_marks(storage._column(stored["done"], slots), flags[2])
-            else:
-                info[keys["done"]] = last.clone()
-            if "terminated" in stored:
-                info[keys["terminated"]] = storage._column(stored["terminated"], slots)
-            else:
-                info[keys["terminated"]] = torch.zeros_like(last)
+            last = flags[2]
+            info[keys["truncated"]] = marked = on_device(last.reshape(-1, 1), storage._slot_device)
+            done, terminated = stored.get("done"), stored.get("terminated")
+            info[keys["done"]] = marked.clone() if done is None else done.read(slots, last)
+            info[keys["terminated"]] = (
+                torch.zeros_like(marked) if terminated is None else terminated.read(slots)
+            )
         if "init" in stored:
-            info[self._init_key] = with_marks(storage._column(stored["init"], slots), flags[1])
+            info[self._init_key] = stored["init"].read(slots, flags[1])
 
 
-def like(other: torch.Tensor, values: np.ndarray) -> torch.Tensor:
-    """Return `values` as a tensor on the device of `other`."""
-    tensor = torch.from_numpy(values)
-    return tensor if other.is_cpu else tensor.to(other.device)
+class Flag:
+    """A stored flag, of any shape and dtype."""
 
+    def __init__(self, storage: Storage, path: Path) -> None:
+        self._storage, self._path = storage, path
+        array = live_array(storage, path)
+        self._take = None
+        if array is not None and array.dtype == np.bool_ and array[0].size == 1:
+            self._take = taking(array)
 
-def with_marks(stored: torch.Tensor, marks: np.ndarray) -> torch.Tensor:
-    """Set a copy of stored flags, of any shape and dtype, in the marked rows."""
-    marks = marks.reshape(-1, *(1,) * (stored.ndim - 1))
-    if stored.is_cpu and stored.dtype is torch.bool:
-        array = stored.numpy()
-        array |= marks
+    def read(self, slots: np.ndarray, marks: np.ndarray | None = None) -> torch.Tensor:
+        """Return a copy of it for the rows in `slots`, set wherever `marks` are."""
+        if self._take is not None:
+            values = self._take(slots)
+            if marks is not None:
+                flat = values.ravel()
+                flat |= marks
+            return torch.from_numpy(values)
+        stored = self._storage._column(self._path, torch.from_numpy(slots))
+        if marks is not None:
+            marks = marks.reshape(-1, *(1,) * (stored.ndim - 1))
+            stored.logical_or_(on_device(marks, stored.device))
         return stored
-    return stored.logical_or_(like(stored, marks))

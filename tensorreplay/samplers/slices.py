@@ -10,20 +10,19 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from tensorreplay import kernels
-from tensorreplay.arena import CPU, Part
+from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
 from tensorreplay.indexes.boundaries import DONE, Boundaries, MissingKeyError
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.kernels.episodes import episode_kernels
 from tensorreplay.kernels.episodes.table import EPISODES
 from tensorreplay.samplers.base import Info, Sampler, stored_rows
-from tensorreplay.samplers.slice_marks import MASK, SliceInfo, SliceMarks, like
+from tensorreplay.samplers.slice_marks import MASK, SliceInfo, SliceMarks
 from tensorreplay.schema.private_api import pytree
 from tensorreplay.storages import Storage
+from tensorreplay.storages.lookup import on_device
 
 Span = bool | int | tuple[bool | int, bool | int]
-_NOISE = 2**52
 
 
 class SliceSampler(Sampler):
@@ -97,7 +96,7 @@ class SliceSampler(Sampler):
             raise ValueError("pad_output=True is incompatible with strict_length=True")
         self.num_slices = None if num_slices is None else positive_int("num_slices", num_slices)
         self.slice_len = None if slice_len is None else positive_int("slice_len", slice_len)
-        self.span = _as_span(span, self.slice_len)
+        self.span = as_span(span, self.slice_len)
         self._episodes = _table(
             traj_key, end_key, end_keys, fragmented, step_key, ends, trajectories
         )
@@ -115,8 +114,9 @@ class SliceSampler(Sampler):
 
     @property
     def _masked(self) -> bool:
-        ragged = not self.strict_length or any(self.span)
-        return self.pad_output or (ragged and self.output_layout != "flat")
+        if self.pad_output or self._batch_dims == 1:
+            return self.pad_output
+        return not self.strict_length or any(self.span)
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "episodes": self._episodes, "marks": self._marks}
@@ -168,23 +168,25 @@ class SliceSampler(Sampler):
 
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         """Return the slices' [first slots, lengths], and any metadata with one value for each."""
-        episodes, least = self._episodes, length if self.strict_length else 1
-        tier = episodes.tier(least)
-        available = int(episodes.table.tiers[tier, EPISODES])
+        tier = self._episodes.tier(length if self.strict_length else 1)
+        table = self._episodes.table
+        available = table.tiers.item(tier, EPISODES)
         if not available:
             raise self._too_short(length)
-        left, right = _as_span(self.span, length) if any(self.span) else (0, 0)
-        noise = kernels.backend_for(CPU).uniform(self._stream, 2 * count, _NOISE, CPU).numpy()
-        ranks = self._ranks(available, noise[count:])
-        runs = np.empty((2, len(ranks)), np.int64)
-        early = length - 1 if left is True else int(left)
-        fewest = 1 if right is True else right + 1 if right else length
-        episode_kernels().draw(episodes.table, tier, ranks, noise, length, early, fewest, runs)
+        early, fewest = 0, length
+        if self.span[0] or self.span[1]:
+            left, right = as_span(self.span, length)
+            early = length - 1 if left is True else int(left)
+            fewest = 1 if right is True else right + 1 if right else length
+        ranks = self._next_episodes(available, count)
+        runs = np.empty((2, count), np.int64) if ranks is None else np.stack([ranks, ranks])
+        seed = self._stream.seed()
+        episode_kernels().draw(table, tier, seed, ranks is not None, length, early, fewest, runs)
         return runs, {}
 
-    def _ranks(self, available: int, noise: np.ndarray) -> np.ndarray:
-        """Choose among the `available` episodes, once for each random number."""
-        return noise
+    def _next_episodes(self, available: int, count: int) -> np.ndarray | None:
+        """Return the ranks of up to `count` of the `available` episodes, or None for any."""
+        return None
 
     def _too_short(self, length: int) -> RuntimeError:
         return RuntimeError(
@@ -199,15 +201,14 @@ class SliceSampler(Sampler):
         """Return the index and metadata of the rows of `runs`."""
         masked, device, info = self._masked, storage._slot_device, SliceInfo()
         rows, flags = self._episodes.lay_out(runs, length * masked)
-        info.firsts = flags[1]
-        slots = torch.from_numpy(rows) if device == CPU else torch.from_numpy(rows).to(device)
+        info.firsts, slots = flags[1], on_device(rows, device)
         for key, values in about.items():
-            info[key] = like(slots, values.repeat(length if masked else runs[1]))
-        self._marks.write(info, storage, slots, flags)
+            info[key] = on_device(values.repeat(length if masked else runs[1]), device)
+        self._marks.write(info, storage, rows, flags)
         if masked:
-            info[MASK] = like(slots, flags[0])
+            info[MASK] = on_device(flags[0], device)
         if self._batch_dims == 2:
-            info[self.slice_end_key] = like(slots, flags[2, :, None])
+            info[self.slice_end_key] = on_device(flags[2].reshape(-1, 1), device)
             slots = slots.view(-1, length)
             info.update({key: value.unflatten(0, slots.shape) for key, value in info.items()})
         return (slots,) if storage.ndim == 1 else storage._index_of(slots), info
@@ -237,7 +238,8 @@ class SliceSampler(Sampler):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _as_span(span: Any, length: int | None) -> tuple[bool | int, bool | int]:
+def as_span(span: Any, length: int | None) -> tuple[bool | int, bool | int]:
+    """Check a span, and return its two sides."""
     sides = (span, span) if isinstance(span, int) else tuple(span)
     if len(sides) != 2 or not all(isinstance(side, int) and side >= 0 for side in sides):
         raise ValueError(f"span must be a bool, a number from 0 up, or two of those; got {span!r}")

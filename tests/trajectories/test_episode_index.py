@@ -6,9 +6,10 @@ import torch
 from tensordict import TensorDict
 
 import tensorreplay as tr
+from tensorreplay.indexes import episode_upkeep
 from tensorreplay.indexes import episodes as module
 from tensorreplay.indexes.boundaries import DONE, Boundaries
-from tensorreplay.kernels.episodes import table as plain
+from tensorreplay.kernels.episodes import PLAIN, episode_kernels
 from tests.trajectories.data import episodes, filled
 
 DEFINITIONS = {
@@ -27,8 +28,17 @@ def index_of(storage, name="adjacent"):
 
 def answers(index):
     runs = index.select(least=2)
-    slots = np.arange(len(index.storage))
-    found = runs, index.lay_out(runs, 4)[0], index.locate(slots), index.shift(slots, slots % 7 - 3)
+    slots, drawn = np.arange(len(index.storage)), []
+    for kernels in (episode_kernels(), PLAIN):
+        drawn.append(np.empty((2, 9), np.int64))
+        kernels.draw(index.table, index.tier(1), 2**62 + len(slots), False, 3, 1, 2, drawn[-1])
+    assert np.array_equal(*drawn)
+    found = (
+        runs,
+        index.lay_out(runs, 150)[0],
+        index.locate(slots),
+        index.shift(slots, slots % 7 - 3),
+    )
     return [array.tolist() for array in found]
 
 
@@ -52,27 +62,28 @@ def test_compiled_and_plain_loops_keep_the_table_that_a_rebuild_gives(name, lane
             rb.extend(TensorDict(data, shape))
         compiled.check()
         with monkeypatch.context() as patch:
-            patch.setattr(module, "episode_kernels", lambda: plain)
+            for user in (module, episode_upkeep):
+                patch.setattr(user, "episode_kernels", lambda: PLAIN)
             expected = answers(interpreted)
         assert answers(compiled) == expected
 
 
 @every_definition
 def test_a_write_reads_only_the_rows_that_it_changed(name):
-    class Counting(tr.LazyTensorStorage):
+    class Counting(tr.ListStorage):
         read = 0
 
         def _column(self, path, slots):
             self.read = max(self.read, len(slots))
             return super()._column(path, slots)
 
-    data = episodes(5000)
-    rb = tr.TensorDictReplayBuffer(storage=Counting(1000))
+    data = episodes(500)
+    rb = tr.TensorDictReplayBuffer(storage=Counting(100))
     index = index_of(rb.storage, name)
-    rb.extend(data[:900])
+    rb.extend(data[:90])
     assert index.count() == 1
     rb.storage.read = 0
-    for part in data[900:].split(10):
+    for part in data[90:].split(10):
         rb.extend(part)
         assert index.select()[1].tolist() == [len(rb)]
     assert rb.storage.read <= 20

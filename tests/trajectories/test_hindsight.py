@@ -120,13 +120,13 @@ def test_a_generator_makes_goals_repeatable_with_prefetch():
 
 @pytest.mark.parametrize("key", ["goal_key", "achieved_goal_key", "reward_key", "end_key"])
 def test_a_mistyped_key_lists_the_stored_ones(key):
-    with pytest.raises(KeyError, match="typo.*stored keys"):
+    with pytest.raises(KeyError, match=r"typo.*stored keys"):
         her(episodes(3), **{key: "typo"}).sample(2)
 
 
 def test_bad_settings_and_rewards():
     for options in ({"her_ratio": 1.1}, {"strategy": "past"}):
-        with pytest.raises(ValueError, match="her_ratio|past"):
+        with pytest.raises(ValueError, match=r"her_ratio|past"):
             her(episodes(3), **options)
     with pytest.raises(RuntimeError, match=r"shape \[4, 1\], got \[3\]"):
         her(episodes(3), reward_fn=lambda rows: torch.zeros(3)).sample(4)

@@ -78,7 +78,7 @@ def test_slices_of_n_step_rows_stop_at_a_flag_that_the_ids_miss(layout):
 
 
 def test_a_missing_reward_lists_the_stored_keys():
-    with pytest.raises(KeyError, match="rewrad.*stored keys"):
+    with pytest.raises(KeyError, match=r"rewrad.*stored keys"):
         all_rows(episodes(2), tr.NStep(2, 0.5, reward_key="rewrad"))
 
 

@@ -248,7 +248,7 @@ def test_a_mistyped_key_lists_the_stored_ones(make, key):
 def test_what_cannot_be_sampled(make):
     rb = filled(episodes(2, 3), sampler=make(slice_len=4))
     assert not rb.can_sample(4)
-    with pytest.raises(RuntimeError, match="sufficient length.*longest stored has 3"):
+    with pytest.raises(RuntimeError, match=r"sufficient length.*longest stored has 3"):
         rb.sample(4)
     with pytest.raises(RuntimeError, match="divisible by slice_len=4"):
         rb.sample(6)

@@ -1,0 +1,240 @@
+"""Cut and join episodes as rows change.
+
+Either renames the shorter side, so a write at the ring's cursor costs the same whatever an
+episode's length.
+"""
+
+from __future__ import annotations
+
+from tensorreplay.kernels.episodes.chains import hop, place_of, probe, rows_before, vacate
+from tensorreplay.kernels.episodes.table import (
+    ADJACENT,
+    ARRIVAL,
+    BLOCK,
+    EPISODES,
+    FIRST,
+    FREE,
+    LAST,
+    LEAST,
+    MODE,
+    NUMBERED,
+    OTHER_SEAM,
+    SEAM,
+    SIZE,
+    TICK,
+    TIERS,
+    USED,
+    WIDTH,
+    WINDOWS,
+    Array,
+    Table,
+    as_bool,
+    as_int,
+)
+
+DONE, REORDERED = -1, -2
+"""What `update` returns, unless it is the position of a row whose id and step are taken."""
+
+
+def _count(t: Table, tier: int, place: int, change: int) -> None:
+    node = place // BLOCK + 1
+    while node < t.counts.shape[1]:
+        t.counts[tier, node] += change
+        node += node & -node
+
+
+def _assign(t: Table, record: int, first: int, last: int, size: int) -> None:
+    """Set a record and its tiers. A size of 0 frees it."""
+    old, was, place = (
+        t.records[record, SIZE],
+        place_of(t, t.records[record, LAST]),
+        place_of(t, last),
+    )
+    bits = 0
+    for tier in range(t.head[TIERS]):
+        least = t.tiers[tier, LEAST]
+        left, entered = old >= least, size >= least
+        t.tiers[tier, EPISODES] += int(entered) - int(left)
+        t.tiers[tier, WINDOWS] += max(size - least + 1, 0) - max(old - least + 1, 0)
+        bits |= int(entered) << tier
+        if not (left and entered and was // BLOCK == place // BLOCK):
+            if left:
+                _count(t, tier, was, as_int(-1))
+            if entered:
+                _count(t, tier, place, as_int(1))
+    if old:
+        t.marks[was] = 0
+    if size:
+        t.marks[place] = bits
+    else:
+        first, t.head[FREE] = t.head[FREE], record
+    t.records[record, FIRST], t.records[record, LAST], t.records[record, SIZE] = first, last, size
+
+
+def _rename(t: Table, record: int, first: int, size: int) -> None:
+    for step in range(size):
+        t.owner[hop(t, first, step) if step else first] = record
+
+
+def _open(t: Table, first: int, last: int, size: int) -> None:
+    record = t.head[FREE]
+    if record:
+        t.head[FREE] = t.records[record, FIRST]
+    else:
+        record = t.head[USED] = t.head[USED] + 1
+    _rename(t, record, first, size)
+    _assign(t, record, first, last, size)
+
+
+def _note(t: Table, slot: int) -> None:
+    tick, room = t.head[TICK], len(t.log)
+    t.log[tick % room], t.head[TICK] = slot, tick + 1
+
+
+def _cut(t: Table, a: int, b: int) -> None:
+    record, left = as_int(t.owner[a]), rows_before(t, a) + 1
+    first, last = t.records[record, FIRST], t.records[record, LAST]
+    right = t.records[record, SIZE] - left
+    if left < right:
+        _assign(t, record, b, last, right)
+        _open(t, first, a, left)
+    else:
+        _assign(t, record, first, a, left)
+        _open(t, b, last, right)
+
+
+def _join(t: Table, a: int, b: int) -> None:
+    kept, gone = as_int(t.owner[a]), as_int(t.owner[b])
+    first, last = t.records[kept, FIRST], t.records[gone, LAST]
+    size = t.records[kept, SIZE] + t.records[gone, SIZE]
+    if t.records[kept, SIZE] < t.records[gone, SIZE]:
+        kept, gone = gone, kept
+    _rename(t, kept, t.records[gone, FIRST], t.records[gone, SIZE])
+    _assign(t, gone, first, last, as_int(0))
+    _assign(t, kept, first, last, size)
+
+
+def _belong_together(t: Table, a: int, b: int) -> bool:
+    """Tell whether `b`, which is one step after `a`, continues its episode."""
+    if t.ends[a] or t.ids[a] != t.ids[b]:
+        return False
+    width = t.head[WIDTH]
+    at_seam = 0 <= b - t.head[SEAM] < width or 0 <= b - t.head[OTHER_SEAM] < width
+    return not (at_seam and t.head[MODE] == ADJACENT)
+
+
+def _enter(t: Table, slot: int) -> None:
+    """Put a row that has no record at the end of the episode that it continues, or in a new one."""
+    last = hop(t, slot, as_int(-1))
+    record = as_int(t.owner[last]) if last >= 0 else 0
+    if record and _belong_together(t, last, slot):
+        t.owner[slot] = record
+        _assign(t, record, t.records[record, FIRST], slot, t.records[record, SIZE] + 1)
+    else:
+        _open(t, slot, slot, as_int(1))
+
+
+def _relink(t: Table, slot: int, joining: bool, isolate: bool) -> None:
+    """Make the joins, or else the cuts, that the rows on both sides of `slot` call for."""
+    for side in range(-1, 2, 2):
+        other = hop(t, slot, side)
+        a, b = (other, slot) if side < 0 else (slot, other)
+        if other < 0 or not (t.owner[a] and t.owner[b]):
+            continue
+        wanted = not isolate and _belong_together(t, a, b)
+        if wanted == joining and wanted == (t.records[t.owner[a], LAST] == a):
+            if joining:
+                _join(t, a, b)
+            else:
+                _cut(t, a, b)
+            _note(t, other)
+            _note(t, slot)
+
+
+def _remove(t: Table, slot: int) -> None:
+    _relink(t, slot, as_bool(False), as_bool(True))
+    _assign(t, as_int(t.owner[slot]), slot, slot, as_int(0))
+    t.owner[slot] = 0
+    vacate(t, probe(t, slot, t.steps[slot], as_bool(False)))
+    cell = probe(t, slot, t.steps[slot], as_bool(True))
+    if t.cells[cell] == ~slot:
+        vacate(t, cell)
+
+
+def _insert(t: Table, slot: int, step: int) -> bool:
+    if t.head[MODE] == ARRIVAL:
+        cell = probe(t, slot, step, as_bool(True))
+        step = t.steps[~t.cells[cell]] + 1 if t.cells[cell] else 0
+        t.cells[cell] = ~slot
+    t.steps[slot] = step
+    cell = probe(t, slot, step, as_bool(False))
+    if t.cells[cell]:
+        return False
+    t.cells[cell] = slot + 1
+    return True
+
+
+def update(
+    t: Table,
+    slots: Array,
+    ids: Array,
+    ends: Array,
+    steps: Array,
+    fresh: int,
+    seams: tuple[int, int],
+) -> int:
+    """Take in changed rows, and two new `seams`. The first `fresh` rows are now the newest.
+
+    A negative `fresh` says that the table is being rebuilt, oldest row first. `ids`, `ends` and
+    `steps` are empty where rows have none.
+    """
+    mode, width, no = t.head[MODE], t.head[WIDTH], as_bool(False)
+    for entry in range(0 if mode == ADJACENT else len(slots)):
+        slot = slots[entry]
+        if mode == ARRIVAL:
+            moved = entry < fresh
+        else:
+            moved = t.ids[slot] != ids[entry] or t.steps[slot] != steps[entry]
+        if moved and t.owner[slot]:
+            _remove(t, slot)
+    for entry in range(len(slots)):
+        slot = slots[entry]
+        if mode == ARRIVAL and 0 <= fresh <= entry and t.ids[slot] != ids[entry]:
+            return REORDERED
+        t.ids[slot] = ids[entry] if len(ids) else 0
+        t.ends[slot] = len(ends) > 0 and ends[entry]
+        if fresh >= 0:
+            _note(t, slot)
+        if not t.owner[slot]:
+            if mode != ADJACENT and not _insert(t, slot, steps[entry] if len(steps) else 0):
+                return entry
+            _enter(t, slot)
+            if fresh < 0 and mode == NUMBERED:  # The step after it may have come earlier.
+                _relink(t, slot, not no, no)
+    if fresh < 0:
+        return DONE
+    old, other = t.head[SEAM], t.head[OTHER_SEAM]
+    t.head[SEAM], t.head[OTHER_SEAM] = seams[0], seams[1]
+    for turn in range(2):  # Cuts first, or a join could close the ring.
+        joining = turn == 1
+        for slot in slots:
+            _relink(t, slot, joining, no)
+        for lane in range(width if mode == ADJACENT else 0):
+            _relink(t, (old if joining else seams[0]) + lane, joining, no)
+            _relink(t, (other if joining else seams[1]) + lane, joining, no)
+    return DONE
+
+
+def recount(t: Table, tier: int, least: int) -> None:
+    """Make `tier` hold the episodes of at least `least` rows."""
+    t.counts[tier] = 0
+    t.tiers[tier, LEAST], t.tiers[tier, EPISODES], t.tiers[tier, WINDOWS] = least, 0, 0
+    for record in range(1, t.head[USED] + 1):
+        size, place = t.records[record, SIZE], place_of(t, t.records[record, LAST])
+        if size >= least:
+            t.marks[place] |= 1 << tier
+            t.tiers[tier, EPISODES] += 1
+            t.tiers[tier, WINDOWS] += size - least + 1
+            _count(t, tier, place, as_int(1))
+        elif size:
+            t.marks[place] &= 255 - (1 << tier)

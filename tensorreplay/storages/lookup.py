@@ -1,0 +1,76 @@
+"""Fast, repeated access to a few keys of a storage's rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Generic, TypeVar, cast
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import CPU
+from tensorreplay.arena.dtypes import carrier
+from tensorreplay.schema import Path
+from tensorreplay.storages.base import Storage
+from tensorreplay.storages.layout import column_name
+from tensorreplay.storages.tensor import TensorStorage
+
+T = TypeVar("T")
+Take = Callable[[np.ndarray], np.ndarray]
+
+
+class Lookup(Generic[T]):
+    """Keeps something that was worked out from a storage's keys, until its arrays change."""
+
+    _kept: tuple[Storage, int, T] | None = None
+
+    @property
+    def was_used(self) -> bool:
+        """Whether anything has been found yet."""
+        return self._kept is not None
+
+    def get(self, storage: Storage, find: Callable[[Storage], T]) -> T:
+        """Return what `find` says of a storage that has rows."""
+        if getattr(storage, "_adopted", None) is not None:
+            cast(TensorStorage, storage)._current()  # Its owner may have swapped a leaf.
+        kept = self._kept
+        if kept is None or kept[0] is not storage or kept[1] != storage._arena.version:
+            found = find(storage)
+            kept = self._kept = (storage, storage._arena.version, found)
+        return kept[2]
+
+
+def live_array(storage: Storage, path: Path) -> np.ndarray | None:
+    """Return a leaf's column, if NumPy can read it in place. Keep it in a `Lookup`."""
+    name = column_name(path)
+    spec = storage._arena.specs.get(name)
+    if spec is None or spec.dtype is None or spec.device.type != "cpu":
+        return None
+    held = storage._arena.arrays[name]
+    if carrier(spec.dtype)[1] is not spec.dtype:
+        return None
+    return held if isinstance(held, np.ndarray) else held.numpy()
+
+
+def taking(array: np.ndarray) -> Take:
+    """Return the fastest function that copies rows of `array`. `take` would copy a strided one."""
+    return functools.partial(array.take, axis=0) if array.flags.c_contiguous else array.__getitem__
+
+
+def host_reader(storage: Storage, path: Path) -> Take:
+    """Return a function that copies a leaf of the rows in some slots to the host."""
+
+    def copied(slots: np.ndarray) -> np.ndarray:
+        values = storage._column(path, torch.from_numpy(slots))
+        foreign = carrier(values.dtype)[1] is not values.dtype
+        return (values.float() if foreign else values).numpy(force=True)
+
+    array = live_array(storage, path)
+    return copied if array is None else taking(array)
+
+
+def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Return `values` as a tensor on `device`, without a copy on the CPU."""
+    tensor = torch.from_numpy(values)
+    return tensor if device == CPU else tensor.to(device, non_blocking=device.type == "cuda")
