@@ -12,16 +12,15 @@ from benchmarks.harness.verdicts import Verdict
 SLOWED = ["flat.sample", "table.sample_tensor_random"]
 UNCHANGED = ["flat.add", "flat.extend_64", "table.populate_tensor_random"]
 SLOW_DOWN_SAMPLING = """
-from time import thread_time as _clock
+import itertools
+
+_three_calls_in_ten = itertools.cycle([0, 0, 1, 0, 0, 1, 0, 0, 0, 1])
 
 
-def _slowed(self, *args, _sample=TensorDictReplayBuffer.sample):
-    start = _clock()
-    batch = _sample(self, *args)
-    end = start + 1.3 * (_clock() - start)
-    while _clock() < end:
-        pass
-    return batch
+def _slowed(self, _sample=TensorDictReplayBuffer.sample):
+    if next(_three_calls_in_ten):
+        _sample(self)
+    return _sample(self)
 
 
 TensorDictReplayBuffer.sample = _slowed

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.harness.discovery import select
 from benchmarks.harness.results import Unmeasured
-from benchmarks.harness.verdicts import Trial, Verdict, verdict
+from benchmarks.harness.verdicts import Trial, Verdict, slowdown, verdict
 
 ROUNDS = 41
 LEAST_ROUNDS = 11
@@ -97,7 +97,8 @@ def add_trial(outcome: Outcome, name: str, sides: Sequence[Side], tolerance: flo
             trial = Trial.of(rounds[1:])
             outcome.trials.append(trial)
             outcome.verdict = verdict(outcome.trials, tolerance)
-            print(f"{name}: {trial.vote(tolerance).value}", file=sys.stderr)
+            vote = trial.vote(tolerance).value
+            print(f"{name}: {slowdown([trial]):.2f}x the time, {vote}", file=sys.stderr)
             return
         order = 1 if len(rounds) % 2 else -1  # Neither side always goes first.
         rounds.append([take_turn(side) for side in sides[::order]][::order])

@@ -1,0 +1,49 @@
+site_name: tensorreplay
+site_description: TensorDict-native replay buffers for PyTorch
+strict: true
+
+theme:
+  name: readthedocs
+  highlightjs: false
+  navigation_depth: 2
+
+nav:
+  - Performance: performance.md
+  - API reference: api.md
+  - Contributing: contributing.md
+
+validation:
+  omitted_files: info
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc:
+      permalink: true
+  - pymdownx.highlight:
+      noclasses: true
+  - pymdownx.superfences
+
+hooks:
+  - scripts/api_reference.py
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: ["scripts/api_reference.py:FenceExamples"]
+            docstring_options:
+              warnings: false
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
