@@ -44,8 +44,10 @@ class RowMover(ABC):
         """Copy `slots`, all below `limit`, into the leaves from `allocate`, from row `at` on."""
 
     @abstractmethod
-    def scatter(self, slots: torch.Tensor, leaves: Sequence[torch.Tensor]) -> None:
-        """Write one row to each of `slots`, which are distinct."""
+    def scatter(
+        self, slots: torch.Tensor, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
+    ) -> None:
+        """Write the leaves' rows, or those in `rows`, to `slots`, which are distinct."""
 
     @abstractmethod
     def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:

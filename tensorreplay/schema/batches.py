@@ -121,3 +121,20 @@ def copy_row(row: Any, depth: int = 0) -> Any:
     if not children:
         return row.copy() if type(row) in (list, dict) else row
     return pytree.tree_unflatten([copy_row(child, depth + 1) for child in children], spec)
+
+
+def take_rows(data: Any, rows: torch.Tensor) -> Any:
+    """Return some rows of a batch of any kind that `extend` takes."""
+    if type(data) is torch.Tensor and data.is_cpu and data.ndim:
+        return data.index_select(0, rows)
+    if type(data) is TensorDict and not any(data.names):
+        source = {key: take_rows(value, rows) for key, value in entries(data).items()}
+        shape = torch.Size((rows.shape[0], *data.batch_size[1:]))
+        return make_tensordict(source, shape, data.device)
+    if isinstance(data, (list, range)):
+        return [data[row] for row in rows.tolist()]
+    if isinstance(data, np.ndarray):
+        return data[rows.numpy()]
+    if isinstance(data, torch.Tensor) or is_tensor_collection(data):
+        return data[rows]
+    return pytree.tree_map(lambda leaf: take_rows(leaf, rows), data, is_leaf=is_tensor_collection)

@@ -21,6 +21,7 @@ from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_overridden, row_count
 from tensorreplay.schema import Path
+from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.extras import StorageExtras
@@ -240,8 +241,13 @@ class Storage(StorageExtras, Persistent, ABC):
             self._header[CURSOR] = (start + steps * width) % self.max_size
         return start, steps * width
 
-    def _set_new(self, slots: np.ndarray, data: Any) -> None:
-        """Write a batch of new rows to flat slots that one of our parts chose: distinct, valid."""
+    def _set_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None = None) -> None:
+        """Write a batch of new rows, or only those in `kept`, each to its entry of `slots`.
+
+        One of our own parts chose those slots, so they are flat, distinct and within range.
+        """
+        if kept is not None:
+            slots, data = slots[kept], take_rows(data, torch.from_numpy(kept))
         self.set(slots, data)
 
     def _gather(self, index: Any, label: bool = True) -> Any:

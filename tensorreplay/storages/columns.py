@@ -127,12 +127,10 @@ class Columns:
     def scatter(self, slots: np.ndarray, leaves: list[Any], kept: np.ndarray | None) -> None:
         """Write row i to `slots[i]`, for each i in `kept` if that is given."""
         count = len(slots)
-        slots = slots if kept is None else slots[kept]
-        leaves = self._put_objects(slots, leaves, count, slice(None) if kept is None else kept)
-        if kept is not None:
-            pairs = zip(leaves, self._tensors.values(), strict=True)
-            leaves = [leaf.reshape(count, *column.shape[1:])[kept] for leaf, column in pairs]
-        self.mover.scatter(torch.from_numpy(np.ascontiguousarray(slots)), leaves)
+        slots = np.ascontiguousarray(slots) if kept is None else slots[kept]
+        if self._objects:
+            leaves = self._put_objects(slots, leaves, count, slice(None) if kept is None else kept)
+        self.mover.scatter(torch.from_numpy(slots), leaves, kept)
 
     def gather(self, slots: torch.Tensor, lead: tuple[int, ...], length: int) -> Any:
         """Return copies of the rows in `slots`, shaped as `lead`."""

@@ -21,6 +21,8 @@ LAST     one past the slot that was last written as the newest row, or 0
 """
 _MIN_LOG = 1024
 _ROWS_PER_LOG_ENTRY = 16
+_FEW = 16
+"""Slots up to which a Python loop beats NumPy."""
 
 
 class Journal:
@@ -92,8 +94,17 @@ class Journal:
 
     def replace(self, slots: np.ndarray) -> None:
         """Record new rows in distinct `slots`, away from the cursor."""
-        self.writes[slots] += 1
-        self._stamp(slots, slots)
+        if len(slots) > _FEW:
+            self.writes[slots] += 1
+            self._stamp(slots, slots)
+            return
+        writes, stamps, log, room = self._cells
+        clock = self.header[CLOCK]
+        for slot in slots.tolist():
+            writes[slot] += 1
+            log[clock % room] = slot
+            stamps[slot] = clock = clock + 1
+        self.header[CLOCK] = clock
 
     def edit(self, slots: np.ndarray) -> None:
         """Record that stored rows changed in place. They keep their generation and priority."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, ArraySpec
 from tensorreplay.checks import positive_int
@@ -235,11 +235,12 @@ class TensorStorage(Storage):
             edits = labels.written_back(data, slots, self._journal, grid) if self._skip else None
             self._scatter(write, slots, indexing.last_of_each(slots), set_cursor, edits)
 
-    def _set_new(self, slots: np.ndarray, data: Any) -> None:
-        if self._custom_set or self._columns is None:
-            self.set(slots, data)
+    def _set_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None = None) -> None:
+        plain = kept is None or (type(data) in (TensorDict, torch.Tensor) and not self._packs)
+        if plain and self._columns is not None and not self._custom_set:
+            self._scatter(self._check(data, slots.shape, None), slots, kept, True, None)
         else:
-            self._scatter(self._check(data, slots.shape, None), slots, None, True, None)
+            super()._set_new(slots, data, kept)
 
     def _scatter(
         self,
@@ -252,13 +253,12 @@ class TensorStorage(Storage):
         """Carry out a checked write: of the rows in `kept` alone, if that is given."""
         write = self._pack(write, slots, False)
         columns = self._ready(write)
+        written = slots if kept is None else slots[kept]
         if self._undo is not None:
-            self._undo.save(slots)
-        self._arena.changing(slots)
+            self._undo.save(written)
+        self._arena.changing(written)
         columns.scatter(slots, write.leaves, kept)
-        if kept is not None:
-            slots, edits = slots[kept], None if edits is None else edits[kept]
-        self._record(slots, set_cursor, edits)
+        self._record(written, set_cursor, edits if edits is None or kept is None else edits[kept])
 
     def _append(self, data: Any, batched: bool) -> tuple[int, int]:
         if self._custom_set:

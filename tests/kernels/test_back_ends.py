@@ -73,6 +73,15 @@ def test_a_scatter_may_read_the_columns_themselves(backend, order):
 
 
 @both
+def test_a_scatter_may_pick_its_rows(backend):
+    columns, expected, given = leaves(CAPACITY, 0), leaves(CAPACITY, 0), leaves(5, 1)
+    backend.RowMover(columns).scatter(torch.tensor([2, 0]), given, np.array([4, 1]))
+    for column, leaf in zip(expected, given, strict=True):
+        column[2], column[0] = leaf[4], leaf[1]
+    assert same(columns, expected)
+
+
+@both
 @pytest.mark.parametrize("slot", [-1, CAPACITY, 2**62, -(2**63)])
 def test_no_slot_reaches_outside_the_columns(backend, slot):
     columns, slots = leaves(CAPACITY, 0), torch.tensor([0, slot])

@@ -19,6 +19,7 @@ from tensorreplay.kernels.cpu.jit import kernel
 # the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
 _OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
 _FINE, _OVERLAP = -1, -2
+_IN_ORDER = np.zeros(0, np.int64)
 _AHEAD = 24
 _LONG_COPY = 1 << 18
 """Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
@@ -89,16 +90,20 @@ def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> i
 
 
 @kernel
-def _scatter(table: np.ndarray, slots: int, count: int, limit: int) -> int:
+def _scatter(table: np.ndarray, slots: int, count: int, limit: int, rows: np.ndarray) -> int:
     outside = _first_outside(slots, count, limit)
     if outside != _FINE:
         return outside
-    if _overlaps(table, count):
+    extent = count
+    for row in rows:
+        extent = max(extent, row + 1)
+    if _overlaps(table, extent):
         return _OVERLAP
     for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
-        for row in range(count if width else 0):
-            target = base + load_int64(slots + 8 * row) * stride
+        for entry in range(count if width else 0):
+            target = base + load_int64(slots + 8 * entry) * stride
+            row = rows[entry] if len(rows) else entry
             copy_bytes(target, table[_OTHER, leaf] + row * width, width)
     return _FINE
 
@@ -173,13 +178,16 @@ class RowMover(contract.RowMover):
         if outside != _FINE:
             raise contract.slot_error(int(slots[outside]), limit)
 
-    def scatter(self, slots: torch.Tensor, leaves: Sequence[torch.Tensor]) -> None:
+    def scatter(
+        self, slots: torch.Tensor, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
+    ) -> None:
         if not self.columns:
             return
         self._set_other(self._table_bytes, 0, *map(_address, leaves))
-        outcome = _scatter(self._table, slots.data_ptr(), slots.numel(), self._capacity)
+        chosen = _IN_ORDER if rows is None else rows
+        outcome = _scatter(self._table, slots.data_ptr(), slots.numel(), self._capacity, chosen)
         if outcome == _OVERLAP:
-            self.scatter(slots, [leaf.clone() for leaf in leaves])
+            self.scatter(slots, [leaf.clone() for leaf in leaves], rows)
         elif outcome != _FINE:
             raise contract.slot_error(int(slots[outcome]), self._capacity)
 
