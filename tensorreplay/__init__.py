@@ -25,6 +25,10 @@ from tensorreplay.compat.registration import register_with_torchrl as _register_
 from tensorreplay.datasets.errors import DatasetError, DatasetWarning
 from tensorreplay.datasets.importing import import_dataset
 from tensorreplay.datasets.minari_export import export_minari
+from tensorreplay.datasets.offline_to_online import (
+    OfflineToOnlineReplayBuffer,
+    prefill_replay_buffer,
+)
 from tensorreplay.datasets.torchrl_import import load_foreign as _load_foreign
 from tensorreplay.ensemble import (
     ReplayBufferEnsemble,
@@ -114,6 +118,7 @@ __all__ = [
     "MixInSampler",
     "MultiAgentReplayBuffer",
     "NStep",
+    "OfflineToOnlineReplayBuffer",
     "OverlapError",
     "ParameterScheduler",
     "PolicyReplayBuffer",
@@ -169,6 +174,7 @@ __all__ = [
     "import_dataset",
     "iter_trajectories",
     "load",
+    "prefill_replay_buffer",
     "tensordict_collate",
     "traj",
 ]
