@@ -19,6 +19,8 @@ class Index(Part, ABC):
     _caches: ClassVar[tuple[str, ...]] = ("_seen",)
     _carried: ClassVar[tuple[str, ...]] = ()
     """Arrays that cannot be worked out from the rows. A load into other slots carries them over."""
+    _stamped: ClassVar[tuple[str, ...]] = ()
+    """Arrays that hold the journal's stamps. A load that moves the clock on moves them too."""
 
     def __init__(self) -> None:
         self._bind()
@@ -33,14 +35,6 @@ class Index(Part, ABC):
         if getattr(self, "storage", storage) is not storage:
             self._seen[0] = -1
         self.storage = storage
-
-    def _restored_apart(self) -> None:
-        """Take loaded arrays as those of the storage's rows: now, or when it first has any."""
-        if hasattr(self, "storage") and len(self.storage):
-            self._seen[0] = self.storage._journal.header[CLOCK]
-            self._restored()
-        elif self._seen[0] >= 0:
-            self._seen[0] = -2 - self._seen[0]
 
     def catch_up(self) -> None:
         """Take in every write since the last call."""

@@ -53,14 +53,9 @@ class PriorityIndex(Index):
             self.tree = backend.PriorityTree(*map(arena.tensor, _TREE), self.settings)  # type: ignore[call-arg,arg-type]
 
     def _check_loaded(self) -> None:
-        """Refuse arrays from a checkpoint that would lead a kernel out of bounds."""
-        if self.tree is not None:
-            size, specs = len(self.tree.priorities), self._arena.specs
-            nodes = (len(self.tree.nodes), contract.tree_levels(size)[-1])
-            forms = [(shape, torch.float64) for shape in ((size,), (size,), nodes, (1,))]
-            sound = size == contract.padded(size) and nodes[0] in (2, 3)
-            if not sound or [specs[name][:2] for name in _TREE] != forms:
-                raise ValueError("the priority tree's arrays do not fit each other")
+        """Refuse settings from a checkpoint that the constructor would have."""
+        for name, place in (("alpha", ALPHA), ("beta", BETA), ("eps", EPS)):
+            non_negative(name, self.settings[place])
 
     def _restored(self) -> None:
         if self.tree is not None:

@@ -21,6 +21,7 @@ class UnseenIndex(Index):
     """
 
     _caches = ("_ends", "_waiting", "_queue")
+    _stamped = ("waiting",)
 
     def _bind(self) -> None:
         super()._bind()

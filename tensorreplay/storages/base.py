@@ -18,7 +18,7 @@ from tensordict import TensorDictBase
 
 from tensorreplay.arena import CPU, shared
 from tensorreplay.arena.space import Space
-from tensorreplay.checkpoint import Persistent
+from tensorreplay.checkpoint import PersistentStorage
 from tensorreplay.checks import is_overridden, row_count
 from tensorreplay.schema import Path
 from tensorreplay.schema.batches import take_rows
@@ -29,7 +29,7 @@ from tensorreplay.storages.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 from tensorreplay.storages.undo import Undo
 
 
-class Storage(StorageExtras, Persistent, ABC):
+class Storage(StorageExtras, PersistentStorage, ABC):
     """The base class of storages. A subclass defines `set`, `get` and `__len__`.
 
     >>> class DictStorage(Storage):
