@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 _PASSING = ("tensorreplay", "contextlib")
@@ -39,7 +41,19 @@ def warn(message: str) -> None:
     warnings.warn(message, DatasetWarning, stacklevel=level)
 
 
-def optional_module(name: str, purpose: str, extra: str = "datasets") -> Any:
+@contextlib.contextmanager
+def blaming(origin: object) -> Iterator[None]:
+    """Report a failure to parse `origin` as its damage. Parsers raise errors of every kind."""
+    try:
+        yield
+    except (DatasetError, ImportError, MemoryError, PermissionError, Warning):
+        raise
+    except Exception as error:
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DatasetError(f"{origin} is damaged or unreadable: {detail[:500]}") from error
+
+
+def optional_module(name: str, purpose: str, extra: str) -> Any:
     """Import a package that only some formats need."""
     try:
         return importlib.import_module(name)

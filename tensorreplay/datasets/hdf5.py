@@ -4,59 +4,109 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tensorreplay.datasets.arrays import Key, Lazy
-from tensorreplay.datasets.errors import DatasetError, optional_module
-from tensorreplay.errors import MAX_DEPTH
+from tensorreplay.datasets.errors import DatasetError, blaming, optional_module
+from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, show, with_fields
+from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES
 
-_EPISODE = re.compile(r"(?:episode|demo|traj|trajectory|ep)?_?(\d+)")
+_EPISODE = re.compile(r"(?:episode|demo|traj|trajectory|ep)?[-_]?(\d+)", re.IGNORECASE)
+_METADATA_CACHE = 1 << 20
+"""HDF5 counts this cache in bytes on disk. In memory it is many times that."""
 
 
 def open_hdf5(path: Path, stack: contextlib.ExitStack) -> Any:
     """Open the file for reading until `stack` closes."""
-    h5py = optional_module("h5py", "reading HDF5")
-    try:
-        return stack.enter_context(h5py.File(path, "r"))
-    except OSError as error:
-        raise DatasetError(f"{path} is not a readable HDF5 file: {error}") from error
+    h5py = optional_module("h5py", "reading HDF5", "hdf5")
+    with blaming(path):
+        file = stack.enter_context(h5py.File(path, "r"))
+    cache = file.id.get_mdc_config()
+    cache.set_initial_size = True
+    cache.min_size = cache.initial_size = cache.max_size = _METADATA_CACHE
+    file.id.set_mdc_config(cache)
+    return file
 
 
-def episode_groups(file: Any) -> list[str]:
+def is_group(node: Any) -> bool:
+    """Tell whether something is an open HDF5 file or group, without importing h5py."""
+    return hasattr(node, "visititems") and hasattr(node, "file")
+
+
+class Groups:
+    """Episodes that are the groups of these `names` in `parent`."""
+
+    def __init__(self, parent: Any, names: Sequence[str]) -> None:
+        self.names, self._parent, self._origin = names, parent, parent.file.filename
+        self._fields: dict[Key, Key] = {}
+
+    def arrays(self, name: str) -> Table:
+        with blaming(f"{name} in {self._origin}"):
+            if not is_group(group := self._parent.get(name)):
+                raise DatasetError(f"{self._origin} lacks {name}")
+            table: Table = {}
+            for key, dataset in _datasets(group, self._origin):
+                fields = with_fields(key, _lazy(group, key, dataset, self._origin))
+                self._fields |= dict.fromkeys(fields, key)
+                table |= fields
+        return table
+
+    def read(self, name: str, key: Key, start: int, stop: int) -> np.ndarray:
+        stored = self._fields[key]
+        rows = _read(self._parent, (name, *stored), slice(start, stop), self._origin)
+        for field in key[len(stored) :]:
+            rows = rows[field]
+        return rows
+
+
+def episodes_in(group: Any) -> Groups | None:
     """Return groups such as `episode_0` or `data/demo_0` in order, if the file is laid out so."""
-    for parent in (file, file.get("data")):
-        if hasattr(parent, "keys"):
-            found = {name: match for name in parent if (match := _EPISODE.fullmatch(name))}
+    with blaming(group.file.filename):
+        for parent in filter(is_group, (group, group.get("data"))):
+            found = {name: match for name in parent if (match := _EPISODE.fullmatch(str(name)))}
             names = sorted(found, key=lambda name: int(found[name][1]))
-            if names and all(hasattr(parent.get(name), "keys") for name in names):
-                return [f"{parent.name.rstrip('/')}/{name}" for name in names]
-    return []
+            if names and is_group(parent.get(names[0])):
+                return Groups(parent, names)
+    return None
 
 
-def arrays_in(file: Any, group: Any, prefix: Key = ()) -> dict[Key, Lazy]:
-    """Return every dataset below `group`."""
-    if len(prefix) > MAX_DEPTH:
-        raise DatasetError(f"{file.filename} has groups nested deeper than {MAX_DEPTH}")
-    arrays = {}
-    for name, node in group.items():
+def arrays_in(group: Any) -> Table:
+    """Return every array below `group`."""
+    return Groups(group, ["."]).arrays(".")
+
+
+def _datasets(group: Any, origin: str) -> Iterator[tuple[Key, Any]]:
+    """Yield each dataset by the links that lead to it. Its own name may be of another file."""
+    waiting: list[Key] = [(name,) for name in reversed(list(group))]
+    for _ in range(2 * MAX_LEAVES):
+        if not waiting:
+            return
+        key = waiting.pop()
+        if len(key) > MAX_DEPTH:
+            raise DatasetError(f"{origin} has groups nested deeper than {MAX_DEPTH}")
+        node = group[show(key)]
         if hasattr(node, "keys"):
-            arrays.update(arrays_in(file, node, (*prefix, name)))
+            waiting += [(*key, name) for name in reversed(list(node))]
         elif hasattr(node, "shape"):
-            arrays[(*prefix, name)] = _lazy(file, node.name, node)
-    return arrays
+            yield key, node
+    raise DatasetError(f"{origin} has more arrays than the limit of {MAX_LEAVES}")
 
 
-def _lazy(file: Any, name: str, dataset: Any) -> Lazy:
-    # The dataset is opened for each read: thousands of open ones would each keep a cache.
-    def read(start: int, stop: int) -> np.ndarray:
-        try:
-            return file[name][start:stop]  # type: ignore[no-any-return]
-        except OSError as error:
-            raise DatasetError(f"{name} in {file.filename} is damaged: {error}") from error
-
+def _lazy(group: Any, key: Key, dataset: Any, origin: str) -> Lazy:
     dtype = dataset.dtype
     is_text = (dtype.metadata or {}).get("vlen") in (str, bytes)
-    return Lazy(dataset.shape or (), np.dtype(str) if is_text else dtype, read)
+    return Lazy(
+        () if dataset.shape is None else (*dataset.shape, *dtype.shape),
+        TEXT if is_text else dtype.base,
+        lambda start, stop: _read(group, key, slice(start, stop), origin),
+        lambda row, start, stop: _read(group, key, (row, slice(start, stop)), origin),
+    )
+
+
+def _read(group: Any, key: Key, index: Any, origin: str) -> np.ndarray:
+    # The dataset is opened for each read: thousands of open ones would each keep a cache.
+    with blaming(f"{show(key)} in {origin}"):
+        return np.asarray(group[show(key)][index])

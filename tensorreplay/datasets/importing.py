@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.datasets import sources, torchrl_import
-from tensorreplay.datasets.arrays import progress_bar, spans
-from tensorreplay.datasets.errors import warn
-from tensorreplay.datasets.steps import Reading
+from tensorreplay.datasets.errors import DatasetError, warn
+from tensorreplay.datasets.stored_episodes import column
+from tensorreplay.datasets.streaming import progress_bar, spans
+from tensorreplay.datasets.tables.reading import Reading
+from tensorreplay.datasets.tables.steps import EPISODE, Steps
+from tensorreplay.datasets.torchrl_dump import open_dump
+from tensorreplay.datasets.torchrl_restore import restore
+from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.storages import LazyTensorStorage
 
 
 def import_dataset(
     source: Any,
-    buffer: ReplayBuffer | Callable[[int], ReplayBuffer] | None = None,
+    buffer: Any = None,
     *,
     keys: Mapping[str, str | None] | None = None,
     exclude: Sequence[str] = (),
@@ -29,12 +35,12 @@ def import_dataset(
     time_dim: Literal[0, 1] | None = None,
     dtype: torch.dtype | None = None,
     progress: bool | None = None,
-) -> ReplayBuffer:
+) -> Any:
     """Stream a dataset into a buffer, as steps in TorchRL's layout, and return the buffer.
 
     Args:
-        source: An HDF5 or .npz file, a dict of arrays, a Minari dataset (its folder, id or
-            object), or a folder from TorchRL's `dumps`.
+        source: An HDF5 or .npz file, a Minari dataset (its folder, id or object), a folder from
+            TorchRL's `dumps`, a dict of arrays, or a list with such a dict for each episode.
         buffer: A buffer to extend, or a function from the number of rows to one. By default, a
             `TensorDictReplayBuffer` in RAM that the rows fill.
         keys: The array for a role whose usual names do not fit, or None for no array. Roles are
@@ -56,53 +62,85 @@ def import_dataset(
     >>> rb["episode"], rb["next", "truncated"].flatten()
     (tensor([0, 0, 1]), tensor([False,  True, False]))
     """
-    if not (buffer is None or isinstance(buffer, ReplayBuffer) or callable(buffer)):
+    if not (buffer is None or hasattr(buffer, "extend") or callable(buffer)):
         raise TypeError(f"buffer must be a buffer or a function, got {type(buffer).__name__}")
+    if not isinstance(keys, Mapping | None):
+        raise TypeError(f"keys must be a dict from roles to names, got {keys!r}")
     excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
-    reading = Reading(keys or {}, excluded, max_episode_steps, ends, final_step, time_dim, dtype)
-    name = "import"
+    options = (max_episode_steps, ends, final_step, time_dim, dtype, progress)
+    reading = Reading(dict(keys or {}), excluded, *options)
     if isinstance(source, (str, os.PathLike)):
         source = sources.locate(source)
-        name = source.name
         if sources.format_of(source) == "torchrl":
-            return _from_torchrl(source, buffer, reading, progress)
+            return _from_torchrl(source, buffer, reading)
     with sources.open_steps(source, reading) as steps:
-        if buffer is None:
-            buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(steps.rows))
-        elif not isinstance(buffer, ReplayBuffer):
-            buffer = buffer(steps.rows)
+        return write_steps(
+            steps, _made(_in_ram if buffer is None else buffer, steps.rows), progress
+        )
+
+
+def write_steps(steps: Steps, buffer: Any, progress: bool | None) -> Any:
+    """Extend a buffer by all steps. If the file turns out to be damaged, by none."""
+    if isinstance(buffer, ReplayBufferEnsemble):
+        raise TypeError("a dataset's steps go into one member of an ensemble: pass rb[i]")
+    if isinstance(buffer, ReplayBuffer):
         if buffer.storage.ndim > 1:
             raise ValueError("a dataset's steps need a one-dimensional storage")
         if steps.rows > buffer.storage.max_size:
             warn(f"The buffer holds only {buffer.storage.max_size} of the {steps.rows} steps.")
-        with progress_bar(steps.rows, name, progress) as bar:
+    fresh = not (len(buffer) or buffer.write_count)
+    if not fresh:
+        read_through(steps, progress)
+    with progress_bar(steps.rows, "importing", progress) as bar:
+        try:
             for chunk in steps.chunks(_unused_episode(buffer)):
                 buffer.extend(chunk)
                 bar.update(len(chunk))
+        except DatasetError:
+            if fresh:
+                buffer.empty()
+            raise
     return buffer
 
 
-def _from_torchrl(path: Path, buffer: Any, reading: Reading, progress: bool | None) -> ReplayBuffer:
-    if reading != Reading():
-        raise ValueError("a TorchRL folder is read as it was saved, and takes no reading options")
+def read_through(steps: Steps, progress: bool | None) -> None:
+    """Read every step, which finds the damage that a file's checksums or codecs can show."""
+    with progress_bar(steps.rows, "checking", progress) as bar:
+        for chunk in steps.chunks():
+            bar.update(len(chunk))
+
+
+def _in_ram(rows: int) -> ReplayBuffer:
+    return TensorDictReplayBuffer(storage=LazyTensorStorage(rows))
+
+
+def _made(buffer: Any, rows: int) -> Any:
+    made = buffer if hasattr(buffer, "extend") else buffer(rows)
+    if not (hasattr(made, "extend") and hasattr(made, "write_count")):
+        raise TypeError(f"expected a buffer, got {type(made).__name__}")
+    return made
+
+
+def _from_torchrl(path: Path, buffer: Any, reading: Reading) -> Any:
+    dump = open_dump(path, reading, buffer)
     if buffer is None:
-        return torchrl_import.load(path, progress=progress)
-    if not isinstance(buffer, ReplayBuffer):
-        buffer = buffer(torchrl_import.capacity_of(path))
+        return torchrl_import.build(dump, progress=reading.progress)
+    buffer = _made(buffer, dump.capacity)
     if any(len(member) for member in getattr(buffer, "_rbs", [buffer])):
         raise ValueError("a TorchRL folder replaces a buffer's rows: to do that, use buffer.loads")
-    torchrl_import.load_into(buffer, path, progress=progress)
-    return buffer  # type: ignore[no-any-return]
+    restore(buffer, dump, reading.progress)
+    return buffer
 
 
-def _unused_episode(buffer: ReplayBuffer) -> int:
+def _unused_episode(buffer: Any) -> int:
     """Return an episode number above every stored one, so that two imports stay apart."""
+    if not isinstance(buffer, ReplayBuffer):  # Its rows are elsewhere. No episode is empty.
+        return int(buffer.write_count)
     storage, highest = buffer.storage, -1
     with storage._lock:
-        try:
-            for start, stop in spans(0, len(storage), 1 << 12):
-                ids = storage._column(("episode",), torch.arange(start, stop))
-                highest = max(highest, int(ids.max()))
-        except (LookupError, TypeError):
-            return 0
+        for start, stop in spans(0, len(storage), 1 << 12):
+            ids = column(storage, EPISODE, np.arange(start, stop))
+            if ids is None:
+                return 0
+            highest = max(highest, int(ids.max()))
     return highest + 1

@@ -18,11 +18,16 @@ from tensordict import LazyStackedTensorDict, TensorDict
 
 from tensorreplay.arena.dtypes import carrier, to_tensor
 from tensorreplay.datasets.errors import DatasetError, warn
+from tensorreplay.datasets.streaming import OBJECT_BYTES
+from tensorreplay.datasets.tables.arrays import Key, show
 from tensorreplay.errors import MAX_DEPTH
 from tensorreplay.schema import objects
 
 _ESCAPED = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
 _SINGLE = "_-single-tensor-_"
+
+Keep = Callable[[Key], bool]
+"""Tells whether to read an entry, or anything below it."""
 
 
 class Stored(NamedTuple):
@@ -31,7 +36,14 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     row_bytes: int
     read: Callable[[int, int], Any]
-    mapped: Callable[[], Any]
+    mapped: Callable[[], Any] | None
+
+
+def mapped(rows: Stored) -> Any:
+    """Return all rows without reading them."""
+    if rows.mapped is None:
+        raise DatasetError("a flattened storage cannot be mapped, as its rows must be rebuilt")
+    return rows.mapped()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,11 +74,11 @@ def raw_array(path: Path, shape: Any, dtype_name: str) -> Stored:
         flat = np.fromfile(path, twin, count, offset=offset) if count else np.empty(0, twin)
         return to_tensor(flat.reshape(stop - start, *shape[1:]), dtype)
 
-    def mapped() -> torch.Tensor:
+    def whole() -> torch.Tensor:
         array = np.memmap(path, twin, "c", shape=shape) if needed else np.empty(shape, twin)
         return to_tensor(array, dtype)
 
-    return Stored(shape, width * twin.itemsize, read, mapped)
+    return Stored(shape, width * twin.itemsize, read, whole)
 
 
 def _combined(shape: Any, parts: dict[Any, Stored], build: Callable[..., Any]) -> Stored:
@@ -75,7 +87,7 @@ def _combined(shape: Any, parts: dict[Any, Stored], build: Callable[..., Any]) -
         tuple(shape),
         sum(part.row_bytes for part in parts.values()),
         lambda a, b: build({key: part.read(a, b) for key, part in parts.items()}, b - a),
-        lambda: build({key: part.mapped() for key, part in parts.items()}, shape[0]),
+        lambda: build({key: mapped(part) for key, part in parts.items()}, shape[0]),
     )
 
 
@@ -89,39 +101,47 @@ def file_of(folder: Path, key: str, suffix: str = "") -> Path:
     return old if plain and not path.exists() and old.exists() else path
 
 
-def open_tensordict(folder: Path, outer: tuple[int, ...] = (), depth: int = 0) -> Stored:
+def open_tensordict(
+    folder: Path, keep: Keep, outer: tuple[int, ...] = (), above: Key = (), depth: int = 0
+) -> Stored:
     """Open a saved TensorDict, lazy stack, tensorclass or non-tensor entry, within `outer`."""
     if depth > MAX_DEPTH:
         raise DatasetError(f"{folder} is nested deeper than {MAX_DEPTH}")
     meta = read_json(folder / "meta.json")
     kind = str(meta.get("_type"))
     if "NonTensor" in kind or "MetaData" in kind:
-        return _non_tensor(folder, meta, outer)
+        return _non_tensor(folder, meta, outer, above)
     if "LazyStacked" in kind:
-        return _lazy_stack(folder, meta["stack_dim"], outer, depth)
+        dim = meta["stack_dim"]
+        return _lazy_stack(
+            folder, dim, lambda part: open_tensordict(part, keep, outer[:dim], above, depth + 1)
+        )
     if (folder / "_tensordict").is_dir() and "shape" not in meta:
         warn(f"{folder} holds a tensorclass, {kind}. Its rows are read as TensorDicts.")
-        return open_tensordict(folder / "_tensordict", outer, depth + 1)
+        return open_tensordict(folder / "_tensordict", keep, outer, above, depth + 1)
     shape, parts = tuple(meta["shape"]), {}
     for key, entry in meta.items():
-        if not isinstance(entry, dict):
+        if not (isinstance(entry, dict) and keep((*above, key))):
             continue
         if entry.get("is_nested"):
-            raise DatasetError(f"{key!r} in {folder} is a nested tensor, which has no rows")
+            raise DatasetError(
+                f"{key!r} in {folder} is a nested tensor, which has no rows. "
+                f"Leave it out with exclude=[{show((*above, key))!r}]."
+            )
         if "dtype" in entry:
             part = raw_array(file_of(folder, key, ".memmap"), entry["shape"], entry["dtype"])
         else:
-            part = open_tensordict(file_of(folder, key), shape, depth + 1)
+            part = open_tensordict(file_of(folder, key), keep, shape, (*above, key), depth + 1)
         if part.shape[: len(shape)] != shape:
             raise DatasetError(f"{key!r} in {folder} is {list(part.shape)}, not {list(shape)} rows")
         parts[key] = part
     return _combined(shape, parts, lambda rows, count: TensorDict(rows, [count, *shape[1:]]))
 
 
-def _lazy_stack(folder: Path, dim: int, outer: tuple[int, ...], depth: int) -> Stored:
+def _lazy_stack(folder: Path, dim: int, open_part: Callable[[Path], Stored]) -> Stored:
     parts: dict[int, Stored] = {}
     while (folder / str(len(parts))).is_dir():
-        parts[len(parts)] = open_tensordict(folder / str(len(parts)), outer[:dim], depth + 1)
+        parts[len(parts)] = open_part(folder / str(len(parts)))
     if dim < 1 or not parts:
         raise DatasetError(f"{folder} holds a lazy stack of separate rows, which is not supported")
     shape = (*parts[0].shape[:dim], len(parts), *parts[0].shape[dim:])
@@ -130,28 +150,28 @@ def _lazy_stack(folder: Path, dim: int, outer: tuple[int, ...], depth: int) -> S
     )
 
 
-def _non_tensor(folder: Path, meta: dict[str, Any], outer: tuple[int, ...]) -> Stored:
+def _non_tensor(folder: Path, meta: dict[str, Any], outer: tuple[int, ...], key: Key) -> Stored:
     if "data" not in meta or meta["data"] == "pickle.pkl":
         raise DatasetError(
-            f"{folder} holds pickled objects, which are never read. In TorchRL, remove that key "
-            "or turn it into tensors or strings, and save again."
+            f"{folder} holds pickled objects, which are never read. "
+            f"Leave them out with import_dataset and exclude=[{show(key)!r}]."
         )
-    values = objects.filled(outer, meta["data"])
-    if "Stack" in str(meta["_type"]):
-        for place in np.ndindex(outer):
+    stacked = "Stack" in str(meta["_type"])
+
+    def read(start: int, stop: int) -> Any:
+        values = objects.filled((stop - start, *outer[1:]), meta["data"])
+        for place in np.ndindex(values.shape) if stacked else ():
             value = meta["data"]
-            for position, size in zip(place, outer, strict=True):
+            for position, size in zip((start + place[0], *place[1:]), outer, strict=True):
                 if isinstance(value, list) and len(value) == size:
                     value = value[position]
             values[place] = value
+        return objects.to_tensordict(values, None)
 
-    def read(start: int, stop: int) -> Any:
-        return objects.to_tensordict(values[start:stop], None)
-
-    return Stored(outer, 256 * math.prod(outer[1:]), read, lambda: read(0, outer[0]))
+    return Stored(outer, OBJECT_BYTES * math.prod(outer[1:]), read, lambda: read(0, outer[0]))
 
 
-def open_pytree(folder: Path, leaves: dict[str, Any]) -> Stored:
+def open_pytree(folder: Path, leaves: dict[str, Any], keep: Keep) -> Stored:
     """Open a tensor, or nested dicts and sequences of them. Keys 0, 1, ... make a tuple."""
     files = {
         ".".join(path.relative_to(folder).parts).removesuffix(".memmap"): path
@@ -168,6 +188,7 @@ def open_pytree(folder: Path, leaves: dict[str, Any]) -> Stored:
     common = max(n for n in range(len(shapes[0]) + 1) if len({s[:n] for s in shapes}) == 1)
     if not common:
         raise DatasetError(f"the arrays in {folder} differ in their number of rows")
+    parts = {key: part for key, part in parts.items() if keep(key)}
     return _combined(shapes[0][:common], parts, lambda rows, _: _nested(rows))
 
 
@@ -178,56 +199,5 @@ def _nested(leaves: dict[tuple[str, ...], Any]) -> Any:
         name: _nested({key[1:]: leaf for key, leaf in leaves.items() if key[0] == name})
         for name in dict.fromkeys(key[0] for key in leaves)
     }
-    return tuple(tree.values()) if list(tree) == list(map(str, range(len(tree)))) else tree
-
-
-def open_flattened(folder: Path, length: int) -> Stored:
-    """Open what `FlatStorageCheckpointer` wrote: rows in time order, without next observations.
-
-    Rows are numbered as in the file, oldest first.
-    """
-    shape = read_json(folder / "_storage_shape" / "meta.json").get("data")
-    arrays = dict(_flat_leaves(folder, ()))
-    capacity = arrays[("done",)].shape[0]
-    if isinstance(shape, list) and len(shape) > 1:
-        raise DatasetError(
-            f"{folder} was flattened from a storage of several dimensions, which is not "
-            "supported. Load it in TorchRL and save it with the default checkpointer."
-        )
-    done = arrays[("done",)].read(0, length).reshape(length, -1).any(1)
-    ends = np.flatnonzero(done.numpy())
-
-    def read(start: int, stop: int) -> TensorDict:
-        rows, now = TensorDict(batch_size=[stop - start]), np.arange(start, stop)
-        now += np.searchsorted(ends, now)
-        for key, array in arrays.items():
-            if array.shape[0] != capacity:
-                block = array.read(int(now[0]), int(now[-1]) + 2)
-                rows[key], rows[("next", *key)] = block[now - now[0]], block[now - now[0] + 1]
-            elif key[-1] in ("done", "terminated", "truncated", "reward"):
-                rows[("next", *key)] = values = array.read(start, stop)
-                if key[-1] != "reward":
-                    rows[key] = torch.zeros_like(values)
-            else:
-                rows[key] = array.read(start, stop)
-        return rows
-
-    row_bytes = 2 * sum(array.row_bytes for array in arrays.values())
-    return Stored((capacity,), row_bytes, read, lambda: read(0, length))
-
-
-def _flat_leaves(folder: Path, above: tuple[str, ...]) -> Any:
-    for key, entry in read_json(folder / "meta.json").items():
-        if isinstance(entry, dict) and "dtype" in entry and not entry.get("is_nested"):
-            path = file_of(folder, key, ".memmap")
-            yield (*above, key), raw_array(path, entry["shape"], entry["dtype"])
-        elif isinstance(entry, dict) and (above or key not in _FLAT_NOTES):
-            if entry.get("type") != "TensorDict" or len(above) >= MAX_DEPTH:
-                raise DatasetError(
-                    f"{key!r} in {folder} is not a plain array, as with NestedStorageCheckpointer. "
-                    "Load it in TorchRL and save it with the default checkpointer."
-                )
-            yield from _flat_leaves(file_of(folder, key), (*above, key))
-
-
-_FLAT_NOTES = ("is_full", "shift", "_storage_shape")
+    numbered = tree and list(tree) == list(map(str, range(len(tree))))
+    return tuple(tree.values()) if numbered else tree

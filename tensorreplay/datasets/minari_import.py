@@ -1,27 +1,27 @@
-"""Minari datasets. Those in HDF5 are read in pieces, without Minari."""
+"""Minari datasets, which are read in pieces and without Minari."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorreplay.datasets import hdf5
-from tensorreplay.datasets.arrays import Key, Lazy, in_memory
-from tensorreplay.datasets.errors import DatasetError, optional_module
+from tensorreplay.datasets.errors import blaming, optional_module
+from tensorreplay.datasets.minari_arrow import Folders
+from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, show
+from tensorreplay.datasets.tables.episodes import Episodes
 
 DATASET_ID = re.compile(r"(?:[-\w]+/)*[-\w]+-v\d+")
-_MAIN = "main_data.hdf5"
-
-Episodes = Iterator[tuple[str, dict[Key, Lazy]]]
+_MAIN, _METADATA = "main_data.hdf5", "metadata.json"
+_TUPLE_ITEM = re.compile(r"^_index_(\d+)$")
 
 
 def datasets_root() -> Path:
@@ -34,104 +34,83 @@ def data_folder(path: Path) -> Path | None:
     if path.name == _MAIN and path.is_file():
         return path.parent
     for folder in (path / "data", path):
-        by_episode = (folder / "metadata.json").is_file() and (folder / "0/metadata.json").is_file()
+        by_episode = (folder / _METADATA).is_file() and any(folder.glob("0/part-*"))
         if by_episode or (folder / _MAIN).is_file():
             return folder
     return None
 
 
-def minari_episodes(folder: Path, chosen: Any, stack: contextlib.ExitStack) -> Episodes:
-    """Yield each episode's arrays: all episodes, or those whose ids are in `chosen`."""
+def open_minari(
+    folder: Path, chosen: Iterable[int] | None, stack: contextlib.ExitStack
+) -> Episodes:
+    """Return all episodes, or those whose ids are `chosen`."""
     file = hdf5.open_hdf5(folder / _MAIN, stack) if (folder / _MAIN).is_file() else None
-    described = folder / "metadata.json"
-    try:
-        # Before version 0.5, the description was in the HDF5 file's attributes.
-        old = file is not None and not described.exists()
-        metadata = dict(file.attrs if old else json.loads(described.read_bytes()))  # type: ignore[union-attr]
+    described = folder / _METADATA
+    with blaming(described):
+        if file is None or described.exists():
+            metadata = json.loads(described.read_bytes())
+        else:  # Before version 0.5, the description was in the HDF5 file's attributes.
+            metadata = {"total_episodes": len(file), **file.attrs}
         spaces = {
             f"{name}s": json.loads(metadata.get(f"{name}_space", "{}"))
             for name in ("observation", "action")
         }
-        ids = range(int(metadata["total_episodes"])) if chosen is None else chosen
-    except (ValueError, TypeError, KeyError) as error:
-        raise DatasetError(f"{described} is damaged: {error!r}") from error
+        shapes = dict(_shapes({"subspaces": spaces}, ()))
+        total = int(metadata["total_episodes"])
+        present = len(os.listdir(folder) if file is None else file)
+        if total > present:
+            raise ValueError(f"it lists {total} episodes, and some are missing")
+    ids = range(total) if chosen is None else chosen
     if file is None:
-        if not all(spaces.values()):  # Minari would run the environment that the file names.
-            raise DatasetError(f"{described} does not describe the observations and actions")
-        yield from _through_minari(folder, ids)
-        return
-    for number in ids:
-        name = f"episode_{number}"
-        if not hasattr(file.get(name), "keys"):
-            raise DatasetError(f"{folder / _MAIN} lacks {name}")
-        arrays = hdf5.arrays_in(file, file[name]).items()
-        yield name, {_plain(key): _decoded(array, _space(spaces, key)) for key, array in arrays}
+        return _Decoded(Folders(folder, [str(number) for number in ids], shapes), shapes)
+    return _Decoded(hdf5.Groups(file, [f"episode_{number}" for number in ids]), shapes)
 
 
-def _plain(key: Key) -> Key:
-    """Name the items of a tuple 0, 1 and so on."""
-    return tuple(re.sub(r"^_index_(\d+)$", r"\1", part) for part in key)
+def _shapes(space: Any, key: Key) -> Iterable[tuple[Key, tuple[int, ...]]]:
+    """Yield the shape of each array in a serialized space."""
+    inner = space.get("subspaces")
+    if inner is not None:
+        for name, item in inner.items() if isinstance(inner, dict) else enumerate(inner):
+            yield from _shapes(item, (*key, str(name)))
+    elif space.get("type") == "Box":
+        yield key, tuple(map(int, space["shape"]))
+    elif space.get("type") == "MultiDiscrete":
+        yield key, np.shape(space["nvec"])
+    elif space.get("type") == "MultiBinary":
+        yield key, tuple(map(int, np.atleast_1d(space["n"])))
 
 
-def _space(spaces: dict[str, Any], key: Key) -> dict[str, Any]:
-    try:
-        space = spaces[key[0]]
-        for part in _plain(key)[1:]:
-            inner = space["subspaces"]
-            space = inner[int(part) if isinstance(inner, list) else part]
-    except (LookupError, TypeError, ValueError):
-        return {}
-    return space if isinstance(space, dict) else {}
+class _Decoded:
+    """Names the items of a tuple 0, 1 and so on, and undoes the JPEG encoding of images."""
 
+    def __init__(self, stored: Episodes, shapes: dict[Key, tuple[int, ...]]) -> None:
+        self.names, self._stored, self._shapes = stored.names, stored, shapes
+        self._keys: dict[Key, Key] = {}
+        self._images: set[Key] = set()
 
-def _decoded(array: Lazy, space: dict[str, Any]) -> Lazy:
-    """Undo the JPEG encoding that Minari gives image spaces."""
-    shape = tuple(space.get("shape", ()))
-    if space.get("dtype") != "uint8" or len(shape) < 2 or len(array.shape) > 2:
-        return array
-    image = optional_module("PIL.Image", "reading JPEG observations")
+    def arrays(self, name: str) -> Table:
+        table = {}
+        for stored, array in self._stored.arrays(name).items():
+            key = tuple(_TUPLE_ITEM.sub(r"\1", part) for part in stored)
+            self._keys[key], shape = stored, self._shapes.get(key, ())
+            is_bytes = array.dtype in (object, np.uint8) and 0 < len(array.shape) <= 2
+            if is_bytes and len(shape) >= 2:
+                self._images.add(key)
+                array = self._image(name, key, (array.rows, *shape))
+            table[key] = array
+        return table
 
-    def read(start: int, stop: int) -> np.ndarray:
-        frames = array.read(start, stop)
-        try:
-            pixels = [np.asarray(image.open(io.BytesIO(f), formats=["JPEG"])) for f in frames]
-            return np.stack(pixels).reshape(len(frames), *shape)
-        except (OSError, ValueError) as error:
-            raise DatasetError(f"an image of the dataset is damaged: {error}") from error
+    def _image(self, name: str, key: Key, shape: tuple[int, ...]) -> Lazy:
+        return Lazy(shape, np.dtype(np.uint8), lambda a, b: self.read(name, key, a, b))
 
-    return Lazy((array.rows, *shape), np.dtype(np.uint8), read)
-
-
-def _through_minari(folder: Path, ids: Any) -> Episodes:
-    """Arrow and Parquet datasets are read by Minari, one whole episode at a time."""
-    module = optional_module("minari.dataset.minari_storage", "reading this Minari dataset")
-    storage = module.MinariStorage.read(folder)
-
-    @functools.lru_cache(maxsize=1)
-    def load(number: int) -> dict[Key, Lazy]:
-        try:
-            (episode,) = storage.get_episodes([number])
-        except (OSError, ValueError) as error:
-            raise DatasetError(f"Minari cannot read {folder / str(number)}: {error}") from error
-        return dict(_leaves({name: v for name, v in episode.items() if name != "id"}, ()))
-
-    for number in map(int, ids):
-        arrays = load(number).items()
-        yield (
-            f"episode {number}",
-            {key: array._replace(read=_reloading(load, number, key)) for key, array in arrays},
-        )
-
-
-def _reloading(load: Any, number: int, key: Key) -> Callable[[int, int], np.ndarray]:
-    return lambda start, stop: load(number)[key].read(start, stop)
-
-
-def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, Lazy]]:
-    if isinstance(value, np.ndarray) and value.dtype == object and isinstance(value[0], dict):
-        value = {name: [row[name] for row in value] for name in value[0]}
-    if isinstance(value, (dict, tuple)):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*key, str(name)))
-    elif value is not None:
-        yield key, in_memory(value)
+    def read(self, name: str, key: Key, start: int, stop: int) -> np.ndarray:
+        rows = self._stored.read(name, self._keys[key], start, stop)
+        if key not in self._images:
+            return rows
+        image = optional_module("PIL.Image", "reading JPEG observations", "minari")
+        pixels = np.empty((len(rows), *self._shapes[key]), np.uint8)
+        with blaming(f"an image of {show(key)} in {name}"):
+            for frame, encoded in zip(pixels, rows, strict=True):
+                decoded = image.open(io.BytesIO(encoded), formats=["JPEG"])
+                frame[...] = np.asarray(decoded).reshape(frame.shape)
+        return pixels

@@ -8,41 +8,36 @@ import math
 import shutil
 import tempfile
 import zipfile
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from tensorreplay.datasets.arrays import Key, Lazy
-from tensorreplay.datasets.errors import DatasetError
+from tensorreplay.datasets.errors import DatasetError, blaming
+from tensorreplay.datasets.tables.arrays import Lazy, Table, with_fields
+from tensorreplay.errors import MAX_LEAVES
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 
-
-def open_npz(path: Path, stack: contextlib.ExitStack) -> dict[Key, Lazy]:
+def open_npz(path: Path, stack: contextlib.ExitStack) -> Table:
     """Return every array in the file. A name such as `infos/qpos` is a nested key."""
-    with _reading(path):
+    with blaming(path):
         archive = stack.enter_context(zipfile.ZipFile(path))
-    arrays = {}
-    for entry in archive.infolist():
-        if entry.filename.endswith(".npy"):
-            member = _Member(archive, entry, stack, f"{entry.filename} in {path}")
-            key = tuple(entry.filename.removesuffix(".npy").split("/"))
-            arrays[key] = Lazy(member.shape, member.dtype, member.read)
-    if not arrays:
+    names = [name for name in archive.namelist() if _is_array(name)]
+    if not names:
         raise DatasetError(f"{path} is a zip file without NumPy arrays")
+    if len(names) > MAX_LEAVES:
+        raise DatasetError(f"{path} has more arrays than the limit of {MAX_LEAVES}")
+    arrays: Table = {}
+    for name in names:
+        member = _Member(archive, archive.getinfo(name), stack, f"{name} in {path}")
+        array = Lazy(member.shape, member.dtype, member.read, member.read_within)
+        arrays |= with_fields(tuple(name.removesuffix(".npy").split("/")), array)
     return arrays
 
 
-@contextlib.contextmanager
-def _reading(name: object) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise DatasetError(f"{name} is damaged: {error}") from error
+def _is_array(name: str) -> bool:
+    return name.endswith(".npy") and not name.startswith("__MACOSX/")
 
 
 class _Member:
@@ -56,40 +51,46 @@ class _Member:
         name: str,
     ) -> None:
         self._name, self._stack = name, stack
-        with _reading(name):
+        with blaming(name):
             self._file: IO[bytes] = stack.enter_context(archive.open(entry))
             old = npy.read_magic(self._file) == (1, 0)
             header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
             self.shape, self._fortran, self.dtype = header(self._file)
         self._offset = self._file.tell()
-        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self._kept: tuple[int, np.ndarray] = (0, np.empty(0))
+        self._kept = (0, b"")
         needed = math.prod(self.shape) * self.dtype.itemsize
-        if not self.dtype.hasobject and entry.file_size - self._offset != needed:
+        sound = self.dtype.hasobject or entry.file_size - self._offset == needed
+        if not sound or min(self.shape, default=0) < 0:
             raise DatasetError(f"{name} is damaged: its size does not fit {list(self.shape)}")
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        with _reading(self._name):
-            if self._fortran and self._row_bytes:
-                return np.array(self._unpacked[start:stop], order="C")
-            first, kept = self._kept
-            reused = kept[start - first : stop - first] if start >= first else kept[:0]
-            if len(reused) == stop - start:
-                return reused
-            start += len(reused)
-            self._file.seek(self._offset + start * self._row_bytes)
-            data = self._file.read((stop - start) * self._row_bytes)
-            rows = np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
-        if len(reused):
-            rows = np.concatenate([reused, rows])
-        self._kept = (stop - len(rows), rows)
-        return rows
+        if self._fortran:
+            return np.array(self._unpacked[start:stop], order="C")
+        return self._items(start, stop, self.shape[1:])
+
+    def read_within(self, row: int, start: int, stop: int) -> np.ndarray:
+        if self._fortran:
+            return np.array(self._unpacked[row, start:stop], order="C")
+        before = row * self.shape[1]
+        return self._items(before + start, before + stop, self.shape[2:])
+
+    def _items(self, start: int, stop: int, shape: tuple[int, ...]) -> np.ndarray:
+        """Read the stream as items of one `shape`."""
+        size, (first, kept) = math.prod(shape) * self.dtype.itemsize, self._kept
+        begin, end = start * size, stop * size
+        data = kept[begin - first : end - first] if begin >= first else b""
+        with blaming(self._name):
+            if begin + len(data) < end:
+                self._file.seek(self._offset + begin + len(data))
+                data += self._file.read(end - begin - len(data))
+                self._kept = (begin, data)
+            return np.ndarray((stop - start, *shape), self.dtype, data)
 
     @functools.cached_property
     def _unpacked(self) -> np.ndarray:
         """A column-major array has no runs of rows, so it is mapped from a temporary file."""
         file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._file.seek(self._offset)
-        shutil.copyfileobj(self._file, file)
-        file.flush()
-        return np.memmap(file, self.dtype, "r", shape=self.shape, order="F")
+        with blaming(self._name):
+            shutil.copyfileobj(self._file, file)
+            file.flush()
+            return np.memmap(file, self.dtype, "r", shape=self.shape, order="F")

@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tensordict import TensorDictBase
-
-from tensorreplay.datasets import hdf5, minari_import
-from tensorreplay.datasets.arrays import Key, Lazy, in_memory
-from tensorreplay.datasets.episodes import join_episodes
+from tensorreplay.checkpoint.reading import MANIFEST
+from tensorreplay.datasets import hdf5, in_memory, minari_import
 from tensorreplay.datasets.errors import DatasetError
 from tensorreplay.datasets.npz import open_npz
-from tensorreplay.datasets.steps import Reading, Steps
+from tensorreplay.datasets.tables.arrays import Table
+from tensorreplay.datasets.tables.episodes import Episodes, join_episodes
+from tensorreplay.datasets.tables.reading import Reading
+from tensorreplay.datasets.tables.steps import Steps
 from tensorreplay.datasets.torchrl_dump import is_dump
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_HDF5_OFFSETS = (0, 512, 1024, 2048, 4096)
+"""HDF5 lets a block of the user's own come first."""
+_LOOKALIKES = {
+    b"\x80": "It seems to be a pickle, which is never read. If you trust it, load it yourself "
+    "and pass the arrays to import_dataset.",
+    b"\x93NUMPY": "It is a single array. Put it in one file with the others, by numpy.savez.",
+    b"\x1f\x8b": "It is compressed with gzip: unpack it first.",
+    b"version https://git-lfs": "It is a Git LFS pointer: fetch the file with git lfs pull.",
+}
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
     """Return the path that `source` names, which may be the id of a local Minari dataset."""
     path, name = Path(source).expanduser(), os.fspath(source)
-    if path.exists():
+    if name and path.exists():
         return path
     if not minari_import.DATASET_ID.fullmatch(name):
-        raise FileNotFoundError(f"{path} does not exist")
+        raise FileNotFoundError(f"{name or 'an empty path'} does not exist")
     if not (minari_import.datasets_root() / name).exists():
         raise FileNotFoundError(
             f"{name} is neither a path nor a Minari dataset in {minari_import.datasets_root()}. "
@@ -37,62 +45,77 @@ def locate(source: str | os.PathLike[str]) -> Path:
     return minari_import.datasets_root() / name
 
 
-def format_of(path: Path) -> str | None:
-    """Return "torchrl", "minari", "hdf5" or "npz", or None for anything else."""
+def format_of(path: Path) -> str:
+    """Return "checkpoint", "torchrl", "minari", "hdf5" or "npz", or refuse anything else."""
+    if (path / MANIFEST).exists():
+        return "checkpoint"
     if is_dump(path):
         return "torchrl"
     if minari_import.data_folder(path) is not None:
         return "minari"
     if not path.is_file():
-        return None
+        raise DatasetError(
+            f"{path} is not a checkpoint (it has no {MANIFEST}), a TorchRL folder or a Minari "
+            "dataset."
+            + (" Open it with TensorDict.load_memmap." if (path / "meta.json").exists() else "")
+        )
     with path.open("rb") as file:
-        head = file.read(4096 + len(_HDF5))
+        head = file.read(_HDF5_OFFSETS[-1] + len(_HDF5))
+    if any(head.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
+        return "hdf5"
     if head.startswith(b"PK"):
         return "npz"
-    # HDF5 lets a block of the user's own come first.
-    return "hdf5" if any(head.startswith(_HDF5, at) for at in (0, 512, 1024, 2048, 4096)) else None
+    hints = [hint for start, hint in _LOOKALIKES.items() if head.startswith(start)]
+    raise DatasetError(" ".join([f"{path} is not an HDF5 or .npz file.", *hints]))
 
 
 @contextlib.contextmanager
 def open_steps(source: Any, reading: Reading) -> Iterator[Steps]:
-    """Open a path, a `MinariDataset` or a mapping of arrays, and check all but its bulk."""
+    """Open anything but a TorchRL folder that `import_dataset` takes. Check all but its bulk."""
     with contextlib.ExitStack() as stack:
-        arrays, cuts = _table(source, reading, stack)
-        yield Steps(arrays, reading, cuts)
-
-
-def _table(
-    source: Any, reading: Reading, stack: contextlib.ExitStack
-) -> tuple[dict[Key, Lazy], np.ndarray | None]:
-    if isinstance(source, (Mapping, TensorDictBase)):
-        return dict(_in_memory(source, ())), None
-    if hasattr(source, "episode_indices") and hasattr(source, "storage"):
-        folder, chosen = Path(source.storage.data_path), source.episode_indices
-        return join_episodes(minari_import.minari_episodes(folder, chosen, stack), reading)
-    if not isinstance(source, Path):
-        kind = type(source).__name__
-        raise TypeError(f"expected a path, a MinariDataset or a dict of arrays, got {kind}")
-    match format_of(source):
-        case "minari":
-            data = minari_import.data_folder(source)
-            assert data is not None
-            return join_episodes(minari_import.minari_episodes(data, None, stack), reading)
-        case "npz":
-            return open_npz(source, stack), None
-        case "hdf5":
-            file = hdf5.open_hdf5(source, stack)
-            names = hdf5.episode_groups(file)
-            if names:
-                episodes = ((name, hdf5.arrays_in(file, file[name])) for name in names)
-                return join_episodes(episodes, reading)
-            return hdf5.arrays_in(file, file), None
-    raise DatasetError(f"{source} is not a TorchRL, Minari, HDF5 or .npz dataset")
-
-
-def _in_memory(arrays: Any, above: Key) -> Iterator[tuple[Key, Lazy]]:
-    for name, value in arrays.items():
-        key = (*above, *str(name).split("/"))
-        if isinstance(value, (Mapping, TensorDictBase)):
-            yield from _in_memory(value, key)
+        opened = _open(source, stack)
+        if isinstance(opened, dict):
+            arrays = _unwrapped(opened, reading)
+            reading.check_excluded(arrays)
+            yield Steps(reading.kept(arrays), None, reading, stack)
         else:
-            yield key, in_memory(value)
+            yield Steps(*join_episodes(opened, reading), reading, stack)
+
+
+def _open(source: Any, stack: contextlib.ExitStack) -> Table | Episodes:
+    if isinstance(source, Path):
+        return _open_path(source, stack)
+    if hdf5.is_group(source):
+        return hdf5.episodes_in(source) or hdf5.arrays_in(source)
+    if in_memory.is_table(source):
+        return in_memory.arrays_of(source)
+    if isinstance(source, (list, tuple)) and all(map(in_memory.is_table, source)):
+        return in_memory.Listed(source)
+    if hasattr(source, "episode_indices") and hasattr(source, "storage"):
+        folder = Path(source.storage.data_path)
+        return minari_import.open_minari(folder, source.episode_indices, stack)
+    raise TypeError(
+        "expected a path, a MinariDataset, a dict of arrays or a list of such dicts, "
+        f"got {type(source).__name__}"
+    )
+
+
+def _open_path(path: Path, stack: contextlib.ExitStack) -> Table | Episodes:
+    kind = format_of(path)
+    if kind == "npz":
+        return open_npz(path, stack)
+    if kind == "hdf5":
+        return _open(hdf5.open_hdf5(path, stack), stack)
+    folder = minari_import.data_folder(path)
+    if folder is None:
+        raise DatasetError(f"{path} is a checkpoint: open it with tensorreplay.load")
+    return minari_import.open_minari(folder, None, stack)
+
+
+def _unwrapped(arrays: Table, reading: Reading) -> Table:
+    """Take off a group that holds everything, unless the user's names include it."""
+    tops = {key[0] if len(key) > 1 else None for key in arrays}
+    named = {name.split("/")[0] for name in (*reading.exclude, *reading.keys.values()) if name}
+    if len(tops) != 1 or None in tops or tops & named:
+        return arrays
+    return {key[1:]: array for key, array in arrays.items()}

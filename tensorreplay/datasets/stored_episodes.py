@@ -1,66 +1,125 @@
-"""The episodes that a storage holds, with the pieces of interleaved ones put together."""
+"""Which episode each stored row belongs to, also where episodes are interleaved.
+
+Rows pass by once, in time order, and only the episodes that are under way are remembered.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tensorreplay.datasets.arrays import Key, spans
-from tensorreplay.storages import Storage
+from tensorreplay.datasets.streaming import OBJECT_BYTES, spans
+from tensorreplay.datasets.tables.arrays import Key
+from tensorreplay.datasets.tables.steps import EPISODE, FLAGS
+from tensorreplay.schema import Leaf, Path
+from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.tree import leaves_of
+from tensorreplay.storages import Storage, TensorStorage
 from tensorreplay.storages.journal import CURSOR
 
-ID_KEYS: tuple[Key, ...] = (("collector", "traj_ids"), ("episode",))
-FLAGS = ("done", "terminated", "truncated")
+ID_KEYS: tuple[Key, ...] = (("collector", "traj_ids"), EPISODE)
+MARK_KEYS = (*ID_KEYS, *(("next", name) for name in FLAGS))
+
+Columns = Callable[[Key], np.ndarray | None]
+"""Returns one key of some rows as [rows, values], or None if they have no such tensor."""
 
 
-class StoredEpisodes(NamedTuple):
-    """Episode `i` is `slots[starts[i] : starts[i + 1]]`, and is `finished[i]` if it has its end."""
+class Numbered(NamedTuple):
+    """For each row its episode, counted in the order in which they began, and its flags."""
 
-    slots: np.ndarray
-    starts: np.ndarray
-    finished: np.ndarray
+    episode: np.ndarray
+    done: np.ndarray
+    terminated: np.ndarray
 
 
-def per_row(
-    storage: Storage, key: Key, reduce: Callable[[torch.Tensor], torch.Tensor] | None = None
-) -> np.ndarray | None:
-    """Return one value for each stored row, or None if rows have no such value.
+class Numbering:
+    """Numbers the episodes of rows that come in time order, from `lanes` environments in turn."""
 
-    `reduce` makes one value of several.
-    """
-    pieces = []
-    for start, stop in spans(0, len(storage), 1 << 10):
-        try:
-            values = storage._column(key, torch.arange(start, stop)).reshape(stop - start, -1)
-        except (LookupError, TypeError, AttributeError):
+    def __init__(self, lanes: int = 1) -> None:
+        self.count, self._lanes = 0, lanes
+        self._under_way: dict[int, int] = {}
+
+    def __call__(self, columns: Columns) -> Numbered | None:
+        """Take the next rows. Return None if they are not steps, with an id or an end flag."""
+        single = functools.partial(_single, columns)
+        flags = {name: flag != 0 for name in FLAGS if (flag := single(("next", name))) is not None}
+        ids = next((ids for ids in map(single, ID_KEYS) if ids is not None), None)
+        if ids is None and not flags:
             return None
-        if values.shape[1] != 1 and reduce is None:
-            return None
-        values = values[:, 0] if reduce is None else reduce(values)
-        pieces.append((values.double() if values.is_floating_point() else values).numpy(force=True))
-    return np.concatenate(pieces) if pieces else None
+        count = len(ids) if ids is not None else len(next(iter(flags.values())))
+        done = np.any([np.zeros(count, bool), *flags.values()], axis=0)
+        terminated = flags.get("terminated", done & ~flags.get("truncated", np.False_))
+        owners = np.arange(count) % self._lanes
+        if ids is not None:
+            owners += ids.astype(np.int64) * self._lanes
+        return Numbered(self._numbers(owners, done), done, terminated)
 
-
-def stored_episodes(storage: Storage) -> StoredEpisodes | None:
-    """Return the episodes, or None if rows are not steps with an episode id or an end flag."""
-    flags = [flag for name in FLAGS if (flag := per_row(storage, ("next", name))) is not None]
-    ids = next((ids for key in ID_KEYS if (ids := per_row(storage, key)) is not None), None)
-    if not flags and ids is None:
-        return None
-    length, lanes = len(storage), math.prod(storage._grid[1:])
-    by_time = np.roll(np.arange(length), -storage._header[CURSOR])
-    slots = by_time.reshape(-1, lanes).T.reshape(-1)
-    owners = slots % lanes
-    if ids is not None:
-        # Episodes keep the order in which they began, whatever their ids.
-        _, first, number = np.unique(ids[slots], return_index=True, return_inverse=True)
-        owners = first[number] * lanes + owners
+    def _numbers(self, owners: np.ndarray, done: np.ndarray) -> np.ndarray:
         order = np.argsort(owners, kind="stable")
-        slots, owners = slots[order], owners[order]
-    done = np.any(flags, axis=0)[slots] if flags else np.zeros(length, bool)
-    last = np.flatnonzero(done | (np.diff(owners, append=-1) != 0))
-    return StoredEpisodes(slots, np.concatenate([[0], last + 1]), done[last])
+        owners, done = owners[order], done[order]
+        lasts = np.flatnonzero(done | np.append(owners[1:] != owners[:-1], True))
+        firsts = np.append(0, lasts[:-1] + 1)
+        by_start, numbers = np.argsort(order[firsts]), np.empty(len(lasts), np.int64)
+        pieces = (by_start, owners[lasts[by_start]], done[lasts[by_start]])
+        for piece, owner, ended in zip(*(each.tolist() for each in pieces), strict=True):
+            numbers[piece] = number = self._under_way.pop(owner, self.count)
+            self.count += number == self.count
+            if not ended:
+                self._under_way[owner] = number
+        episode = np.empty(len(order), np.int64)
+        episode[order] = np.repeat(numbers, lasts - firsts + 1)
+        return episode
+
+
+def _single(columns: Columns, key: Key) -> np.ndarray | None:
+    values = columns(key)
+    return values[:, 0] if values is not None and values.shape[1] == 1 else None
+
+
+def as_column(values: Any, count: int) -> np.ndarray | None:
+    """Return a tensor of `count` rows as `Columns` do."""
+    if not isinstance(values, torch.Tensor) or values.is_complex():
+        return None
+    wide = values.double() if values.is_floating_point() else values
+    return wide.reshape(count, values.numel() // count).numpy(force=True)
+
+
+def column(storage: Storage, key: Key, slots: np.ndarray) -> np.ndarray | None:
+    """Read one key of the rows in `slots`, as `Columns` do."""
+    try:
+        return as_column(storage._column(key, torch.from_numpy(slots)), len(slots))
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):
+        return None  # A list storage's rows may be anything, and differ from each other.
+
+
+def leaves_in(rows: Any, lead: int) -> dict[Path, Leaf]:
+    """Describe one of some rows, which their first `lead` dimensions count."""
+    return dict(leaves_of(flatten(rows, lead)[0]))
+
+
+def bytes_of(leaves: dict[Path, Leaf], object_bytes: int = OBJECT_BYTES) -> int:
+    """Return the size of a row."""
+    sizes = (
+        math.prod(shape) * (dtype.itemsize if dtype else object_bytes)
+        for dtype, shape in leaves.values()
+    )
+    return sum(sizes)
+
+
+def first_row(storage: Storage) -> Any:
+    """Return the row in slot 0."""
+    return storage.get(0 if storage.ndim == 1 else (0,) * storage.ndim)
+
+
+def in_time_order(storage: Storage, row_bytes: int) -> Iterator[tuple[np.ndarray, Columns]]:
+    """Yield the slots in pieces of whole time steps, oldest first, and a way to their columns."""
+    length, lanes = len(storage), math.prod(storage._grid[1:])
+    read_bytes = 1 << 8 if isinstance(storage, TensorStorage) else row_bytes
+    for start, stop in spans(0, length // lanes, read_bytes * lanes):
+        slots = (storage._header[CURSOR] + np.arange(start * lanes, stop * lanes)) % length
+        yield slots, functools.partial(column, storage, slots=slots)

@@ -2,54 +2,67 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tensorreplay.datasets import memmaps
-from tensorreplay.datasets.arrays import spans
-from tensorreplay.datasets.errors import DatasetError
-from tensorreplay.datasets.memmaps import Stored, read_json
+from tensorreplay.datasets import memmaps, torchrl_flat
+from tensorreplay.datasets.errors import DatasetError, blaming, warn
+from tensorreplay.datasets.memmaps import Keep, Stored, read_json
+from tensorreplay.datasets.streaming import spans
+from tensorreplay.datasets.tables.arrays import Key
+from tensorreplay.datasets.tables.reading import Reading
 from tensorreplay.errors import MAX_DEPTH
+
+_SETTINGS, _DESCRIPTION = "buffer_metadata.json", "storage_metadata.json"
 
 
 def is_dump(path: Path) -> bool:
     """Tell whether TorchRL saved a buffer, or only its storage, in `path`."""
-    return (path / "buffer_metadata.json").is_file() or (path / "storage_metadata.json").is_file()
+    return (path / _SETTINGS).is_file() or (path / _DESCRIPTION).is_file()
 
 
-@contextlib.contextmanager
-def parsing(path: Path) -> Iterator[None]:
-    """Report a description that lacks an entry, or has one of the wrong type, as damage."""
-    try:
-        yield
-    except DatasetError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise DatasetError(f"a JSON file in {path} is damaged: {error!r}") from error
+def open_dump(path: Path, reading: Reading, target: Any = None) -> Dump:
+    """Open and check the whole folder. A `target` buffer settles an `ndim` that is in doubt."""
+    if reading != Reading(exclude=reading.exclude):
+        raise DatasetError(
+            f"{path} is TorchRL's, whose rows are read as they were saved. Of the options for "
+            "reading, it only takes exclude."
+        )
+    seen: set[Key] = set()
 
+    def keep(key: Key) -> bool:
+        seen.add(key)
+        return not reading.excludes(key)
 
-def open_dump(path: Path) -> Dump:
-    """Open and check the whole folder."""
-    if not (path / "buffer_metadata.json").is_file():
-        return Dump(path, path / "sampler", path / "writer")
-    dump = Dump(path / "storage", path / "sampler", path / "writer")
-    dump.settings = read_json(path / "buffer_metadata.json")
+    is_buffer = (path / _SETTINGS).is_file()
+    dump = Dump(
+        path / "storage" if is_buffer else path, path / "sampler", path / "writer", keep, target
+    )
+    dump.path = path
+    reading.check_excluded(seen)
+    dump.settings = read_json(path / _SETTINGS) if is_buffer else {}
     for name in ("batch_size", "consume_after_n_samples", "sample_calls", "sampled_items"):
         if dump.settings.get(name) is not None:
-            _count(dump.settings, name, path / "buffer_metadata.json")
+            _count(dump.settings, name, path / _SETTINGS)
     if (path / "rng_state").is_dir():
-        with parsing(path / "rng_state"):
-            entry = read_json(path / "rng_state" / "meta.json")["rng_state"]
-            file = path / "rng_state" / "rng_state.memmap"
-            dump.rng_state = (
-                memmaps.raw_array(file, entry["shape"], entry["dtype"]).mapped().clone()
-            )
+        dump.generator = _generator(path / "rng_state")
     return dump
+
+
+def _generator(folder: Path) -> torch.Generator | None:
+    meta = read_json(folder / "meta.json")
+    if meta.get("device") != "cpu":
+        warn(f"{folder} is an accelerator's generator, and is not restored.")
+        return None
+    with blaming(folder):
+        entry = meta["rng_state"]
+        state = memmaps.raw_array(folder / "rng_state.memmap", entry["shape"], entry["dtype"])
+        return torch.Generator().set_state(state.read(0, state.shape[0]))
 
 
 def _count(found: dict[str, Any], name: str, path: Path) -> int:
@@ -65,91 +78,133 @@ class Dump:
     `steps` and `cursor` count along the first dimension, and `lanes` are the storage's others.
     """
 
-    def __init__(self, storage: Path, sampler: Path, writer: Path, depth: int = 0) -> None:
-        self.folder, self.sampler_folder = storage, sampler
+    def __init__(
+        self, storage: Path, sampler: Path, writer: Path, keep: Keep, target: Any, depth: int = 0
+    ) -> None:
+        self.path, self.folder, self.sampler_folder = storage, storage, sampler
+        self._keep, self._target = keep, target
         self.settings: dict[str, Any] = {}
-        self.rng_state: torch.Tensor | None = None
+        self.generator: torch.Generator | None = None
         self.members: list[Dump] = []
         self.rows: Stored | None = None
         self.masses: Stored | None = None
         self.lanes: tuple[int, ...] = ()
-        self.steps = self.cursor = self.write_count = self.shift = 0
+        self.steps = self.cursor = self.write_count = self._saved_cursor = self._shift = 0
+        self.highest = 1.0
         self.writer: dict[str, Any] = {}
         self.sampler: dict[str, Any] = {}
-        with parsing(storage):
-            if (storage / "storage_metadata.json").exists():
+        with blaming(storage):
+            if (storage / _DESCRIPTION).exists() or any(storage.glob("*.h5")):
                 self._open_writer(writer)
                 self._open_rows()
             elif depth and not storage.exists():
                 self._open_writer(writer)
             else:
                 self._open_members(writer, depth)
-        with parsing(sampler):
+        with blaming(sampler):
             self._open_sampler()
+
+    @property
+    def capacity(self) -> int:
+        """The saved capacity, the largest of an ensemble's, or 0 for an empty buffer."""
+        if self.rows is not None:
+            return self.rows.shape[0] * math.prod(self.lanes)
+        return max((member.capacity for member in self.members), default=0)
+
+    def only(self, keys: Collection[Key]) -> Dump:
+        """Return this dump with no other keys in its rows."""
+        light = copy.copy(self)
+        light._keep = lambda key: any(wanted[: len(key)] == key for wanted in keys)
+        light._open_rows()
+        return light
 
     def _open_members(self, writer: Path, depth: int) -> None:
         storage, listed = self.folder, self.folder / "metadata.json"
-        if (storage / "data_indices.json").exists() or any(storage.glob("*.h5")):
+        if (storage / "data_indices.json").exists():
             raise DatasetError(
-                f"{storage} was written by a compressed storage or by H5StorageCheckpointer, which "
-                "is not supported. In TorchRL, copy the rows to a LazyMemmapStorage and save that."
+                f"{storage} was written by a CompressedListStorage, whose codec is not "
+                "saved. In TorchRL, copy the rows to a LazyMemmapStorage and save that."
             )
         empty = read_json(listed)["empty_members"] if listed.exists() else []
         numbered = [int(path.name) for path in storage.glob("*") if path.name.isdecimal()]
         if depth >= MAX_DEPTH or not (empty or numbered):
-            raise DatasetError(f"{storage / 'storage_metadata.json'} is missing")
+            raise DatasetError(f"{storage / _DESCRIPTION} is missing")
         present = {*empty, *numbered}
         written = {int(path.name) for path in writer.glob("*") if path.name.isdecimal()}
         missing = (set(range(len(present))) | written) - present
         if missing:
             raise DatasetError(f"{storage / str(min(missing))} is missing")
+        targets = dict(enumerate(getattr(self._target, "_rbs", ())))
         for number in range(len(present)):
             name = str(number)
             # A member that has been emptied may have left an earlier save's rows behind.
             rows = storage / (f"{name}-empty" if number in empty else name)
-            self.members.append(Dump(rows, self.sampler_folder / name, writer / name, depth + 1))
+            folders = (rows, self.sampler_folder / name, writer / name)
+            self.members.append(Dump(*folders, self._keep, targets.get(number), depth + 1))
 
     def _open_writer(self, folder: Path) -> None:
         path = folder / "metadata.json"
         if folder.exists():
             self.writer = read_json(path)
-            self.cursor = _count(self.writer, "cursor", path)
+            self._saved_cursor = _count(self.writer, "cursor", path)
             if "write_count" in self.writer:
                 self.write_count = _count(self.writer, "write_count", path)
 
     def _open_rows(self) -> None:
-        path = self.folder / "storage_metadata.json"
+        path = self.folder / _DESCRIPTION
+        if not path.exists():
+            self._take_flat(torchrl_flat.open_h5(min(self.folder.glob("*.h5")), self._keep))
+            return
         meta = read_json(path)
         length = _count(meta, "len", path)
         if not length:
             return
         if meta["is_pytree"]:
-            rows = memmaps.open_pytree(self.folder, meta["metadata"])
-        elif (self.folder / "is_full").is_dir() and (self.folder / "shift").is_dir():
-            rows = memmaps.open_flattened(self.folder, length)
-            if length == rows.shape[0]:
-                self.shift = int(read_json(self.folder / "shift" / "meta.json")["data"]) % length
+            rows = memmaps.open_pytree(self.folder, meta["metadata"], self._keep)
+        elif torchrl_flat.is_flat(self.folder):
+            self._take_flat(torchrl_flat.open_folder(self.folder, length, self._keep))
+            return
         else:
-            rows = memmaps.open_tensordict(self.folder)
-        self.rows, self.lanes = rows, self._lanes(rows.shape, length)
-        self.steps, rest = divmod(length, math.prod(self.lanes))
-        if rest or self.steps > rows.shape[0] or self.cursor > rows.shape[0]:
+            rows = memmaps.open_tensordict(self.folder, self._keep)
+        self._take(rows, self._lanes(rows.shape, length), length)
+
+    def _take_flat(self, flat: torchrl_flat.Flat | None) -> None:
+        if flat is not None:
+            self._take(flat.rows, flat.rows.shape[1:], flat.length)
+            self._shift = flat.shift
+
+    def _take(self, rows: Stored, lanes: tuple[int, ...], length: int) -> None:
+        self.rows, self.lanes = rows, lanes
+        self.steps, rest = divmod(length, math.prod(lanes))
+        if rest or self.steps > rows.shape[0] or self._saved_cursor > rows.shape[0]:
             raise DatasetError(
-                f"{path} is damaged: {length} rows with the cursor at {self.cursor} do not fit "
-                f"arrays of {list(rows.shape)}"
+                f"{self.folder / _DESCRIPTION} is damaged: {length} rows with the cursor at "
+                f"{self._saved_cursor} do not fit arrays of {list(rows.shape)}"
             )
         ring = self.steps == rows.shape[0] and "rank_key" not in self.writer
-        self.cursor = self.cursor % self.steps if ring else 0
+        self.cursor = self._saved_cursor % self.steps if ring else 0
 
     def _lanes(self, shape: tuple[int, ...], length: int) -> tuple[int, ...]:
         """Work out `ndim`, which is not saved: the length counts rows, and the cursor steps."""
-        wrapped = length == shape[0] and self.write_count >= length
-        for ndim in range(2, len(shape) + 1):
-            width = math.prod(shape[1:ndim])
-            filling = length == self.cursor * width and not wrapped
-            if width > 1 and (filling or length == shape[0] * width):
-                return shape[1:ndim]
-        return ()
+        possible = (self._saved_cursor, shape[0]) if self.writer else range(shape[0] + 1)
+        fitting = [
+            lanes
+            for lanes in (shape[1:ndim] for ndim in range(2, len(shape) + 1))
+            if (width := math.prod(lanes)) > 1
+            and length % width == 0
+            and length // width in possible
+        ]
+        if not fitting or (length == shape[0] and self.write_count >= length):
+            return ()
+        if self.write_count or length > shape[0] or (self.writer and length < shape[0]):
+            return fitting[0]
+        if self._target is None:
+            warn(
+                f"{self.folder} does not say whether its storage had ndim=1, which is assumed. "
+                "Otherwise, build the buffer and call its loads."
+            )
+        ndim = getattr(getattr(self._target, "storage", None), "ndim", 1)
+        return next((each for each in fitting if len(each) == ndim - 1), ())
 
     def _open_sampler(self) -> None:
         path = self.sampler_folder / "sampler_metadata.json"
@@ -174,12 +229,12 @@ class Dump:
         assert self.masses is not None
         masses = self.masses.read(start, stop).reshape(-1)
         priorities = (masses ** (1 / self.sampler["alpha"]) - self.sampler["eps"]).clamp(min=0)
-        return priorities.masked_fill(masses < 0, math.nan)  # type: ignore[no-any-return]
+        return priorities.masked_fill(masses < 0, math.nan)
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int, Any]]:
         """Yield the rows of a run of slots, piece by piece, with each piece's own run."""
         assert self.rows is not None
-        shift = self.shift
+        shift = self._shift
         for first, last in ((start, min(stop, shift)), (max(start, shift), stop)):
             for a, b in spans(first, last, self.rows.row_bytes):
                 place = (a - shift) % self.steps

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tensorreplay.datasets import arrays
+from tensorreplay.datasets import streaming
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch, tmp_path):
-    monkeypatch.setattr(arrays, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(streaming, "CHUNK_ROWS", 4)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

@@ -1,6 +1,7 @@
 """Datasets that Minari wrote, and exports that Minari reads."""
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 import pytest
@@ -165,7 +166,61 @@ def test_a_refused_export_leaves_nothing(tmp_path):
         export_minari(rb, "bad-v0", root=root, observation_key="pixels")
     with pytest.raises(ValueError, match="name-v0"):
         export_minari(rb, "../bad-v0", root=root)
-    assert not list(root.iterdir())
+    assert not list(tmp_path.iterdir())
     export_minari(rb, "good-v0", root=root)
     with pytest.raises(FileExistsError):
         export_minari(rb, "good-v0", root=root)
+
+
+def test_a_long_episode_is_written_in_pieces():
+    arrays = table([(11, True), (4, False), (9, False)])
+    rb = import_dataset(arrays)
+    rb[:]["next", "observation"][18] = 7
+    with pytest.warns(DatasetWarning, match="In 1 steps"):
+        export_minari(rb, "long-v0")
+    dataset = minari.load_dataset("long-v0")
+    counted = [each["total_steps"] for each in dataset.storage.get_episode_metadata(range(4))]
+    assert counted == [len(episode) for episode in dataset] == [11, 4, 4, 5]
+    assert dataset.total_steps == 24 and dataset[0].terminations.nonzero()[0].tolist() == [10]
+    assert torch.equal(import_dataset(dataset)["next", "observation"], rb["next", "observation"])
+
+
+def test_an_export_takes_the_dtypes_of_its_spaces():
+    rb = import_dataset(table() | {"actions": np.ones((13, 1))}, dtype=torch.float64)
+    space = spaces.Box(-999, 999, (2,), np.float32)
+    export_minari(rb, "cast-v0", observation_space=space, action_space=spaces.Discrete(2))
+    episode = minari.load_dataset("cast-v0")[0]
+    assert episode.observations[0] in space and episode.actions[0] in spaces.Discrete(2)
+    rb[:]["action"][5] = 0.5
+    with pytest.raises(DatasetError, match="values that Discrete"):
+        export_minari(rb, "lossy-v0", action_space=spaces.Discrete(2))
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+def test_nested_infos_and_observations_of_two_dimensions(data_format):
+    seen = np.arange(60, dtype="f4").reshape(10, 2, 3)
+    infos = {"pose": {"xy": seen[:, 0]}, "alive": [True] * 10}
+    box = spaces.Box(0, 99, (2, 3))
+    create("nested-v0", [(seen, 9, infos)] * 2, box, data_format=data_format)
+    rows = import_dataset("nested-v0")[9:]
+    assert np.array_equal(rows["next", "observation"], seen[1:]) and rows["info", "alive"].all()
+    assert np.array_equal(rows["info", "pose", "xy"], seen[:-1, 0])
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_a_missing_episode(data_format):
+    episodes = [(np.arange(3), 2, {})] * 3
+    data = create("gap-v0", episodes, spaces.Discrete(9), data_format=data_format).storage.data_path
+    if data_format == "arrow":
+        (data / "1").rename(data / "other")
+    else:
+        with h5py.File(data / "main_data.hdf5", "a") as file:
+            file.move("episode_1", "other")
+    with pytest.raises(DatasetError, match="lacks episode_1|1 is missing"):
+        import_dataset("gap-v0")
+
+
+def test_the_hdf5_file_copied_alone(tmp_path):
+    folder = export_minari(import_dataset(table()), "alone-v0")
+    path = (folder / "data/main_data.hdf5").rename(tmp_path / "main_data.hdf5")
+    assert found(import_dataset(path)) == expected()

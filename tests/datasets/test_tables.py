@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tensorreplay as tr
 from tensorreplay import DatasetError, DatasetWarning, import_dataset
-from tensorreplay.datasets import arrays as lazy
+from tensorreplay.datasets import streaming
 from tests.datasets.tables import expected, found, table, without, write
 
 pytestmark = pytest.mark.filterwarnings("error::tensorreplay.DatasetWarning")
@@ -171,6 +171,7 @@ def test_a_second_import_gets_new_episode_numbers(capsys):
         ({}, {"keys": {"reward": "r"}}, "no unused array has that name"),
         ({}, {"keys": {"rewards": "r"}}, "no role 'rewards'"),
         ({}, {"ends": "guess"}, "ends must be one of"),
+        ({}, {"exclude": "infos"}, "no array 'infos' to exclude"),
         ({name: a[:0] for name, a in table().items()}, {}, "empty"),
     ],
 )
@@ -193,7 +194,7 @@ def test_damaged_files(tmp_path, kind):
 
 @every_format
 def test_memory_does_not_follow_the_files_size(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(lazy, "_CHUNK_ROWS", 64)
+    monkeypatch.setattr(streaming, "CHUNK_ROWS", 64)
     arrays = without(table([(500, True)] * 8), "next_observations")
     path = write(tmp_path, kind, arrays | {"observations": np.zeros((4000, 1024), "f4")})
     rb = import_dataset(path, lambda n: tr.ReplayBuffer(storage=tr.LazyMemmapStorage(n)))

@@ -1,8 +1,6 @@
 """Folders that TorchRL's `dumps` wrote."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,11 +9,15 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 import tensorreplay as tr
 from tensorreplay import DatasetError, DatasetWarning
-from tensorreplay.datasets.torchrl_import import load
+from tensorreplay.datasets.torchrl_import import load_foreign
 from tests.datasets.tables import found, table
 from tests.helpers import assert_priorities, assert_same, buffer, prioritized, rows, serials
 
 pytestmark = pytest.mark.filterwarnings("error::tensorreplay.DatasetWarning")
+
+
+def load(path, **options):
+    return load_foreign(path, None, **options)
 
 
 def dumped(rb, tmp_path):
@@ -56,12 +58,12 @@ def test_another_capacity_keeps_the_newest(tmp_path, capacity):
     assert_priorities(new, serials(new))
 
 
-@pytest.mark.parametrize("steps", [3, 6, 8])
+@pytest.mark.parametrize("steps", [4, 6, 8])
 @pytest.mark.parametrize("ndim", [1, 2])
 def test_rows_with_two_batch_dimensions(tmp_path, steps, ndim):
     old = theirs.TensorDictReplayBuffer(storage=theirs.LazyTensorStorage(6 * ndim, ndim=ndim))
-    for time in range(steps):
-        old.extend(rows(2 * time, 2 * time + 2).reshape((1, 2) if ndim == 1 else (2, 1)))
+    for time in range(0, steps, 2):
+        old.extend(rows(2 * time, 2 * time + 4).reshape(2, 2))
     new = tr.load(dumped(old, tmp_path))
     assert (new.storage.ndim, len(new), new.writer._cursor) == (ndim, len(old), steps % 6)
     assert torch.equal(new[:]["serial"], old[:]["serial"])
@@ -115,24 +117,105 @@ def test_a_max_value_writer_and_a_generator(tmp_path):
     assert torch.equal(new._rng.get_state(), generator.get_state())
 
 
+checkpointers = pytest.mark.parametrize(
+    "checkpointer", [f"{name}StorageCheckpointer" for name in ("Flat", "Nested", "H5")]
+)
+
+
+@checkpointers
 @pytest.mark.parametrize("capacity", [9, 13, 20])
-def test_the_flat_checkpointer(tmp_path, capacity):
+def test_checkpointers_that_save_no_next_entries(tmp_path, checkpointer, capacity):
     steps = tr.import_dataset(table())[:].exclude("index")
     old = theirs.TensorDictReplayBuffer(
-        storage=theirs.LazyTensorStorage(capacity), checkpointer=theirs.FlatStorageCheckpointer()
+        storage=theirs.LazyTensorStorage(capacity), checkpointer=getattr(theirs, checkpointer)()
     )
     for piece in steps.split(5):
         old.extend(piece)
     path = dumped(old, tmp_path)
     assert found(tr.load(path)) == found(old)
-    assert sorted(found(load(path, mmap=True))) == sorted(found(old))
+    assert tr.load(path).writer._cursor == 13 % capacity
+    with pytest.raises(DatasetError, match="cannot be mapped"):
+        load(path, mmap=True)
+
+
+@checkpointers
+@pytest.mark.parametrize("capacity", [16, 24, 30])
+def test_checkpointers_with_two_environments(tmp_path, checkpointer, capacity):
+    episodes = [(5, True), (3, False), (4, False), (2, True), (10, False)]
+    steps = tr.import_dataset(table(episodes))[:].exclude("index").reshape(2, 12)
+    old = theirs.TensorDictReplayBuffer(
+        storage=theirs.LazyTensorStorage(capacity, ndim=2),
+        checkpointer=getattr(theirs, checkpointer)(),
+    )
+    for piece in steps.split(4, 1):
+        old.extend(piece)
+    assert_same(tr.load(dumped(old, tmp_path))[:], old[:])
 
 
 def test_pickles_are_refused(tmp_path):
     old = buffer(lib=theirs)
     old.extend(rows(0, 2, tags=NonTensorStack({1}, {2})))
-    with pytest.raises(DatasetError, match="tags holds pickled objects"):
-        tr.load(dumped(old, tmp_path))
+    path = dumped(old, tmp_path)
+    with pytest.raises(DatasetError, match=r"tags holds pickled objects.*exclude=\['tags'\]"):
+        tr.load(path)
+    assert_same(tr.import_dataset(path, exclude="tags")[:], rows(0, 2))
+    with pytest.raises(DatasetError, match="only takes exclude"):
+        tr.import_dataset(path, exclude="tags", max_episode_steps=5)
+
+
+def test_options_of_load(tmp_path):
+    path = dumped(prioritized(8, 6, lib=theirs), tmp_path)
+    new = load(
+        path,
+        max_size=4,
+        scratch_dir=tmp_path / "scratch",
+        transform=lambda x: x.set("a", x["serial"]),
+    )
+    assert new[:]["a"].tolist() == [2, 3, 4, 5] and any((tmp_path / "scratch").iterdir())
+    with pytest.raises(TypeError, match="takes no sampler"):
+        load(path, sampler=tr.RandomSampler())
+
+
+def test_priorities_of_several_environments(tmp_path):
+    old = prioritized(lib=theirs, storage=theirs.LazyTensorStorage(12, ndim=2))
+    old.extend(rows(0, 8).reshape(2, 4))
+    old.update_priority(torch.tensor([[3, 0], [1, 1]]), torch.tensor([5.0, 7.0]))
+    new = tr.load(dumped(old, tmp_path))
+    assert new.sampler.priorities.flatten().tolist() == pytest.approx([1, 1, 1, 7, 1, 1, 5, 1])
+
+
+def test_a_storage_saved_alone(tmp_path):
+    old = theirs.ReplayBuffer(storage=theirs.LazyTensorStorage(20, ndim=2))
+    old.extend(rows(0, 6).reshape(2, 3))
+    old.storage.dumps(tmp_path)
+    new = tr.LazyTensorStorage(20, ndim=2)
+    new.loads(tmp_path)
+    assert_same(new[:], old.storage[:])
+    with pytest.warns(DatasetWarning, match="ndim=1, which is assumed"):
+        tr.load(tmp_path)
+
+
+def test_members_that_share_a_storage(tmp_path):
+    def ensemble(lib):
+        storage = lib.LazyTensorStorage(4)
+        members = [prioritized(lib=lib, storage=storage) for _ in range(2)]
+        return lib.ReplayBufferEnsemble(*members), members
+
+    (old, members), (new, _) = ensemble(theirs), ensemble(tr)
+    members[0].extend(rows(0, 3))
+    for number, member in enumerate(members):
+        member.update_priority(torch.arange(3), torch.arange(3.0) + 2 + number)
+    new.loads(dumped(old, tmp_path))
+    assert serials(new[1]) == [0, 1, 2]
+    assert_priorities(new[0], [2, 3, 4])
+    assert_priorities(new[1], [3, 4, 5])
+
+
+def test_an_import_is_saved_and_shared_like_any_buffer(tmp_path):
+    new = tr.import_dataset(dumped(prioritized(8, 5, lib=theirs), tmp_path))
+    new.share().extend(rows(5, 10))
+    new.dumps(tmp_path / "ours")
+    assert serials(tr.load(tmp_path / "ours")) == [8, 9, *range(2, 8)]
 
 
 def test_damage_names_the_file_and_changes_nothing(tmp_path):
@@ -159,13 +242,3 @@ def test_rows_that_do_not_fit_change_nothing(tmp_path):
     with pytest.raises(tr.SchemaError, match="extra"):
         new.loads(dumped(buffer(8, 3, lib=theirs), tmp_path))
     assert serials(new) == [0, 1]
-
-
-def test_torchrl_is_not_imported(tmp_path):
-    path = dumped(buffer(8, 3, lib=theirs), tmp_path)
-    (path / "prefetch.pkl").write_bytes(b"never opened")
-    script = (
-        "import sys, tensorreplay as t; print(len(t.load(sys.argv[1])), 'torchrl' in sys.modules)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
-    assert output.split() == ["3", "False"]

@@ -1,0 +1,118 @@
+"""`tensorreplay convert`. Rows pass through files beside the destination, never through RAM."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tensorreplay import checkpoint
+from tensorreplay.arena import Files
+from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
+from tensorreplay.cli.source import Source, buffers_in, source_of
+from tensorreplay.cli.text import plain
+from tensorreplay.datasets import export_minari, sources, torchrl_import
+from tensorreplay.datasets.importing import write_steps
+from tensorreplay.datasets.minari_export import appearing, folder_for
+from tensorreplay.datasets.torchrl_dump import open_dump
+from tensorreplay.storages import LazyTensorStorage, Storage
+
+_FOR_MINARI = ("storage", "env", "observation_key", "action_key")
+
+
+def run(options: argparse.Namespace) -> str:
+    """Write the destination, which appears whole or not at all."""
+    source = source_of(options)
+    folder, rows = (_to_minari if options.to == "minari" else _to_checkpoint)(source, options)
+    return plain(f"{folder}: wrote {rows:,} rows")
+
+
+def _to_checkpoint(source: Source, options: argparse.Namespace) -> tuple[Path, int]:
+    for name in _FOR_MINARI:
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --to minari")
+    if source.format == "checkpoint":
+        raise ValueError(f"{source.path} is a checkpoint already. To export it, pass --to minari.")
+    folder = Path(options.destination).expanduser()
+    if os.path.lexists(folder) and not _is_vacant(folder):
+        raise FileExistsError(f"{folder} already exists, and is not an empty folder to replace")
+    with appearing(folder) as draft:
+        buffer = _staged(source, draft.parent)
+        buffer.dumps(draft)
+        return folder, _rows_in(buffer)
+
+
+def _is_vacant(folder: Path) -> bool:
+    replaceable = folder.is_dir() and not folder.is_symlink() and not folder.samefile(os.curdir)
+    return replaceable and not any(folder.iterdir())
+
+
+def _rows_in(buffer: ReplayBuffer) -> int:
+    return sum(map(_rows_in, buffer._rbs)) if hasattr(buffer, "_rbs") else len(buffer)
+
+
+def _to_minari(source: Source, options: argparse.Namespace) -> tuple[Path, int]:
+    named = Path(options.destination).expanduser()
+    is_path = named.is_absolute() or options.destination.startswith(".")
+    root, dataset_id = (named.parent, named.name) if is_path else (None, options.destination)
+    folder = folder_for(dataset_id, root)
+    observed = [tuple(key.split("/")) for key in options.observation_key or ["observation"]]
+    with appearing(folder) as draft:
+        storage = _one_storage(source, options.storage, draft.parent)
+        export_minari(
+            storage,
+            dataset_id,
+            root=draft.with_name("export"),
+            env=options.env,
+            observation_key=observed if len(observed) > 1 else observed[0],
+            action_key=tuple((options.action_key or "action").split("/")),
+            progress=options.progress,
+        ).rename(draft)
+        return folder, len(storage)
+
+
+def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:
+    if source.format == "checkpoint":
+        storages = {
+            prefix + path: storage
+            for prefix, folder in source.checkpoints().items()
+            for path, storage in checkpoint.contents(folder).storages.items()
+        }
+        return _chosen(storages, name, source)
+    if source.format == "torchrl":
+        dump = _chosen(dict(buffers_in(open_dump(source.path, source.reading))), name, source)
+        return torchrl_import.build(
+            dump, functools.partial(_on_disk, scratch), progress=source.reading.progress
+        ).storage
+    _chosen({"steps": None}, name, source)
+    return _staged(source, scratch).storage
+
+
+def _chosen(choices: dict[str, Any], name: str | None, source: Source) -> Any:
+    if name is None and len(choices) == 1:
+        return next(iter(choices.values()))
+    if name not in choices:
+        raise ValueError(f"{source.path} holds {list(choices)}: choose one with --storage NAME")
+    return choices[name]
+
+
+def _staged(source: Source, scratch: Path) -> ReplayBuffer:
+    progress, on_disk = source.reading.progress, functools.partial(_on_disk, scratch)
+    if source.format == "torchrl":
+        return torchrl_import.build(
+            open_dump(source.path, source.reading), on_disk, progress=progress
+        )
+    with sources.open_steps(source.path, source.reading) as steps:
+        buffer = TensorDictReplayBuffer(storage=on_disk(steps.rows))
+        write_steps(steps, buffer, progress)
+    return buffer
+
+
+def _on_disk(scratch: Path, capacity: int, ndim: int = 1) -> Storage:
+    """Return a storage that is in files now, and that `tensorreplay.load` will put in RAM."""
+    storage = LazyTensorStorage(capacity, ndim=ndim)
+    storage._arena.memory = Files(tempfile.mkdtemp(dir=scratch))
+    return storage

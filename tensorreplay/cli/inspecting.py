@@ -1,0 +1,82 @@
+"""`tensorreplay inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tensorreplay.cli import plotting
+from tensorreplay.cli.source import FORMAT_NAMES, source_of
+from tensorreplay.cli.stores import stores_in
+from tensorreplay.cli.summary import summarize
+from tensorreplay.cli.text import plain, size
+
+_MEASURES = ("min", "median", "mean", "max", "std")
+
+
+def run(options: argparse.Namespace) -> str:
+    """Return the report, having drawn the plot if one is asked for."""
+    source = source_of(options)
+    if options.no_verify and source.format != "checkpoint":
+        raise ValueError(f"--no-verify is for checkpoints, and {source.path} is none")
+    if options.plot is not None:
+        plotting.check(options.plot)
+    report: dict[str, Any] = {
+        "path": str(source.path),
+        "format": source.format,
+        "bytes": source.nbytes,
+    }
+    summaries = [
+        summarize(store, options.reward_key, options.progress)
+        for store in stores_in(source, report, not options.no_verify)
+    ]
+    report["storages"] = [summary.facts for summary in summaries]
+    if options.reward_key is not None and not any(each["returns"] for each in report["storages"]):
+        raise ValueError(f"{source.path} has no episodes with numbers under {options.reward_key!r}")
+    if options.plot is not None:
+        plotting.draw(summaries, source.path.resolve().name, options.plot)
+    if options.json:
+        return json.dumps(report, indent=2, allow_nan=False)
+    return "\n".join(plain(line).rstrip() for line in _lines(report))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    version = f", format {report['version']}" if "version" in report else ""
+    yield f"{report['path']}: {FORMAT_NAMES[report['format']]}{version}, {size(report['bytes'])}"
+    parts = report.get("parts", {})
+    shown = [kind for path, kind in parts.items() if path in ("", "storage", "sampler", "writer")]
+    if shown:
+        yield f"parts: {', '.join(sorted(shown, key=lambda kind: kind != parts.get('')))}"
+    for keyword, code in report.get("needs", {}).items():
+        yield f"load needs: {keyword}= ({code})"
+    for facts in report["storages"]:
+        yield ""
+        yield from _storage_lines(facts)
+
+
+def _storage_lines(facts: dict[str, Any]) -> Iterator[str]:
+    rows, schema = facts["rows"], {plain(key) or "(rows)": f for key, f in facts["schema"].items()}
+    of_capacity = f" of {facts['capacity']:,}" if facts["capacity"] else ""
+    weight = f", {size(facts['row_bytes'])} each, {size(rows * facts['row_bytes'])} in all"
+    yield f"{facts['name']}: {rows:,}{of_capacity} rows{weight if facts['row_bytes'] else ''}"
+    width = max([len("priorities"), *map(len, schema)])
+    for key, form in schema.items():
+        yield f"  {key:<{width}}  {form['dtype']:<8}  {form['shape']}"
+    if facts["episodes"] or facts["priorities"]:
+        yield ""
+    if episodes := facts["episodes"]:
+        kinds = (f"{episodes[k]:,} {k}" for k in ("terminated", "truncated", "unfinished"))
+        yield f"  episodes    {episodes['count']:,}: {', '.join(kinds)}"
+    for name in ("lengths", "returns", "priorities"):
+        if found := facts[name]:
+            values = [f"{key} {found[key]:.6g}" for key in _MEASURES if found.get(key) is not None]
+            values += [
+                f"{found[key]:,} {label}"
+                for key, label in (("not_finite", "not finite"), ("zeros", "at zero"))
+                if found.get(key)
+            ]
+            yield f"  {name:<10}  {', '.join(values)}" + (
+                f" ({found['key']})" if "key" in found else ""
+            )

@@ -1,0 +1,109 @@
+"""The figure of `inspect --plot`: a row of panels for each storage."""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorreplay.cli.summary import Summary
+from tensorreplay.cli.text import plain
+from tensorreplay.datasets.errors import optional_module, warn
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_ROWS, _MAX_POINTS, _BINS = 16, 2000, 40
+_AS_TEXT = {"text.usetex": False, "text.parse_math": False}
+"""A name with `$` or a backslash in it must not be taken for a formula."""
+
+
+def check(path: Path) -> None:
+    """Refuse a plot that could not be written, before any rows are read."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"--plot takes a file that ends in {', '.join(_SUFFIXES)}, got {path}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent} for the plot")
+    optional_module("matplotlib", "--plot", "plot")
+
+
+def draw(summaries: list[Summary], title: str, path: Path) -> None:
+    """Write the figure. No display is needed."""
+    rows = [(summary, panels) for summary in summaries if (panels := _panels(summary))]
+    if not rows:
+        raise ValueError("there is nothing to plot: the rows have neither episodes nor priorities")
+    if len(rows) > _MAX_ROWS:
+        warn(f"The plot shows the first {_MAX_ROWS} of {len(rows)} storages.")
+    rows = rows[:_MAX_ROWS]
+    width, image = max(len(panels) for _, panels in rows), io.BytesIO()
+    with optional_module("matplotlib", "--plot", "plot").rc_context(_AS_TEXT):
+        figure = optional_module("matplotlib.figure", "--plot", "plot").Figure(
+            figsize=(3.4 * width, 0.3 + 2.8 * len(rows)), layout="constrained"
+        )
+        figure.suptitle(_label(title))
+        for number, (summary, panels) in enumerate(rows):
+            for column, panel in enumerate(panels):
+                axes = figure.add_subplot(len(rows), width, number * width + column + 1)
+                axes.spines[["top", "right"]].set_visible(False)
+                panel(axes, summary)
+                if len(summaries) > 1 and not column:
+                    axes.set_title(_label(summary.facts["name"]), loc="left")
+        figure.savefig(image, format=path.suffix[1:].lower(), dpi=110)
+    path.write_bytes(image.getvalue())
+
+
+def _label(text: str) -> str:
+    return textwrap.wrap(plain(text) or " ", 60, drop_whitespace=False)[0]
+
+
+def _panels(summary: Summary) -> list[Callable[[Any, Summary], None]]:
+    has_returns = summary.returns is not None and np.isfinite(summary.returns).any()
+    wanted = [
+        (_returns_in_order, has_returns),
+        (_returns, has_returns),
+        (_lengths, summary.lengths is not None),
+        (_priorities, summary.priorities is not None),
+    ]
+    return [panel for panel, has in wanted if has]
+
+
+def _returns_in_order(axes: Any, summary: Summary) -> None:
+    assert summary.returns is not None
+    episodes = np.flatnonzero(np.isfinite(summary.returns))
+    episodes = episodes[:: math.ceil(len(episodes) / _MAX_POINTS)]
+    axes.plot(episodes, summary.returns[episodes], ".", markersize=3)
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
+    axes.set(xlabel="episode", ylabel=f"return ({_label(summary.facts['returns']['key'])})")
+
+
+def _returns(axes: Any, summary: Summary) -> None:
+    assert summary.returns is not None
+    _histogram(axes, summary.returns[np.isfinite(summary.returns)], "return")
+
+
+def _lengths(axes: Any, summary: Summary) -> None:
+    assert summary.lengths is not None
+    _histogram(axes, summary.lengths, "episode length")
+
+
+def _histogram(axes: Any, values: np.ndarray, label: str) -> None:
+    low, high = float(values.min()), float(values.max())
+    if (values == values.round()).all() and high < 2**40 and low > -(2**40):
+        step = math.ceil((high - low + 1) / _BINS)  # Each bin spans as many whole numbers.
+        edges = np.arange(low - step - 0.5, high + 2 * step, step)
+    else:
+        margin = max(high - low, abs(high) * 1e-3) / _BINS
+        edges = np.linspace(low - margin, high + margin, _BINS + 1)
+    axes.stairs(np.histogram(values, edges)[0], edges, fill=True)
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.set(xlabel=label, ylabel="episodes")
+
+
+def _priorities(axes: Any, summary: Summary) -> None:
+    assert summary.priorities is not None
+    counts, edges = summary.priorities
+    axes.stairs(counts, np.log10(edges), fill=True)
+    axes.set(xlabel="log10 of priority", ylabel="rows")

@@ -1,0 +1,77 @@
+"""What a command's first argument names, and the options for reading it."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tensorreplay.checkpoint.reading import MANIFEST
+from tensorreplay.datasets import sources
+from tensorreplay.datasets.tables.reading import Reading
+from tensorreplay.datasets.torchrl_dump import Dump
+
+FORMAT_NAMES = {
+    "checkpoint": "tensorreplay checkpoint",
+    "torchrl": "TorchRL folder",
+    "minari": "Minari dataset",
+    "hdf5": "HDF5 dataset",
+    "npz": "NumPy .npz dataset",
+}
+
+
+class Source(NamedTuple):
+    """`format` is a key of `FORMAT_NAMES`."""
+
+    path: Path
+    format: str
+    reading: Reading
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its files."""
+        files = self.path.rglob("*") if self.path.is_dir() else [self.path]
+        return sum(file.stat().st_size for file in files if file.is_file())
+
+    def checkpoints(self) -> dict[str, Path]:
+        """Return a checkpoint's folder, or each shard's, by the prefix of its parts' names."""
+        return {f"{shard.name}/": shard for shard in _shards(self.path)} or {"": self.path}
+
+
+def source_of(options: argparse.Namespace) -> Source:
+    """Find the source, and refuse options that do not apply to it."""
+    reading = Reading(
+        dict(options.key),
+        tuple(options.exclude),
+        options.max_episode_steps,
+        options.ends,
+        options.final_step,
+        options.time_dim,
+        options.dtype and getattr(torch, options.dtype),
+        options.progress,
+    )
+    path = sources.locate(options.source)
+    kind = "checkpoint" if _shards(path) else sources.format_of(path)
+    if kind == "checkpoint" and reading != Reading():
+        raise ValueError(f"{path} is a checkpoint, which takes no options for reading datasets")
+    return Source(path, kind, reading)
+
+
+def _shards(path: Path) -> list[Path]:
+    """Return every folder that a sharded buffer saved, also those that are missing."""
+    found = sorted(path.glob("shard-*-of-*")) if path.is_dir() else []
+    total = found[0].name.rpartition("-")[2] if found else ""
+    if (path / MANIFEST).exists() or not total.isdecimal() or len(total) > 4:
+        return []
+    return [path / f"shard-{number}-of-{total}" for number in range(int(total))]
+
+
+def buffers_in(dump: Dump, prefix: str = "") -> Iterator[tuple[str, Dump]]:
+    """Yield the buffers of a TorchRL folder, by the names that a checkpoint gives storages."""
+    for number, member in enumerate(dump.members):
+        yield from buffers_in(member, f"{prefix}member{number}/")
+    if not dump.members:
+        yield f"{prefix}storage", dump

@@ -1,0 +1,110 @@
+"""Arrays that stay on disk, and are read a run of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from tensorreplay.datasets.streaming import OBJECT_BYTES
+from tensorreplay.schema import objects
+
+Key = tuple[str, ...]
+TEXT = np.dtype(str)
+"""The dtype of an array of strings of any length. Its rows may be read as objects or bytes."""
+
+
+class Lazy(NamedTuple):
+    """An array for which `read(start, stop)` is `array[start:stop]`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+    read_within: Callable[[int, int, int], np.ndarray] | None = None
+    """Returns `array[row, start:stop]` without reading the whole row."""
+
+    @property
+    def rows(self) -> int:
+        """The first dimension, or -1 for a scalar."""
+        return self.shape[0] if self.shape else -1
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize + self.is_text * OBJECT_BYTES
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "US"
+
+    @property
+    def storable(self) -> bool:
+        """Whether it holds numbers that torch has a dtype for, or text."""
+        wide = self.dtype.type in (np.longdouble, np.clongdouble)
+        return self.dtype.kind in "biufcUS" and not wide
+
+
+Table = dict[Key, Lazy]
+
+
+def show(key: Iterable[Any]) -> str:
+    """Return a nested key as files and options spell it."""
+    return "/".join(map(str, key))
+
+
+def with_fields(key: Key, array: Lazy) -> Table:
+    """Return an array under its key, or each field of a structured array under its own."""
+    if array.dtype.names is None:
+        return {key: array}
+    table: Table = {}
+    for name in array.dtype.names:
+        table |= with_fields((*key, name), _field(array, name))
+    return table
+
+
+def _field(array: Lazy, name: str) -> Lazy:
+    dtype = array.dtype[name]
+    shape = (*array.shape, *dtype.shape)
+    return Lazy(shape, dtype.base, lambda start, stop: array.read(start, stop)[name])
+
+
+def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Tell which rows differ, at the lower precision of the two. NaN equals NaN."""
+    if first.dtype.kind == second.dtype.kind == "f":
+        narrow = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+        first, second = first.astype(narrow, copy=False), second.astype(narrow, copy=False)
+        unequal = (first != second) & ~(np.isnan(first) & np.isnan(second))
+    else:
+        unequal = first != second
+    return np.asarray(unequal.any(axis=tuple(range(1, unequal.ndim))))
+
+
+def as_rows(columns: dict[Key, np.ndarray], count: int, floats: torch.dtype | None) -> TensorDict:
+    """Return arrays of `count` rows as one TensorDict, with all floats in one dtype if given."""
+    rows = TensorDict(batch_size=[count])
+    for key, values in columns.items():
+        if values.dtype.kind in "USO":
+            rows.set(key, objects.to_tensordict(_texts(values), None))
+            continue
+        # Through its string, the dtype loses aliases that torch does not know, such as `ulonglong`.
+        native = np.dtype(values.dtype.newbyteorder("=").str)
+        leaf = torch.from_numpy(np.require(values, native, ["C", "W", "A"]).view(native))
+        rows.set(key, leaf.to(floats) if floats and leaf.is_floating_point() else leaf)
+    return rows
+
+
+def _texts(rows: np.ndarray) -> np.ndarray:
+    """Return one object per row: a string, or a list of them."""
+    texts = np.empty(len(rows), object)
+    for place, row in enumerate(rows.tolist()):
+        texts[place] = _text(row)
+    return texts
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_text(item) for item in value]
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value

@@ -1,0 +1,116 @@
+"""Which of a file's arrays is the observation, the reward, and so on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensorreplay.datasets.errors import DatasetError
+from tensorreplay.datasets.tables.arrays import Lazy, Table, show
+
+ROLES = {
+    "observation": ["observations observation obs", "states state"],
+    "next_observation": [
+        "next_observations next_observation next_obs obs_next observations_next obs2",
+        "next_states next_state",
+    ],
+    "action": ["actions action acts act"],
+    "reward": ["next/reward", "rewards reward rews rew"],
+    "terminated": ["next/terminated", "terminals terminal terminations terminated terminateds"],
+    "truncated": ["next/truncated", "timeouts timeout truncations truncated truncateds"],
+    "done": ["next/done", "dones done", "dones_float"],
+    "not_done": ["not_dones not_done"],
+    "start": ["episode_starts episode_start is_init"],
+    "episode": [
+        "episode episode_id episode_ids episode_index",
+        "traj_id traj_ids collector/traj_ids",
+    ],
+}
+"""Each role's usual names. A later group only counts where an earlier one finds nothing."""
+MARKS = ("terminated", "truncated", "done", "not_done", "start", "episode")
+"""The roles that tell where episodes end."""
+_NEEDED = ("observation", "action", "reward")
+
+
+class Roles:
+    """Sorts arrays into `groups` by role, and `others`. `names` has the name behind each role.
+
+    A group holds the arrays at or below its name, by their path below it.
+    """
+
+    def __init__(self, arrays: Table, chosen: Mapping[str, str | None]) -> None:
+        self.others = dict(arrays)
+        self.groups: dict[str, Table] = {}
+        self.names: dict[str, str] = {}
+        self._listed = ", ".join(sorted({key[0] for key in arrays})[:40]) or "nothing"
+        self._spelled = {
+            name: name.lower().replace(".", "/")
+            for name in sorted({show(key[:depth]) for key in arrays for depth in (1, 2)})
+        }
+        if chosen.get("observation", "") is None:
+            raise DatasetError("steps need an observation: name it with keys={'observation': NAME}")
+        for role, name in chosen.items():
+            if name is not None:
+                self._take(role, name)
+        for role in ROLES:
+            if role not in chosen:
+                self._find(role)
+
+    def single(self, role: str) -> Lazy | None:
+        """Return the one array of a reward or a mark, if there is one."""
+        return self.groups[role][()] if role in self.groups else None
+
+    def measure(self) -> tuple[str, Lazy]:
+        """Return an array that has exactly one row per step, and its name."""
+        role = next(r for r in (*MARKS, "reward", "action", "observation") if r in self.groups)
+        return self.names[role], next(iter(self.groups[role].values()))
+
+    def _unused(self, usual: str) -> list[str]:
+        wanted, taken = usual.split(), self.names.values()
+        return [name for name, as_ in self._spelled.items() if as_ in wanted and name not in taken]
+
+    def _usual(self, role: str) -> list[str]:
+        if role != "next_observation":
+            return ROLES[role]
+        # `next_states` goes with `states`, so it is not the next of `observations` beside those.
+        pairs = zip(ROLES["observation"], ROLES[role], strict=True)
+        seen = self.names["observation"].lower()
+        return [f"next_{seen} next/{seen}", *(then for now, then in pairs if not self._unused(now))]
+
+    def _find(self, role: str) -> None:
+        for usual in self._usual(role):
+            found = self._unused(usual)
+            if len(found) > 1:
+                raise DatasetError(
+                    f"each of {found} could be the {role}: "
+                    f"choose with keys={{{role!r}: {found[0]!r}}}"
+                )
+            if found:
+                return self._take(role, found[0])
+        if role in _NEEDED:
+            without = "" if role == "observation" else f", or do without: keys={{{role!r}: None}}"
+            pickled = any(array.dtype.hasobject for array in self.others.values())
+            raise DatasetError(
+                f"no array is named as the {role} (there is {self._listed}): "
+                f"name it with keys={{{role!r}: NAME}}{without}"
+                + (". Pickled objects are never read: save plain arrays." if pickled else "")
+            )
+
+    def _take(self, role: str, name: str) -> None:
+        prefix = tuple(name.split("/"))
+        keys = [key for key in self.others if key[: len(prefix)] == prefix]
+        if not keys:
+            raise DatasetError(
+                f"{name!r} is named as the {role}, but no unused array has that name "
+                f"(there is {self._listed})"
+            )
+        if keys != [prefix] and (role in (*MARKS, "reward") or prefix in keys):
+            raise DatasetError(f"the {role} must be one array, but {name!r} is a group")
+        for key in keys:
+            array = self.others[key]
+            if not (array.storable and array.shape):
+                raise DatasetError(
+                    f"{show(key)!r} has dtype {array.dtype} and shape {list(array.shape)}, not "
+                    "rows of numbers or text. Pickled objects are never read: save plain arrays."
+                )
+        self.groups[role] = {key[len(prefix) :]: self.others.pop(key) for key in keys}
+        self.names[role] = name
