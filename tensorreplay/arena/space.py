@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import shutil
+import socket
 import struct
 import tempfile
 import threading
@@ -24,8 +25,8 @@ with contextlib.suppress(ImportError):
     import fcntl
 
 _END, _CATALOG, _BUSY, _CRASHES, _TURN_TAKEN = range(5)
-_MAIN, _TURN, _QUEUE = range(3)
-"""The bytes of the lock file that are locked."""
+_MAIN, _MAIN_QUEUE, _TURN, _TURN_QUEUE = range(4)
+"""The bytes of the lock file that are locked. Who waits for a lock holds its queue."""
 _WAY_OUT = (
     "Use a LazyMemmapStorage with a scratch_dir on disk, enlarge it (in Docker: --shm-size), "
     "or set TENSORREPLAY_SHARED_DIR to a larger folder."
@@ -42,7 +43,7 @@ class Space:
     """
 
     def __init__(self, threads: Any, handles: tuple[str, str, int, int] | None = None) -> None:
-        self._threads, self._turn_threads, self._depth = threads, threading.RLock(), 0
+        self.threads, self._turn_threads, self._depth = threads, threading.RLock(), 0
         self.name, self._folder, self._data, self._locks = handles or _new_handles()
         weakref.finalize(self, _close, self._data, self._locks).atexit = False
         _OPEN[self.name] = self
@@ -61,7 +62,7 @@ class Space:
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __enter__(self) -> None:
-        self._threads.acquire()
+        self.threads.acquire()
         self._depth += 1
         if self._depth > 1:
             return
@@ -69,7 +70,7 @@ class Space:
             try:
                 fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _MAIN)
             except (BlockingIOError, PermissionError):
-                self._queue_for_main()
+                self._queue_for(_MAIN, _MAIN_QUEUE)
             control = self._control
             if control[_CATALOG] != self._seen_catalog:
                 offset = self._load_catalog()
@@ -81,25 +82,27 @@ class Space:
         except BaseException:
             fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
             self._depth -= 1
-            self._threads.release()
+            self.threads.release()
             raise
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         try:
             if self._depth == 1:
-                if self.on_release is not None:
-                    self.on_release()
-                while self._freed:
-                    self._return_pages(*self._freed.pop())
-                self._control[_BUSY] = 0
+                # Ctrl-C or a signal handler's exit can come at any line, so it counts as a death.
+                if kind is None or issubclass(kind, Exception):
+                    if self.on_release is not None:
+                        self.on_release()
+                    while self._freed:
+                        self._return_pages(*self._freed.pop())
+                    self._control[_BUSY] = 0
                 fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
         finally:
             self._depth -= 1
-            self._threads.release()
+            self.threads.release()
 
     def peek(self, read: Callable[[], object]) -> None:
         """Call `read` on a current catalog. Unlike `with`, this leaves a crash to be seen later."""
-        with self._threads:
+        with self.threads:
             if self._depth:
                 read()
                 return
@@ -124,31 +127,42 @@ class Space:
                     raise
                 os.sched_yield()
 
-    def _queue_for_main(self) -> None:
-        self._wait_for(_QUEUE)
+    def _queue_for(self, byte: int, queue: int) -> None:
+        self._wait_for(queue)
         try:
-            self._wait_for(_MAIN)
+            self._wait_for(byte)
         finally:
-            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _QUEUE)
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, queue)
 
     def let_others_in(self) -> None:
         """Between two holds of the lock, wait until a process that is queuing has had it."""
-        with self._threads:
+        with self.threads:
             if not self._depth:
-                self._wait_for(_QUEUE)
-                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _QUEUE)
+                self._wait_for(_MAIN_QUEUE)
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN_QUEUE)
         os.sched_yield()
+
+    @property
+    def crashes(self) -> int:
+        """How many holders of the lock have been found dead."""
+        return self._control[_CRASHES]
 
     @property
     def turn_taken(self) -> bool:
         """Whether some writer may be in the middle of a `turn`."""
         return bool(self._control[_TURN_TAKEN])
 
+    @property
+    def held(self) -> bool:
+        """Whether this thread holds the lock, and so must not wait for a `turn`."""
+        with self.threads:
+            return self._depth > 0
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Keep other writers out over several holds of the lock. Readers still get in."""
         with self._turn_threads:
-            self._wait_for(_TURN)
+            self._queue_for(_TURN, _TURN_QUEUE)
             try:
                 self._control[_TURN_TAKEN] = 1
                 yield
@@ -166,7 +180,7 @@ class Space:
 
     def forked(self) -> None:
         """In a new child: drop the thread locks, which a thread of the parent may have held."""
-        self._threads, self._turn_threads, self._depth = threading.RLock(), threading.RLock(), 0
+        self.threads, self._turn_threads, self._depth = threading.RLock(), threading.RLock(), 0
 
     # Blocks. The caller holds the lock.
 
@@ -230,10 +244,35 @@ class Space:
 
     def __reduce__(self) -> tuple[Any, ...]:
         popen = context.get_spawning_popen()
-        if popen is None or self._sent[0] is None or self._sent[0]() is not popen:
+        if popen is None:
+            return _reopen, (self.name, self._folder, _Parcel(self._data), _Parcel(self._locks))
+        if self._sent[0] is None or self._sent[0]() is not popen:
             files = reduction.DupFd(self._data), reduction.DupFd(self._locks)
-            self._sent = (None if popen is None else weakref.ref(popen), files)
+            self._sent = (weakref.ref(popen), files)
         return _reopen, (self.name, self._folder, *self._sent[1])
+
+
+class _Parcel:
+    """A descriptor on its way through a pipe or a queue, wrapped in a socket.
+
+    `multiprocessing` closes its copy of a descriptor on a thread of its own, at any moment. Were
+    that a copy of the lock file's, the kernel would drop whatever lock this process then holds.
+    """
+
+    def __init__(self, file: int) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            socket.send_fds(ours, [b"\0"], [file])
+            self._socket = reduction.DupFd(theirs.fileno())
+
+    def detach(self) -> int:
+        with socket.socket(fileno=self._socket.detach()) as carrier:
+            return socket.recv_fds(carrier, 1, 1)[1][0]
+
+
+def lock_order(lock: object) -> int:
+    """Return a storage lock's place in the one order in which all processes take several."""
+    return int(lock.name, 16) if isinstance(lock, Space) else id(lock)
 
 
 def _new_handles() -> tuple[str, str, int, int]:
@@ -241,6 +280,8 @@ def _new_handles() -> tuple[str, str, int, int]:
         raise NotImplementedError("sharing a buffer between processes needs Linux or macOS")
     default = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
     folder = os.environ.get("TENSORREPLAY_SHARED_DIR", default)
+    if not os.path.isdir(folder):
+        raise NotADirectoryError(f"TENSORREPLAY_SHARED_DIR is {folder!r}, which is not a folder")
     # Two files, as closing any descriptor of a file, a mapping's too, drops its locks.
     with tempfile.TemporaryFile(dir=folder) as data, tempfile.TemporaryFile(dir=folder) as locks:
         return uuid.uuid4().hex, folder, os.dup(data.fileno()), os.dup(locks.fileno())
@@ -258,6 +299,6 @@ def _reopen(name: str, folder: str, data: Any, locks: Any) -> Space:
             os.set_inheritable(file, False)
         return Space(threading.RLock(), (name, folder, *files))
     if files[0] != space._data:
-        with space._turn_threads, space._threads:
+        with space._turn_threads, space.threads:
             _close(*files)
     return space

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +14,10 @@ import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tensorreplay.arena import RandomStream
+from tensorreplay.checks import positive_int
 from tensorreplay.errors import LimitError
+from tensorreplay.samplers import SamplerWithoutReplacement
+from tensorreplay.storages import Storage
 
 _MAX_WORKERS = 128
 
@@ -22,8 +27,8 @@ class ReplayBufferDataset(IterableDataset[Any]):
 
     The buffer is shared if it can be, so workers see later writes. Every worker of every rank
     has its own random stream. With a sampler that has epochs, a pass is one epoch, dealt out
-    batch by batch; ranks must hold equally many rows and use the same `seed`. With `drop_last`
-    they also get equally many batches. Each pass is shuffled anew.
+    batch by batch; ranks must hold the same rows and use the same `seed`. With `drop_last` they
+    also get equally many batches. `rank` and `world_size` default to torch.distributed's.
 
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), batch_size=2)
     >>> _ = rb.extend(torch.zeros(8))
@@ -32,71 +37,130 @@ class ReplayBufferDataset(IterableDataset[Any]):
     """
 
     def __init__(
-        self, replay_buffer: Any, *, num_batches: int | None = None, seed: int | None = None
+        self,
+        replay_buffer: Any,
+        *,
+        num_batches: int | None = None,
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
+        if replay_buffer.service_backend != "direct":
+            raise NotImplementedError("a buffer on Ray is not a dataset: give workers a client()")
         if replay_buffer.batch_size is None:
             raise RuntimeError("a dataset needs a batch_size, given to the buffer's constructor")
-        if num_batches is not None and num_batches < 0:
+        if num_batches is not None and operator.index(num_batches) < 0:
             raise ValueError(f"num_batches must not be negative, got {num_batches}")
+        self._place: tuple[int, int] | None = None
+        if rank is not None or world_size is not None:
+            if rank is None or world_size is None:
+                raise ValueError("give both rank and world_size, or neither")
+            if not 0 <= operator.index(rank) < positive_int("world_size", world_size):
+                raise ValueError(f"rank {rank} is not one of {world_size} ranks")
+            self._place = rank, world_size
         self.replay_buffer, self.num_batches = replay_buffer, num_batches
-        self._rank, self._ranks = _rank()
-        if seed is None:
-            seed = 0 if self._ranks > 1 else replay_buffer.sampler._stream.seed()
-        self._seed = seed
+        self._seed = None if seed is None else operator.index(seed)
+        self._own_seed = replay_buffer.sampler._stream.seed() if self._has_epochs else 0
         # Workers are copies, so each counts its passes where its successor will find them.
         self._passes = torch.zeros(_MAX_WORKERS + 1, _MAX_WORKERS, dtype=torch.int64, device="cpu")
         self._passes.share_memory_()
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
             replay_buffer.share()
 
+    @property
+    def _has_epochs(self) -> bool:
+        sampler = self.replay_buffer.sampler
+        mix = getattr(sampler, "mix", None)
+        return isinstance(sampler, SamplerWithoutReplacement) or mix == "epoch"
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass the one numbered `epoch`, as when resuming."""
         self._passes.fill_(epoch)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker is in no process group.
+        return {**vars(self), "_place": self._place or _place_in_group()}
+
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
+        buffer, worker = self.replay_buffer, get_worker_info()
         number, workers = (0, 0) if worker is None else (worker.id, worker.num_workers)
         if workers > _MAX_WORKERS:
             raise LimitError(f"{workers} workers are past the limit of {_MAX_WORKERS}")
-        if self._ranks == 1:
-            self._rank, self._ranks = _rank()
+        if workers:
+            self._refuse_private_state()
+            buffer._prefetch, buffer._prefetcher = 0, None  # The loader prefetches.
+        rank, ranks = self._place or _place_in_group() or (0, 1)
         epoch = int(self._passes[workers, number])
         self._passes[workers, number] += 1
         workers = max(1, workers)
         count = None if self.num_batches is None else len(range(number, self.num_batches, workers))
-        if hasattr(self.replay_buffer.sampler, "drop_last"):
-            return itertools.islice(self._epoch(epoch, number, workers), count)
-        for _, part in self.replay_buffer._walk():
-            if isinstance(part, RandomStream) and (worker is not None or self._ranks > 1):
-                part._salt = hash((self._rank, 0 if worker is None else worker.seed)) % 2**63
-        return itertools.islice(self.replay_buffer, count)
+        if self._has_epochs:
+            seed = self._seed if self._seed is not None else self._own_seed * (ranks == 1)
+            twin = _with_own_epoch(buffer, hash((seed, epoch)) % 2**63)
+            return itertools.islice(_dealt(twin, rank, ranks, number, workers), count)
+        if worker is not None or ranks > 1 or self._seed is not None:
+            salt = hash((self._seed or 0, rank, 0 if worker is None else worker.seed)) % 2**63
+            for stream in _streams(buffer):
+                stream._salt = salt
+        return itertools.islice(_until_drained(buffer), count)
 
-    def _epoch(self, epoch: int, number: int, workers: int) -> Iterator[Any]:
-        """Every worker draws the same epoch with a sampler of its own, and reads its share."""
+    def _refuse_private_state(self) -> None:
         buffer = self.replay_buffer
-        storage, (args, kwargs) = buffer.storage, buffer.sampler._arguments
-        sampler = type(buffer.sampler)(*args, **kwargs)
-        sampler._rng = torch.Generator().manual_seed(hash((self._seed, epoch)) % 2**63)
-        with storage._lock:
-            sampler._attach(storage)
-        for turn in itertools.count():
-            with storage._lock:
-                drawn = []
-                while len(drawn) < self._ranks and not sampler.ran_out:
-                    drawn.append(sampler.sample(storage, buffer.batch_size))
-                if len(drawn) <= (self._ranks - 1 if sampler.drop_last else self._rank):
-                    return
-                if turn % workers != number:
-                    continue
-                info = buffer._expand(*drawn[self._rank])
-                rows = buffer._fetch(info)
-            yield buffer._finish(rows, info)[0]
+        stateful = buffer.sampler.requires_shared_state and not self._has_epochs
+        if not buffer.shared and (stateful or buffer.rate_limiter is not None):
+            raise RuntimeError(
+                "workers must share the state of this buffer's sampler or rate limiter, but its "
+                "storage cannot be shared. Use a LazyTensorStorage of tensors, or num_workers=0."
+            )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.replay_buffer!r}, num_batches={self.num_batches})"
 
 
-def _rank() -> tuple[int, int]:
+def _place_in_group() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
+    return None
+
+
+def _streams(buffer: Any) -> list[RandomStream]:
+    return [part for _, part in buffer._walk() if isinstance(part, RandomStream)]
+
+
+def _until_drained(buffer: Any) -> Iterator[Any]:
+    try:
+        yield from buffer
+    except RuntimeError:
+        if not buffer.sampler.ran_out:  # Else another worker took the last rows.
+            raise
+
+
+def _with_own_epoch(buffer: Any, seed: int) -> Any:
+    """Return a buffer over the same rows, whose sampler starts the epoch that `seed` stands for."""
+    parts = [part for _, part in buffer._walk()]
+    kept = [part for part in parts if isinstance(part, Storage) and not hasattr(part, "_storages")]
+    kept += [buffer._arena, buffer._limiter, buffer._transform]
+    twin = copy.deepcopy(buffer, {id(each): each for each in kept})
+    twin._prefetch, twin._prefetcher = 0, None
+    twin.sampler._empty()
+    generator = torch.Generator().manual_seed(seed)
+    for stream in _streams(twin):
+        stream.generator, stream._salt = generator, 0
+    return twin
+
+
+def _dealt(twin: Any, rank: int, ranks: int, worker: int, workers: int) -> Iterator[Any]:
+    """Everyone draws the whole epoch, a batch for each rank in turn, and reads their own share."""
+    sampler, storage = twin.sampler, twin.storage
+    for turn in itertools.count():
+        own = []
+        for other in range(ranks):
+            if sampler.ran_out:
+                yield from () if getattr(sampler, "drop_last", False) else own
+                return
+            if other == rank and turn % workers == worker:
+                own.append(twin.sample())
+            else:
+                with storage._lock:
+                    sampler.sample(storage, twin.batch_size)
+        yield from own

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensorreplay.arena import shared as shared_arena
-from tensorreplay.buffers import pieces
+from tensorreplay.buffers import pieces, unlocked
 from tensorreplay.buffers.access import Access
 from tensorreplay.checks import positive_int
-from tensorreplay.rate_limiter import check_timeout
+from tensorreplay.rate_limiter import RateLimiter, check_timeout
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
 
 if TYPE_CHECKING:
     from tensorreplay.buffers.dataset import ReplayBufferDataset
+    from tensorreplay.buffers.prefetch import Ahead
 
 _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
 
@@ -25,11 +27,20 @@ _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
 class Sharing(Access):
     """Part of `ReplayBuffer`."""
 
+    _caches: ClassVar[tuple[str, ...]] = ("_unlocked",)
+
     if TYPE_CHECKING:
         _write: Callable[..., Any]
         _next_batch: Callable[[int], tuple[Any, Any]]
+        _sample: Callable[[int], tuple[Any, Any]]
+        _draw_ahead: Callable[[int], Ahead]
+        can_sample: Callable[[int], bool]
         _count: Callable[[Any], int]
         _size_of: Callable[[int | None], int]
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._unlocked = self.initialized and unlocked.suits(self)
 
     def share(self, shared: bool = True) -> Self:
         """Move all state into shared memory, for the processes that this buffer is then given to.
@@ -60,7 +71,25 @@ class Sharing(Access):
                     transform.share_memory_()
             self.shared = self._gated = True
 
+    @property
+    def _shared_but_delayed(self) -> bool:
+        """Whether a hand-over must end a `delayed_init`, lest each process build its own parts."""
+        pending = vars(self).get("_pending")
+        if pending is None:
+            return False
+        storage = pending["storage"]
+        return self.shared or any(getattr(storage, name, None) for name in ("shared_init", "_undo"))
+
+    def _forked(self, child: bool) -> None:
+        if not child and self._shared_but_delayed:
+            self._init()
+            for _, part in self._walk():  # These were made too late to hear of the fork.
+                part._forked(child)
+        super()._forked(child)
+
     def __getstate__(self) -> dict[str, Any]:
+        if self._shared_but_delayed:
+            self._init()
         if get_spawning_popen() is not None and self.initialized and not self.shared:
             try:  # As with TorchRL, a new process sees the same rows where that is possible.
                 self.share()
@@ -78,6 +107,11 @@ class Sharing(Access):
         from tensorreplay.buffers.dataset import ReplayBufferDataset
 
         return ReplayBufferDataset(self, num_batches=num_batches)
+
+    @property
+    def rate_limiter(self) -> RateLimiter | None:
+        """What keeps sampling in step with writing, if anything does."""
+        return self._limiter
 
     @property
     def is_alive(self) -> bool:
@@ -103,7 +137,7 @@ class Sharing(Access):
     ) -> bool:
         """Wait until a batch of `min_items` can be drawn. False on a timeout or `cancel_event`."""
         size = self._size_of(None) if min_items is None else positive_int("min_items", min_items)
-        return self._wait(lambda: self._may_sample(size), check_timeout(timeout), cancel_event)
+        return self._wait(lambda: self.can_sample(size), check_timeout(timeout), cancel_event)
 
     def _wait(self, attempt: Callable[[], bool], timeout: float | None, cancel_event: Any) -> bool:
         """Call `attempt` under the lock until it succeeds. Polling survives any peer's death."""
@@ -123,48 +157,72 @@ class Sharing(Access):
             nap = min(2 * nap, _LONGEST_NAP)
 
     def _may_sample(self, size: int) -> bool:
-        limiter = self._limiter
-        if limiter is not None and not limiter._may_sample(size, len(self._storage)):
-            return False
-        return self._sampler.can_sample(self._storage, size)
+        limiter, storage = self._limiter, self._storage
+        if limiter is not None:
+            if limiter.min_size > storage.max_size:
+                raise ValueError(
+                    f"min_size is {limiter.min_size}, which a storage of {storage.max_size} rows "
+                    "never reaches"
+                )
+            if not limiter._may_sample(size, len(storage)):
+                return False
+        return self._sampler.can_sample(storage, size)
 
     def _gated_sample(
         self, size: int, wait: bool, timeout: float | None, cancel_event: Any
     ) -> tuple[Any, Any]:
         self._refuse_if_closed()
-        limiter, rows = self._limiter, 0
+        limiter, lock, rows = self._limiter, self._storage._lock, 0
         if limiter is not None or (wait and not self._prefetcher):
-            self._admit_sample(size, wait, check_timeout(timeout), cancel_event)
+            finish = self._admit_sample(size, wait, check_timeout(timeout), cancel_event)
+        elif self._unlocked and (drawn := unlocked.sample(self, size)):
+            return drawn
+        elif pieces.is_large(self, size):
+            finish = functools.partial(pieces.sample, self, size)
+        elif self._plain and self._prefetcher is None and not self._transform.reads:
+            with lock:  # Nothing slow follows the copy, so one hold serves for the count too.
+                drawn = self._sample(size)
+                self._count(drawn[1])
+            return drawn
+        else:
+            finish = functools.partial(self._next_batch, size)
         try:
-            drawn = pieces.sample(self, size) or self._next_batch(size)
-            with self._storage._lock:
+            drawn = finish()
+            with lock:
                 rows = self._count(drawn[1])
         finally:
             if limiter is not None and rows < size:
-                with self._storage._lock:
+                with lock:
                     limiter._sampled(rows - size)
         return drawn
 
     def _admit_sample(
         self, size: int, wait: bool, timeout: float | None, cancel_event: Any
-    ) -> None:
+    ) -> Callable[[], tuple[Any, Any]]:
+        """Wait for a batch and claim it, before another reader can. Returns what finishes it."""
         limiter, attempts = self._limiter, 0
         if limiter is not None:
             wait = wait or limiter._always_waits
             timeout = limiter.timeout if timeout is None else timeout
+        finish: Callable[[], tuple[Any, Any]] = functools.partial(self._next_batch, size)
 
         def attempt() -> bool:
-            nonlocal attempts
+            nonlocal attempts, finish
             attempts += 1
-            admitted = self._may_sample(size)
-            if limiter is not None and admitted:
+            if not self.can_sample(size):
+                if limiter is not None and wait and attempts == 1:
+                    limiter._waited()
+                return False
+            if pieces.is_large(self, size):
+                finish = functools.partial(pieces.sample, self, size)
+            elif self._prefetcher is None:
+                finish = self._draw_ahead(size).finish
+            if limiter is not None:
                 limiter._sampled(size)
-            elif limiter is not None and wait and attempts == 1:
-                limiter._waited()
-            return admitted
+            return True
 
         if self._wait(attempt, timeout if wait else 0.0, cancel_event):
-            return
+            return finish
         if cancel_event is not None and cancel_event.is_set():
             raise RuntimeError("sampling was cancelled")
         if not wait:

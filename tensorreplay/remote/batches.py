@@ -95,13 +95,6 @@ def _zeros(like: Any, count: int) -> Any:
     return torch.zeros_like(rows) if isinstance(rows, torch.Tensor) else rows.zero_()
 
 
-def count_rows(batch: Any) -> int:
-    """Return the length of a batch whose leaves may be in any containers."""
-    if is_tensor_collection(batch) or isinstance(batch, (torch.Tensor, list)):
-        return len(batch)
-    return next(len(leaf) for leaf in pytree.tree_leaves(batch) if getattr(leaf, "ndim", 0))
-
-
 def per_row(values: Sequence[Any], counts: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
     """Return a tensor of `shape` that holds each part's value in all of that part's rows."""
     column = np.repeat(values, counts).reshape(-1, *(1,) * (len(shape) - 1))

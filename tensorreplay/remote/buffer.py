@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
+import inspect
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.remote.client import Client, Location, absolute
-from tensorreplay.remote.host import Description, Host
+from tensorreplay.remote.client import Client, Location, absolute, attempts, check_save
+from tensorreplay.remote.host import SWAPS, Description, Host
 from tensorreplay.remote.link import Link, Owner, ShardError, check_arguments
 
-_NOT_FORWARDED = frozenset(
-    {"client", "clients", "close", "shutdown", "start", "is_alive", "storage", "writer"}
-)
+_NOT_FORWARDED = frozenset({"client", "clients", "close", "shutdown", "start", "is_alive"})
 
 
 class RayClient(Client):
@@ -35,12 +35,24 @@ class RayClient(Client):
         try:
             return self._request("call", name, args, kwargs)
         finally:
-            if name.startswith("set_"):
+            if name in SWAPS:
                 vars(self).pop("_description", None)
 
+    def _call_when_admitted(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call, and repeat it for as long as a rate limiter lets its caller wait."""
+        for _ in attempts(self._description.patience):
+            try:
+                return self._call(name, *args, **kwargs)
+            except TimeoutError:
+                if self._description.patience == 0:
+                    raise
+        raise TimeoutError(
+            f"the rate limiter did not admit {name}() within {self._description.patience} seconds"
+        )
+
     @functools.cached_property
-    def _description(self) -> Description:  # type: ignore[override]
-        return self._request("describe")  # type: ignore[no-any-return]
+    def _description(self) -> Description:
+        return self._request("describe")
 
     def _get(self, name: str) -> Any:
         is_method, value = self._request("get", name)
@@ -50,6 +62,9 @@ class RayClient(Client):
         self._request("set", name, value)
 
     def __getattr__(self, name: str) -> Any:
+        """Reach what a subclass adds to `ReplayBuffer`."""
+        if name in ("_storage", "_sampler", "_writer"):
+            raise AttributeError(f"a buffer on Ray has no {name} here: its parts are in its actor")
         if name.startswith("_") or name in _NOT_FORWARDED:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name in self._description.methods:
@@ -67,20 +82,26 @@ class RayClient(Client):
 
     def add(self, data: Any) -> Any:
         """Write one row, and return its index."""
-        return self._call("add", data)
+        return self._call_when_admitted("add", data)
 
     def extend(self, data: Any, **options: Any) -> Any:
         """Write a batch of rows, and return their indices."""
-        return self._call("extend", data, **options)
+        return self._call_when_admitted("extend", data, **options)
 
     def _sample(self, batch_size: int | None, return_info: bool, options: Any) -> Any:
-        return self._call("sample", batch_size, return_info, **options)
+        return self._call_when_admitted("sample", batch_size, return_info, **options)
+
+    def _sample_if_ready(self, batch_size: int | None, return_info: bool, options: Any) -> Any:
+        try:  # In one call, so that no other client takes the rows in between.
+            return self._call("sample", batch_size, return_info, wait=True, timeout=0, **options)
+        except TimeoutError:
+            return None
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         return self._call("can_sample", batch_size)  # type: ignore[no-any-return]
 
     def next(self) -> Any:
-        return self._call("next")
+        return self._call_when_admitted("next")
 
     def update_priority(self, index: Any, priority: Any = None) -> None:
         """Set priorities, by index or from a sample."""
@@ -111,6 +132,7 @@ class RayClient(Client):
 
     def dumps(self, path: Location, **options: Any) -> Any:
         """Save the buffer to a folder on the actor's machine."""
+        check_save(options)
         return self._call("dumps", absolute(path), **options)
 
     def loads(self, path: Location, **options: Any) -> Any:
@@ -133,6 +155,23 @@ class RayClient(Client):
         return f"{type(self).__name__}(actor={self._link.name!r})"
 
 
+def _forwarded(name: str, member: Callable[..., Any] | property) -> Any:
+    if isinstance(member, property):
+        return property(lambda self: self._get(name), doc=member.__doc__)
+
+    def method(self: RayClient, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(name, *args, **kwargs)
+
+    # Not the docstring, whose examples are those of a local buffer.
+    return functools.wraps(member, assigned=("__name__",))(method)
+
+
+for _name, _member in inspect.getmembers_static(ReplayBuffer):
+    _own = _name.startswith("_") or _name in _NOT_FORWARDED or hasattr(RayClient, _name)
+    if not _own and (inspect.isfunction(_member) or isinstance(_member, property)):
+        setattr(RayClient, _name, _forwarded(_name, _member))
+
+
 class RayReplayBuffer(Owner, RayClient):
     """A buffer in a Ray actor, with the methods of the buffer. Reads are copies, never views.
 
@@ -141,6 +180,7 @@ class RayReplayBuffer(Owner, RayClient):
         ray_init_config: Arguments for `ray.init`, if this process is not connected to Ray yet.
             A Ray that is started for the buffer serves this machine only.
         remote_config: The actor's options. By default it reserves no resources.
+        transport: "auto" or "ray", which are the same and have no `transport_options`.
 
     >>> with RayReplayBuffer(storage=LazyTensorStorage(8)) as rb:  # doctest: +SKIP
     ...     _ = rb.client().extend(torch.full((3,), 7))
@@ -154,10 +194,13 @@ class RayReplayBuffer(Owner, RayClient):
         replay_buffer_cls: type[ReplayBuffer] = ReplayBuffer,
         ray_init_config: dict[str, Any] | None = None,
         remote_config: dict[str, Any] | None = None,
+        transport: str = "auto",
+        transport_options: dict[str, Any] | None = None,
+        delayed_init: bool = False,
         **kwargs: Any,
     ) -> None:
-        check_arguments(replay_buffer_cls, kwargs)
-        recipe = (replay_buffer_cls, args, kwargs)
+        check_arguments(replay_buffer_cls, transport, transport_options, kwargs)
+        recipe = (replay_buffer_cls, args, {**kwargs, "delayed_init": delayed_init})
         (self._link,) = self._launch(Host, [recipe], [remote_config or {}], ray_init_config)
 
     def client(self) -> RayClient:

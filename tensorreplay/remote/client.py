@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from tensordict import TensorDict, is_tensor_collection
 
+from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.remote.host import Description
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema.private_api import entries, make_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX
 
 Location = str | os.PathLike[str]
-_LONGEST_PAUSE = 0.05
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-3, 0.05
 
 
 class Client(ABC):
@@ -24,6 +26,7 @@ class Client(ABC):
 
     service_backend = "ray"
     transport_kind = "ray"
+    shared = True
 
     @property
     @abstractmethod
@@ -53,7 +56,23 @@ class Client(ABC):
     @property
     def sampler(self) -> Any:
         """A stand-in through which the sampler's settings, such as `beta`, are read and set."""
-        return _RemoteSampler(self)
+        return _RemoteSampler(self, "sampler")
+
+    @property
+    def storage(self) -> Any:
+        """A stand-in for the storage's settings, such as `max_size`. Rows are read with `[]`."""
+        return _RemotePart(self, "storage")
+
+    @property
+    def writer(self) -> Any:
+        """A stand-in for the writer's settings."""
+        return _RemotePart(self, "writer")
+
+    def share(self, shared: bool = True) -> Self:
+        """Return the buffer, which any process can use already."""
+        if not shared:
+            raise ValueError("a buffer on Ray is always shared")
+        return self
 
     def sample(
         self,
@@ -69,26 +88,24 @@ class Client(ABC):
         if not wait:
             if timeout is not None or cancel_event is not None:
                 raise ValueError("timeout and cancel_event need wait=True")
-        elif not self.wait_until_sampleable(batch_size, timeout, cancel_event):
-            if cancel_event is not None and cancel_event.is_set():
-                raise RuntimeError("sampling was cancelled")
-            raise TimeoutError(f"the buffer could not be sampled within {timeout} s")
-        return self._sample(batch_size, return_info, options)
+            return self._sample(batch_size, return_info, options)
+        for _ in attempts(timeout, cancel_event):
+            drawn = self._sample_if_ready(batch_size, return_info, options)
+            if drawn is not None:
+                return drawn
+        if cancel_event is not None and cancel_event.is_set():
+            raise RuntimeError("sampling was cancelled")
+        raise TimeoutError(f"the buffer could not be sampled within {timeout} seconds")
+
+    def _sample_if_ready(self, batch_size: int | None, return_info: bool, options: Any) -> Any:
+        ready = self.can_sample(batch_size)
+        return self._sample(batch_size, return_info, options) if ready else None
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        """Wait for `min_items` rows, by default a batch. False means timed out or cancelled."""
-        size = self._description.batch_size or min_items or 1
-        deadline, pause = None if timeout is None else time.monotonic() + timeout, 1e-3
-        while len(self) < (min_items or size) or not self.can_sample(size):
-            if deadline is not None and time.monotonic() >= deadline:
-                return False
-            if cancel_event is not None and cancel_event.is_set():
-                return False
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        return True
+        """Wait until a batch of `min_items` can be drawn. False on a timeout or `cancel_event`."""
+        return any(self.can_sample(min_items) for _ in attempts(timeout, cancel_event))
 
     def __iter__(self) -> Iterator[Any]:
         while (batch := self.next()) is not None:
@@ -108,28 +125,51 @@ class Client(ABC):
         return make_tensordict(kept, sample.batch_size, sample.device)
 
 
+def attempts(timeout: float | None, cancel_event: Any = None) -> Iterator[None]:
+    """Yield at once, then after ever longer pauses, until `timeout` seconds or `cancel_event`."""
+    timeout, pause = check_timeout(timeout), _SHORTEST_PAUSE
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while cancel_event is None or not cancel_event.is_set():
+        yield
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return
+        time.sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
 def is_sample(index: Any) -> bool:
     """Tell a sample, or the info that came with one, from a bare index."""
     return isinstance(index, Mapping) or is_tensor_collection(index)
 
 
-@Sampler.register
-class _RemoteSampler:
-    """Reads and sets the attributes of a client's sampler, which makes schedulers work."""
+class _RemotePart:
+    """Reads and sets the attributes of one of a remote buffer's parts."""
 
-    def __init__(self, client: Client) -> None:
-        vars(self).update(_client=client)
+    def __init__(self, client: Client, part: str) -> None:
+        vars(self).update(_client=client, _part=part)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_client":
+        if name.startswith("__") or name in ("_client", "_part"):
             raise AttributeError(name)
-        return self._client._get(f"sampler.{name}")
+        return self._client._get(f"{self._part}.{name}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._client._set(f"sampler.{name}", value)
+        self._client._set(f"{self._part}.{name}", value)
 
     def __repr__(self) -> str:
-        return f"<the sampler of {self._client!r}>"
+        return f"<the {self._part} of {self._client!r}>"
+
+
+@Sampler.register
+class _RemoteSampler(_RemotePart):
+    """Counts as a sampler, which makes schedulers work."""
+
+
+def check_save(options: dict[str, Any]) -> None:
+    """Refuse the options of `dumps` that cannot work in an actor."""
+    if options.get("background"):
+        raise ValueError("a save in an actor cannot be followed from here: leave background out")
 
 
 def absolute(path: Location) -> str:

@@ -25,8 +25,9 @@ class Edits(NamedTuple):
     def set_value(self, name: str, value: Any) -> None:
         self._put("values", {**self._get("values", {}), name: value})
 
-    def forget_values(self) -> None:
-        self._put("values", {})
+    def forget_values(self, prefix: str = "") -> None:
+        values = self._get("values", {})
+        self._put("values", {name: values[name] for name in values if not name.startswith(prefix)})
 
     def delete(self) -> None:
         _store()._internal_kv_del(self.key, del_by_prefix=True, namespace=_NAMESPACE)

@@ -15,6 +15,8 @@ from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checks import is_overridden
 from tensorreplay.remote.wire import Block, pack, unpack
 
+SWAPS = ("set_storage", "set_sampler", "set_writer")
+
 
 class Description(NamedTuple):
     """What a client needs to know about the buffer."""
@@ -29,6 +31,8 @@ class Description(NamedTuple):
     capacity: int
     ndim: int
     dim_extend: int
+    patience: float | None
+    """How long a call may wait for the rate limiter. 0 if there is none."""
 
 
 class Host:
@@ -51,6 +55,10 @@ class Host:
     def _build(self, cls: type, args: Any, kwargs: Any, seed: int, *options: Any) -> None:
         torch.manual_seed(seed)
         self.buffer = cls(*args, **kwargs)
+        self._patience: float | None = 0.0
+        if (limiter := self.buffer.rate_limiter) is not None:
+            # Clients do the waiting. A call that waited here would hold up the one it waits for.
+            self._patience, limiter.timeout = limiter.timeout, 0.0
 
     def run(self, request: Block) -> Block:
         """Call one of the `do_` methods."""
@@ -86,12 +94,13 @@ class Host:
             buffer.storage.max_size,
             buffer.storage.ndim,
             buffer.dim_extend,
+            self._patience,
         )
 
     def do_call(self, name: str, args: Any, kwargs: Any) -> Any:
         result = operator.attrgetter(name)(self.buffer)(*args, **kwargs)
         # Swapped-out parts and the buffer itself stay here: they may hold every row.
-        return None if result is self.buffer or name in _SWAPS else result
+        return None if result is self.buffer or name in SWAPS else result
 
     def do_get(self, name: str) -> tuple[bool, Any]:
         """Return whether an attribute is a method, and if not its value."""
@@ -103,9 +112,6 @@ class Host:
         owner = operator.attrgetter(path)(self.buffer) if path else self.buffer
         getattr(owner, last)
         setattr(owner, last, value)
-
-
-_SWAPS = ("set_storage", "set_sampler", "set_writer")
 
 
 def _portable(error: Exception) -> tuple[Exception, str]:

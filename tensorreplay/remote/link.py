@@ -169,24 +169,17 @@ def _kill(links: Sequence[Link]) -> None:
         runtime.release()
 
 
-def check_arguments(cls: Any, kwargs: dict[str, Any]) -> None:
-    """Refuse what cannot run in an actor, and take the transport's arguments out of `kwargs`."""
+def check_arguments(cls: Any, transport: str, options: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse what cannot run in an actor."""
     if not (isinstance(cls, type) and issubclass(cls, ReplayBuffer)):
         raise TypeError(f"replay_buffer_cls must be a tensorreplay buffer class, got {cls!r}")
-    transport = kwargs.pop("transport", "auto")
     if transport not in ("auto", "ray"):
         raise ValueError(
             f"transport must be 'auto' or 'ray', got {transport!r}: batches travel through Ray, "
             "as tensorreplay opens no port of its own"
         )
-    if kwargs.pop("transport_options", None):
+    if options:
         raise ValueError("transport_options are not used by the Ray transport")
-    limited = any(base.__name__ == "RateLimitedReplayBuffer" for base in cls.__mro__)
-    if limited or kwargs.get("rate_limiter") is not None:
-        raise ValueError(
-            "a buffer on Ray cannot be rate limited: its actor serves one call at a time, so a "
-            "waiting call would hold up the call that it waits for"
-        )
     if kwargs.get("pin_memory"):
         raise ValueError("pin_memory is lost on the way from an actor: pin the batch that arrives")
     if kwargs.get("service_backend", "direct") != "direct":

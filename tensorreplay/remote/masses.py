@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.samplers import (
-    PrioritizedSampler,
-    RandomSampler,
-    Sampler,
-    SamplerWithoutReplacement,
-)
+from tensorreplay.samplers import PrioritizedSampler, RandomSampler, Sampler
+from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
 from tensorreplay.samplers.slices import SliceSampler
+
+_INDEPENDENT = (RandomSampler, PrioritizedSampler, SliceSampler, PrioritizedSliceSampler)
 
 
 class Mass(NamedTuple):
@@ -28,8 +26,8 @@ class Mass(NamedTuple):
 
 def check_sampler(sampler: Sampler) -> None:
     """Refuse a sampler whose distribution cannot be put together from shards."""
-    known = isinstance(sampler, (RandomSampler, PrioritizedSampler, SliceSampler))
-    if isinstance(sampler, SamplerWithoutReplacement) or not known:
+    kinds = (kind for kind in type(sampler).__mro__ if kind.__module__.startswith("tensorreplay."))
+    if next(kinds, None) not in _INDEPENDENT:
         raise TypeError(
             f"{type(sampler).__name__} cannot be sharded: shards draw independently, so rows or "
             "slices must be drawn with replacement, uniformly or by priority. Use RayReplayBuffer."

@@ -111,17 +111,22 @@ def _init(ray: Any, config: dict[str, Any]) -> None:
         with local_only() if _is_loopback(address.rpartition(":")[0]) else contextlib.nullcontext():
             ray.init(**{**config, "address": address})
         return
-    node = config.get("_node_ip_address")
-    if config.get("include_dashboard") or not (node is None or _is_loopback(node)):
-        raise ValueError(
-            "a Ray that tensorreplay starts serves this machine only, and has no dashboard: "
-            "for include_dashboard or _node_ip_address, call ray.init() yourself first"
-        )
-    # Ray describes the TPUs that it finds by asking Google's metadata service.
-    resources = {"TPU": 0, **(config.get("resources") or {})}
-    config.update(address="local", include_dashboard=False, resources=resources)
+    config = local_config(config)
     with local_only():
         ray.init(**config)
+
+
+def local_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `ray.init` for a new Ray, to be started inside `local_only`."""
+    node = config.get("_node_ip_address")
+    # Ray describes the TPUs that it has by asking Google's metadata service.
+    resources = {"TPU": 0, **(config.get("resources") or {})}
+    if config.get("include_dashboard") or resources["TPU"] or (node and not _is_loopback(node)):
+        raise ValueError(
+            "a Ray that tensorreplay starts serves this machine only, and has no dashboard: "
+            "for include_dashboard, _node_ip_address or TPUs, call ray.init() yourself first"
+        )
+    return {**config, "address": "local", "include_dashboard": False, "resources": resources}
 
 
 def _is_loopback(host: str) -> bool:

@@ -42,12 +42,15 @@ class Shard(Host):
     def _build(self, cls: type, args: Any, kwargs: Any, seed: int, *options: Any) -> None:
         edits: Edits
         edits, self._folder, self._interval = options
-        restarted = runtime.import_ray().get_runtime_context().was_current_actor_reconstructed
+        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call.
+            restarted = runtime.import_ray().get_runtime_context().was_current_actor_reconstructed
         self._life = 1 + secrets.randbelow(2**22) if restarted else 0
         self._unsaved, self._generator = False, torch.Generator()
         try:
             super()._build(cls, args, kwargs, seed)
             masses.check_sampler(self.buffer.sampler)
+            if self.buffer.rate_limiter is not None:
+                raise ValueError("a rate limiter cannot count across shards: use RayReplayBuffer")
             if len(self.buffer) and not restarted:
                 raise ValueError("every shard gets a copy of the storage, so it must start empty")
             calls, values = edits.read()

@@ -11,6 +11,7 @@ from tensorreplay.arena.space import Space
 from tensorreplay.storages.journal import CLOCK, LENGTH, Journal
 
 _NONE = -1
+_NO_SLOTS = np.zeros(0, np.int64)
 
 
 class Undo(Part):
@@ -35,7 +36,8 @@ class Undo(Part):
         space.on_release = _Disarm(self._state)
 
     def _bind(self) -> None:
-        self._state = self._arena.counters("state", 1 + len(self._rows.array("header")))
+        self._header = self._rows.array("header").data
+        self._state = self._arena.counters("state", 1 + len(self._header))
         """How many rows are saved, or `_NONE`; then the header."""
         self._version = -1
 
@@ -55,21 +57,23 @@ class Undo(Part):
             arena.allocate(missing)
         self._mover = kernels.row_mover([rows.tensor(name) for name in names], CPU)
         self._copies = [arena.tensor(f"{name} before") for name in names]
-        self._slots, self._header = arena.array("slots"), rows.array("header").data
+        self._slots = arena.array("slots")
         self._version = rows.version
 
     def save_run(self, start: int, count: int) -> None:
         """Save what a write of `count` rows from slot `start` on will overwrite."""
-        length = self._rows.arrays["header"][LENGTH]
+        length = self._header[LENGTH]
         if start + count <= length:
             self._save(np.arange(start, start + count))
+        elif start == length and start + count <= self._rows.specs["writes"].shape[0]:
+            self._save(_NO_SLOTS)
         else:
             capacity = self._rows.specs["writes"].shape[0]
             self.save(np.arange(start, start + min(count, capacity)) % capacity)
 
     def save(self, slots: np.ndarray) -> None:
         """Save the stored rows among `slots`."""
-        self._save(slots[slots < self._rows.arrays["header"][LENGTH]])
+        self._save(slots[slots < self._header[LENGTH]])
 
     def _save(self, slots: np.ndarray) -> None:
         state, count = self._state, len(slots)

@@ -61,10 +61,29 @@ def test_processes_keep_to_the_ratio():
     def learn():
         for _ in range(100):
             rb.sample(8)
-            assert 0 <= rb._limiter.sample_budget <= 32
+            assert 0 <= rb.rate_limiter.sample_budget <= 32
 
     assert run(FORK, (write, rb, 0, 51), (write, rb, 1000, 51), (learn,)) == [0, 0, 0]
     assert rb.write_count == 408
+
+
+def test_a_minimum_past_the_capacity_is_refused():
+    with pytest.raises(ValueError, match="never reaches"):
+        limited(min_size=65).sample(1)
+
+
+def test_waiting_consumers_never_take_each_others_rows():
+    rb = tr.TensorDictReplayBuffer(
+        storage=tr.LazyTensorStorage(400), sampler=tr.ConsumingSampler(), shared=True
+    )
+    seen = FORK.RawArray("q", 2)
+
+    def consume(number):
+        for _ in range(100):
+            seen[number] += int(rb.sample(1, wait=True, timeout=60)["serial"])
+
+    assert run(FORK, (consume, 0), (consume, 1), (write, rb, 0, 200, 1)) == [0, 0, 0]
+    assert sum(seen) == sum(range(200))
 
 
 def test_shutdown_wakes_a_waiting_process():

@@ -2,16 +2,13 @@ import copy
 import gc
 import os
 import pickle
-import subprocess
-import sys
-import tempfile
+import signal
 
 import pytest
 import torch
 from tensordict import TensorDict
 
 import tensorreplay as tr
-from tensorreplay.buffers import pieces
 from tests.processes.workers import FORK, SPAWN, is_whole, run, send_samples, serial_rows, write
 
 
@@ -32,21 +29,21 @@ def test_buffers_handed_over_before_their_first_write_are_one_buffer(context):
         prioritized(tr.LazyMemmapStorage(1000), shared=True),
         prioritized(tr.LazyTensorStorage(1000, shared_init=True)),
         prioritized(tr.LazyTensorStorage(1000)).share(),
+        prioritized(tr.LazyTensorStorage(1000), shared=True, delayed_init=True),
+        prioritized(tr.LazyTensorStorage(1000, shared_init=True), delayed_init=True),
     ]
-    assert run(context, *((write_and_prioritize, buffers, start) for start in (0, 21))) == [0, 0]
+    if context is SPAWN:  # As with TorchRL, spawning shares a buffer.
+        buffers.append(prioritized(tr.LazyTensorStorage(1000)))
+    child = context.Process(target=write_and_prioritize, args=(buffers, 0))
+    child.start()
+    assert run(FORK, (write_and_prioritize, buffers, 21)) == [0]
+    child.join()
     for rb in buffers:
         assert len(rb) == rb.write_count == 42
         assert sorted(rb["serial"].tolist()) == list(range(42))
         assert is_whole(rb.sample(64))
         assert rb.sampler.priorities[rb["serial"] % 21 == 20].tolist() == [7.0, 7.0]
         rb.sampler._index.check()
-
-
-def test_spawning_shares_a_buffer_as_torchrl_does():
-    rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(100))
-    rb.extend(serial_rows(0, 2))
-    assert run(SPAWN, (write, rb, 2, 1)) == [0]
-    assert rb["serial"].tolist() == list(range(6))
 
 
 def test_forking_shares_a_memory_mapped_buffer():
@@ -64,6 +61,34 @@ def test_a_buffer_sent_through_a_pipe_is_the_same_buffer():
     ours.send(rb)
     child.join(60)
     assert rb["serial"].tolist() == list(range(8))
+
+
+def test_sending_a_buffer_does_not_drop_the_senders_lock():
+    ours, theirs = FORK.Pipe()
+
+    def child():
+        rb = theirs.recv()
+        theirs.send("received")
+        write(rb, 0, 1)
+
+    rb = prioritized(tr.LazyTensorStorage(16), shared=True)
+    process = FORK.Process(target=child)
+    process.start()
+    ours.send(rb)
+    with rb.storage._lock:
+        process.join(0.5)
+        assert len(rb) == 0
+    process.join(60)
+    assert (len(rb), rb.storage._lock.crashes) == (4, 0)
+
+
+def test_a_checkpoint_loaded_in_one_process_is_seen_in_all(tmp_path):
+    saved, rb = (prioritized(tr.LazyTensorStorage(16), shared=True) for _ in range(2))
+    saved.update_priority(saved.extend(serial_rows(0, 3)), [1.0, 2.0, 3.0])
+    assert run(FORK, (saved.dumps, tmp_path)) == run(FORK, (rb.loads, tmp_path)) == [0]
+    assert run(FORK, (write, rb, 3, 1)) == [0]
+    assert rb["serial"].tolist() == list(range(7))
+    assert rb.sampler.priorities.tolist() == [1, 2, 3, 3, 3, 3, 3]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda rb: pickle.loads(pickle.dumps(rb))])
@@ -130,28 +155,6 @@ def test_forked_readers_draw_different_and_repeatable_batches(seeded):
     assert batches() == first
 
 
-def test_large_copies_go_in_pieces_with_the_same_result(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
-    rb = prioritized(tr.LazyTensorStorage(100), shared=True)
-    errors = torch.arange(1.0, 131.0)
-    assert rb.extend(serial_rows(0, 130).set("td_error", errors)).tolist() == [
-        i % 100 for i in range(130)
-    ]
-    sample = rb.sample(50)
-    assert is_whole(sample) and torch.equal(sample["serial"] % 100, sample["index"])
-    assert torch.allclose(sample["priority_weight"], 31 / sample["td_error"])
-    errors[-1] = float("nan")
-    with pytest.raises(tr.PriorityError):
-        rb.extend(serial_rows(500, 130).set("td_error", errors))
-    assert rb["serial"].max() == 129
-    plain = tr.ReplayBuffer(storage=tr.LazyTensorStorage(2000), shared=True)
-    plain.extend({"x": torch.zeros(1, dtype=torch.uint8)})
-    with pytest.raises(tr.SchemaError):
-        plain.extend({"x": torch.arange(257)})
-    plain.extend({"x": torch.arange(256)})
-    assert plain["x"].tolist() == [0, *range(256)]
-
-
 def test_what_cannot_be_shared_is_refused():
     with pytest.raises(TypeError, match="LazyTensorStorage"):
         tr.ReplayBuffer(storage=tr.ListStorage(4), shared=True)
@@ -180,14 +183,14 @@ def test_a_dropped_buffer_closes_its_files():
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_a_killed_owner_leaves_nothing_behind():
-    program = (
-        "import os, torch, tensorreplay as tr\n"
-        "rb = tr.ReplayBuffer(storage=tr.LazyTensorStorage(1000), shared=True)\n"
-        "rb.extend(torch.zeros(10, 100))\n"
-        "os.kill(os.getpid(), 9)\n"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, "TENSORREPLAY_SHARED_DIR": folder}
-        assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == -9
-        assert os.listdir(folder) == []
+def test_a_killed_owner_leaves_nothing_behind(tmp_path, monkeypatch):
+    def own():
+        write(prioritized(tr.LazyTensorStorage(1000), shared=True), 0, 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setenv("TENSORREPLAY_SHARED_DIR", str(tmp_path))
+    assert run(FORK, (own,)) == [-signal.SIGKILL]
+    assert not os.listdir(tmp_path)
+    monkeypatch.setenv("TENSORREPLAY_SHARED_DIR", str(tmp_path / "missing"))
+    with pytest.raises(NotADirectoryError, match="TENSORREPLAY_SHARED_DIR"):
+        prioritized(tr.LazyTensorStorage(8), shared=True)

@@ -4,24 +4,16 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 
-import torch
-from tensordict import TensorDict
+from benchmarks.kills import count_torn, serial_rows
 
 FORK = multiprocessing.get_context("fork")
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def serial_rows(start, count, width=8):
-    """Rows in which every leaf holds the row's serial number."""
-    serial = torch.arange(start, start + count)
-    wide = serial[:, None].expand(count, width).contiguous()
-    return TensorDict(serial=serial, a=wide, next={"b": wide.double()}, batch_size=[count])
-
-
 def is_whole(rows):
-    serial = rows["serial"][..., None]
-    return bool((rows["a"] == serial).all() and (rows["next", "b"] == serial).all())
+    return not count_torn(rows)
 
 
 def run(context, *jobs):
@@ -39,37 +31,25 @@ def write(rb, start, batches, size=4):
         rb.extend(serial_rows(start + batch * size, size))
 
 
-def write_and_acknowledge(rb, acknowledged, writer, end, size, width):
-    """Write until `end`, noting after each write how far this writer has got."""
-    while acknowledged[writer] < end:
-        rb.extend(serial_rows(acknowledged[writer], size, width))
-        acknowledged[writer] += size
-
-
-def read_until(rb, stop, torn):
-    rb.wait_until_sampleable(64)
-    while not stop.value:
-        sample = rb.sample(64)
-        torn.value += not is_whole(sample)
-        rb.update_priority(sample, torch.rand(64))
-
-
 def send_samples(rb, pipe, count):
     pipe.send([rb.sample(16)["serial"].tolist() for _ in range(count)])
 
 
-def die_inside_write(rb, rows, after):
-    """Be killed at the `after`-th line of the package's Python that a write runs."""
-    import sys
-
-    lines = itertools.count()
+def on_each_line(call):
+    """Return a trace function that makes `call` before each line of the package's Python."""
 
     def trace(frame, event, argument):
         if "tensorreplay" not in frame.f_globals.get("__name__", ""):
             return None
-        if event == "line" and next(lines) == after:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if event == "line":
+            call()
         return trace
 
-    sys.settrace(trace)
+    return trace
+
+
+def die_inside_write(rb, rows, after, number=signal.SIGKILL):
+    """Get a signal at the `after`-th line that a write runs."""
+    lines = itertools.count()
+    sys.settrace(on_each_line(lambda: next(lines) == after and os.kill(os.getpid(), number)))
     rb.extend(rows)

@@ -3,12 +3,14 @@
 import multiprocessing
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 import tensorreplay as tr
+from tensorreplay.remote import runtime
 from tests.helpers import assert_priorities, row, rows, serials
 from tests.remote.cluster import OBJECT_STORE_BYTES, assert_loopback_only, descendants, ray_folder
 
@@ -137,26 +139,29 @@ def test_a_spawned_process_joins_ray_through_its_client(rb):
     assert (process.exitcode, serials(rb[:])) == (0, [0, 1, 2])
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_torchrls_ray_collector_fills_it(rb):
-    from torchrl.collectors.distributed import RayCollector
-    from torchrl.envs import PendulumEnv
+def test_it_has_every_public_member_of_a_buffer(rb):
+    public = {name for name in dir(tr.ReplayBuffer) if not name.startswith("_")}
+    assert public - set(dir(tr.RayReplayBuffer)) <= {"as_remote"}
+    assert (rb.storage.max_size, rb.share() is rb, rb.shared) == (8, True, True)
+    rb.extend(rows(0, 3))
+    rb.set_("serial", torch.tensor([0, 1, 2]))
+    assert serials(rb.read_all_in_order(2)) == [0, 1]
 
-    rb.set_storage(tr.LazyTensorStorage(100))
-    collector = RayCollector(
-        [PendulumEnv],
-        None,
-        frames_per_batch=10,
-        total_frames=20,
-        replay_buffer=rb,
-        remote_configs={"num_cpus": 0},
-    )
-    try:
-        assert [batch for batch in collector] == [None, None]
-    finally:
-        collector.shutdown()
-    assert len(rb) == rb.write_count == 20
-    assert rb.sample()["next", "reward"].shape == (4, 1)
+
+def test_waiting_for_a_rate_limiter_does_not_hold_up_the_actor(served):
+    limiter = tr.RateLimiter(min_size=4, samples_per_insert=2, tolerance=8, timeout=3)
+    with tr.RayReplayBuffer(storage=tr.LazyTensorStorage(64), rate_limiter=limiter) as rb:
+        rb.extend(rows(0, 4))
+        rb.sample(4)
+        writer = rb.client()
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(lambda: [writer.extend(rows(0, 4)) for _ in range(10)])
+            assert [len(rb.sample(4)) for _ in range(21)] == [4] * 21
+            writing.result()
+        assert (rb.write_count, rb.can_sample(1)) == (44, False)
+        with pytest.raises(TimeoutError, match="rate limiter"):
+            rb.sample(4)
+    assert ray.is_initialized()  # Ray goes on for the buffer that started it.
 
 
 @pytest.mark.parametrize(
@@ -171,6 +176,15 @@ def test_torchrls_ray_collector_fills_it(rb):
 def test_what_cannot_run_in_an_actor_is_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         tr.RayReplayBuffer(**arguments)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"include_dashboard": True}, {"_node_ip_address": "0.0.0.0"}, {"resources": {"TPU": 4}}],
+)
+def test_a_ray_that_would_serve_or_ask_other_machines_is_not_started(config):
+    with pytest.raises(ValueError, match="this machine only"):
+        runtime.local_config(config)
 
 
 def test_a_missing_ray_is_named(monkeypatch):

@@ -67,14 +67,9 @@ def using(sharded):
     """Return a new client of empty shards with these parts, which is quicker than new actors."""
 
     def client(sampler=None, storage=None):
-        parts = {
-            "set_sampler": tr.RandomSampler(),
-            "set_storage": tr.LazyTensorStorage(CAPACITY) if storage is None else storage,
-        }
-        for method, part in parts.items():
-            sharded._fleet.ask_alive("call", method, (part,), {})
-        sampler = sampler or tr.PrioritizedSampler(CAPACITY, 1.0, 0.5, eps=0)
-        sharded._fleet.ask_alive("call", "set_sampler", (sampler,), {})
+        sharded.set_sampler(tr.RandomSampler())
+        sharded.set_storage(tr.LazyTensorStorage(CAPACITY) if storage is None else storage)
+        sharded.set_sampler(sampler or tr.PrioritizedSampler(CAPACITY, 1.0, 0.5, eps=0))
         sharded.empty()
         return pickle.loads(pickle.dumps(sharded.client()))
 
@@ -237,21 +232,35 @@ def test_saves_and_snapshots_cover_all_shards(using, tmp_path):
         assert sorted(serials(rb[:])) == list(range(10))
 
 
-def test_a_sampler_with_epochs_is_refused():
+def test_the_saves_of_another_number_of_shards_are_refused(sharded):
+    sharded.checkpoint()
+    with pytest.raises(ValueError, match="2 shards, and not of 3"):
+        tr.ShardedReplayBuffer(3, checkpoint_dir=sharded.folder)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [tr.SamplerWithoutReplacement(), tr.FIFOSampler(), tr.StreamingSliceSampler(slice_len=2)],
+)
+def test_a_sampler_whose_draws_depend_on_each_other_is_refused(sampler):
     with pytest.raises(TypeError, match="cannot be sharded"):
-        tr.ShardedReplayBuffer(2, sampler=tr.SamplerWithoutReplacement())
+        tr.ShardedReplayBuffer(2, sampler=sampler)
+
+
+def doubling():
+    return lambda batch: batch.set("twice", 2 * batch["serial"])
 
 
 def saved_rows(rb, shard):
     try:
-        return len(tr.load(rb.folder / f"shard-{shard}-of-2"))
-    except Exception:  # A save replaced the files as we read them.
+        return len(tr.load(rb.folder / f"shard-{shard}-of-2", transform=doubling()))
+    except tr.CheckpointError:  # It is an older save, or one replaced the files as we read them.
         return None
 
 
 def test_a_killed_node_is_reported_left_out_and_restored(using, sharded, cluster):
     rb = using(tr.PrioritizedSampler(CAPACITY, 1.0, 0.5))
-    rb.append_transform(lambda batch: batch.set("twice", 2 * batch["serial"]))
+    rb.append_transform(doubling())
     ids = rb.extend(rows(0, 20))["buffer_ids"]
     kept, lost = (np.flatnonzero(ids == shard).tolist() for shard in (0, 1))
     deadline = time.monotonic() + 60
