@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from tensordict import is_tensor_collection
 from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, NUMBERED
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages import Storage
-from tensorreplay.storages.lookup import Take, host_reader
+from tensorreplay.storages.lookup import copied_column, live_numbers
 
 DONE: Path = ("next", "done")
 STEP: Path = ("step_count",)
@@ -159,25 +159,28 @@ class Reader:
         if not len(slots):
             return ids, ends, steps
         if self._ids is not None:
-            ids = as_ids(self._ids(slots).ravel())
+            ids = as_ids(self._ids(slots))
         for read in self._ends:
-            flags = read(slots).ravel().astype(np.bool_, copy=False)
+            flags = read(slots).astype(np.bool_, copy=False)
             ends = flags if ends is _NO_FLAGS else ends | flags
         if self._steps is not None:
-            steps = self._steps(slots).ravel().astype(np.int64, copy=False)
+            steps = self._steps(slots).astype(np.int64, copy=False)
         return ids, ends, steps
 
 
-def _one_per_row(storage: Storage, path: Path) -> Take:
-    read = host_reader(storage, path)
-    first = read(_FIRST_ROW)
+def _one_per_row(storage: Storage, path: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function that reads a key with one value in each row, as a flat array."""
+    live = live_numbers(storage, path)
+    if live is not None:
+        return live.__getitem__
+    first = copied_column(storage, path, _FIRST_ROW)
     if first.size != 1:
         raise RuntimeError(
             f"{show_key(path)} must hold one value per row to tell episodes apart, but has shape "
             f"{list(first.shape[1:])}. If rows are whole trajectories or several environments, "
             "give the storage a matching ndim."
         )
-    return read
+    return lambda slots: copied_column(storage, path, slots).ravel()
 
 
 def as_ids(values: np.ndarray) -> np.ndarray:

@@ -105,9 +105,8 @@ class EpisodeUpkeep(Index):
         seam, other, origin = self._seams()
         if not head[ROWS] <= rows <= len(self.table.owner) or 2 * len(entries) > rows + 64:
             return False
-        slots = np.maximum(entries, ~entries)
-        if rows < self.storage.max_size:
-            slots = slots[slots < rows]
+        slots = np.empty(len(entries), np.int64)
+        slots = slots[: episode_kernels().stored_slots(entries, rows, slots)]
         fresh = 0
         if head[MODE] == ARRIVAL:
             if head[ROWS] < min(rows, origin):

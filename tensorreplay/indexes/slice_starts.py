@@ -64,12 +64,12 @@ class SliceStarts(PriorityIndex):
         valid, self._synced[_VALID] = self._synced[_VALID], 0
         super().update(slots, values, generations)
         if valid:
-            self._copy_masses(slots.numpy(force=True))
+            self._copy_masses(np.ascontiguousarray(slots.numpy(force=True), np.int64))
             self._synced[_VALID] = 1
 
     def _copy_masses(self, slots: np.ndarray) -> None:
-        size = len(self._allowed)
-        masses = self._masses.take(slots, mode="clip") * self._allowed.take(slots, mode="clip")
+        masses, size = np.empty(len(slots)), len(self._allowed)
+        episode_kernels().weigh_starts(self._masses, self._allowed, slots, masses)
         self._starts_tree.update(torch.from_numpy(slots), torch.from_numpy(masses), size, 2**62)
 
     def total(self, episodes: EpisodeIndex, least: int, heads: bool) -> float:
@@ -112,8 +112,13 @@ class SliceStarts(PriorityIndex):
         np.multiply(self._masses[:rows], self._allowed[:rows], self._start_masses[:rows])
         self._starts_tree.rebuild(rows)
 
-    def draw_starts(self, stream: RandomStream, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw_starts(
+        self, stream: RandomStream, count: int, dtype: torch.dtype
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return starts, as `total` last defined them, and their importance weights."""
-        slots = self._starts_tree.draw(stream, count, torch.float64)[0].numpy()
-        lightest = self._nodes.item(1, self._starts_tree.levels[-2])
-        return slots, (self._masses[slots] / lightest) ** -self.settings[BETA]
+        tree = self._starts_tree
+        # Weights are relative to the lightest stored row, whether or not a slice can start there.
+        self._start_nodes[1, tree.levels[-2]] = self._nodes[1, tree.levels[-2]]
+        tree.settings[BETA] = self.settings[BETA]
+        slots, weights = tree.draw(stream, count, dtype)
+        return slots.numpy(), weights.numpy()

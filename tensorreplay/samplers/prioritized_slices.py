@@ -67,10 +67,10 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         if not self._mass_of_starts(length):
             raise no_mass_error() if super()._count_slices(length) else self._too_short(length)
-        slots, weights = self._index.draw_starts(self._stream, count)
+        slots, weights = self._index.draw_starts(self._stream, count, self.dtype)
         runs = np.empty((2, count), np.int64)
         episode_kernels().runs_from(self._episodes.table, slots, length, runs)
-        return runs, {WEIGHT: weights if self.dtype is torch.float64 else weights.astype("f4")}
+        return runs, {WEIGHT: weights}
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, alpha={self.alpha}, beta={self.beta}, eps={self.eps})"

@@ -9,24 +9,33 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.boundaries import holds
+from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.kernels.episodes.reading import CLOSES, OPENS
 from tensorreplay.schema import Path, as_path
 from tensorreplay.storages import Storage
-from tensorreplay.storages.lookup import Lookup, live_array, on_device, taking
+from tensorreplay.storages.lookup import Lookup, live_numbers, on_device
 
 MASK = ("collector", "mask")
+_UNMARKED = -1
 
 
 class SliceInfo(dict[Any, Any]):
     """A slice sampler's metadata. It also tells views which rows belong together."""
 
-    firsts: np.ndarray
-    """True at the first row of each slice."""
+    slots: np.ndarray
+    flags: np.ndarray
+    """The drawn rows, as `EpisodeIndex.lay_out` returned them."""
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """True at the first row of each slice."""
+        return self.flags[OPENS]
 
 
 class SliceMarks(Part):
     """Makes the flags under `truncated_key`, its siblings and `init_key` from the stored ones."""
 
-    _caches = ("_stored", "_added")
+    _caches = ("_flags", "_added")
 
     def __init__(self, truncated_key: Any, init_key: Any) -> None:
         self._keys: dict[str, Any] = {}
@@ -38,7 +47,7 @@ class SliceMarks(Part):
         self._bind()
 
     def _bind(self) -> None:
-        self._stored: Lookup[dict[str, Flag]] = Lookup()
+        self._flags: Lookup[list[tuple[Any, Flag]]] = Lookup()
         self._added = self._arena.counters("added", 3)
         """Which flags samples have carried though rows did not."""
 
@@ -47,52 +56,49 @@ class SliceMarks(Part):
         pairs = zip(self._keys.values(), self._added, strict=False)
         storage._optional |= {as_path(key) for key, added in pairs if added}
 
-    def _find(self, storage: Storage) -> dict[str, Flag]:
-        keys = {**self._keys, "init": self._init_key}
-        paths = {role: as_path(key) for role, key in keys.items() if key is not None}
-        stored = {role: Flag(storage, path) for role, path in paths.items() if holds(storage, path)}
-        for place, role in enumerate(self._keys):
-            self._added[place] |= role not in stored
+    def _find(self, storage: Storage) -> list[tuple[Any, Flag]]:
+        found = []
+        for place, (role, key) in enumerate(self._keys.items()):
+            stored = holds(storage, as_path(key))
+            self._added[place] |= not stored
+            path = as_path(key) if stored and role != "truncated" else None
+            found.append((key, Flag(storage, path, _UNMARKED if role == "terminated" else CLOSES)))
+        if self._init_key is not None and holds(storage, as_path(self._init_key)):
+            found.append((self._init_key, Flag(storage, as_path(self._init_key), OPENS)))
         self.excuse(storage)
-        return stored
+        return found
 
-    def write(
-        self, info: SliceInfo, storage: Storage, slots: np.ndarray, flags: np.ndarray
-    ) -> None:
-        """Add the flags of `slots` to `info`, given which rows are [real, first, last]."""
-        stored, keys = self._stored.get(storage, self._find), self._keys
-        if keys:
-            last = flags[2]
-            info[keys["truncated"]] = marked = on_device(last.reshape(-1, 1), storage._slot_device)
-            done, terminated = stored.get("done"), stored.get("terminated")
-            info[keys["done"]] = marked.clone() if done is None else done.read(slots, last)
-            info[keys["terminated"]] = (
-                torch.zeros_like(marked) if terminated is None else terminated.read(slots)
-            )
-        if "init" in stored:
-            info[self._init_key] = stored["init"].read(slots, flags[1])
+    def write(self, info: SliceInfo, storage: Storage) -> None:
+        """Add the flags of its rows to `info`."""
+        for key, flag in self._flags.get(storage, self._find):
+            info[key] = flag.read(info.slots, info.flags)
 
 
 class Flag:
-    """A stored flag, of any shape and dtype."""
+    """The flag under `path`, of any shape and dtype, or with None one that is never set.
 
-    def __init__(self, storage: Storage, path: Path) -> None:
-        self._storage, self._path = storage, path
-        array = live_array(storage, path)
-        self._take = None
-        if array is not None and array.dtype == np.bool_ and array[0].size == 1:
-            self._take = taking(array)
+    Reads also set it in the rows of the line `which` of a slice's flags.
+    """
 
-    def read(self, slots: np.ndarray, marks: np.ndarray | None = None) -> torch.Tensor:
-        """Return a copy of it for the rows in `slots`, set wherever `marks` are."""
-        if self._take is not None:
-            values = self._take(slots)
-            if marks is not None:
-                flat = values.ravel()
-                flat |= marks
-            return torch.from_numpy(values)
+    def __init__(self, storage: Storage, path: Path | None, which: int) -> None:
+        self._storage, self._path, self._which = storage, path, which
+        self._column = np.zeros(0, np.bool_) if path is None else live_numbers(storage, path)
+        self._device = storage._slot_device
+        self._shape: tuple[int, ...] = (1,)
+        if path is not None:
+            first = storage._column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+            self._device, self._shape = first.device, tuple(first.shape[1:])
+            self._column = self._column if first.dtype is torch.bool else None
+
+    def read(self, slots: np.ndarray, flags: np.ndarray) -> torch.Tensor:
+        """Return a copy of it for the rows in `slots`."""
+        if self._column is not None:
+            out = np.empty((len(slots), *self._shape), np.bool_)
+            episode_kernels().read_flag(self._column, slots, flags, self._which, out)
+            return on_device(out, self._device)
+        assert self._path is not None
         stored = self._storage._column(self._path, torch.from_numpy(slots))
-        if marks is not None:
-            marks = marks.reshape(-1, *(1,) * (stored.ndim - 1))
-            stored.logical_or_(on_device(marks, stored.device))
+        if self._which != _UNMARKED:
+            marks = flags[self._which].reshape(-1, *(1,) * len(self._shape))
+            stored.logical_or_(on_device(marks, self._device))
         return stored

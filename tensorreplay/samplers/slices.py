@@ -15,6 +15,7 @@ from tensorreplay.checks import positive_int
 from tensorreplay.indexes.boundaries import DONE, Boundaries, MissingKeyError
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.kernels.episodes.reading import CLOSES, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
 from tensorreplay.samplers.base import Info, Sampler, stored_rows
 from tensorreplay.samplers.slice_marks import MASK, SliceInfo, SliceMarks
@@ -58,6 +59,7 @@ class SliceSampler(Sampler):
 
     _batch_size_multiplier: int | None = 1
     _warned_short_batch = False
+    _exact_info = True
 
     def __init__(
         self,
@@ -162,8 +164,8 @@ class SliceSampler(Sampler):
                 self._attach(storage)
             runs, about = self._draw_runs(length, count)
             index, info = self._lay_out(storage, runs, length, about)
-        if index[0].numel() < length * count and self._batch_dims == 1:
-            self._warn_of_short_batch(index[0].numel(), length * count)
+        if len(info.slots) < length * count and self._batch_dims == 1:
+            self._warn_of_short_batch(len(info.slots), length * count)
         return index, info
 
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
@@ -197,18 +199,19 @@ class SliceSampler(Sampler):
 
     def _lay_out(
         self, storage: Storage, runs: np.ndarray, length: int, about: dict[Any, np.ndarray]
-    ) -> tuple[tuple[torch.Tensor, ...], Info]:
+    ) -> tuple[tuple[torch.Tensor, ...], SliceInfo]:
         """Return the index and metadata of the rows of `runs`."""
         masked, device, info = self._masked, storage._slot_device, SliceInfo()
-        rows, flags = self._episodes.lay_out(runs, length * masked)
-        info.firsts, slots = flags[1], on_device(rows, device)
+        even = masked or (self.strict_length and not (self.span[0] or self.span[1]))
+        info.slots, info.flags = self._episodes.lay_out(runs, length * even)
+        slots = on_device(info.slots, device)
         for key, values in about.items():
-            info[key] = on_device(values.repeat(length if masked else runs[1]), device)
-        self._marks.write(info, storage, rows, flags)
+            info[key] = on_device(values.repeat(length if even else runs[1]), device)
+        self._marks.write(info, storage)
         if masked:
-            info[MASK] = on_device(flags[0], device)
+            info[MASK] = on_device(info.flags[REAL], device)
         if self._batch_dims == 2:
-            info[self.slice_end_key] = on_device(flags[2].reshape(-1, 1), device)
+            info[self.slice_end_key] = on_device(info.flags[CLOSES].reshape(-1, 1), device)
             slots = slots.view(-1, length)
             info.update({key: value.unflatten(0, slots.shape) for key, value in info.items()})
         return (slots,) if storage.ndim == 1 else storage._index_of(slots), info

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
@@ -17,7 +17,6 @@ from tensorreplay.storages.layout import column_name
 from tensorreplay.storages.tensor import TensorStorage
 
 T = TypeVar("T")
-Take = Callable[[np.ndarray], np.ndarray]
 
 
 class Lookup(Generic[T]):
@@ -41,36 +40,28 @@ class Lookup(Generic[T]):
         return kept[2]
 
 
-def live_array(storage: Storage, path: Path) -> np.ndarray | None:
-    """Return a leaf's column, if NumPy can read it in place. Keep it in a `Lookup`."""
+def live_numbers(storage: Storage, path: Path) -> np.ndarray | None:
+    """Return the flat column of a leaf with one number a row, if NumPy can read it in place.
+
+    Keep it in a `Lookup`.
+    """
     name = column_name(path)
     spec = storage._arena.specs.get(name)
-    if spec is None or spec.dtype is None or spec.device.type != "cpu":
+    if spec is None or spec.dtype is None or spec.device != CPU or math.prod(spec.shape[1:]) != 1:
         return None
-    held = storage._arena.arrays[name]
     if carrier(spec.dtype)[1] is not spec.dtype:
         return None
-    return held if isinstance(held, np.ndarray) else held.numpy()
+    return storage._arena.array(name).reshape(-1)
 
 
-def taking(array: np.ndarray) -> Take:
-    """Return the fastest function that copies rows of `array`. `take` would copy a strided one."""
-    return functools.partial(array.take, axis=0) if array.flags.c_contiguous else array.__getitem__
-
-
-def host_reader(storage: Storage, path: Path) -> Take:
-    """Return a function that copies a leaf of the rows in some slots to the host."""
-
-    def copied(slots: np.ndarray) -> np.ndarray:
-        values = storage._column(path, torch.from_numpy(slots))
-        foreign = carrier(values.dtype)[1] is not values.dtype
-        return (values.float() if foreign else values).numpy(force=True)
-
-    array = live_array(storage, path)
-    return copied if array is None else taking(array)
+def copied_column(storage: Storage, path: Path, slots: np.ndarray) -> np.ndarray:
+    """Return a leaf of the rows in `slots` on the host, from any storage and device."""
+    values = storage._column(path, torch.from_numpy(slots))
+    foreign = carrier(values.dtype)[1] is not values.dtype
+    return (values.float() if foreign else values).numpy(force=True)
 
 
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Return `values` as a tensor on `device`, without a copy on the CPU."""
     tensor = torch.from_numpy(values)
-    return tensor if device == CPU else tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor if device is CPU else tensor.to(device, non_blocking=device.type == "cuda")

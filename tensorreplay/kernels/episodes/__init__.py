@@ -12,8 +12,9 @@ from tensorreplay.kernels.episodes import editing, reading
 
 
 class EpisodeKernels(NamedTuple):
-    """The entry points, each of which takes a `Table` first."""
+    """The entry points. A call to one costs less than the few NumPy calls that could replace it."""
 
+    stored_slots: Callable[..., int]
     update: Callable[..., int]
     recount: Callable[..., None]
     locate: Callable[..., None]
@@ -22,10 +23,13 @@ class EpisodeKernels(NamedTuple):
     draw: Callable[..., None]
     runs_from: Callable[..., None]
     lay_out: Callable[..., int]
+    read_flag: Callable[..., None]
     mark_starts: Callable[..., int]
+    weigh_starts: Callable[..., None]
 
 
 PLAIN = EpisodeKernels(
+    editing.stored_slots,
     editing.update,
     editing.recount,
     reading.locate,
@@ -34,7 +38,9 @@ PLAIN = EpisodeKernels(
     reading.draw,
     reading.runs_from,
     reading.lay_out,
+    reading.read_flag,
     reading.mark_starts,
+    reading.weigh_starts,
 )
 
 

@@ -174,6 +174,15 @@ def _insert(t: Table, slot: int, step: int) -> bool:
     return True
 
 
+def stored_slots(entries: Array, rows: int, out: Array) -> int:
+    """Write the slots of a journal's entries that are below `rows`, and return how many."""
+    count = 0
+    for entry in entries:
+        out[count] = max(entry, ~entry)
+        count += out[count] < rows
+    return count
+
+
 def update(
     t: Table,
     slots: Array,

@@ -17,6 +17,8 @@ from tensorreplay.kernels.episodes.table import (
     as_int,
 )
 
+REAL, OPENS, CLOSES = range(3)
+"""The lines of the flags that `lay_out` writes."""
 _MASK = 2**64 - 1
 
 
@@ -127,9 +129,17 @@ def lay_out(t: Table, runs: Array, padded: int, slots: Array, flags: Array) -> i
                 plain = adjacent and slot + width < rows
                 slot = slot + width if plain else hop(t, slot, as_int(1))
             slots[at] = slot
-            flags[0, at], flags[1, at], flags[2, at] = step < size, step == 0, step == size - 1
+            flags[REAL, at] = step < size
+            flags[OPENS, at], flags[CLOSES, at] = step == 0, step == size - 1
             at += 1
     return at
+
+
+def read_flag(column: Array, slots: Array, flags: Array, which: int, out: Array) -> None:
+    """Copy a flag, False if its `column` is empty, and set it where `flags[which]` is, if any."""
+    for entry in range(len(slots)):
+        stored = len(column) > 0 and column[slots[entry]]
+        out.flat[entry] = stored or (which >= 0 and flags[which, entry])
 
 
 def mark_starts(
@@ -153,3 +163,10 @@ def mark_starts(
                 starts[row], changed[count] = allowed, row
                 count += 1
     return count
+
+
+def weigh_starts(masses: Array, starts: Array, slots: Array, out: Array) -> None:
+    """Write each slot's mass if it is a start, else 0. A slot may be out of range."""
+    for entry in range(len(slots)):
+        slot = slots[entry]
+        out[entry] = masses[slot] if 0 <= slot < len(starts) and starts[slot] else 0.0
