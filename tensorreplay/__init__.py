@@ -1,5 +1,6 @@
 """TensorDict-native replay buffers for PyTorch, with TorchRL's interface."""
 
+import importlib
 from typing import Any
 
 from tensorreplay.buffers import (
@@ -17,6 +18,7 @@ from tensorreplay.buffers.query import filter_trajectories
 from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
 from tensorreplay.buffers.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
 from tensorreplay.buffers.transfer import ToDevice
+from tensorreplay.buffers.wiring import CONVERTERS as _CONVERTERS
 from tensorreplay.checkpoint import FOREIGN_LOADERS as _FOREIGN_LOADERS
 from tensorreplay.checkpoint import CheckpointError, load
 from tensorreplay.checkpoint.checkpointers import StorageCheckpointerBase, TensorStorageCheckpointer
@@ -34,9 +36,12 @@ from tensorreplay.compat.checkpointers import (
     TED2Flat,
     TED2Nested,
 )
+from tensorreplay.compat.configs import accept_configs as _accept_configs
+from tensorreplay.compat.conversion import convert as _convert
 from tensorreplay.compat.foreign import adopt as _adopt
 from tensorreplay.compat.missing import explain_missing as _explain_missing
 from tensorreplay.compat.registration import register_with_torchrl as _register_with_torchrl
+from tensorreplay.compat.utilities import find_start_stop_traj
 from tensorreplay.datasets.errors import DatasetError, DatasetWarning
 from tensorreplay.datasets.importing import import_dataset
 from tensorreplay.datasets.minari_export import export_minari
@@ -94,6 +99,7 @@ from tensorreplay.storages.packing.group import OverlapError
 from tensorreplay.views import View
 from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
 from tensorreplay.views.n_step import NStep
+from tensorreplay.views.subgoals import SubgoalTriplet
 from tensorreplay.views.units import SampleUnit, Sequence, Transition
 from tensorreplay.writers import (
     ImmutableDatasetWriter,
@@ -182,6 +188,7 @@ __all__ = [
     "StorageEnsemble",
     "StorageEnsembleCheckpointer",
     "StreamingSliceSampler",
+    "SubgoalTriplet",
     "TED2Flat",
     "TED2Nested",
     "TensorDictMaxValueWriter",
@@ -200,6 +207,7 @@ __all__ = [
     "dense_batch",
     "export_minari",
     "filter_trajectories",
+    "find_start_stop_traj",
     "import_dataset",
     "iter_trajectories",
     "load",
@@ -210,9 +218,13 @@ __all__ = [
 
 # Lower layers cannot import what reads TorchRL's objects and folders, so it is plugged in here.
 _ADAPTERS.append(_adopt)
+_CONVERTERS.append(_convert)
 _FOREIGN_LOADERS.append(_load_foreign)
+_accept_configs(globals())
 _register_with_torchrl(globals())
 
 
 def __getattr__(name: str) -> Any:
+    if name == "replay_buffers":  # It imports every name above, so it cannot be imported sooner.
+        return importlib.import_module(f"{__name__}.{name}")
     raise _explain_missing(__name__, name)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
-from torch.compiler import is_dynamo_compiling
 
 from tensorreplay.buffers.access import transposed
 from tensorreplay.buffers.extras import Extras
@@ -20,12 +19,6 @@ from tensorreplay.checks import positive_int
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.journal import LENGTH
-
-
-@torch.compiler.disable
-def eagerly(method: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call `method` outside any compiled graph: kernels cannot be traced."""
-    return method(*args, **kwargs)
 
 
 class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
@@ -66,8 +59,6 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
 
     def add(self, data: Any) -> Any:
         """Write one row, and return its index."""
-        if is_dynamo_compiling():
-            return eagerly(ReplayBuffer.add, self, data)
         if self._transform.writes:
             data = self._inverse_of_one(data)
         if data is None:
@@ -89,8 +80,6 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
 
         A list is a list of rows. A tuple or dict is a pytree of batched leaves.
         """
-        if is_dynamo_compiling():
-            return eagerly(ReplayBuffer.extend, self, data, update_priority=update_priority)
         if update_priority is not None and not self._is_tensordict:
             raise NotImplementedError(
                 "update_priority needs the priority_key of a TensorDict buffer"
@@ -150,6 +139,7 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
@@ -163,10 +153,8 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
 
         `out` is an earlier sample to overwrite and return, which saves allocating one. Keys that
         were added to it are left as they are.
+        With `include_info=False`, a TensorDict carries no metadata apart from its `index`.
         """
-        if is_dynamo_compiling():
-            options = {"wait": wait, "timeout": timeout, "cancel_event": cancel_event, "out": out}
-            return eagerly(ReplayBuffer.sample, self, batch_size, return_info, **options)
         size = self._batch_size
         if size is None or (batch_size is not None and batch_size != size):
             size = self._size_of(batch_size)
@@ -183,6 +171,8 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
             self._count(drawn[1])
         if out is not None and drawn[0] is not out:
             drawn = copy_into(out, drawn[0]), drawn[1]
+        if include_info is False:
+            drawn = self._without_info(*drawn)
         return drawn if return_info else drawn[0]
 
     def sample_many(self, count: int, batch_size: int | None = None) -> list[Any]:
@@ -191,8 +181,6 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
         Uniform and prioritized batches without transforms are drawn and copied in one go, so
         they are parts of the same arrays.
         """
-        if is_dynamo_compiling():
-            return eagerly(ReplayBuffer.sample_many, self, count, batch_size)
         count, size = positive_int("count", count), self._size_of(batch_size)
         waits = self._gated or self._closed[0] or type(self).sample is not ReplayBuffer.sample
         batches = None if waits else self._sample_together(count, size)

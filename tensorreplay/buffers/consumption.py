@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorreplay.buffers.wiring import as_ours
 from tensorreplay.checks import positive_int
 from tensorreplay.samplers import RandomSampler, Sampler
 from tensorreplay.samplers.consuming import ConsumingSampler
@@ -15,6 +16,7 @@ def consuming_sampler(given: Any, limit: Any) -> ConsumingSampler:
     limit = positive_int("consume_after_n_samples", limit)
     if not isinstance(given, Sampler) and callable(given):
         given = given()
+    given = as_ours(given)
     if given is None or isinstance(given, RandomSampler):
         return ConsumingSampler(limit)
     if not isinstance(given, ConsumingSampler):

@@ -1,13 +1,13 @@
-"""A buffer's less common methods of TorchRL's interface. Their work is done elsewhere."""
+"""A buffer's statistics, conditional updates, queries and exports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 
 from tensorreplay.buffers.access import Access
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
@@ -16,7 +16,7 @@ from tensorreplay.buffers.export import exported_rows
 from tensorreplay.buffers.query import Predicate, query
 from tensorreplay.buffers.trajectory import Trajectory
 from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
-from tensorreplay.schema.flatten import leading_shape
+from tensorreplay.storages.labels import GENERATION, WEIGHT
 
 SERVICES: dict[str, Callable[..., Any]] = {}
 """For each `service_backend`, what takes a buffer class and its arguments and serves it."""
@@ -25,13 +25,12 @@ SERVICES: dict[str, Callable[..., Any]] = {}
 class Extras(Access):
     """Part of `ReplayBuffer`."""
 
-    _caches = ("_iterator", "_failed_update")
-    _iterator: Iterator[Any] | None = None
+    _caches: ClassVar[tuple[str, ...]] = ("_failed_update",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         serve = SERVICES.get(kwargs.get("service_backend", "direct"))
         if serve is not None:
-            return serve(cls, *args, **kwargs)  # type: ignore[no-any-return]
+            return serve(cls, *args, **kwargs)
         return super().__new__(cls, *args, **kwargs)
 
     def _assemble(
@@ -52,6 +51,12 @@ class Extras(Access):
 
     def __len__(self) -> int:
         return self._sampler._length(self._storage)
+
+    def _without_info(self, batch: Any, info: Any) -> tuple[Any, Any]:
+        if self._is_tensordict and isinstance(batch, TensorDictBase):
+            added = (key for part in (self._sampler, *self._views) for key in part._metadata_keys)
+            batch = batch.exclude(WEIGHT, GENERATION, *added, inplace=True)
+        return batch, info
 
     @property
     def service_backend(self) -> str:
@@ -188,25 +193,3 @@ class Extras(Access):
         """
         with self._storage._lock:
             return exporter.to_external(exported_rows(self._storage, trajectory_key, step_key))
-
-    def next(self) -> Any:
-        """Return the next batch of an iteration that the buffer keeps, or None when it ends."""
-        if self._iterator is None:
-            self._iterator = iter(self)  # type: ignore[call-overload]
-        batch = None
-        try:
-            batch = next(self._iterator, None)
-        finally:
-            if batch is None:
-                self._iterator = None
-        return batch.clear_device_() if is_tensor_collection(batch) else batch
-
-    def read_all_in_order(self, end: int | None = None) -> Any:
-        """Return `rb[:end]`: the rows in the order of their slots."""
-        return self[:end]
-
-    def write_all(self, data: Any, end: int | None = None) -> None:
-        """Overwrite `rb[:end]`, by default as many rows as `data` has."""
-        if end is None:
-            end = len(data) if isinstance(data, list) else leading_shape(data, 1)[0]
-        self[:end] = data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -20,12 +21,16 @@ from tensorreplay.samplers import (
     SamplerWithoutReplacement,
 )
 from tensorreplay.schema import as_path
+from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.views import View
 from tensorreplay.writers import RoundRobinWriter, Writer
 
 T = TypeVar("T")
 SAMPLE_CALLS, SAMPLED_ROWS = range(2)
+_OPERATORS = ("__len__", "__iter__", "__getitem__", "__setitem__")
+CONVERTERS: list[Callable[[Any], Any]] = []
+"""Each turns another library's part into one of ours, and returns anything else as it is."""
 
 
 class Wiring(Persistent):
@@ -55,6 +60,17 @@ class Wiring(Persistent):
     _collate_fn: Callable[[Any], Any] | None
     _dim_extend: int
     _prefetcher: Prefetcher | None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Keep our public methods out of compiled graphs, as kernels cannot be traced."""
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.partition(".")[0] == "tensorreplay":
+            for name, member in list(vars(cls).items()):
+                if name in _OPERATORS or not name.startswith("_"):
+                    if isinstance(member, FunctionType):
+                        setattr(cls, name, untraced(member))
+                    elif isinstance(member, property) and member.fget is not None:
+                        setattr(cls, name, member.getter(untraced(member.fget)))
 
     def __init__(
         self,
@@ -103,6 +119,7 @@ class Wiring(Persistent):
             raise ValueError("a rate-limited buffer cannot prefetch: that would run ahead of it")
         self._limiter = rate_limiter
         self._consume_after_n_samples = consume_after_n_samples
+        sample_unit = None if sample_unit is None else as_ours(sample_unit)
         self._views = (*(() if sample_unit is None else (sample_unit,)), *views)
         for view in self._views:
             if not isinstance(view, View):
@@ -285,11 +302,11 @@ class Wiring(Persistent):
 
     def _swap(self, name: str, part: Any, kind: type) -> Any:
         old = getattr(self, name)
-        setattr(self, name, _made(part, kind, lambda: None))
+        vars(self)[name] = _made(part, kind, lambda: None)
         try:
             self._connect()
         except BaseException:
-            setattr(self, name, old)
+            vars(self)[name] = old
             self._connect()
             raise
         return old
@@ -326,12 +343,20 @@ class Wiring(Persistent):
         return "\n    ".join([f"{type(self).__name__}(", *lines]) + "\n)"
 
 
+def as_ours(part: Any) -> Any:
+    """Return `part`, or what a converter makes of it."""
+    for convert in () if isinstance(part, Part) else CONVERTERS:
+        part = convert(part)
+    return part
+
+
 def _made(part: Any, kind: type[T], default: Callable[[], Any]) -> T:
     """Return the part, calling it if it is a factory."""
     if part is None:
         part = default()
     elif not isinstance(part, kind) and callable(part):
         part = part()
+    part = as_ours(part)
     if not isinstance(part, kind):
         name = kind.__name__
         raise TypeError(

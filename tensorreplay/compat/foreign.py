@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
+from tensorreplay.compat.foreign_storage import ForeignStorage
+from tensorreplay.compat.registration import THEIRS
 from tensorreplay.samplers.base import Info, Sampler
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import Storage
@@ -21,7 +23,7 @@ from tensorreplay.writers import Writer
 
 def adopt(buffer: Any) -> ReplayBuffer | None:
     """Return a live stand-in for one of TorchRL's buffers, or None for anything else."""
-    theirs = sys.modules.get("torchrl.data.replay_buffers")
+    theirs = sys.modules.get(THEIRS)
     if theirs is None or not isinstance(buffer, theirs.ReplayBuffer):
         return None
     if isinstance(buffer, theirs.ReplayBufferEnsemble) or buffer.service_backend != "direct":
@@ -32,53 +34,27 @@ def adopt(buffer: Any) -> ReplayBuffer | None:
     return ForeignBuffer(buffer, isinstance(buffer.sampler, theirs.PrioritizedSampler))
 
 
-class ForeignStorage(Storage):
-    """Reads a TorchRL buffer's storage, and keeps a journal of what its writer has done."""
+class MemberStorage(ForeignStorage):
+    """A TorchRL buffer's storage. Its writer's count tells which rows have been overwritten."""
 
     def __init__(self, buffer: Any) -> None:
-        self._buffer, self.ndim = buffer, buffer.storage.ndim
-        self.checkpointer = None
-        self._counted = 0
+        super().__init__(buffer.storage)
+        self._buffer, self._counted = buffer, 0
 
-    @property
-    def max_size(self) -> int:  # type: ignore[override]
-        return int(self._buffer.storage.max_size)
-
-    @property
-    def _grid(self) -> tuple[int, ...]:
-        inner = tuple(self._buffer.storage.shape[1:]) if self.ndim > 1 and len(self) else ()
-        return (self.max_size // math.prod(inner), *inner)
-
-    def __len__(self) -> int:
-        return len(self._buffer.storage)
-
-    def get(self, index: Any) -> Any:
-        if type(index) is tuple and len(index) == 1:
-            index = index[0]
-        return self._buffer.storage.get(index)
-
-    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> Any:
-        return self._buffer.storage.set(cursor, data, set_cursor=set_cursor)
-
-    def _check_shareable(self) -> None:
-        raise RuntimeError("a TorchRL buffer cannot be shared through a tensorreplay ensemble")
+    def _original(self) -> Any:
+        return self._buffer.storage
 
     def follow(self) -> None:
-        """Journal the rows written since the last call, so that generations tell of them."""
-        journal, length, writer = self._journal, len(self), self._buffer.writer
-        width, written = math.prod(self._grid[1:]), getattr(writer, "_write_count", 0)
-        if length < journal.header[LENGTH] or written < self._counted:
+        journal, written = self._journal, getattr(self._buffer.writer, "_write_count", 0)
+        if written < self._counted or len(self) < journal.header[LENGTH]:
             journal.clear()
             self._counted = 0
-        grown = length - journal.header[LENGTH]
-        overwritten = (written - self._counted) * width - grown
+        length, grown = len(self), len(self) - journal.header[LENGTH]
+        overwritten = (written - self._counted) * math.prod(self._grid[1:]) - grown
         self._counted = written
-        journal.reserve(length, self.max_size)
-        if grown:
-            journal.append(grown, self.max_size)
+        super().follow()
         if overwritten > 0 and length == self.max_size:
-            end = getattr(writer, "_cursor", 0) * width
-            journal.header[CURSOR] = (end - overwritten) % length
+            journal.header[CURSOR] = (journal.header[CURSOR] - overwritten) % length
             journal.append(overwritten, length)
 
 
@@ -131,18 +107,18 @@ class ForeignWriter(Writer):
         return self._buffer.add(copy_row(data))  # TorchRL would put `index` in the caller's data.
 
     def extend(self, data: Any) -> torch.Tensor:
-        return self._buffer.extend(copy_row(data))  # type: ignore[no-any-return]
+        return self._buffer.extend(copy_row(data))
 
 
 class ForeignBuffer(TensorDictReplayBuffer):
     """What `adopt` returns. `original` is TorchRL's buffer."""
 
-    _storage: ForeignStorage
+    _storage: MemberStorage
 
     def __init__(self, original: Any, prioritized: bool) -> None:
         self.original, self._is_tensordict = original, original._is_tensordict
         super().__init__(
-            storage=ForeignStorage(original),
+            storage=MemberStorage(original),
             sampler=ForeignSampler(original, prioritized),
             writer=ForeignWriter(original),
             collate_fn=original._collate_fn,
@@ -166,7 +142,7 @@ class ForeignBuffer(TensorDictReplayBuffer):
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         data = copy_row(tensordicts)
-        return self.original.extend(data, update_priority=update_priority)  # type: ignore[no-any-return]
+        return self.original.extend(data, update_priority=update_priority)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.original[index] = value

@@ -9,36 +9,47 @@ from __future__ import annotations
 import abc
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_THEIRS = "torchrl.data.replay_buffers"
+THEIRS = "torchrl.data.replay_buffers"
+ON_REGISTRATION: list[Callable[[type], None]] = []
+"""Each is called with every class of ours that TorchRL's buffers have come to accept."""
+_ours: dict[str, type] = {}
 
 
 def register_with_torchrl(ours: Mapping[str, Any]) -> None:
     """Register each class in `ours` with TorchRL's class of the same name, now or later."""
-    if _THEIRS in sys.modules:
-        _register(ours, sys.modules[_THEIRS])
+    _ours.update({name: kind for name, kind in ours.items() if isinstance(kind, type)})
+    if THEIRS in sys.modules:
+        _register(sys.modules[THEIRS])
     else:
-        sys.meta_path.insert(0, _Watcher(ours))
+        sys.meta_path.insert(0, _Watcher())
 
 
-def _register(ours: Mapping[str, Any], module: ModuleType) -> None:
-    for name, theirs in list(vars(module).items()):
-        if isinstance(theirs, abc.ABCMeta) and isinstance(ours.get(name), type):
-            abc.ABCMeta.register(theirs, ours[name])
+def twin_of(theirs: type) -> type | None:
+    """Return our class for one of TorchRL's replay classes, or None for any other."""
+    return _ours.get(theirs.__name__) if theirs.__module__.startswith(THEIRS) else None
+
+
+def _register(module: ModuleType) -> None:
+    for theirs in list(vars(module).values()):
+        ours = twin_of(theirs) if isinstance(theirs, abc.ABCMeta) else None
+        if ours is not None:
+            abc.ABCMeta.register(theirs, ours)
+            for prepare in ON_REGISTRATION:
+                prepare(ours)
 
 
 class _Watcher:
     """An import finder that lets the usual ones find TorchRL's module, and waits for it to run."""
 
-    def __init__(self, ours: Mapping[str, Any]) -> None:
-        self._ours, self._searching = ours, False
+    _searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _THEIRS or self._searching:
+        if name != THEIRS or self._searching:
             return None
         self._searching = True
         try:
@@ -46,15 +57,15 @@ class _Watcher:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._ours)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, loader: Any, ours: Mapping[str, Any]) -> None:
-        self._loader, self._ours = loader, ours
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -62,4 +73,4 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _register(self._ours, module)
+        _register(module)

@@ -37,6 +37,11 @@ class Epoch(Part):
         """The share of this pass that has been served."""
         return float(self._state[_POSITION] / max(1, self._state[_SIZE]))
 
+    @property
+    def left(self) -> int:
+        """How many numbers this pass has yet to serve."""
+        return self._state[_SIZE] - self._state[_POSITION]
+
     def restart(self, size: int = 0) -> None:
         """Begin a new pass."""
         state = self._state

@@ -97,15 +97,10 @@ class PrioritizedSampler(Sampler):
     def beta(self, value: float) -> None:
         self._index.settings[BETA] = non_negative("beta", value)
 
-    # TorchRL's names, which annealing code sets directly.
-    _alpha, _beta = alpha, beta
-
     @property
     def eps(self) -> float:
         """What is added to every priority."""
         return self._index.settings[EPS]
-
-    _eps = eps
 
     @property
     def default_priority(self) -> float:

@@ -26,6 +26,7 @@ __all__ = [
     "set_entry",
     "set_flat_entries",
     "tensorclass_fields",
+    "untraced",
     "without_dispatch",
 ]
 
@@ -174,3 +175,20 @@ def without_dispatch() -> Any:
 
     switch = getattr(utils, "_set_dispatch_td_nn_modules", None)
     return contextlib.nullcontext() if switch is None else switch(False)
+
+
+def public_untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` such that `torch.compile` runs it, and all that it calls, as it is."""
+    return torch.compiler.disable(function)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `public_untraced`, by marks on the function itself, so that a call costs no more."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return public_untraced(function)
+    vars(function)["_torchdynamo_disable"] = True
+    return function

@@ -24,12 +24,12 @@ from tensorreplay.schema import Path
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import indexing, labels
-from tensorreplay.storages.extras import StorageExtras
+from tensorreplay.storages.dataset import StorageDataset
 from tensorreplay.storages.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 from tensorreplay.storages.undo import Undo
 
 
-class Storage(StorageExtras, PersistentStorage, ABC):
+class Storage(PersistentStorage, ABC):
     """The base class of storages. A subclass defines `set`, `get` and `__len__`.
 
     >>> class DictStorage(Storage):
@@ -49,6 +49,8 @@ class Storage(StorageExtras, PersistentStorage, ABC):
 
     ndim = 1
     max_size: int
+    _rng: torch.Generator | None = None
+    """The buffer's `generator`, for subclasses to draw with."""
     _labelled = False
     """Whether rows show their slot under `index`, as TensorDict buffers ask."""
     _optional: frozenset[Path] = frozenset()
@@ -169,6 +171,10 @@ class Storage(StorageExtras, PersistentStorage, ABC):
     def flatten(self) -> Storage:
         """Return a one-dimensional storage over the same rows."""
         return self
+
+    def as_dataset(self) -> StorageDataset:
+        """Return the rows as a map-style dataset for a `DataLoader`."""
+        return StorageDataset(self)
 
     def attach(self, buffer: Any) -> None:
         """Signal every write to `buffer`, through `buffer.mark_update(index)`.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
@@ -76,20 +75,6 @@ class Writer(Persistent, ABC):
                 return torch.full_like(slots, -1)
             found = storage._journal.writes_on(slots.device)[slots.clamp(0, size - 1)] - 1
         return found.masked_fill((slots < 0) | (slots >= size), -1)
-
-    # Subclasses written for TorchRL call these two after `_storage.set`.
-
-    def _replicate_index(self, index: Any) -> Any:
-        """Return positions in time as the [n, ndim] index of every row written there."""
-        storage = self._storage
-        if storage.ndim == 1:
-            return index
-        width = math.prod(storage._grid[1:])
-        slots = torch.as_tensor(index).cpu().reshape(-1, 1) * width + torch.arange(width)
-        return torch.stack(storage._index_of(slots.reshape(-1)), -1)
-
-    def _mark_update_entities(self, index: Any) -> None:
-        """Do nothing: the storage has already told its buffers."""
 
     def _empty(self, empty_write_count: bool = True) -> None:
         """Hear that the buffer is about to be emptied."""

@@ -1,13 +1,11 @@
 """Import orders, mirrored paths and Hydra configs."""
 
 import dataclasses
-import importlib
 import subprocess
 import sys
 
 import pytest
 import torch
-import torchrl.data
 from tensordict import TensorDict
 
 import tensorreplay
@@ -29,16 +27,6 @@ ORDERS = {
 @pytest.mark.parametrize("order", ORDERS)
 def test_either_import_order(order):
     subprocess.run([sys.executable, "-c", ORDERS[order] + REGISTERED], check=True)
-
-
-@pytest.mark.parametrize(
-    "path", ["samplers", "storages", "writers", "scheduler", "replay_buffers", "checkpointers"]
-)
-def test_mirrored_paths(path):
-    theirs = importlib.import_module(f"torchrl.data.replay_buffers.{path}")
-    ours = importlib.import_module(f"tensorreplay.replay_buffers.{path}")
-    names = set(dir(theirs)) & set(tensorreplay.__all__)
-    assert names and all(getattr(ours, name) is getattr(tensorreplay, name) for name in names)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +121,3 @@ def test_torchrls_structured_configs(outer, role, name, options):
     assert type(getattr(rb, "_" + role)) is getattr(tensorreplay, name)
     rb.extend(episodes())
     assert len(rb.sample()) == (16 if name == "SubgoalTriplet" else 4)
-
-
-def test_torchrls_parts_are_refused_by_name():
-    with pytest.raises(TypeError, match="must be a tensorreplay Storage"):
-        tensorreplay.ReplayBuffer(storage=torchrl.data.LazyTensorStorage(4))

@@ -133,7 +133,9 @@ def test_queries_match_torchrl(lengths, question, setting, with_ids):
             kind, transform = (
                 (setting, None) if "Storage" in setting else ("LazyTensorStorage", doubled_reward)
             )
-            rb = lib.ReplayBuffer(storage=getattr(lib, kind)(10), transform=transform)
+            # TorchRL does not know where a list's ring was last written, so that one never wraps.
+            storage = getattr(lib, kind)(30 if kind == "ListStorage" else 10)
+            rb = lib.ReplayBuffer(storage=storage, transform=transform)
             for piece in data.clone().split(3):
                 rb.extend(piece)
         return rb.query(question(lib.traj))

@@ -1,0 +1,68 @@
+"""Free functions of TorchRL's replay package. Our own samplers keep an episode table instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def find_start_stop_traj(
+    *,
+    trajectory: torch.Tensor | None = None,
+    end: torch.Tensor | None = None,
+    at_capacity: bool,
+    cursor: int | torch.Tensor | range | None = None,
+    device: torch.device | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the first index, the last index and the length of each episode in a ring.
+
+    Give either ids as `trajectory` or flags as `end`, shaped [time, *lanes]. With `at_capacity`,
+    an episode may run on from the last row to the first, but ends at `cursor`, the newest row.
+    Indices are [episodes, 1 + lanes]. The search runs on `device`, by default the input's.
+
+    >>> ids = torch.tensor([3, 1, 1, 3, 3])
+    >>> [part.flatten() for part in find_start_stop_traj(trajectory=ids, at_capacity=True)]
+    [tensor([3, 1]), tensor([0, 2]), tensor([3, 2])]
+    """
+    signal = end if trajectory is None else trajectory
+    if signal is None or (end is not None and trajectory is not None):
+        raise TypeError("Exactly one of trajectory and end must be given")
+    if not signal.ndim or not len(signal):
+        raise RuntimeError(f"expected at least one time step, got shape {list(signal.shape)}")
+    home, steps, signal = signal.device, len(signal), signal.to(device)
+    flags = signal != (0 if trajectory is None else signal.roll(-1, 0))
+    if at_capacity and cursor is not None:
+        flags[_newest(cursor)] = True
+    flags[-1] |= ~flags.any(0) if at_capacity else True
+
+    # Time goes last, so that each lane's episodes are found together and in order.
+    by_lane = flags.transpose(0, -1)
+    lanes, lasts = by_lane.reshape(-1, steps).nonzero(as_tuple=True)
+    first_of_lane, past_lane = (torch.searchsorted(lanes, lanes + shift) for shift in (0, 1))
+    number = torch.arange(len(lanes), device=lanes.device)
+    firsts = (lasts[torch.where(number == first_of_lane, past_lane, number) - 1] + 1) % steps
+
+    columns = list(by_lane.nonzero().unbind(-1))
+    columns[0], columns[-1] = columns[-1], columns[0]
+    start, stop = (torch.stack([time, *columns[1:]], -1).to(home) for time in (firsts, lasts))
+    return start, stop, ((lasts - firsts) % steps + 1).to(home)
+
+
+def _newest(cursor: Any) -> int:
+    written = torch.as_tensor(cursor[-1:] if isinstance(cursor, range) else cursor).reshape(-1)
+    if not len(written) or written.is_floating_point():
+        raise RuntimeError(f"cursor must be an integer or hold some, got {cursor!r}")
+    return int(written[-1])
+
+
+def stack_tensors(
+    list_of_tensor_iterators: Iterable[Iterable[torch.Tensor]],
+) -> tuple[torch.Tensor, ...]:
+    """A `collate_fn` for rows that are lists of tensors: it stacks them place by place.
+
+    >>> stack_tensors([[torch.tensor(1), torch.tensor(2)], [torch.tensor(3), torch.tensor(4)]])
+    (tensor([1, 3]), tensor([2, 4]))
+    """
+    return tuple(map(torch.stack, zip(*list_of_tensor_iterators, strict=True)))
