@@ -128,6 +128,8 @@ class Storage(PersistentStorage, ABC):
         return super().__getstate__()
 
     def _forked(self, child: bool) -> None:
+        if not child and self._undo is None and getattr(self, "shared_init", False):
+            self._share_if_possible()  # It is on no buffer yet, which would have shared it.
         if child and self._undo is not None:
             self._lock.forked()
         elif child:
