@@ -15,7 +15,7 @@ from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
 from tensorreplay.checks import is_overridden
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import copy_row
-from tensorreplay.schema.private_api import set_flat_entries
+from tensorreplay.schema.private_api import set_flat_entries, set_nested_entries
 from tensorreplay.storages import ListStorage, TensorStorage, indexing
 from tensorreplay.storages.labels import GENERATION, INDEX
 
@@ -98,6 +98,8 @@ class Reading(Access):
     def _finish(self, rows: Any, info: Info) -> tuple[Any, Info]:
         """Collate, transform, attach the metadata, and pin."""
         if self._plain and not self._transform.reads and set_flat_entries(rows, info):
+            return rows, info
+        if self._bare and not self._transform.reads and set_nested_entries(rows, info):
             return rows, info
         batch = rows if self._views else self._collate(rows)
         if self._sampler._batch_dims > 1:

@@ -48,6 +48,7 @@ class Wiring(Persistent):
         "_own_reads",
         "_hears",
         "_plain",
+        "_bare",
         "_hooked",
         "_custom_updates",
         "_custom_route",
@@ -218,13 +219,15 @@ class Wiring(Persistent):
             is_overridden(view, "expand") for view in self._views
         )
         self._own_reads = self._own_draws and not is_overridden(storage, "get")
-        self._plain = (
+        untouched = (
             self._is_tensordict
-            and type(sampler) in (RandomSampler, PrioritizedSampler, SamplerWithoutReplacement)
             and self._own_reads
-            and storage.ndim == 1
             and not (self._views or self._collate_fn or storage._collate or self._pin_memory)
         )
+        self._bare = untouched and sampler._exact_info and sampler._batch_dims == 1
+        """Whether a sample is just the gathered rows and metadata that needs no checks."""
+        usual = type(sampler) in (RandomSampler, PrioritizedSampler, SamplerWithoutReplacement)
+        self._plain = untouched and usual and storage.ndim == 1
         """Whether a sample is just the gathered rows and a flat tensor for each metadata key."""
         self._hears = is_overridden(sampler, "add") or is_overridden(sampler, "extend")
         self._hooked = is_overridden(sampler, "mark_update") or is_overridden(self, "mark_update")

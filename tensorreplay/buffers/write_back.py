@@ -93,6 +93,8 @@ class WriteBack(Wiring):
     def _as_update(
         self, index: Any, values: torch.Tensor, generations: Any, reduction: str | None
     ) -> Update:
+        if self._storage.ndim == 1 and type(index) is torch.Tensor and index.shape[1:] == (1,):
+            index = index.squeeze(1)  # As slice samplers report it.
         if _is_flat(index, generations) and values.shape == index.shape and self._storage.ndim == 1:
             return Update(index, values, generations)
         slots = updates.as_slots(index, self._storage)

@@ -47,6 +47,8 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     """Whether samples must carry `index_generation`."""
     _metadata_keys: tuple[Any, ...] = ()
     """Keys that this sampler adds to a sample, which is never refused for them on a write."""
+    _exact_info = False
+    """Whether all metadata is tensors on the rows' device, with one entry for each drawn row."""
     _batch_dims = 1
     """How many dimensions the drawn index has. Above 1 it is a tuple, and needs `_shaped`."""
     _stream: RandomStream

@@ -25,6 +25,7 @@ __all__ = [
     "pytree",
     "set_entry",
     "set_flat_entries",
+    "set_nested_entries",
     "tensorclass_fields",
     "untraced",
     "without_dispatch",
@@ -154,6 +155,24 @@ def set_flat_entries(data: Any, values: dict[str, torch.Tensor]) -> bool:
     if flat:
         data._tensordict.update(values)
     return flat
+
+
+def set_nested_entries(data: Any, values: dict[Any, Any]) -> bool:
+    """Like `set_flat_entries`, for any keys. A tuple is stacked along a new last dimension."""
+    if not (_PLAIN and type(data) is TensorDict and len(data._batch_size) == 1):
+        return False
+    source, size = data._tensordict, data._batch_size
+    for key, value in values.items():
+        if type(value) is tuple:
+            value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
+        holder = source.get(key[0]) if type(key) is tuple and len(key) == 2 else None
+        if type(key) is str:
+            source[key] = value
+        elif type(holder) is TensorDict and holder._batch_size == size and type(key[1]) is str:
+            holder._tensordict[key[1]] = value
+        else:
+            data.set(key, value)
+    return True
 
 
 def tensorclass_fields(data: Any) -> Any:

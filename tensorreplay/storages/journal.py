@@ -48,6 +48,7 @@ class Journal:
                 self._arena.array, ("writes", "stamps", "log")
             )
             self.size = len(self.writes)
+        self._writes_tensor = torch.from_numpy(self.writes)
         self._cells = self.writes.data, self.stamps.data, self._log.data, len(self._log)
 
     @staticmethod
@@ -166,13 +167,15 @@ class Journal:
 
     def writes_on(self, device: torch.device) -> torch.Tensor:
         """Return `writes` as a tensor on `device`, so that it is read without a round trip."""
+        if device == CPU:
+            return self._writes_tensor
         if self._mirror is None or self._mirror[1].device != device:
-            self._mirror = (self.header[CLOCK], torch.from_numpy(self.writes).to(device))
+            self._mirror = (self.header[CLOCK], self._writes_tensor.to(device))
         tick, mirror = self._mirror
-        if device != CPU and tick != self.header[CLOCK]:
+        if tick != self.header[CLOCK]:
             changed = self.since(tick)
             if changed is None:
-                mirror.copy_(torch.from_numpy(self.writes))
+                mirror.copy_(self._writes_tensor)
             else:
                 slots = changed[changed >= 0]
                 update = torch.from_numpy(np.stack([slots, self.writes[slots]]))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -43,6 +43,7 @@ def same(ours, theirs):
 
 @both
 @given(st.lists(st.integers(0, CAPACITY - 1), min_size=1, max_size=40))
+@example([2, 3, 4, 5, 9, 10, 0, 0, *range(CAPACITY), *range(CAPACITY), 7])  # Slices.
 def test_gather(backend, slots):
     columns, slots = leaves(CAPACITY, 0), torch.tensor(slots)
     columns[6] = torch.cat([columns[6]] * 2, 1)[:, :2]  # Rows with gaps between them.

@@ -21,6 +21,9 @@ _OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
 _FINE, _OVERLAP = -1, -2
 _IN_ORDER = np.zeros(0, np.int64)
 _AHEAD = 24
+_SHORTEST_RUN = 4
+"""A batch that begins with this many consecutive slots is taken to be made of slices."""
+_RUN_PREFETCH = 768
 _LONG_COPY = 1 << 18
 """Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
 
@@ -71,10 +74,49 @@ def _copy_rows(out: int, base: int, stride: int, width: int, slots: int, count: 
 
 
 @kernel
+def _run_end(slots: int, row: int, count: int) -> int:
+    """Return where the consecutive slots from `row` on end."""
+    first, end = load_int64(slots + 8 * row), row + 1
+    while end < count and load_int64(slots + 8 * end) == first + end - row:
+        end += 1
+    return end
+
+
+@kernel
+def _copy_runs(table: np.ndarray, at: int, slots: int, count: int) -> None:
+    """Gather slices: each leaf of a run in one copy, while the next runs are being loaded."""
+    row = ahead = 0
+    while row < count:
+        end = _run_end(slots, row, count)
+        while ahead < min(end + _AHEAD, count):
+            first, stop = load_int64(slots + 8 * ahead), _run_end(slots, ahead, count)
+            for leaf in range(table.shape[1]):
+                start = table[_ADDRESS, leaf] + first * table[_STRIDE, leaf]
+                size = min((stop - ahead) * table[_STRIDE, leaf], _RUN_PREFETCH)
+                for line in range(start & -64, start + size, 64):
+                    prefetch(line)
+            ahead = stop
+        first = load_int64(slots + 8 * row)
+        for leaf in range(table.shape[1]):
+            stride, width = table[_STRIDE, leaf], table[_WIDTH, leaf]
+            source = table[_ADDRESS, leaf] + first * stride
+            target = table[_OTHER, leaf] + (at + row) * width
+            if stride == width:
+                copy_bytes(target, source, (end - row) * width)
+            else:
+                for step in range(end - row):
+                    copy_bytes(target + step * width, source + step * stride, width)
+        row = end
+
+
+@kernel
 def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> int:
     outside = _first_outside(slots, count, limit)
     if outside != _FINE:
         return outside
+    if count and _run_end(slots, np.int64(0), count) >= _SHORTEST_RUN:
+        _copy_runs(table, at, slots, count)
+        return _FINE
     for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
         out = table[_OTHER, leaf] + at * width
