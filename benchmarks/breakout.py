@@ -1,8 +1,9 @@
-"""Real Breakout steps under a random policy, played once and kept in the temporary folder."""
+"""Real Breakout steps under a random policy. A long run is kept in the temporary folder."""
 
+import functools
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,16 @@ FIELDS = ("pixels", "next_pixels", "action", "reward", "terminated", "truncated"
 
 def breakout(count: int) -> Iterator[TensorDict]:
     """Yield `count` steps in chunks, with both 4x84x84 stacks just as Gymnasium gave them."""
+    for chunk in [_short(count)] if count <= CHUNK_STEPS else _recorded(count):
+        yield _as_steps({name: torch.from_numpy(chunk[name]) for name in FIELDS})
+
+
+@functools.cache
+def _short(count: int) -> Mapping[str, np.ndarray]:
+    return next(_play(count))
+
+
+def _recorded(count: int) -> Iterator[Mapping[str, np.ndarray]]:
     folder = Path(tempfile.gettempdir()) / f"tensorreplay-breakout-{count}"
     if not (folder / "complete").exists():
         folder.mkdir(exist_ok=True)
@@ -26,7 +37,7 @@ def breakout(count: int) -> Iterator[TensorDict]:
         (folder / "complete").touch()
     for path in sorted(folder.glob("*.npz.zst")):
         with np.load(io.BytesIO(zstandard.decompress(path.read_bytes()))) as chunk:
-            yield _as_steps({name: torch.from_numpy(chunk[name]) for name in FIELDS})
+            yield chunk
 
 
 def _play(count: int) -> Iterator[dict[str, np.ndarray]]:

@@ -40,7 +40,8 @@ class LazyTensorStorage(TensorStorage):
     - `deduplicate` stores each observation once. It is a key, a list of keys, or a dict from
       keys to their number of stacked frames or to a dict of `frames`, `dim`, `next_key`,
       `strict`, `traj_key` and `end_key`.
-    - `compress` is a key, a list of keys, or True for every leaf of 256 bytes or more.
+    - `compress` is a key, a list of keys, a dict from keys to `"zstd"` (the default) or `"lz4"`,
+      or True for every leaf of 256 bytes or more.
     - `dtypes` maps keys to narrower dtypes to store them in. Only floats are ever rounded.
 
     >>> frames = torch.arange(6.0).unfold(0, 3, 1)

@@ -64,4 +64,4 @@ def copied_column(storage: Storage, path: Path, slots: np.ndarray) -> np.ndarray
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Return `values` as a tensor on `device`, without a copy on the CPU."""
     tensor = torch.from_numpy(values)
-    return tensor if device is CPU else tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor if device == CPU else tensor.to(device, non_blocking=device.type == "cuda")

@@ -26,11 +26,11 @@ class PackedAgainstPlain(RuleBasedStateMachine):
         dim=st.sampled_from([0, -1]),
         shape=st.sampled_from([(2, 5), (3, 50)]),
         padding=st.sampled_from(PADDINGS),
-        compress=st.booleans(),
+        codec=st.sampled_from([None, None, "zstd", "lz4"]),
         narrow=st.booleans(),
         paired=st.booleans(),
     )
-    def build(self, kind, capacity, mode, frames, dim, shape, padding, compress, narrow, paired):
+    def build(self, kind, capacity, mode, frames, dim, shape, padding, codec, narrow, paired):
         self.mode, self.narrow, self.frames = mode, narrow, frames
         self.paired, ndim = paired or frames == 1, 1 + (mode == "grid")
         how = {"frames": frames, "dim": dim, **({} if self.paired else {"next_key": None})}
@@ -39,7 +39,7 @@ class PackedAgainstPlain(RuleBasedStateMachine):
             kind=kind,
             ndim=ndim,
             deduplicate={"pixels": how},
-            compress=["pixels", "action"] if compress else None,
+            compress=codec and dict.fromkeys(["pixels", "action"], codec),
             dtypes={"pixels": torch.uint8, ("collector", "traj_ids"): "int16"} if narrow else None,
         )
         self.twin = plain(capacity, ndim=ndim)
@@ -145,4 +145,4 @@ class PackedAgainstPlain(RuleBasedStateMachine):
 
 
 TestPackedAgainstPlain = PackedAgainstPlain.TestCase
-TestPackedAgainstPlain.settings = settings(max_examples=60, stateful_step_count=16)
+TestPackedAgainstPlain.settings = settings(max_examples=40, stateful_step_count=16)

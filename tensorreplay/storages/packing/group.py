@@ -63,7 +63,7 @@ class Group:
     """Turns its leaves into frames and ids, and back. `leaves` has each one's stored dtype."""
 
     def __init__(
-        self, arena: Arena, overlap: Overlap, leaves: dict[Path, Leaf], rows: int, compress: bool
+        self, arena: Arena, overlap: Overlap, leaves: dict[Path, Leaf], rows: int, codec: str | None
     ) -> None:
         self._arena, self.overlap, self.paths = arena, overlap, overlap.paths
         dtype, self._shape = leaves[overlap.key]
@@ -71,8 +71,9 @@ class Group:
         self._dtype, self.depth = dtype, overlap.frames
         self._outer = _outer_size(overlap, self._shape)
         size = math.prod(self._shape) * dtype.itemsize // self.depth
-        kind, length = CompressedPool if compress else Pool, self.depth * len(self.paths)
-        self.pool = kind(arena, f"pool{list(overlap.key)!r}", size, rows, length)
+        length = self.depth * len(self.paths)
+        sizes = (arena, f"pool{list(overlap.key)!r}", size, rows, length)
+        self.pool = Pool(*sizes) if codec is None else CompressedPool(*sizes, codec)
         self._carried = self.depth - (len(self.paths) == 1)
         self.succession = Succession(overlap, leaves) if length > 1 else None
         self._no_tails = np.zeros((0, self._carried, size), np.uint8)

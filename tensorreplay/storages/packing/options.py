@@ -9,6 +9,7 @@ import torch
 
 from tensorreplay.checks import positive_int
 from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.storages.packing.codecs import CODECS, DEFAULT_CODEC
 
 NOTE = "packing"
 """The arena's note that holds what `describe` returned."""
@@ -31,10 +32,10 @@ class Overlap(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The three arguments. A `compress` of True stands for every large leaf."""
+    """The three arguments. `compress` has each key's codec, or is True for every large leaf."""
 
     overlaps: list[Overlap]
-    compress: list[Path] | bool
+    compress: dict[Path, str] | bool
     dtypes: dict[Path, torch.dtype]
 
     @classmethod
@@ -43,7 +44,7 @@ class Options(NamedTuple):
             Overlap(*(tuple(field) if isinstance(field, (list, tuple)) else field for field in row))
             for row in note["deduplicate"]
         ]
-        compress = note["compress"] is True or [tuple(path) for path in note["compress"]]
+        compress = note["compress"] is True or {tuple(p): _codec(c) for p, c in note["compress"]}
         dtypes = {tuple(path): _dtype(name) for path, name in note["dtypes"]}
         return cls(overlaps, compress, dtypes)
 
@@ -72,19 +73,34 @@ def describe(deduplicate: Any, compress: Any, dtypes: Any) -> dict[str, Any] | N
     if not isinstance(dtypes, Mapping | None):
         raise TypeError(f"dtypes must map keys to torch dtypes, got {dtypes!r}")
     narrow = {_path("dtypes", key): _dtype(dtype) for key, dtype in (dtypes or {}).items()}
-    for overlap in overlaps:
-        asked = {narrow[path] for path in overlap.paths if path in narrow}
-        if len(asked) > 1:
-            raise ValueError(f"{show_key(overlap.key)} and its next key must have one dtype")
-        narrow.update({path: dtype for dtype in asked for path in overlap.paths})
-    compressed = compress is True or [list(path) for path in _paths("compress", compress)]
-    if not (overlaps or compressed or narrow):
+    narrow = _with_twins(narrow, overlaps, "dtype")
+    if compress is not True:
+        if not isinstance(compress, Mapping):
+            compress = dict.fromkeys(_paths("compress", compress), DEFAULT_CODEC)
+        codecs = {_path("compress", key): _codec(name) for key, name in compress.items()}
+        compress = [[list(p), name] for p, name in _with_twins(codecs, overlaps, "codec").items()]
+    if not (overlaps or compress or narrow):
         return None
     return {
         "deduplicate": [[list(f) if isinstance(f, tuple) else f for f in row] for row in overlaps],
-        "compress": compressed,
+        "compress": compress,
         "dtypes": [[list(path), str(dtype)] for path, dtype in narrow.items()],
     }
+
+
+def _with_twins(chosen: dict[Path, Any], overlaps: list[Overlap], what: str) -> dict[Path, Any]:
+    for overlap in overlaps:
+        asked = {chosen[path] for path in overlap.paths if path in chosen}
+        if len(asked) > 1:
+            raise ValueError(f"{show_key(overlap.key)} and its next key must have one {what}")
+        chosen = chosen | {path: value for value in asked for path in overlap.paths}
+    return chosen
+
+
+def _codec(name: Any) -> str:
+    if not isinstance(name, str) or name not in CODECS:
+        raise ValueError(f"compress knows the codecs {list(CODECS)}, got {name!r}")
+    return name
 
 
 def _overlap(key: Path, how: Any) -> Overlap:

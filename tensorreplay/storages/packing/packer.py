@@ -12,6 +12,7 @@ from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Leaf, Path, Schema, show_key
 from tensorreplay.storages.layout import Layout, column_name, missing_arrays
+from tensorreplay.storages.packing.codecs import DEFAULT_CODEC
 from tensorreplay.storages.packing.group import Group, Plan, packed_name
 from tensorreplay.storages.packing.narrow import check_narrower, narrowed
 from tensorreplay.storages.packing.options import NOTE, Options, Overlap
@@ -53,12 +54,13 @@ class Packer:
         stored = {**written, **{p: written[p]._replace(dtype=d) for p, d in options.dtypes.items()}}
         compressed = options.compress
         if isinstance(compressed, bool):
-            compressed = [path for path, leaf in stored.items() if _bytes(leaf) >= LARGE_LEAF]
+            large = (path for path, leaf in stored.items() if _bytes(leaf) >= LARGE_LEAF)
+            compressed = dict.fromkeys(large, DEFAULT_CODEC)
         shared = {path for overlap in options.overlaps for path in overlap.paths}
-        alone = [Overlap(path, None) for path in dict.fromkeys(compressed) if path not in shared]
+        alone = [Overlap(path, None) for path in compressed if path not in shared]
         rows = math.prod(layout.grid)
         self.groups = [
-            Group(arena, overlap, stored, rows, any(path in compressed for path in overlap.paths))
+            Group(arena, overlap, stored, rows, compressed.get(overlap.key))
             for overlap in (*options.overlaps, *alone)
             if _bytes(stored[overlap.key])
         ]
@@ -175,7 +177,7 @@ def _check_options(options: Options, leaves: dict[Path, Leaf], device: torch.dev
     dtypes = {path: leaf.dtype for path, leaf in leaves.items() if leaf.dtype is not None}
     named = {
         "deduplicate": [path for overlap in options.overlaps for path in overlap.paths],
-        "compress": [] if isinstance(options.compress, bool) else options.compress,
+        "compress": [] if isinstance(options.compress, bool) else list(options.compress),
         "dtypes": list(options.dtypes),
     }
     for argument, paths in named.items():

@@ -7,6 +7,7 @@ import torch
 
 from tensorreplay.arena import Arena, ArraySpec, Role
 from tensorreplay.kernels.frames import frame_kernels
+from tensorreplay.storages.packing.codecs import CODECS, most_compressed_bytes
 
 _LEAST_GROWTH = 1 << 20
 _BLOCKS_PER_FRAME = 32
@@ -136,19 +137,17 @@ class Pool:
 
 
 class CompressedPool(Pool):
-    """Keeps each frame compressed by zstd, in a chain of small blocks. Its id is the first."""
+    """Keeps each frame compressed, in a chain of small blocks. Its id is the first."""
 
-    def __init__(self, arena: Arena, name: str, frame_bytes: int, rows: int, depth: int) -> None:
-        import zstandard
-
-        self._compress = zstandard.ZstdCompressor().compress
-        self._decompress = zstandard.ZstdDecompressor().decompress
+    def __init__(
+        self, arena: Arena, name: str, frame_bytes: int, rows: int, depth: int, codec: str
+    ) -> None:
+        self._compress, self._decompress = CODECS[codec](frame_bytes)
         super().__init__(arena, name, frame_bytes, rows, depth)
 
     def _sizes(self, rows: int) -> tuple[int, int, int]:
         width = max(_LEAST_BLOCK, self.frame_bytes // _BLOCKS_PER_FRAME)
-        worst = self.frame_bytes + self.frame_bytes // 256 + 64  # What zstd promises.
-        self._longest = -(-worst // width)
+        self._longest = -(-most_compressed_bytes(self.frame_bytes) // width)
         return width, self._longest, 0
 
     def _bind(self) -> None:
