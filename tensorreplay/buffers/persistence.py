@@ -80,8 +80,8 @@ class Persistence(Access):
         return {"transforms": transforms, "batches": batches} if transforms or batches else None
 
     def _chains(self) -> list[Transforms]:
-        """Return this buffer's transforms, then those that an ensemble has for its members."""
-        return [self._transform, *vars(self).get("_transforms", ())]
+        """Return the transforms whose state is this buffer's to save."""
+        return [self._transform]
 
     def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
         steps = {

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Part, RandomStream, Role
+from tensorreplay.arena import ArraySpec, Part, RandomStream, Role, locks
 from tensorreplay.arena.random_stream import pin
 from tensorreplay.checkpoint import compaction, custom, hooks, indexes, journal, names
-from tensorreplay.checkpoint.checkpointers import Compacting, checked_checkpointer, hooks_of
+from tensorreplay.checkpoint.checkpointers import Compacting, hooks_of
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError, dtype_name, to_json
 from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.sources import Held, Source, packed
@@ -39,9 +39,8 @@ def standing_still(root: Part) -> Iterator[Parts]:
         for _, part in reversed(parts):
             if hasattr(type(part), "_paused"):
                 stack.enter_context(part._paused())
-        storages = {id(each): each for _, p in parts if (each := journal.storage_of(p)) is not None}
-        for _, storage in sorted(storages.items()):
-            stack.enter_context(storage._lock)
+        storages = (journal.storage_of(part) for _, part in parts)
+        stack.enter_context(locks.Held({id(s): s for s in storages if s is not None}.values()))
         yield list(root._walk())
 
 
@@ -195,11 +194,7 @@ class Capture:
         return {**entry, "data": key}
 
     def _plan_compaction(self, storage: Any, record: Record) -> None:
-        asked = [
-            hook
-            for hook in checked_checkpointer(storage.checkpointer)._save_hooks
-            if isinstance(hook, Compacting)
-        ]
+        asked = [hook for hook in storage.checkpointer._save_hooks if isinstance(hook, Compacting)]
         if asked and record["length"]:
             layout, spared = storage._arena.notes["layout"], asked[-1].spared
             self.successions += compaction.successions(record["arrays"], layout, spared)

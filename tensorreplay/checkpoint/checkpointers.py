@@ -98,11 +98,7 @@ def checked_checkpointer(given: Any) -> StorageCheckpointerBase:
 
 def hooks_of(storage: Any, *, saving: bool) -> Iterator[Hook]:
     """Yield the hooks that are to be called."""
-    hooks = (
-        checked_checkpointer(storage.checkpointer)._save_hooks
-        if saving
-        else checked_checkpointer(storage.checkpointer)._load_hooks
-    )
+    hooks = storage.checkpointer._save_hooks if saving else storage.checkpointer._load_hooks
     if hooks:
         require_columns(storage)
     return (hook for hook in hooks if not isinstance(hook, Compacting))

@@ -187,7 +187,7 @@ class Encoder:
         return self._type(value)
 
     def _type(self, value: Any) -> tuple[str, Any] | None:
-        if any(value is known for known in names.STANDARD.values()):
+        if self._user_types and any(value is known for known in names.STANDARD.values()):
             return "standard_type", value.__name__
         if not isinstance(value, type):
             return None

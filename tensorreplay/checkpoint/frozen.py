@@ -108,6 +108,7 @@ class Frozen(Source):
         self.shape, self.dtype = live.shape, live.dtype
         self._size = max(1, keeper.group * live.row_bytes)
         self._offsets = np.full(-(-self.nbytes // self._size), -1)
+        self._any_kept = False
 
     def keep(self, groups: np.ndarray, file: Any) -> None:
         """Append to `file` those of some ascending groups of rows that it lacks."""
@@ -120,8 +121,11 @@ class Frozen(Source):
                 while start < end:
                     start += file.write(self._live.read(start, min(end, start + PIECE)).data)
                 self._offsets[run] = offset + np.arange(len(run)) * size
+                self._any_kept = True
 
     def _kept(self, start: int, stop: int) -> list[int]:
+        if not self._any_kept:
+            return []
         first = start // self._size
         return (first + np.flatnonzero(self._offsets[first : -(-stop // self._size)] >= 0)).tolist()
 

@@ -16,20 +16,20 @@ from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
 from tensorreplay.checkpoint.restore import restore
 from tensorreplay.checks import row_count
 
-FOREIGN_LOADERS: list[Callable[[Path, Any], Any]] = []
+FOREIGN_LOADERS: list[Callable[..., Any]] = []
 """Readers of other libraries' folders, asked in turn about a folder that has no manifest.
 
-Each takes the folder, and the part to load it into or None to make a buffer. It returns what
-it loaded, or None if the folder is not of its kind.
+Each takes the folder, and the part to load it into, or None and the options given to `load`. It
+returns what it loaded, or None if the folder is not of its kind.
 """
 
 
-def load_foreign(path: PathLike, part: Any) -> Any:
+def load_foreign(path: PathLike, part: Any, **options: Any) -> Any:
     """Return what a foreign loader makes of a folder, or None if it is for none of them."""
     folder = Path(path)
     if folder.is_dir() and not (folder / MANIFEST).exists():
         for loader in FOREIGN_LOADERS:
-            loaded = loader(folder, part)
+            loaded = loader(folder, part, **options)
             if loaded is not None:
                 return loaded
     return None
@@ -88,15 +88,9 @@ def load(
     if not (verify or mmap):
         raise ValueError("verify=False needs mmap=True: any other load reads every byte anyway")
     trust = trusting(types, allow_pickle, False)._replace(on_cpu=on_cpu)
-    if not (Path(path) / MANIFEST).exists():
-        foreign = load_foreign(path, None)
-        if foreign is not None:
-            if mmap or placement or code:
-                raise ValueError(
-                    f"{path} is another library's folder, for which load takes no options. "
-                    "Make the buffer that you want, and call its loads(path)."
-                )
-            return foreign
+    foreign = load_foreign(path, None, **({"mmap": True} if mmap else {}), **placement, **code)
+    if foreign is not None:
+        return foreign
     with opened(path, verify=verify) as image:
         with blaming(image.origin):
             needs = needs_of(image)

@@ -253,7 +253,9 @@ KINDS = {
         lambda: buffer(rate_limiter=tr.RateLimiter(min_size=2, samples_per_insert=2, timeout=0))
     ),
     "list": Kind(
-        lambda: tr.ReplayBuffer(storage=tr.ListStorage(CAPACITY), collate_fn=list), write_objects
+        lambda: tr.ReplayBuffer(storage=tr.ListStorage(CAPACITY), collate_fn=list),
+        write_objects,
+        code={"collate_fn": list},
     ),
     "list_prioritized": Kind(lambda: prioritized(tr.ListStorage(CAPACITY))),
     "lazy_stack": in_storage(lambda: tr.LazyStackStorage(CAPACITY)),

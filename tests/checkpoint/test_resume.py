@@ -49,6 +49,9 @@ def test_an_early_checkpoint_replaces_later_state(kind, rounds, tmp_path):
     batches = kind.play(rb, rounds, 4)
     rb.loads(tmp_path)
     assert kind.play(rb, rounds, 4) == batches
+    held = kind.held(rb)
+    rb.load_state_dict(rb.state_dict())
+    assert kind.held(rb) == held
     assert kind.play(tensorreplay.load(tmp_path, **kind.code), rounds, 4) == batches
 
 
