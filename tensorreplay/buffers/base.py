@@ -122,6 +122,7 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
         """Forget every row, and keep the allocation."""
         storage = self._storage
         with storage._lock:
+            storage._settle()  # First, as a read-only storage refuses here.
             self._writer._empty(empty_write_count=empty_write_count)
             self._sampler._empty()
             storage._empty()

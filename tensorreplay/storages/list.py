@@ -52,8 +52,7 @@ class ListStorage(Storage):
 
     def _bind(self) -> None:
         super()._bind()
-        if "items" in self._arena:
-            self._items = self._arena.array("items")
+        self._items = self._arena.array("items") if "items" in self._arena else np.empty(0, object)
 
     @property
     def _storage(self) -> list[Any]:
