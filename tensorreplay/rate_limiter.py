@@ -64,7 +64,7 @@ class RateLimiter(Part):
         inserted, slack = self._counts[_INSERTED], 0.0
         if self.tolerance is not None:
             inserted, slack = inserted - self.min_size, self.tolerance
-        return math.floor(inserted * self.samples_per_insert + slack) - self._counts[_SAMPLED]  # type: ignore[no-any-return]
+        return math.floor(inserted * self.samples_per_insert + slack) - self._counts[_SAMPLED]
 
     # The buffer calls what follows under its lock.
 
@@ -124,6 +124,6 @@ def check_timeout(timeout: Any) -> float | None:
         return None
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds or None, got {timeout!r}")
-    if not timeout >= 0:
+    if not float(timeout) >= 0:
         raise ValueError(f"timeout must not be negative, got {timeout}")
     return float(timeout)

@@ -17,13 +17,14 @@ LOCAL_RAY = {
     "log_to_driver": False,
 }
 WRITERS = 2
-CALLS_PER_ROUND = 16
+CALLS_PER_ROUND = 32
+ROWS_PER_WRITE = 64
 
 
 class Writer:
     def __init__(self, client: Any) -> None:
         torch.set_num_threads(1)
-        self.client, self.pool = client, batch_pool(64)
+        self.client, self.pool = client, batch_pool(ROWS_PER_WRITE)
 
     def write(self, calls: int) -> None:
         for _ in range(calls):
@@ -31,7 +32,7 @@ class Writer:
 
 
 def two_writers_on_ray(lib: ModuleType, size: Size) -> Call:
-    """In a round, each writer extends by 64 steps 16 times while the learner takes 16 samples."""
+    """In a round, each writer extends by 64 steps 32 times while the learner takes 32 samples."""
     runtime.acquire(LOCAL_RAY)  # Neither library starts a Ray of its own, then.
     ray = runtime.import_ray()
     buffer = lib.RayReplayBuffer(
@@ -41,7 +42,8 @@ def two_writers_on_ray(lib: ModuleType, size: Size) -> Call:
         remote_config={"num_cpus": 0},
     )
     actor = ray.remote(num_cpus=0)(Writer)
-    writers = [actor.remote(client) for client in buffer.clients(size.pick(WRITERS, small=1))]
+    # Each writer takes seconds to start, so a small run has none.
+    writers = [actor.remote(buffer.client()) for _ in range(size.pick(WRITERS, small=0))]
     filled(buffer, size.rows())
 
     def call() -> None:

@@ -153,7 +153,7 @@ def _dealt(twin: Any, rank: int, ranks: int, worker: int, workers: int) -> Itera
     """Everyone draws the whole epoch, a batch for each rank in turn, and reads their own share."""
     sampler, storage = twin.sampler, twin.storage
     for turn in itertools.count():
-        own = []
+        own: list[Any] = []
         for other in range(ranks):
             if sampler.ran_out:
                 yield from () if getattr(sampler, "drop_last", False) else own

@@ -128,7 +128,7 @@ def sample(buffer: Any, size: int) -> tuple[Any, Any]:
         return sample(buffer, size)
     info = {key: _joined([each[key] for each in infos]) for key in infos[0]}
     rows = columns.schema.build(leaves, (size,), columns.layout.shown_device)
-    return buffer._finish(storage._labelled_rows(rows, storage._slots_of(info[INDEX])), info)  # type: ignore[no-any-return]
+    return buffer._finish(storage._labelled_rows(rows, storage._slots_of(info[INDEX])), info)
 
 
 def _joined(values: list[Any]) -> Any:

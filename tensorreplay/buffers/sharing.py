@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensorreplay.arena import shared as shared_arena
 from tensorreplay.buffers import pieces, unlocked
-from tensorreplay.buffers.access import Access
+from tensorreplay.buffers.reading import Reading
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import RateLimiter, check_timeout
 from tensorreplay.schema.flatten import leading_shape
@@ -19,24 +19,19 @@ from tensorreplay.storages import Storage
 
 if TYPE_CHECKING:
     from tensorreplay.buffers.dataset import ReplayBufferDataset
-    from tensorreplay.buffers.prefetch import Ahead
 
 _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
 
 
-class Sharing(Access):
+class Sharing(Reading):
     """Part of `ReplayBuffer`."""
 
     _caches: ClassVar[tuple[str, ...]] = ("_unlocked",)
 
     if TYPE_CHECKING:
-        _write: Callable[..., Any]
-        _next_batch: Callable[[int], tuple[Any, Any]]
-        _sample: Callable[[int], tuple[Any, Any]]
-        _draw_ahead: Callable[[int], Ahead]
-        can_sample: Callable[[int], bool]
-        _count: Callable[[Any], int]
-        _size_of: Callable[[int | None], int]
+
+        def can_sample(self, batch_size: int | None = None) -> bool: ...
+        def _size_of(self, batch_size: int | None) -> int: ...
 
     def _bind(self) -> None:
         super()._bind()

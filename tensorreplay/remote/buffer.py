@@ -74,7 +74,7 @@ class RayClient(Client):
     @property
     def dim_extend(self) -> int:
         """The dimension of written data that counts rows."""
-        return self._get("dim_extend")  # type: ignore[no-any-return]
+        return self._get("dim_extend")
 
     @dim_extend.setter
     def dim_extend(self, value: int) -> None:
@@ -98,7 +98,7 @@ class RayClient(Client):
             return None
 
     def can_sample(self, batch_size: int | None = None) -> bool:
-        return self._call("can_sample", batch_size)  # type: ignore[no-any-return]
+        return self._call("can_sample", batch_size)
 
     def next(self) -> Any:
         return self._call_when_admitted("next")
@@ -143,7 +143,7 @@ class RayClient(Client):
     load = loads
 
     def __len__(self) -> int:
-        return self._call("__len__")  # type: ignore[no-any-return]
+        return self._call("__len__")
 
     def __getitem__(self, index: Any) -> Any:
         return self._call("__getitem__", index)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from tensorreplay.arena import RandomStream
+from tensorreplay.ensemble.splitting import split_by_mass
 from tensorreplay.remote import batches
 from tensorreplay.remote.fleet import Fleet
 from tensorreplay.remote.masses import Mass
@@ -54,7 +54,8 @@ class Drawer:
             for shard, (mass, part) in self._fleet.receive(order.sent).items():
                 masses[shard] = Mass(*mass)
                 if part is not None:
-                    parts.append((shard, masses[shard], *part))
+                    batch, info = part
+                    parts.append((shard, masses[shard], batch, info))
                     missing -= order.shares[shard]
             order = None
         if prefetch:
@@ -70,14 +71,12 @@ class Drawer:
     def _order(
         self, masses: dict[int, Mass], size: int, draws: int | None, with_info: bool, ask_all: bool
     ) -> _Order:
-        totals = np.array([mass.total for mass in masses.values()], np.float64)
-        if not totals.any():
+        totals = [mass.total for mass in masses.values()]
+        if not any(totals):
             raise self._why_not(size)
-        random = np.random.default_rng(self._stream.seed())
         draws = next(iter(masses.values())).draws if draws is None else draws
-        counts = np.zeros(len(totals), np.int64)
-        counts[totals > 0] = random.multinomial(draws, totals[totals > 0] / totals.sum())
-        seeds = random.integers(2**63, size=len(totals)).tolist()
+        counts = split_by_mass(self._stream, totals, draws)
+        seeds = [self._stream.seed() for _ in totals]
         shares = dict(zip(masses, counts.tolist(), strict=True))
         requests = {
             shard: ("draw", size, share, seed, with_info)

@@ -58,10 +58,10 @@ def draw_share(buffer: ReplayBuffer, batch_size: int, draws: int) -> tuple[Any, 
     """Return a sample of `draws` of a batch's rows or slices, and its info."""
     sampler = buffer.sampler
     if not isinstance(sampler, SliceSampler):
-        return buffer.sample(draws, True)  # type: ignore[no-any-return]
+        return buffer.sample(draws, True)
     length, whole = sampler._adjusted_batch_size(batch_size)[0], sampler.num_slices
     sampler.num_slices = whole and draws
     try:
-        return buffer.sample(draws * length, True)  # type: ignore[no-any-return]
+        return buffer.sample(draws * length, True)
     finally:
         sampler.num_slices = whole

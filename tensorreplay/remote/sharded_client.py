@@ -46,8 +46,8 @@ class ShardedClient(ShardedRows):
         return ShardedClient, (self._fleet, self._settings, self._number)
 
     @functools.cached_property
-    def _description(self) -> Description:  # type: ignore[override]
-        return self._fleet.ask_one("describe")._replace(batch_size=self.batch_size)  # type: ignore[no-any-return]
+    def _description(self) -> Description:
+        return self._fleet.ask_one("describe")._replace(batch_size=self.batch_size)
 
     @functools.cached_property
     def _drawer(self) -> Drawer:

@@ -15,7 +15,7 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.remote import addressing, batches
 from tensorreplay.remote.addressing import Places
 from tensorreplay.remote.client import Client
-from tensorreplay.remote.fleet import Fleet
+from tensorreplay.remote.fleet import Fleet, Requests
 from tensorreplay.remote.routing import Router
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import get_entry
@@ -70,7 +70,7 @@ class ShardedRows(Client):
         if len(found) > 1 and len(where) == count:
             rows = np.concatenate([np.arange(count)[rows] for rows in routes.values()])
             where = batches.take(where, np.argsort(rows))
-        return where  # type: ignore[no-any-return]
+        return where
 
     def _vet(self, data: Any, count: int | None, routes: Mapping[int, Any], options: Any) -> None:
         """Refuse a write that one shard might take though another would not."""
@@ -141,7 +141,7 @@ class ShardedRows(Client):
         value = value if whole else places.flat(value)
         if not whole and leading_shape(value, 1)[0] != len(places.ids):
             raise ValueError(f"expected {len(places.ids)} rows, got {leading_shape(value, 1)[0]}")
-        requests = {}
+        requests: Requests = {}
         for shard, rows in places:
             part, slots = value if whole else batches.take(value, rows), self._slots(places, rows)
             call = (
@@ -166,14 +166,14 @@ class ShardedRows(Client):
         places = self._places(index)
         values = None if priority is None else places.priorities(priority)
         labels: Any = places.index
-        if description.reads_samples and is_tensor_collection(sample):
+        if description.reads_samples and sample is not None and is_tensor_collection(sample):
             labels = places.flat(sample.copy().set(INDEX, where[INDEX]))
         elif sample is not None:
             labels = {INDEX: labels}
             if (generations := get_entry(sample, GENERATION)) is not None:
                 labels[GENERATION] = places.flat(generations).reshape(len(places.ids), -1)[:, 0]
         alive = self._fleet.alive()
-        requests = {
+        requests: Requests = {
             shard: ("write_back", "update_priority", batches.take((labels, values), rows), {})
             for shard, rows in places
             if shard in alive
@@ -187,7 +187,9 @@ class ShardedRows(Client):
     def mark_update(self, index: Any) -> None:
         """Give rows the default priority."""
         places = self._places(index)
-        requests = {s: ("call", "mark_update", (places.index[rows],), {}) for s, rows in places}
+        requests: Requests = {
+            s: ("call", "mark_update", (places.index[rows],), {}) for s, rows in places
+        }
         self._fleet.demand(requests, changes=True)
 
     def update_if_present(

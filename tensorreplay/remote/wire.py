@@ -97,7 +97,7 @@ def _describe(value: Any, to_host: bool) -> tuple[Any, ...]:
         return (value,)
     array = np.ascontiguousarray(to_array(value))
     device = None if to_host or value.is_cpu else str(value.device)
-    data = pickle.PickleBuffer(array if array.size else b"")
+    data = pickle.PickleBuffer(array.data if array.size else b"")
     return data, tuple(value.shape), device, _NAMES[value.dtype], array.dtype.str
 
 

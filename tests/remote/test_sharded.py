@@ -254,13 +254,14 @@ def doubling():
 def saved_rows(rb, shard):
     try:
         return len(tr.load(rb.folder / f"shard-{shard}-of-2", transform=doubling()))
-    except tr.CheckpointError:  # It is an older save, or one replaced the files as we read them.
+    except tr.CheckpointError:  # A save replaced the files as we read them.
         return None
 
 
 def test_a_killed_node_is_reported_left_out_and_restored(using, sharded, cluster):
     rb = using(tr.PrioritizedSampler(CAPACITY, 1.0, 0.5))
     rb.append_transform(doubling())
+    rb.checkpoint()
     ids = rb.extend(rows(0, 20))["buffer_ids"]
     kept, lost = (np.flatnonzero(ids == shard).tolist() for shard in (0, 1))
     deadline = time.monotonic() + 60
