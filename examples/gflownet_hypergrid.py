@@ -129,7 +129,8 @@ class GFlowNet(nn.Module):
 class Run(NamedTuple):
     cells: np.ndarray
     """Where each generated walk ended, in order."""
-    log_z: float
+    log_z: np.ndarray
+    """The estimate after each update."""
 
 
 def train(grid: HyperGrid, replay: str, trajectories: int, width: int, seed: int) -> Run:
@@ -142,6 +143,7 @@ def train(grid: HyperGrid, replay: str, trajectories: int, width: int, seed: int
         storage=LazyTensorStorage(CAPACITY), writer=WRITERS[replay](), batch_size=BATCH_SIZE
     )
     cells = np.empty((math.ceil(trajectories / BATCH_SIZE), BATCH_SIZE), np.int64)
+    log_z = np.empty(len(cells))
     for step in trange(len(cells), desc=replay, leave=False, mininterval=1):
         fresh = model.generate(random)
         cells[step] = fresh["cell"].numpy()
@@ -150,12 +152,17 @@ def train(grid: HyperGrid, replay: str, trajectories: int, width: int, seed: int
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    return Run(cells.reshape(-1), model.log_z.item())
+        log_z[step] = model.log_z.item()
+    return Run(cells.reshape(-1), log_z)
+
+
+def last_fifth(values: np.ndarray) -> np.ndarray:
+    return values[-max(1, len(values) // 5) :]
 
 
 def error(grid: HyperGrid, run: Run) -> float:
     """The mean absolute error per cell between the last fifth of the walks and R / Z."""
-    last = run.cells[-max(1, len(run.cells) // 5) :]
+    last = last_fifth(run.cells)
     seen = np.bincount(last, minlength=grid.sink) / len(last)
     return float(np.abs(seen - grid.reward / grid.reward.sum()).mean())
 
@@ -169,10 +176,10 @@ def modes_found(grid: HyperGrid, run: Run) -> np.ndarray:
 def published_experiment(replay: str, trajectories: int, seed: int) -> None:
     grid = HyperGrid(dims=2, base_reward=0.1)
     run, log_z = train(grid, replay, trajectories, 256, seed), math.log(grid.reward.sum())
-    print(
-        f"{replay} replay, {len(run.cells):,} trajectories: error {error(grid, run):.2e}, "
-        f"log Z {run.log_z:.4f} (true {log_z:.4f}, error {abs(run.log_z - log_z):.2e})"
-    )
+    final, mean = run.log_z[-1], last_fifth(run.log_z).mean()
+    print(f"{replay} replay, {len(run.cells):,} trajectories: error {error(grid, run):.2e}")
+    print(f"log Z {final:.4f} (true {log_z:.4f}, error {abs(final - log_z):.2e})")
+    print(f"mean log Z of the last fifth {mean:.4f} (error {abs(mean - log_z):.2e})")
     print(PUBLISHED)
 
 

@@ -134,7 +134,7 @@ class ScoreIndex(Index):
         self.catch_up()
         if not self._slots:
             return np.zeros(0), np.zeros(0, np.int64)
-        return trees.fastest().lowest(self._tree, self._starts, count)  # type: ignore[no-any-return]
+        return trees.fastest().lowest(self._tree, self._starts, count)
 
     def apply(self, entries: np.ndarray) -> bool:
         if self._slots < self.storage._journal.size:
@@ -165,7 +165,18 @@ class ScoreIndex(Index):
 
     def _stored_scores(self, slots: np.ndarray) -> np.ndarray:
         """A NaN, which only a write that passed no ranking writer can bring, counts as -inf."""
-        return np.fmax(self.scores_of(rows_at(self.storage, slots)), -np.inf)  # type: ignore[no-any-return]
+        column = self._plain_column()
+        found = self.scores_of(rows_at(self.storage, slots)) if column is None else column[slots]
+        return np.fmax(found, -np.inf, dtype=np.float64)
+
+    def _plain_column(self) -> np.ndarray | None:
+        """Return the live scores by slot, if they are stored as they are, one number a row."""
+        storage = self.storage
+        if not isinstance(storage, TensorStorage) or storage._packs or self.mask_key is not None:
+            return None
+        column = storage._current().column(self.key)
+        plain = column.ndim == 1 and column.is_cpu and column.itemsize >= 4
+        return as_numbers(column) if plain else None
 
     def check(self) -> None:
         scores = self.scores()

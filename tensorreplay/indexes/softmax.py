@@ -30,7 +30,7 @@ class SoftmaxIndex(ScoreIndex):
     @property
     def temperature(self) -> float:
         """What scores are divided by. A change rebuilds the tree at its next use."""
-        return self._heat[0]  # type: ignore[no-any-return]
+        return self._heat[0]
 
     @temperature.setter
     def temperature(self, value: float) -> None:
@@ -46,7 +46,7 @@ class SoftmaxIndex(ScoreIndex):
 
     def draw(self, seed: int, count: int) -> np.ndarray:
         """Return `count` slots, once `has_mass` has said that there are any."""
-        return trees.fastest().draw_softmax(self._tree, self._starts, seed, count)  # type: ignore[no-any-return]
+        return trees.fastest().draw_softmax(self._tree, self._starts, seed, count)
 
     def _write(self, slots: np.ndarray, scores: np.ndarray) -> None:
         trees.fastest().set_softmax(self._tree, self._starts, slots, scores, self._heat[0])

@@ -7,7 +7,7 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
-from tensorreplay.storages.journal import CLEARED, LENGTH
+from tensorreplay.storages.journal import CLEARED, CLOCK, LENGTH
 
 _HEAD, _TAIL, _COUNT = range(3)
 _SLOT, _STAMP = range(2)
@@ -16,28 +16,28 @@ _SLOT, _STAMP = range(2)
 class UnseenIndex(Index):
     """A queue of (slot, stamp) pairs, which works with any writer.
 
-    `waiting` holds the journal's stamp of each unseen row, and 0 for any other. A pair whose
-    row was overwritten no longer matches it, and is skipped when its turn comes.
+    `waiting` says which rows are unseen. A pair whose row was overwritten no longer has the
+    journal's stamp, and is skipped when its turn comes.
     """
 
     _caches = ("_ends", "_waiting", "_queue")
-    _stamped = ("waiting",)
+    _carried = ("waiting",)
 
     def _bind(self) -> None:
         super()._bind()
         arena = self._arena
-        self._ends = arena.counters("ends", 3)
+        self._ends = arena.counters("ends", 3, role=Role.DERIVED)
         known = "waiting" in arena
-        self._waiting = arena.array("waiting") if known else np.zeros(0, np.int64)
+        self._waiting = arena.array("waiting") if known else np.zeros(0, bool)
         self._queue = arena.array("queue") if known else np.zeros((0, 2), np.int64)
 
     def _restored(self) -> None:
-        self._requeue()
+        self._requeue(self._seen[0])
 
     def count(self) -> int:
         """Return how many rows are unseen."""
         self.catch_up()
-        return self._ends[_COUNT]  # type: ignore[no-any-return]
+        return self._ends[_COUNT]
 
     def take(self, count: int, newest: bool) -> np.ndarray:
         """Mark as seen, and return, up to `count` of the oldest or newest unseen slots."""
@@ -47,13 +47,17 @@ class UnseenIndex(Index):
         while missing:
             queue = self._queue[ends[_HEAD] : ends[_TAIL]]
             pairs = (queue[::-1] if newest else queue)[:reach]
-            live = (self._waiting[pairs[:, _SLOT]] == pairs[:, _STAMP]).nonzero()[0][:missing]
+            live = self._is_live(pairs).nonzero()[0][:missing]
             found.append(pairs[live, _SLOT])
-            self._waiting[found[-1]] = 0
+            self._waiting[found[-1]] = False
             missing, reach = missing - len(live), 2 * reach
             passed = len(pairs) if missing else int(live[-1]) + 1
             ends[_TAIL if newest else _HEAD] += -passed if newest else passed
         return np.concatenate(found)
+
+    def _is_live(self, pairs: np.ndarray) -> np.ndarray:
+        live: np.ndarray = self.storage._journal.stamps[pairs[:, _SLOT]] == pairs[:, _STAMP]
+        return live
 
     def apply(self, entries: np.ndarray) -> bool:
         journal, ends = self.storage._journal, self._ends
@@ -65,10 +69,10 @@ class UnseenIndex(Index):
         current &= journal.stamps.take(entries, mode="clip") == ticks
         slots, stamps = entries[current], ticks[current]
         ends[_COUNT] += len(slots) - int(np.count_nonzero(self._waiting[slots]))
-        self._waiting[slots] = stamps
+        self._waiting[slots] = True
         room = self._queue[ends[_TAIL] : ends[_TAIL] + len(slots)]
         if len(room) < len(slots):
-            self._requeue()
+            self._requeue(journal.header[CLOCK])
         else:
             room[:, _SLOT], room[:, _STAMP] = slots, stamps
             ends[_TAIL] += len(slots)
@@ -81,31 +85,34 @@ class UnseenIndex(Index):
             room = journal.size + journal.size // 4 + 64
             self._arena.allocate(
                 {
-                    "waiting": ArraySpec((journal.size,), torch.int64, Role.ROWS),
+                    "waiting": ArraySpec((journal.size,), torch.bool, Role.ROWS),
                     "queue": ArraySpec((room, 2), torch.int64, Role.DERIVED),
                 }
             )
             self._bind()
             self._waiting[: len(old)] = old
         if self._seen[0] < journal.header[CLEARED]:
-            self._waiting[:] = 0
-        fresh = journal.written_since(self._seen[0])
-        self._waiting[fresh] = journal.stamps[fresh]
-        self._requeue()
+            self._waiting[:] = False
+        self._waiting[journal.written_since(self._seen[0])] = True
+        self._requeue(journal.header[CLOCK])
 
-    def _requeue(self) -> None:
-        if len(self._waiting):
-            self._waiting[self.storage._header[LENGTH] :] = 0
+    def _requeue(self, tick: int) -> None:
+        """Queue the unseen rows written up to `tick`. Catching up brings in the later ones."""
         slots = self._waiting.nonzero()[0]
-        slots = slots[self._waiting[slots].argsort(kind="stable")]
-        self._queue[: len(slots), _SLOT] = slots
-        self._queue[: len(slots), _STAMP] = self._waiting[slots]
+        if len(slots):
+            stamps = self.storage._journal.stamps
+            slots = slots[slots < self.storage._header[LENGTH]]
+            slots = slots[stamps[slots] <= tick]
+            slots = slots[stamps[slots].argsort(kind="stable")]
+            self._waiting[:] = False
+            self._waiting[slots] = True
+            self._queue[: len(slots), _SLOT] = slots
+            self._queue[: len(slots), _STAMP] = stamps[slots]
         self._ends[_HEAD], self._ends[_TAIL], self._ends[_COUNT] = 0, len(slots), len(slots)
 
     def check(self) -> None:
         count = self.count()
         pairs = self._queue[self._ends[_HEAD] : self._ends[_TAIL]]
-        live = pairs[self._waiting[pairs[:, _SLOT]] == pairs[:, _STAMP]]
-        assert count == len(live) == np.count_nonzero(self._waiting)
+        live = pairs[self._is_live(pairs), _SLOT]
+        assert count == len(live) and sorted(live) == list(self._waiting.nonzero()[0])
         assert (np.diff(pairs[:, _STAMP]) > 0).all()
-        assert (self.storage._journal.stamps[live[:, _SLOT]] == live[:, _STAMP]).all()

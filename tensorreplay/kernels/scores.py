@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,14 +28,24 @@ SHARE  its mass on the scale of its parent's top
 _PAIRS_AT_ONCE = 1 << 20
 
 
+class Kernels(NamedTuple):
+    """One version of each function below."""
+
+    set_minima: Callable[[Array, Array, Array, Array], None]
+    lowest: Callable[[Array, Array, int], tuple[Array, Array]]
+    set_softmax: Callable[[Array, Array, Array, Array, float], None]
+    draw_softmax: Callable[[Array, Array, int, int], Array]
+    within: Callable[[Array, Array, float, float], Array]
+
+
 @functools.cache
-def fastest() -> Any:
-    """Return the module with the fastest version of the functions below."""
+def fastest() -> Kernels:
+    """Return the Numba versions, or these if Numba cannot be used."""
     if backend_for(torch.device("cpu")) is portable.BACKEND:
-        return sys.modules[__name__]
+        return KERNELS
     from tensorreplay.kernels.cpu import scores
 
-    return scores
+    return scores.KERNELS
 
 
 def level_starts(slots: int) -> Array:
@@ -115,3 +125,6 @@ def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
                 found = (gaps**power).sum(2) <= np.float64(cutoff) ** power
         near[:, start : start + step] = found
     return near
+
+
+KERNELS = Kernels(set_minima, lowest, set_softmax, draw_softmax, within)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -77,6 +78,10 @@ class MultiAgentReplayBuffer(Persistent):
     def _forked(self, child: bool) -> None:
         if child:
             self._lock = threading.RLock()
+
+    def _paused(self) -> AbstractContextManager[Any]:
+        """Keep a save from falling between the parts of one write."""
+        return self._lock
 
     def _parts(self) -> dict[str, Part]:
         buffers = {f"policy:{name}": buffer for name, buffer in self._buffers.items()}
@@ -179,7 +184,7 @@ class MultiAgentReplayBuffer(Persistent):
             batch = self[JOINT if policy is None else policy].sample(batch_size)
             return batch if policy in (None, JOINT) else self._only(batch, policy)
         if policy is not None:
-            return self[policy].sample(batch_size)  # type: ignore[no-any-return]
+            return self[policy].sample(batch_size)
         with self._lock:
             # Asked first, or one policy's failure would use up another's unseen rows.
             for name, buffer in self._buffers.items():
@@ -208,7 +213,8 @@ class MultiAgentReplayBuffer(Persistent):
         batch of one `policy`, or in lockstep, it is that batch's errors.
         """
         if self._lockstep or policy is not None:
-            return self[JOINT if policy is None else policy].update_priority(sample, errors)
+            self[JOINT if policy is None else policy].update_priority(sample, errors)
+            return
         if "index" in sample.keys() and "index" not in self._buffers:  # noqa: SIM118
             raise TypeError("this is the batch of one policy: name it with policy=")
         if isinstance(errors, (torch.Tensor, np.ndarray, list, float)):
@@ -224,7 +230,6 @@ class MultiAgentReplayBuffer(Persistent):
         for buffer, update in updates:
             with buffer._storage._lock:
                 buffer._apply(update)
-        return None
 
     def stats(self) -> dict[str, dict[str, int | float | bool]]:
         """Return each buffer's `stats`, by policy, or in lockstep under "joint"."""

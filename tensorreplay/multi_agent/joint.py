@@ -22,6 +22,14 @@ class Entry(NamedTuple):
     grouped: bool
     agents: Sequence[str]
     policies: Sequence[str]
+    """Each agent's policy."""
+    targets: Sequence[str]
+    """Those policies, each once."""
+
+    @classmethod
+    def of(cls, name: str, grouped: bool, agents: Sequence[str], policies: list[str]) -> Entry:
+        """Return the entry of these agents."""
+        return cls(name, grouped, agents, policies, list(dict.fromkeys(policies)))
 
 
 def items_of(data: Any) -> dict[str, Any]:
@@ -86,7 +94,7 @@ class Roster:
             if name in self.shared_keys or not is_nested(value):
                 shared[name] = value
                 continue
-            shape = tuple(value.batch_size[dims:])
+            shape = tuple(value.batch_size)[dims:]
             found.append(self._entries.get((name, shape)) or self._entry(name, shape))
         for name, value in items_of(top[NEXT]).items() if NEXT in top else ():
             if name in self.shared_keys or not is_nested(value):
@@ -100,7 +108,7 @@ class Roster:
     def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
         agents = self.group_map.get(name)
         if not shape and agents in (None, [name]):
-            entry = Entry(name, False, [name], [self.policy_of(name)])
+            entry = Entry.of(name, False, [name], [self.policy_of(name)])
         else:
             if agents is None:
                 agents = [f"{name}_{number}" for number in range(shape[0])]
@@ -109,7 +117,7 @@ class Roster:
                     f"the group {name!r} needs the joint step's batch size followed by "
                     f"[{len(agents)}] for its agents, got {list(shape)} there"
                 )
-            entry = Entry(name, True, agents, [self.policy_of(agent, name) for agent in agents])
+            entry = Entry.of(name, True, agents, [self.policy_of(agent, name) for agent in agents])
         self._entries[name, shape] = entry
         return entry
 
@@ -148,13 +156,13 @@ def _for_each_agent(value: Any, dims: int, shape: torch.Size) -> Any:
     return value if shape[-1] == 1 else value.expand(*shape, *value.shape[dims + 1 :])
 
 
-def presence(mask: Any, name: str, shape: torch.Size) -> torch.Tensor:
+def presence(mask: torch.Tensor, name: str, shape: torch.Size) -> torch.Tensor:
     """Return an entry's `mask` in the entry's batch size."""
     if getattr(mask, "dtype", None) is not torch.bool or mask.numel() != shape.numel():
         raise SchemaError(
             f"{(name, MASK)} says who is present, so it must be a bool for each of {list(shape)}"
         )
-    return mask.reshape(shape)  # type: ignore[no-any-return]
+    return mask.reshape(shape)
 
 
 def with_masks(
@@ -212,7 +220,7 @@ def stack_steps(steps: Sequence[Any], roster: Roster) -> TensorDictBase:
             like = step[0] if step.batch_dims else step
             masked = [with_absent(other, like) for other in masked]
     try:
-        return torch.stack(masked, masked[0].batch_dims).contiguous()  # type: ignore[arg-type,return-value]
+        return TensorDict.stack(masked, masked[0].batch_dims).contiguous()
     except (RuntimeError, KeyError) as error:
         raise SchemaError(f"the steps differ in more than who is present: {error}") from None
 

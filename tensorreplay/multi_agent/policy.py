@@ -11,11 +11,11 @@ from tensordict import TensorDictBase
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.buffers.write_back import Update
 from tensorreplay.checks import non_negative, positive_int
-from tensorreplay.indexes.scores import given_rows
 from tensorreplay.multi_agent.priorities import ErrorRule
 from tensorreplay.multi_agent.units import LEARNED, Unit
 from tensorreplay.samplers import PrioritizedSampler
 from tensorreplay.samplers.base import Info
+from tensorreplay.samplers.updates import as_values
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import LazyTensorStorage, TensorStorage
 from tensorreplay.writers import ImmutableDatasetWriter, TensorDictMaxValueWriter
@@ -49,7 +49,8 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
     (1, True, [2.0, 3.0])
     """
 
-    _caches = ("_totals", "_first_beta")
+    _caches = ("_totals", "_first_beta", "_ranks")
+    _storage: TensorStorage
 
     def __init__(
         self,
@@ -98,9 +99,13 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
 
     def _bind(self) -> None:
         super()._bind()
+        if not self.initialized:
+            return
         self._totals = self._arena.counters("totals", 2)
         self._first_beta = self._arena.counters("first_beta", 1, torch.float64)
-        self._hears = True  # Every write goes through `_write`, to be counted.
+        self._hears |= not self._prioritized  # Every write goes through `_write`, to be counted.
+        writer = self._writer
+        self._ranks = writer if isinstance(writer, TensorDictMaxValueWriter) else None
 
     def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
         with self._storage._lock:
@@ -109,10 +114,10 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             totals, rows = self._totals, index.shape[0] if batched else 1
             totals[_ROWS] += rows
             totals[_STEPS] += rows if steps is None else steps
-            if self._anneal:
+            if self._anneal and isinstance(self._sampler, PrioritizedSampler):
                 share = min(1.0, totals[_STEPS] / self._anneal)
                 beta = (1 - share) * self._first_beta[0] + share * self._final_beta
-                self._sampler.beta = beta  # type: ignore[attr-defined]
+                self._sampler.beta = beta
         return index
 
     def _learned_steps(self, rows: Any) -> int:
@@ -125,22 +130,22 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
 
     def _check(self, rows: TensorDictBase, scratch: TensorStorage | None = None) -> None:
         """Raise what writing these rows would. A `scratch` storage stands in for a new one."""
-        if isinstance(self._writer, ImmutableDatasetWriter):
+        if type(self._writer) is ImmutableDatasetWriter:
             self._writer.add(rows)
         if self._transform.writes:
             return  # They may keep state, so they cannot be tried out.
         storage, lead = self._storage, tuple(rows.batch_size)
         if self._prioritized and self._brings_priorities(rows):
             self._given_priorities(rows, rows.numel())
-        if isinstance(self._writer, TensorDictMaxValueWriter):
-            self._writer._rank(given_rows(rows, bool(lead)))
+        if self._ranks is not None:
+            self._ranks._check(rows, bool(lead))
         if scratch is not None:
             scratch._optional = storage._optional
             scratch._label()
             scratch._append(rows[:1] if lead else rows, bool(lead))
         else:
             with storage._lock:
-                storage._check(rows, lead, None)  # type: ignore[attr-defined]
+                storage._check(rows, lead, None)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget every row. With `empty_write_count`, steps are counted from 0 again."""
@@ -160,6 +165,10 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             )
         return super()._draw(batch_size, generations)
 
+    def update_priority(self, index: Any, priority: Any = None) -> None:
+        """Set priorities from signed errors, for a sample or for slots: all, or none."""
+        super().update_priority(index, None if priority is None else as_values(priority).abs())
+
     def _read_update(self, sample: Any, priority: Any) -> Update:
         return super()._read_update(sample, self._rule.of(sample, priority, self.priority_key))
 
@@ -175,7 +184,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         """Add counts of rows and bytes. A row that was added and is not stored is evicted."""
         with self._storage._lock:
             found = super().stats()
-            columns = self._storage._columns  # type: ignore[attr-defined]
+            columns = self._storage._columns
             added, stored, steps = self._totals[_ROWS], len(self._storage), self._totals[_STEPS]
         counts = {"added": added, "sampled": found["samples_returned"], "stored": stored}
         for name, rows in {**counts, "evicted": max(0, added - stored)}.items():

@@ -37,7 +37,7 @@ class ErrorRule(NamedTuple):
         if errors is not None:
             errors = updates.as_values(errors).abs()
             if errors.numel() == 1 or errors.shape in (lead, (*lead, 1)):
-                return errors  # type: ignore[no-any-return]
+                return errors
             found = [(errors, None)]
         else:
             agents = [value for value in items_of(rows).values() if is_nested(value)]

@@ -36,7 +36,7 @@ class Unfinished(Part):
         held = self._arena.array("streams")
         if held[0] is None:
             held[0] = {}
-        return held[0]  # type: ignore[no-any-return]
+        return held[0]
 
     def commit(self, changes: dict[Key, Stream]) -> None:
         """Replace some streams."""
@@ -100,7 +100,7 @@ def any_of(steps: Leaves, paths: list[Any], each: bool = False) -> np.ndarray | 
     if not flags:
         return None
     flags = [flag.reshape(len(flag), -1) for flag in flags]
-    return np.any([flag if each else flag.all(1) for flag in flags], 0)  # type: ignore[no-any-return]
+    return np.any([flag if each else flag.all(1) for flag in flags], 0)
 
 
 def joint_ends(steps: Leaves, names: list[str], present: list[torch.Tensor]) -> np.ndarray | None:
@@ -118,7 +118,7 @@ def joint_ends(steps: Leaves, names: list[str], present: list[torch.Tensor]) -> 
 
 
 def advance(
-    unit: Unit, stream: Stream | None, steps: Leaves, timeline: Timeline, present: Any
+    unit: Unit, stream: Stream | None, steps: Leaves, timeline: Timeline, present: np.ndarray | None
 ) -> tuple[list[TensorDict], Stream]:
     """Return the rows that new steps complete, and the stream after them. Nothing is changed."""
     stream, rows = stream or _EMPTY, []
@@ -142,7 +142,7 @@ def advance(
     return rows, stream
 
 
-def _pieces(steps: Leaves, edges: list[int], present: Any) -> Iterator[Leaves | None]:
+def _pieces(steps: Leaves, edges: list[int], present: np.ndarray | None) -> Iterator[Leaves | None]:
     for start, end in itertools.pairwise(edges):
         places = np.arange(start, end)
         places = places if present is None else places[present[start:end]]

@@ -98,6 +98,10 @@ class Unit(NamedTuple):
                 raise KeyError(f"the state {show_key(key)} is missing from the steps")
             for path in map(_without_next, paths):
                 after = next(each for each in paths if _without_next(each) == path)
+                if path not in steps and self.kind == "fragments" and not self.zero_state:
+                    raise KeyError(
+                        f"a fragment needs the state that enters it, under {show_key(path)}"
+                    )
                 found[path] = path if path in steps else after
         return found
 

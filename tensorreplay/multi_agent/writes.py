@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -35,32 +36,40 @@ class Write:
         lead = data.batch_size
         grid = (lead[0] if len(lead) > timed else 1, lead[-1] if timed else 1)
         if self._lockstep:
-            return self._together(joint.with_masks(data, found, shared_next), found, grid, env)
-        timelines = None
+            self._together(joint.with_masks(data, found, shared_next), found, grid, env)
+            return
+        timelines: list[Timeline] = []
         for entry in found:
             own, present = joint.own_steps(data, entry, shared, shared_next)
-            for policy in dict.fromkeys(entry.policies):
+            for policy in entry.targets:
                 if self._buffers[policy]._unit.kind == "timesteps":
                     self._timesteps(policy, entry, own, present)
-                    continue
-                if timelines is None:
-                    common = data.select(*shared, *((NEXT, key) for key in shared_next))
-                    timelines = list(map(Timeline.of, _by_env(common, grid, len(lead))))
-                self._units(policy, entry, own, present, grid, env, timelines)
-        if self._unfinished.streams and (shared or shared_next):
-            self._close_absent(data.select(*shared, *((NEXT, k) for k in shared_next)), grid, env)
-        return None
+                else:
+                    timelines = timelines or _shared_timelines(data, shared, shared_next, grid)
+                    self._units(policy, entry, own, present, grid, env, timelines)
+        if (shared or shared_next) and (absent := self._absent(range(env, env + grid[0]))):
+            # The episodes of agents that have left end when their environment's does.
+            timelines = timelines or _shared_timelines(data, shared, shared_next, grid)
+            for key in absent:
+                if timelines[key[0] - env].cuts(self._unfinished.streams[key]["episode"]):
+                    self.close(key, False)
 
-    def _timesteps(self, policy: str, entry: Entry, own: TensorDictBase, present: object) -> None:
-        keep = present if isinstance(present, torch.Tensor) else None
-        if entry.grouped and len(set(entry.policies)) > 1:
+    def _absent(self, envs: range) -> list[Key]:
+        """Return the unfinished streams of these environments that got no new steps."""
+        streams = self._unfinished.streams
+        return [key for key in streams if key[0] in envs and key not in self._changes]
+
+    def _timesteps(
+        self, policy: str, entry: Entry, own: TensorDictBase, keep: torch.Tensor | None
+    ) -> None:
+        if len(entry.targets) > 1:
             mine = torch.tensor([each == policy for each in entry.policies]).expand(own.shape)
             keep = mine if keep is None else mine & keep.cpu()
         if keep is not None and not keep.all():
             if not keep.any():
                 return
             own = own[keep]
-        self._rows.append((self._buffers[policy], own.reshape(-1) if own.batch_dims > 1 else own))
+        self._rows.append((self._buffers[policy], _flat(own)))
 
     def _units(
         self,
@@ -86,7 +95,7 @@ class Write:
     ) -> None:
         buffer, names = self._buffers[JOINT], [entry.name for entry in found]
         if buffer._unit.kind == "timesteps":
-            self._rows.append((buffer, data.reshape(-1) if data.batch_dims > 1 else data))
+            self._rows.append((buffer, _flat(data)))
             return
         for number, steps in enumerate(_by_env(data, grid, data.batch_dims)):
             timeline = Timeline.of(steps)
@@ -95,24 +104,17 @@ class Write:
                 timeline = timeline._replace(ends=streams.joint_ends(steps, names, masks))
             self._advance((env + number, JOINT, ""), steps, timeline, None)
 
-    def _advance(self, key: Key, steps: Leaves, timeline: Timeline, present: object) -> None:
+    def _advance(
+        self, key: Key, steps: Leaves, timeline: Timeline, present: np.ndarray | None
+    ) -> None:
         buffer, old = self._buffers[key[1]], self._unfinished.streams.get(key)
         rows, stream = streams.advance(buffer._unit, old, steps, timeline, present)
         if stream["count"] and (old is None or stream["like"].keys() != old["like"].keys()):
             # Steps that the buffer would refuse are refused now, not when their row is due.
             trial = buffer._unit.cut(stream["like"], 0, True)[0]
-            self._checked([(buffer, trial)], 0)
+            self._check([(buffer, trial)], 0)
         self._rows += [(buffer, each) for each in rows]
         self._changes[key] = stream
-
-    def _close_absent(self, common: TensorDictBase, grid: tuple[int, int], env: int) -> None:
-        """End the episodes of agents that have left, when their environment's does."""
-        waiting = [key for key in self._unfinished.streams if key not in self._changes]
-        waiting = [key for key in waiting if 0 <= key[0] - env < grid[0]]
-        timelines = list(map(Timeline.of, _by_env(common, grid, common.batch_dims) * bool(waiting)))
-        for key in waiting:
-            if timelines[key[0] - env].cuts(self._unfinished.streams[key]["episode"]):
-                self.close(key, False)
 
     def close(self, key: Key, drop: bool) -> None:
         """End a stream's episode here, and unless `drop` is set make rows of its last steps."""
@@ -122,31 +124,27 @@ class Write:
 
     def commit(self) -> None:
         """Write the rows. The first write checks itself, and the others are checked before it."""
-        for buffer, rows in self._checked(self._rows, 1):
+        self._check(self._rows, 1)
+        for buffer, rows in self._rows:
+            write = buffer.extend if rows.batch_size else buffer.add
             if self._lockstep:
                 with _admitting_agents(buffer, rows):
-                    rows = _filled(buffer, rows)
-                    buffer.extend(rows) if rows.batch_dims else buffer.add(rows)
-            elif rows.batch_size:
-                buffer.extend(rows)
+                    write(_filled(buffer, rows))
             else:
-                buffer.add(rows)
+                write(rows)
         if self._changes:
             self._unfinished.commit(self._changes)
 
-    def _checked(
-        self, writes: list[tuple[PolicyReplayBuffer, TensorDictBase]], start: int
-    ) -> list[tuple[PolicyReplayBuffer, TensorDictBase]]:
+    def _check(self, writes: list[tuple[PolicyReplayBuffer, TensorDictBase]], start: int) -> None:
+        """Raise what these writes would, from the one at `start` on."""
         if len(writes) <= start:
-            return writes
+            return
         scratch: dict[int, LazyTensorStorage] = {}
         for number, (buffer, rows) in enumerate(writes):
-            if not buffer._storage.initialized:  # type: ignore[attr-defined]
-                fresh = LazyTensorStorage(1)
-                # In lockstep, rows may differ in their agents.
-                buffer._check(
-                    rows, fresh if self._lockstep else scratch.setdefault(id(buffer), fresh)
-                )
+            if buffer._storage._columns is None and not buffer._storage.initialized:
+                # A policy's first rows must agree. In lockstep they may differ in their agents.
+                key = number if self._lockstep else id(buffer)
+                buffer._check(rows, scratch.setdefault(key, LazyTensorStorage(1)))
             elif number < start:
                 continue
             elif self._lockstep:
@@ -154,7 +152,18 @@ class Write:
                     buffer._check(_filled(buffer, rows))
             else:
                 buffer._check(rows)
-        return writes
+
+
+def _flat(rows: TensorDictBase) -> TensorDictBase:
+    return rows.reshape(-1) if len(rows.batch_size) > 1 else rows
+
+
+def _shared_timelines(
+    data: TensorDictBase, shared: Iterable[str], shared_next: Iterable[str], grid: tuple[int, int]
+) -> list[Timeline]:
+    """Return what the entries that belong to no agent say of each environment's episodes."""
+    common = data.select(*shared, *((NEXT, key) for key in shared_next))
+    return list(map(Timeline.of, _by_env(common, grid, common.batch_dims)))
 
 
 def _by_env(data: TensorDictBase, grid: tuple[int, int], dims: int) -> list[Leaves]:
@@ -164,7 +173,7 @@ def _by_env(data: TensorDictBase, grid: tuple[int, int], dims: int) -> list[Leav
 
 def _agents(buffer: PolicyReplayBuffer) -> set[str]:
     """Return the entries of a lockstep buffer's rows that have a mask."""
-    columns = buffer._storage._columns  # type: ignore[attr-defined]
+    columns = buffer._storage._columns
     paths = () if columns is None else columns.schema.paths
     return {path[0] for path in paths if path[1:] == (MASK,) and path[0] != NEXT}
 
@@ -173,7 +182,7 @@ def _filled(buffer: PolicyReplayBuffer, rows: TensorDictBase) -> TensorDictBase:
     """Return joint rows with the agents that only stored rows have, as absent."""
     if _agents(buffer) <= joint.items_of(rows).keys():
         return rows
-    like = buffer._storage._current().view((1,), (0,))  # type: ignore[attr-defined]
+    like = buffer._storage._current().view((1,), (0,))
     return joint.with_absent(rows, like)
 
 

@@ -17,8 +17,9 @@ from tensorreplay.storages import indexing
 
 
 class _Arriving(NamedTuple):
-    """Predictions on their way from an accelerator, and each slot's row among them."""
+    """Predictions on their way from an accelerator, each row's slot, and each slot's row."""
 
+    slots: np.ndarray
     rows: dict[int, int]
     leaves: Leaves
     events: list[Any]
@@ -63,7 +64,7 @@ class RolloutStateBuffer(Resuming):
         size = positive_int("batch_size", batch_size)
         with self._storage._lock:
             self._fill()
-            slots, salt = self._ledger.draw(self._stream, size, self._counts[CAP])
+            slots = self._ledger.draw(self._dice, size, self._counts[CAP])
             if not slots:
                 raise RuntimeError(
                     f"no slot is eligible: {self._ledger.reserved} of {len(self)} are reserved, "
@@ -73,7 +74,7 @@ class RolloutStateBuffer(Resuming):
             if self._arriving is not None and not self._arriving.rows.keys().isdisjoint(slots):
                 self._settle()
             rows = self._rows(np.array(slots) if len(slots) == size else np.resize(slots, size))
-            return self._batch(rows, self._ledger.reserve(slots, size, salt))
+            return self._batch(rows, self._ledger.reserve(self._dice, slots, size))
 
     def commit(self, plan: Any, prediction: Any, *, non_blocking: bool = False) -> None:
         """Store each row's detached prediction one lead further, and release the plan.
@@ -94,17 +95,17 @@ class RolloutStateBuffer(Resuming):
             leads, last = ledger.leads, counts[CAP] - 1
             onward = {slot: row for slot, row in sound.items() if leads[slot] < last}
             capped, broken = len(sound) - len(onward), len(held) - len(sound)
-            if self.refresh_every is not None and not (counts[COMMITS] + 1) % self.refresh_every:
-                ending = [*held, *(ledger.stranded(counts[CAP]) if counts[STRANDED] else ())]
-                seeds = self._seeds(len(ending), ids[0])
+            due = self.refresh_every is not None and not (counts[COMMITS] + 1) % self.refresh_every
+            ending = [slot for slot in held if due or slot not in onward]
+            if due and counts[STRANDED]:
+                ending += ledger.stranded(counts[CAP])
+            seeds = self._seeds(len(ending), ids[0]) if ending else None
+            if due:
                 counts[STRANDED] = 0
+            elif onward:
+                self._advance(np.array(index), onward, leaves, ids[0] if non_blocking else None)
+            if seeds is not None:
                 self._plant(np.array(ending), seeds)
-            else:
-                ending = [slot for slot in held if slot not in onward]
-                if ending:
-                    self._plant(np.array(ending), self._seeds(len(ending), ids[0]))
-                if onward:
-                    self._advance(onward, leaves, ids[0] if non_blocking else None)
             ledger.release(held)
             counts[COMMITS] += 1
             counts[CAPPED] += capped
@@ -125,7 +126,7 @@ class RolloutStateBuffer(Resuming):
             self._settle()
             slots = self._ledger.stranded(0)
             if slots:
-                self._plant(np.array(slots), self._seeds(len(slots), self._stream.seed()))
+                self._plant(np.array(slots), self._seeds(len(slots), self._dice.roll()))
                 self._counts[REFRESHED] += len(slots)
 
     def outstanding(self) -> list[TensorDict]:
@@ -169,12 +170,15 @@ class RolloutStateBuffer(Resuming):
         batch = make_tensordict(rows, size, None, None)
         return batch.pin_memory() if self._pin_memory else batch
 
-    def _advance(self, rows: dict[int, int], leaves: Leaves, later: int | None) -> None:
+    def _advance(
+        self, index: np.ndarray, rows: dict[int, int], leaves: Leaves, later: int | None
+    ) -> None:
         """Store each slot's row of `leaves`: now, or with a plan's id in `later` when it is in."""
         if later is None:
-            self._states.store(rows, leaves)
+            self._states.write(index, leaves, rows.values())
         else:
-            self._arriving = _Arriving(rows, *staged(leaves, self._storage._slot_device), later)
+            copies, events = staged(leaves, self._storage._slot_device)
+            self._arriving = _Arriving(index, rows, copies, events, later)
         leads = self._ledger.leads
         for slot in rows:
             leads[slot] += 1
@@ -185,7 +189,7 @@ class RolloutStateBuffer(Resuming):
         with self._storage._lock:
             if self._arriving is None:
                 return
-            rows, leaves, events, plan = self._arriving
+            index, rows, leaves, events, plan = self._arriving
             for event in events:
                 event.synchronize()
             sound = _finite(rows, leaves)
@@ -193,7 +197,7 @@ class RolloutStateBuffer(Resuming):
                 # The commit seeded any capped slots with `plan` itself.
                 self._plant(np.array(broken), self._seeds(len(broken), ~plan))
                 self._counts[NON_FINITE] += len(broken)
-            self._states.store(sound, leaves)
+            self._states.write(index, leaves, sound.values())
             self._arriving = None
 
 

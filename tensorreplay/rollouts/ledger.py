@@ -7,27 +7,26 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from tensorreplay import kernels
-from tensorreplay.arena import CPU, ArraySpec, Part, RandomStream
+from tensorreplay.arena import ArraySpec, Part
 from tensorreplay.errors import SchemaError
+from tensorreplay.rollouts.dice import Dice
 
 CURSOR_KEYS = ("dataset", "start", "stride", "lead")
-_PLAN, _PLACE, _SIZE, _DISTINCT = range(4)
-"""A slot's ticket: the plan that holds it or 0, its place there, and that plan's two lengths."""
-_SERIAL_SHIFT = 24
-_DRAW_RANGE = 2**53
 Cursors = dict[str, np.ndarray | int]
 """Some slots' cursors. A number stands for all of them."""
+_PLAN, _PLACE, _LENGTH, _DISTINCT = range(4)
+"""A slot's ticket: the plan that holds it or 0, its place there, and that plan's two lengths."""
+_SALTS = 1 << 24
 
 
 class Ledger(Part):
     """Cursors by slot, and the plans that are outstanding.
 
     A plan that is longer than its distinct slots goes round them in order, so one ticket per
-    slot describes any number of plans.
+    slot describes any number of plans. Batches are small, so plain loops beat NumPy on them.
     """
 
-    _caches = ("cursors", "leads", "_tickets", "_cells", "_holders", "_issued")
+    _caches = ("size", "cursors", "leads", "_tickets", "_fields", "_issued")
 
     def __init__(self, size: int) -> None:
         self._arena.allocate({"tickets": ArraySpec((size, 4), torch.int64)})
@@ -37,14 +36,10 @@ class Ledger(Part):
         arena = self._arena
         self._issued = arena.counters("issued", 1)
         self._tickets = arena.array("tickets")
-        self._cells = self._tickets.data  # A batch is small, and Python beats NumPy on it.
-        self._holders = self._tickets[:, _PLAN]
+        self._fields = [field.data for field in self._tickets.T]
+        self.size = len(self._tickets)
         self.cursors = {key: arena.array(key) for key in CURSOR_KEYS if key in arena}
-        self.leads = self.cursors.get("lead", self._holders[:0]).data
-
-    @property
-    def size(self) -> int:
-        return len(self._tickets)
+        self.leads = self.cursors.get("lead", np.zeros(0, np.int64)).data
 
     def record(self, slots: np.ndarray, cursors: Cursors) -> None:
         """Set the cursors of some slots."""
@@ -55,39 +50,42 @@ class Ledger(Part):
         for key, values in cursors.items():
             self.cursors[key][slots] = values
 
-    def draw(self, stream: RandomStream, count: int, cap: int) -> tuple[list[int], int]:
-        """Return up to `count` distinct unreserved slots below `cap`, uniformly, and a salt."""
-        size, leads, cells = self.size, self.leads, self._cells
-        tries = 2 * count + 8 if 4 * count < size else 0
-        numbers = kernels.backend_for(CPU).uniform(stream, 1 + tries, _DRAW_RANGE, CPU).tolist()
-        salt, found = numbers.pop(), {}
+    def draw(self, dice: Dice, count: int, cap: int) -> list[int]:
+        """Return up to `count` distinct unreserved slots with a lead below `cap`, uniformly."""
+        size, leads, holders = self.size, self.leads, self._fields[_PLAN]
+        found: dict[int, bool] = {}
         # Nearly all slots are eligible as a rule, so trying a few spares a look at all.
-        for number in numbers:
-            slot = number % size
-            if leads[slot] < cap and not cells[slot, _PLAN]:
+        for _ in range(4 * count + 8 if 4 * count < size else 0):
+            slot = dice.roll(size)
+            if leads[slot] < cap and not holders[slot]:
                 found[slot] = True
                 if len(found) == count:
-                    return list(found), salt
-        eligible = np.flatnonzero((self.cursors["lead"] < cap) & (self._holders == 0))
-        order = torch.randperm(len(eligible), generator=stream.generator_on(CPU), device=CPU)
-        return eligible[order.numpy()[:count]].tolist(), salt
+                    return list(found)
+        slots = self._unreserved(self.cursors["lead"] < cap)
+        for place in range(min(count, len(slots))):
+            other = place + dice.roll(len(slots) - place)
+            slots[place], slots[other] = slots[other], slots[place]
+        return slots[:count]
 
     def stranded(self, cap: int) -> list[int]:
-        """Return the unreserved slots that a lower cap has put out of reach."""
-        slots: list[int] = np.flatnonzero(self.cursors["lead"] >= cap).tolist()
-        return [slot for slot in slots if not self._cells[slot, _PLAN]]
+        """Return the unreserved slots whose lead is not below `cap`."""
+        return self._unreserved(self.cursors["lead"] >= cap)
 
-    def reserve(self, slots: list[int], size: int, salt: int) -> int:
-        """Hold distinct slots for a plan of `size` rows, and return its id.
+    def _unreserved(self, wanted: np.ndarray) -> list[int]:
+        slots: list[int] = np.flatnonzero(wanted & (self._tickets[:, _PLAN] == 0)).tolist()
+        return slots
 
-        Ids rise. `salt` tells apart the plans of two pools, or of a run that was rolled back.
+    def reserve(self, dice: Dice, slots: list[int], length: int) -> int:
+        """Hold distinct slots for a plan of `length` rows, and return its id.
+
+        Ids rise. Their random lower bits tell apart the plans of two pools.
         """
         self._issued[0] += 1
-        plan: int = self._issued[0] << _SERIAL_SHIFT | salt % (1 << _SERIAL_SHIFT)
-        cells, distinct = self._cells, len(slots)
+        plan: int = self._issued[0] * _SALTS + dice.roll(_SALTS)
+        (holders, places, lengths, distinct), count = self._fields, len(slots)
         for place, slot in enumerate(slots):
-            cells[slot, _PLACE], cells[slot, _SIZE], cells[slot, _DISTINCT] = place, size, distinct
-            cells[slot, _PLAN] = plan
+            places[slot], lengths[slot], distinct[slot] = place, length, count
+            holders[slot] = plan
         return plan
 
     def held(self, plans: list[int], slots: list[int]) -> dict[int, int]:
@@ -95,37 +93,38 @@ class Ledger(Part):
         if not slots or len(set(plans)) > 1:
             raise ValueError("expected the rows of exactly one plan")
         rows = {slot: row for row, slot in enumerate(slots)}
-        cells, plan, size = self._cells, plans[0], self.size
+        (holders, _, lengths, distinct), plan, size = self._fields, plans[0], self.size
         for slot in rows:
-            if not (0 <= slot < size and cells[slot, _PLAN] == plan != 0):
+            if not (0 <= slot < size and holders[slot] == plan != 0):
                 raise RuntimeError(
                     "this plan is not outstanding: it has been committed or cancelled, or it is "
                     "from another pool"
                 )
-        length = cells[slots[0], _SIZE]
-        if len(slots) != length or len(rows) != cells[slots[0], _DISTINCT]:
+        if len(slots) != lengths[slots[0]] or len(rows) != distinct[slots[0]]:
             raise ValueError(
-                f"a plan is committed or cancelled whole, and this one has {length} rows"
+                f"a plan is committed or cancelled whole, and this one has {lengths[slots[0]]} rows"
             )
         return rows
 
     def release(self, slots: Iterable[int]) -> None:
         """End the reservation of some slots."""
-        cells = self._cells
+        holders = self._fields[_PLAN]
         for slot in slots:
-            cells[slot, _PLAN] = 0
+            holders[slot] = 0
 
     @property
     def reserved(self) -> int:
-        return int(np.count_nonzero(self._holders))
+        """How many slots are held by a plan."""
+        return int(np.count_nonzero(self._tickets[:, _PLAN]))
 
     def outstanding(self) -> list[tuple[int, np.ndarray]]:
         """Return each plan's id and slots, oldest first."""
-        plans = []
-        for plan in np.unique(self._holders[self._holders != 0]).tolist():
-            slots = np.flatnonzero(self._holders == plan)
+        plans, holders = [], self._tickets[:, _PLAN]
+        for plan in np.unique(holders[holders != 0]).tolist():
+            slots = np.flatnonzero(holders == plan)
             tickets = self._tickets[slots]
-            plans.append((plan, np.resize(slots[tickets[:, _PLACE].argsort()], tickets[0, _SIZE])))
+            in_order = slots[tickets[:, _PLACE].argsort()]
+            plans.append((plan, np.resize(in_order, tickets[0, _LENGTH])))
         return plans
 
     def check_strides(self, other: Ledger) -> None:
@@ -141,6 +140,6 @@ class Ledger(Part):
         if count:
             self.record(np.arange(count), {k: v[:count] for k, v in other.cursors.items()})
             self._tickets[:count] = other._tickets[:count]
-        lost = np.unique(other._holders[count:])
-        self._holders[np.isin(self._holders, lost)] = 0
+        lost = np.unique(other._tickets[count:, _PLAN])
+        self._tickets[np.isin(self._tickets[:, _PLAN], lost)] = 0
         return int(np.count_nonzero(lost))

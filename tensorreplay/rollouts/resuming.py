@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from tensorreplay.checkpoint import CheckpointError
@@ -127,9 +126,7 @@ class Resuming(Slots):
         for numbers, leaves in pieces:
             self._states.write(numbers, leaves)
         lost = self._ledger.take_over(saved._ledger, count)
-        own, theirs = self._stream.generator, saved._stream.generator
-        assert own is not None and theirs is not None
-        own.set_state(theirs.get_state())
+        self._dice.take_over(saved._dice)
         if lost:
             warnings.warn(
                 f"{lost} outstanding plan(s) held slots past the first {count}, and are cancelled.",

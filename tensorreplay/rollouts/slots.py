@@ -17,6 +17,7 @@ from tensorreplay.arena import shared as shared_arena
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
+from tensorreplay.rollouts.dice import Dice
 from tensorreplay.rollouts.ledger import CURSOR_KEYS, Cursors, Ledger
 from tensorreplay.rollouts.states import Leaves, Pinned, States, finite_rows, leaves_of
 from tensorreplay.schema import private_api
@@ -74,10 +75,8 @@ class Slots(Persistent):
         self._storage, self._seed_fn = storage, seed_fn
         self._dtype, self._pin_memory = dtype, pin_memory
         self._states, self._ledger = States(storage, dtype), Ledger(storage.max_size)
-        self._stream = RandomStream()
-        entropy = self._stream.seed() if seed is None else operator.index(seed) % 2**64
-        mixed = np.random.SeedSequence(entropy, spawn_key=[self.rank]).generate_state(1, np.uint64)
-        self._stream.generator = torch.Generator().manual_seed(int(mixed[0]))
+        seed = RandomStream().seed() if seed is None else operator.index(seed)
+        self._dice = Dice(seed, self.rank)
         self._bind()
         self._counts[CAP] = self._curriculum[0]
 
@@ -87,7 +86,7 @@ class Slots(Persistent):
         """The generator that `seed_fn` gets, seeded for each call."""
 
     def _parts(self) -> dict[str, Part]:
-        names = ("storage", "states", "ledger", "stream")
+        names = ("storage", "states", "ledger", "dice")
         return {name: getattr(self, f"_{name}") for name in names}
 
     @property
@@ -102,7 +101,7 @@ class Slots(Persistent):
     @property
     def max_lead(self) -> int:
         """The cap on leads now. Setting it lasts until the next `set_epoch`."""
-        return self._counts[CAP]  # type: ignore[no-any-return]
+        return self._counts[CAP]
 
     @max_lead.setter
     def max_lead(self, cap: int) -> None:
@@ -114,7 +113,7 @@ class Slots(Persistent):
     @property
     def epoch(self) -> int:
         """What `set_epoch` was last given."""
-        return self._counts[EPOCH]  # type: ignore[no-any-return]
+        return self._counts[EPOCH]
 
     def set_epoch(self, epoch: int) -> None:
         """Set the cap to the curriculum's for `epoch`."""
@@ -151,7 +150,7 @@ class Slots(Persistent):
         storage = self._storage
         while len(storage) < storage.max_size:
             slots = np.arange(len(storage), min(len(storage) + _SEEDS_AT_ONCE, storage.max_size))
-            self._plant(slots, self._seeds(len(slots), self._stream.seed()))
+            self._plant(slots, self._seeds(len(slots), self._dice.roll()))
 
     def _seeds(self, count: int, seed: int) -> Seeds:
         """Ask for ground truth, and check it."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import cmath
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from tensorreplay.storages import Storage
 
 Leaves = dict[Path, torch.Tensor]
 """A batch of states. A plain tensor is the one leaf with the path ()."""
+_SMALL = 1 << 14
+"""Numbers up to which NumPy checks a tensor sooner than torch."""
 
 
 class Pinned(Ram):
@@ -40,12 +44,18 @@ def finite_rows(leaves: Leaves) -> np.ndarray | None:
     """Tell for each row whether all of it is finite, or return None if every row is."""
     finite = None
     for leaf in leaves.values():
-        values = torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
-        # One sum clears a whole batch. It can also overflow, hence the closer look.
-        if values.is_floating_point() and not math.isfinite(values.sum().item()):
-            rows = values.isfinite().reshape(len(values), -1).all(1).numpy(force=True)
+        if not _seems_finite(leaf):
+            rows = leaf.isfinite().reshape(len(leaf), -1).all(1).numpy(force=True)
             finite = rows if finite is None else finite & rows
     return None if finite is None or finite.all() else finite
+
+
+def _seems_finite(leaf: torch.Tensor) -> bool:
+    """Clear a whole batch at once. A sum can overflow, so False calls for a closer look."""
+    if leaf.dtype is torch.float32 and leaf.is_cpu and leaf.numel() <= _SMALL:
+        values = np.isfinite(leaf.numpy())
+        return np.count_nonzero(values) == values.size
+    return cmath.isfinite(leaf.sum().item())
 
 
 def staged(leaves: Leaves, device: torch.device) -> tuple[Leaves, list[Any]]:
@@ -93,17 +103,11 @@ class States(Part):
                 leaves[path] = leaf.to(stored)
         return leaves
 
-    def write(self, slots: np.ndarray, leaves: Leaves) -> None:
-        """Store checked states in distinct slots."""
-        self.storage._set_new(slots, _joined(leaves, len(slots)))
-
-    def store(self, rows: dict[int, int], leaves: Leaves) -> None:
-        """Store each slot's row of checked states. Slots are in the order of their first rows."""
-        if len(rows) < next(iter(leaves.values())).shape[0]:
-            chosen = torch.from_numpy(np.array(list(rows.values()), np.int64))
-            leaves = {path: v.index_select(0, chosen.to(v.device)) for path, v in leaves.items()}
-        if rows:
-            self.write(np.array(list(rows)), leaves)
+    def write(self, slots: np.ndarray, leaves: Leaves, rows: Collection[int] | None = None) -> None:
+        """Store checked states, or only those in `rows`, each in its entry of `slots`."""
+        kept = None if rows is None or len(rows) == len(slots) else np.array(list(rows))
+        if kept is None or len(kept):
+            self.storage._set_new(slots, _joined(leaves, len(slots)), kept)
 
     def read(self, slots: torch.Tensor) -> Any:
         """Return copies of some states, in the dtypes that the seeds had."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tensorreplay.indexes.scores import all_rows, given_rows
-from tensorreplay.schema import as_path, show_key
+from tensorreplay.schema import as_path
 from tensorreplay.writers.max_value import TensorDictMaxValueWriter
 from tensorreplay.writers.neighbours import Distance, Neighbourhood
 from tensorreplay.writers.selective import REJECTED
@@ -63,14 +63,12 @@ class DiversityWriter(TensorDictMaxValueWriter):
             as_path(state_key), self._scores.mask_key, bool(final_step), distance, float(cutoff)
         )
 
-    def _offer(self, data: Any, batched: bool) -> np.ndarray:
+    def _admit(self, data: Any, batched: bool) -> np.ndarray:
         around = self._neighbourhood
         if around.cutoff < 0:
-            return super()._offer(data, batched)
+            return super()._admit(data, batched)
         readers = given_rows(data, batched)
-        scores, points = self._rank(readers), around.points(readers)
-        if any(values.is_floating_point() and values.isnan().any() for _, values in points):
-            raise ValueError(f"the state {show_key(around.key)} is NaN")
+        scores, points = self._rank(readers), around.new_points(readers)
         plan = _Plan(self, scores)
         order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
         order = [row for row in order if plan.has_place_for(row)]
@@ -93,6 +91,11 @@ class DiversityWriter(TensorDictMaxValueWriter):
         if plan.free:
             self._close_gaps(plan.free, slots)
         return slots
+
+    def _check(self, data: Any, batched: bool) -> None:
+        super()._check(data, batched)
+        if self._neighbourhood.cutoff >= 0:
+            self._neighbourhood.new_points(given_rows(data, batched))
 
     def _close_gaps(self, gaps: list[int], slots: np.ndarray) -> None:
         """Drop the rows in `gaps`, moving the last rows there. `slots` follows the moves."""

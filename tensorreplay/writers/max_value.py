@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorreplay.arena import Part
+from tensorreplay.checks import is_overridden
 from tensorreplay.indexes.scores import Reader, ScoreIndex, given_rows
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
@@ -37,6 +38,7 @@ class TensorDictMaxValueWriter(SelectiveWriter):
         key = ("next", "reward") if rank_key is None else rank_key
         self._scores = ScoreIndex(key, reduction, mask_key)
         self._rank_key, self._reduction = self._scores.key, reduction
+        self._custom_slots = is_overridden(self, "get_insert_index")
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "scores": self._scores}
@@ -46,11 +48,35 @@ class TensorDictMaxValueWriter(SelectiveWriter):
         storage._label()
         self._scores.follow(storage)
 
+    def get_insert_index(self, data: Any) -> int | None:
+        """Give one row its slot and return that, or None if the row is rejected.
+
+        The row is stored there at once. A subclass may override this to choose slots itself.
+        """
+        with self._storage._lock:
+            slot = int(self._admit(data, False)[0])
+        return None if slot == REJECTED else slot
+
     def _offer(self, data: Any, batched: bool) -> np.ndarray:
+        if not self._custom_slots:
+            return self._admit(data, batched)
+        slots = np.full(len(data) if batched else 1, REJECTED)
+        for number, row in enumerate(data if batched else [data]):
+            if (slot := self.get_insert_index(row)) is not None:
+                slots[slots == slot], slots[number] = REJECTED, slot
+                self._store(row, False, slots[number : number + 1])
+        return slots
+
+    def _admit(self, data: Any, batched: bool) -> np.ndarray:
+        """Rank some rows, store those that get in, and return each one's slot."""
         slots, admitted = self._place(self._rank(given_rows(data, batched)))
         self._store(data, batched, slots)
         self._written[0] += admitted
         return slots
+
+    def _check(self, data: Any, batched: bool) -> None:
+        """Raise if these rows cannot be ranked."""
+        self._rank(given_rows(data, batched))
 
     def _rank(self, readers: list[Reader]) -> list[float]:
         scores: list[float] = self._scores.scores_of(readers).tolist()

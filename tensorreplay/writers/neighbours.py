@@ -40,6 +40,13 @@ class Neighbourhood(NamedTuple):
             (np.array(rows), torch.cat([values[row] for row in rows])) for rows in groups.values()
         ]
 
+    def new_points(self, readers: list[Reader]) -> Points:
+        """Return `points` of rows that are offered. NaN has no distance, so it is refused."""
+        points = self.points(readers)
+        if any(values.is_floating_point() and values.isnan().any() for _, values in points):
+            raise ValueError(f"the state {show_key(self.key)} is NaN")
+        return points
+
     def _compared(self, read: Reader) -> torch.Tensor:
         values = read(self.key)
         if not self.final_step:
@@ -75,10 +82,10 @@ class Neighbourhood(NamedTuple):
                 f"{list(right.shape[1:])}. For trajectories, pass final_step=True or a distance."
             )
         if not right.is_cpu:
-            pair = [side.to(right.device).reshape(len(side), -1).double() for side in (left, right)]
-            exact = "donot_use_mm_for_euclid_dist"
-            return (torch.cdist(*pair, self.distance, exact) <= self.cutoff).numpy(force=True)  # type: ignore[call-arg,arg-type]
-        return kernels.fastest().within(_flat(left), _flat(right), self.distance, self.cutoff)  # type: ignore[no-any-return]
+            left, right = (x.to(right.device).reshape(len(x), -1).double() for x in (left, right))
+            found = torch.cdist(left, right, self.distance, "donot_use_mm_for_euclid_dist")
+            return (found <= self.cutoff).numpy(force=True)
+        return kernels.fastest().within(_flat(left), _flat(right), self.distance, self.cutoff)
 
     def _near_by(self, distance: Distance, left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
         with torch.no_grad():

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase
 
-from tensorreplay.schema.private_api import entries, get_entry, make_tensordict, pytree
+from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import INDEX
 from tensorreplay.writers.base import Writer
@@ -48,29 +48,12 @@ class SelectiveWriter(Writer):
         kept = (slots != REJECTED).nonzero()[0]
         if not len(kept):
             return
-        if self._storage._labelled and isinstance(data, TensorDictBase):
+        if self._storage._labelled and (
+            type(data) is TensorDict or isinstance(data, TensorDictBase)
+        ):
             # A sample that lands on its own slot is a new row here, not an edit.
             data = data if get_entry(data, INDEX) is None else data.exclude(INDEX)
         if not batched:
             self._storage.set(int(slots[0]), data)
-        elif len(kept) == len(slots):
-            self._storage._set_new(slots, data)
         else:
-            self._storage._set_new(slots[kept], take_rows(data, torch.from_numpy(kept)))
-
-
-def take_rows(data: Any, rows: torch.Tensor) -> Any:
-    """Return some rows of a batch of any kind that `extend` takes."""
-    if type(data) is torch.Tensor and data.is_cpu and data.ndim:
-        return data.index_select(0, rows)
-    if type(data) is TensorDict and not any(data.names):
-        source = {key: take_rows(value, rows) for key, value in entries(data).items()}
-        shape = torch.Size((rows.shape[0], *data.batch_size[1:]))
-        return make_tensordict(source, shape, data.device)
-    if isinstance(data, (list, range)):
-        return [data[row] for row in rows.tolist()]
-    if isinstance(data, np.ndarray):
-        return data[rows.numpy()]
-    if isinstance(data, torch.Tensor) or is_tensor_collection(data):
-        return data[rows]
-    return pytree.tree_map(lambda leaf: take_rows(leaf, rows), data, is_leaf=is_tensor_collection)
+            self._storage._set_new(slots, data, None if len(kept) == len(slots) else kept)

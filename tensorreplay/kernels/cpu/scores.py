@@ -167,3 +167,6 @@ def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
     points = np.ascontiguousarray(points, np.float64)
     _within(points, np.ascontiguousarray(others), power, cutoff, near, work)
     return near
+
+
+KERNELS = plain.Kernels(set_minima, lowest, set_softmax, draw_softmax, within)
