@@ -13,7 +13,7 @@ from tensorreplay.rollouts.resuming import Resuming
 from tensorreplay.rollouts.slots import CAP, CAPPED, COMMITS, NON_FINITE, REFRESHED, STRANDED
 from tensorreplay.rollouts.states import Leaves, finite_rows, staged
 from tensorreplay.schema.private_api import get_entry, make_tensordict
-from tensorreplay.storages import indexing
+from tensorreplay.storages import LazyTensorStorage, indexing
 
 
 class _Arriving(NamedTuple):
@@ -154,6 +154,10 @@ class RolloutStateBuffer(Resuming):
     def __repr__(self) -> str:
         settings = f"max_lead={self.max_lead}, refresh_every={self.refresh_every}"
         return f"{type(self).__name__}({len(self)} slots, {settings})"
+
+    def _blank(self, size: int) -> RolloutStateBuffer:
+        storage = LazyTensorStorage(size)
+        return RolloutStateBuffer(storage, self._seed_fn, seed=0, rank=0, world_size=1)
 
     def _rows(self, slots: np.ndarray) -> dict[str, Any]:
         index = torch.from_numpy(slots)

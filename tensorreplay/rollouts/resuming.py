@@ -19,7 +19,6 @@ from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
 from tensorreplay.checkpoint.restore import restore
 from tensorreplay.rollouts.slots import CAP, COMMITS, STRANDED, Slots
 from tensorreplay.rollouts.states import leaves_of
-from tensorreplay.storages import LazyTensorStorage
 
 _COPIED_AT_ONCE = 256
 
@@ -98,7 +97,7 @@ class Resuming(Slots):
             same_dtype = record.get("kwargs", {}).get("dtype", dtype) == dtype
         if (size, world_size, same_dtype) == (len(self), self.world_size, True):
             return restore(self, image, trust)
-        saved = Resuming(LazyTensorStorage(size), self._seed_fn, seed=0, rank=0, world_size=1)
+        saved = self._blank(size)
         restore(saved, image, trust._replace(on_cpu=True))
         with self._paused():
             if world_size == self.world_size:
@@ -113,6 +112,10 @@ class Resuming(Slots):
                 self._ledger.release(range(len(self)))
             self._counts[:] = saved._counts
             self._counts[STRANDED] = 1
+
+    def _blank(self, size: int) -> Resuming:
+        """Return a plain pool, to read a checkpoint into that does not fit this one."""
+        raise NotImplementedError
 
     def _take_slots(self, saved: Resuming, count: int) -> None:
         pieces = []

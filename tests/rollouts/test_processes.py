@@ -7,7 +7,6 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from tests.processes.workers import FORK, SPAWN, run
 from tests.rollouts import pools
@@ -20,20 +19,18 @@ class Trainer:
 
     def __init__(self, seed):
         torch.manual_seed(seed)
-        self.model = nn.parallel.DistributedDataParallel(nn.Linear(3, 3))
-        self.pool = pools.pool(8, 3, 4, seed=None)
+        self.weights, self.pool = torch.randn(3, 3), pools.pool(8, 3, 4, seed=None)
 
     def train(self, steps):
         pool, seen = self.pool, []
         for _ in range(steps):
             (plan,) = pool.outstanding() or [pool.plan(2)]
             pool.plan(2)
-            prediction = plan["state"] + self.model(plan["state"] / pools.DATASET_SPAN)
-            (prediction - pools.predict(plan)).square().mean().backward()
-            with torch.no_grad():
-                for weight in self.model.parameters():
-                    weight -= 0.01 * weight.grad
-            self.model.zero_grad()
+            features = plan["state"] / pools.DATASET_SPAN
+            prediction = plan["state"] + features @ self.weights
+            gradient = features.T @ (prediction - pools.predict(plan))
+            dist.all_reduce(gradient)
+            self.weights -= 0.01 * gradient
             pool.commit(plan, prediction)
             seen.append(pools.contents(plan))
         return seen
@@ -43,25 +40,26 @@ def rank_of_two(rank, folder, resuming):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     store, patience = (folder / f"store{resuming}").as_uri(), datetime.timedelta(seconds=100)
     dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    trainer, weights = Trainer(seed=int(resuming)), folder / f"model{rank}.pt"
+    trainer, weights = Trainer(seed=int(resuming)), folder / f"weights{rank}.pt"
     if resuming:
         trainer.pool.loads(folder / "pool")
-        trainer.model.load_state_dict(torch.load(weights))
+        trainer.weights = torch.load(weights)
     else:
         trainer.train(INTERRUPTED_AT)
         trainer.pool.dumps(folder / "pool")
-        torch.save(trainer.model.state_dict(), weights)
+        torch.save(trainer.weights, weights)
     plans = trainer.train(STEPS - INTERRUPTED_AT)
-    model = [weight.tolist() for weight in trainer.model.parameters()]
-    torch.save((plans, pools.snapshot(trainer.pool), model), folder / f"{resuming}{rank}.pt")
+    outcome = plans, pools.snapshot(trainer.pool), trainer.weights.tolist()
+    torch.save(outcome, folder / f"{resuming}{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_two_ranks_resume_exactly(tmp_path):
+    pools.run(pools.pool(), 1)  # The ranks inherit the compiled kernels.
     for resuming in (False, True):
-        assert run(SPAWN, *((rank_of_two, rank, tmp_path, resuming) for rank in (0, 1))) == [0, 0]
+        assert run(FORK, *((rank_of_two, rank, tmp_path, resuming) for rank in (0, 1))) == [0, 0]
     straight, resumed = (
         [torch.load(tmp_path / f"{resuming}{rank}.pt") for rank in (0, 1)]
         for resuming in (False, True)
