@@ -75,7 +75,11 @@ def test_a_slot_that_reaches_the_cap_is_reseeded():
     assert pool[:]["lead"].tolist() == [1, 2, 0]
     assert (pool[:]["start"] == before).tolist() == [True, True, False]
     assert pool.stats() == {
-        "commits": 1, "capped": 1, "refreshed": 0, "non_finite": 0, "reserved": 0
+        "commits": 1,
+        "capped": 1,
+        "refreshed": 0,
+        "non_finite": 0,
+        "reserved": 0,
     }
 
 
