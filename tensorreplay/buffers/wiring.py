@@ -110,9 +110,9 @@ class Wiring(Persistent):
             raise ValueError(f"dim_extend must not be negative, got {dim_extend}")
         if pin_memory and not torch.accelerator.is_available():
             raise RuntimeError("pin_memory=True needs an accelerator, and torch finds none")
-        if service_backend != "direct" or service_backend_options:
+        if service_backend not in ("direct", None) or service_backend_options:
             raise ValueError(f"service_backend must be 'direct' or 'ray', got {service_backend!r}")
-        if transport not in ("auto", "direct") or transport_options:
+        if transport not in ("auto", "direct", None) or transport_options:
             raise ValueError("only a remote buffer has a transport other than 'auto' or 'direct'")
         if rate_limiter is not None and not isinstance(rate_limiter, RateLimiter):
             raise TypeError(f"expected a RateLimiter, got {type(rate_limiter).__name__}")

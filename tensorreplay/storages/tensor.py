@@ -172,7 +172,7 @@ class TensorStorage(Storage):
                 raise UnwrittenError("the index is out of range: the storage is empty")
             columns, shape = self._current(), self._live_shape()
             parts = tuple(map(_basic, parts))
-            if len(parts) > self.ndim:
+            if len(parts) > self.ndim or isinstance(parts[0], str):
                 return self._view((), shape[0])[index]
             if all(isinstance(part, (int, slice)) for part in parts):
                 for part, size in zip(parts, shape, strict=False):
