@@ -30,6 +30,7 @@ DRIVER_SLIPS = 0.3
 EXPLORATION = 0.1
 BATCH_SIZE = 128
 DISCOUNT = 0.99
+STEPS_PER_UPDATE = 2
 STEPS_PER_TARGET_SYNC = 100
 TESTS = 10
 TEST_EPISODES = 10
@@ -130,9 +131,10 @@ def train(with_demonstrations: bool, steps: int, seed: int, progress: tqdm) -> l
     experience = itertools.islice(drive(agent.act, EXPLORATION, seed), steps)
     for step, transition in enumerate(experience, start=1):
         online.add(transition)
-        batch = replay.sample(BATCH_SIZE)
-        batch["td_error"] = agent.learn(batch)
-        replay.update_tensordict_priority(batch)  # Each error reaches its row in its member.
+        if step % STEPS_PER_UPDATE == 0:
+            batch = replay.sample(BATCH_SIZE)
+            batch["td_error"] = agent.learn(batch)
+            replay.update_tensordict_priority(batch)  # Each error reaches its row in its member.
         if step % STEPS_PER_TARGET_SYNC == 0:
             agent.target.load_state_dict(agent.network.state_dict())
         if step % (steps // TESTS) == 0:

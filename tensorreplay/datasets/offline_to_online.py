@@ -33,9 +33,11 @@ class OfflineShare(Exact):
         shares = super().shares(sources, size)
         return shares if shares.any() or not len(sources.storages[0]) else np.array([1.0, 0.0])
 
-    def _split(self, shares: np.ndarray, count: int) -> tuple[np.ndarray, None]:
+    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], np.ndarray | None]:
+        if not shares.any():
+            return super()._split(shares, count)
         offline = round(float(shares[0]) * count)
-        return np.array([offline, count - offline]), None
+        return [offline, count - offline], None
 
 
 class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):

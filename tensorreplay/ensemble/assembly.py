@@ -127,8 +127,7 @@ class Assembly(Membership):
     def _labelled_parts(self, read: Read) -> list[Any]:
         """Return each part, collated and transformed, with its rows' metadata."""
         if read.copies:
-            for part, labels in zip(read.copies, read.labels.parts(read.counts), strict=True):
-                labels.put(part)
+            read.labels.put_each(read.copies, read.counts)
             return list(read.copies)
         parts = []
         for rows, labels in zip(read.pending, read.labels.common().parts(read.counts), strict=True):

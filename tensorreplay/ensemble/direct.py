@@ -121,6 +121,7 @@ class Directory:
         self._directs: list[Direct | None] = [None] * len(members)
         self._examples: dict[Form, TensorDict] | None = None
         self._unwritten: list[TensorStorage] = []
+        self.surveyed = False
 
     def look_up(self, places: Sequence[int]) -> list[Any]:
         """Return the `Direct` of the members at `places`, or None for those that have none."""
@@ -146,11 +147,12 @@ class Directory:
         """
         if self._unwritten and any(storage._columns is not None for storage in self._unwritten):
             self._examples = None
-        examples = self._survey() if self._examples is None else self._examples
+        examples = self.survey() if self._examples is None else self._examples
         forms = {direct and direct.form for direct in drawn}
         return [example for form, example in examples.items() if form not in forms]
 
-    def _survey(self) -> dict[Form, TensorDict]:
+    def survey(self) -> dict[Form, TensorDict]:
+        """Look up every member, so that no later draw has to. Returns an example of each form."""
         storages = [member.buffer._storage for member in self._members]
         self._unwritten = [
             each for each in storages if isinstance(each, TensorStorage) and each._columns is None
@@ -161,7 +163,7 @@ class Directory:
                 columns = direct.columns
                 leaves = [columns.column(path)[:0].clone() for path in columns.schema.paths]
                 found[direct.form] = direct.build(leaves, (0,))
-        self._examples = found
+        self._examples, self.surveyed = found, True
         return found
 
 

@@ -80,6 +80,19 @@ class Labels:
             index = {key: spread(value, dims, shape).to(device) for key, value in index.items()}
         set_entry(batch, INDEX, make_tensordict(index, shape, device))
 
+    def put_each(self, copies: Sequence[TensorDict], counts: Sequence[int]) -> None:
+        """Write each part's labels into the rows that were just copied for it."""
+        ids, slots = self.index[BUFFER_IDS], self.index[INDEX]
+        bare = ids.is_cpu and not self.rest and len(self.index) == 2
+        shape = ids.shape[1:]
+        if bare and shape and {part.batch_size for part in copies} == {shape}:
+            for part, own_ids, own_slots in zip(copies, ids.unbind(), slots.unbind(), strict=True):
+                index = {BUFFER_IDS: own_ids, INDEX: own_slots}
+                set_entry(part, INDEX, make_tensordict(index, shape, part.device))
+        else:
+            for part, labels in zip(copies, self.parts(counts), strict=True):
+                labels.put(part)
+
     def as_info(self) -> TensorDict:
         """Return the TensorDict that `return_info` gives."""
         shape = self.index[BUFFER_IDS].shape

@@ -19,9 +19,9 @@ from tensorreplay.samplers import PrioritizedSampler, RandomSampler, SamplerWith
 from tensorreplay.samplers.epoch import Epoch
 
 
-def _runs(counts: np.ndarray, unit: int = 1) -> tuple[list[int], list[int]]:
-    places = counts.nonzero()[0]
-    return places.tolist(), (counts[places] if unit == 1 else counts[places] * unit).tolist()
+def _runs(counts: list[int], unit: int) -> tuple[list[int], list[int]]:
+    places = [place for place, count in enumerate(counts) if count]
+    return places, [counts[place] * unit for place in places]
 
 
 def _nobody() -> RuntimeError:
@@ -76,7 +76,7 @@ def _units(sources: Sources, size: int) -> tuple[int, int]:
 class Exact(Mix):
     """Gives each member its share of every batch, to the row."""
 
-    _caches = ("_owed", "_even")
+    _caches = ("_owed", "_last")
 
     def resize(self, count: int) -> None:
         self._arena.allocate({"owed": ArraySpec((count,), torch.float64)})
@@ -84,8 +84,7 @@ class Exact(Mix):
 
     def _bind(self) -> None:
         self._owed = self._arena.array("owed")
-        self._even: dict[tuple[bytes, int, int], Plan] = {}
-        """The last plan that left no remainder, under what it was made from."""
+        self._last: tuple[bytes, int, splitting.ExactSplit] | None = None
 
     def shares(self, sources: Sources, size: int) -> np.ndarray:
         owner = sources.owner
@@ -106,19 +105,16 @@ class Exact(Mix):
     def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         units, unit = _units(sources, size)
         shares = self.shares(sources, size)
-        key = (shares.tobytes(), units, unit)
-        if key in self._even:
-            return self._even[key]
-        if not shares.any():
-            raise _nobody()
         counts, owed = self._split(shares, units)
-        plan = Plan(*_runs(counts, unit), shares.copy(), owed=owed)
-        if owed is None:
-            self._even = {key: plan}
-        return plan
+        return Plan(*_runs(counts, unit), shares, owed=owed)
 
-    def _split(self, shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray | None]:
-        return splitting.split_exactly(shares, count, self._owed)
+    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], np.ndarray | None]:
+        last = self._last
+        if last is None or last[1] != count or last[0] != shares.tobytes():
+            if not shares.any():
+                raise _nobody()
+            last = self._last = (shares.tobytes(), count, splitting.ExactSplit(shares, count))
+        return last[2](self._owed)
 
     def commit(self, sources: Sources, plan: Plan) -> None:
         sources.owner._weights.advance()
@@ -173,8 +169,6 @@ class Parts(Exact):
         shares = sources.owner._weights.shares()
         if sources.owner.on_short == "skip":
             shares = self._chances(sources, rows)
-            if not shares.any():
-                raise _nobody()
             counts, owed = self._split(shares, parts)
             return Plan(np.repeat(places, counts).tolist(), [rows] * parts, shares, owed=owed)
         return Plan(places, [rows] * parts, shares)

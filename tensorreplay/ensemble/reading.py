@@ -10,6 +10,7 @@ import torch
 
 from tensorreplay.arena.locks import Held
 from tensorreplay.buffers.prefetch import Ahead, defer
+from tensorreplay.buffers.reading import _WORTH_A_THREAD
 from tensorreplay.checks import is_overridden
 from tensorreplay.ensemble import drawing, labels
 from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
@@ -20,9 +21,6 @@ from tensorreplay.ensemble.plans import Plan, plan_drawn, plan_rows
 from tensorreplay.samplers.base import Info
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import INDEX
-
-_WORTH_A_THREAD = 1 << 18
-"""Bytes in a plain batch below which handing it to a thread costs more than copying it."""
 
 
 class Request(NamedTuple):
@@ -72,6 +70,9 @@ class Reading(Assembly):
     def _read(self, size: int, request: Request) -> Read:
         with self._storage._lock:
             sampler = self._sampler
+            if not self._directory.surveyed:
+                with self._all_held():
+                    self._directory.survey()
             comparable = self._needed().weights and (
                 request.comparable or sampler.comparable_weights
             )

@@ -1,4 +1,4 @@
-"""Split a batch among sources, and sort a sample's rows back to them. Nothing here has state."""
+"""Split a batch among sources, and sort a sample's rows back to them."""
 
 from __future__ import annotations
 
@@ -40,12 +40,13 @@ def draw_sources(stream: RandomStream, bounds: np.ndarray, count: int) -> np.nda
 
 def split_by_mass(
     stream: RandomStream, masses: Sequence[float] | np.ndarray, count: int
-) -> np.ndarray:
+) -> list[int]:
     """Return each source's rows, if each of `count` rows picks one in proportion to `masses`."""
     bounds = np.cumsum(masses, dtype=np.float64)
     if not bounds[-1] > 0:
         raise RuntimeError("cannot sample: every source is empty, or has only priorities of 0")
-    return np.bincount(draw_sources(stream, bounds / bounds[-1], count), minlength=len(bounds))
+    drawn = draw_sources(stream, bounds / bounds[-1], count)
+    return np.bincount(drawn, minlength=len(bounds)).tolist()
 
 
 def global_scales(masses: Sequence[Mass]) -> list[float]:
@@ -54,35 +55,43 @@ def global_scales(masses: Sequence[Mass]) -> list[float]:
     return [(mass.least / least) ** -mass.beta if mass.total else 1.0 for mass in masses]
 
 
-def split_exactly(
-    shares: np.ndarray, count: int, owed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return each source's rows, and what each is owed afterwards if that changes.
+class ExactSplit:
+    """Gives each source its share of `count` rows, rounded down or up. `shares` sum to 1.
 
-    `shares` sum to 1. A source gets its share of `count`, rounded down or up. The rows left over
-    go to those that are owed most, so rounding errors do not add up over batches.
+    The rows left over go to those that are owed most, so rounding errors do not add up.
     """
-    ideal = shares * count
-    counts = (ideal + _ROUNDING).astype(np.int64)
-    left = count - int(counts.sum())
-    if not left:
-        return counts, None
-    rest = ideal - counts
-    owed = owed + rest
-    lucky = np.where(rest > _ROUNDING, -owed, np.inf).argsort(kind="stable")[:left]
-    counts[lucky] += 1
-    owed[lucky] -= 1
-    return counts, owed
+
+    def __init__(self, shares: np.ndarray, count: int) -> None:
+        ideal = shares * count
+        floors = (ideal + _ROUNDING).astype(np.int64)
+        self._floors, self._left = floors.tolist(), count - int(floors.sum())
+        self._rest = ideal - floors
+        self._barred = np.where(self._rest > _ROUNDING, 0.0, np.inf)
+
+    def __call__(self, owed: np.ndarray) -> tuple[list[int], np.ndarray | None]:
+        """Return each source's rows, and what each is owed afterwards if that changes."""
+        if not self._left:
+            return self._floors, None
+        counts, owed = self._floors.copy(), owed + self._rest
+        for lucky in (self._barred - owed).argsort(kind="stable")[: self._left].tolist():
+            counts[lucky] += 1
+            owed[lucky] -= 1
+        return counts, owed
 
 
 def group_rows(ids: np.ndarray) -> list[tuple[int, slice | np.ndarray]]:
     """Return each distinct value of the flat `ids`, with its positions in their own order."""
     if not len(ids):
         return []
-    order = None
-    if (ids[1:] < ids[:-1]).any():
+    order, starts = None, _run_starts(ids)
+    values = ids[starts].tolist()
+    if len(set(values)) < len(values):
         order = ids.argsort(kind="stable")
-        ids = ids[order]
-    starts = [0, *((ids[1:] != ids[:-1]).nonzero()[0] + 1).tolist()]
+        starts = _run_starts(ids[order])
+        values = ids[order[starts]].tolist()
     runs = map(slice, starts, [*starts[1:], len(ids)])
-    return [(int(ids[run.start]), run if order is None else order[run]) for run in runs]
+    return list(zip(values, runs if order is None else map(order.__getitem__, runs), strict=True))
+
+
+def _run_starts(values: np.ndarray) -> list[int]:
+    return [0, *((values[1:] != values[:-1]).nonzero()[0] + 1).tolist()]

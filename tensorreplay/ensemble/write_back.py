@@ -190,8 +190,15 @@ def _checked(member: Member, sample: dict[Any, Any], values: torch.Tensor | None
     sampler, capacity = buffer._sampler, buffer._storage.max_size
     with member.blamed():
         update = buffer._read_update(sample, sampler.default_priority if values is None else values)
-        if update.slots.numel() and (highest := int(update.slots.max())) >= capacity:
+        if (highest := _highest(update.slots)) >= capacity:
             raise contract.slot_error(highest, capacity)
         if isinstance(sampler, PrioritizedSampler):
-            sampler._index.validate(update.values)
+            highest = _highest(update.values)
+            if not sampler._index._fits(highest, sampler.alpha):
+                raise contract.priority_error(highest)
     return update
+
+
+def _highest(values: torch.Tensor) -> Any:
+    found = values.numpy(force=True)
+    return found.item(found.argmax()) if found.size else 0  # Several times faster than `max`.

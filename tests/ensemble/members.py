@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.helpers import buffer, rows
+from tests.helpers import buffer, prioritized, rows
 
 
 def member(position, size=5, make=buffer, extra=None, **options):
@@ -23,3 +23,35 @@ def assert_traceable(sample):
     assert ids.shape == index.shape == sample.batch_size
     assert (ids == ids[:, :1]).all()
     assert torch.equal(sample["serial"], 100 * ids + index)
+
+
+def weighted(position, priorities, **options):
+    """A prioritized member, with alpha and beta 1 and no eps unless given, and these priorities."""
+    rb = member(position, len(priorities), prioritized, **{"eps": 0.0, **options})
+    rb.update_priority(torch.arange(len(priorities)), torch.tensor(priorities, dtype=torch.float64))
+    return rb
+
+
+def episodic(position, sampler, length=4, episodes=2, **options):
+    """A member of `episodes` episodes of `length` rows."""
+    size = length * episodes
+    rb = buffer(size, sampler=sampler, **options)
+    steps = rows(100 * position, 100 * position + size, episode=torch.arange(size) // length)
+    steps["next", "done"] = (torch.arange(size) % length == length - 1)[:, None]
+    rb.extend(steps)
+    return rb
+
+
+def ids_of(sample):
+    return sample["index", "buffer_ids"]
+
+
+def counts_of(sample, members):
+    """How many of a sample's rows each member gave."""
+    return torch.bincount(ids_of(sample).flatten(), minlength=members).tolist()
+
+
+def assert_rows_named(sample):
+    """Like `assert_traceable`, for a sample of any layout."""
+    assert ids_of(sample).shape == sample.batch_size
+    assert torch.equal(sample["serial"], 100 * ids_of(sample) + sample["index", "index"])
