@@ -1,6 +1,6 @@
 """Learn MountainCar from half demonstrations and half experience, and from experience alone.
 
-    python examples/offline_to_online.py [--seeds 3] [--steps 20000] [--figure returns.png]
+    python examples/offline_to_online.py [--seeds 3] [--steps 10000] [--figure returns.png]
 
 The car is only rewarded for reaching the flag, which random exploration almost never does. Both
 agents are the same double DQN with prioritized replay. One of them takes half of every batch from
@@ -25,13 +25,13 @@ from tensorreplay import LazyTensorStorage, ReplayBufferEnsemble, TensorDictPrio
 
 ENVIRONMENT = "MountainCar-v0"
 MIXED, ALONE = "50/50 with demonstrations", "online only"
-DEMONSTRATION_STEPS = 10_000
+DEMONSTRATION_STEPS = 5_000
 DRIVER_SLIPS = 0.3
 EXPLORATION = 0.1
 BATCH_SIZE = 128
 DISCOUNT = 0.99
 STEPS_PER_UPDATE = 2
-STEPS_PER_TARGET_SYNC = 100
+STEPS_PER_TARGET_SYNC = 40
 TESTS = 10
 TEST_EPISODES = 10
 
@@ -166,7 +166,7 @@ def plot(curves: dict[str, list[list[float]]], steps: int, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Learn MountainCar with and without demos.")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each agent")
-    parser.add_argument("--steps", type=int, default=20_000, help="environment steps of each run")
+    parser.add_argument("--steps", type=int, default=10_000, help="environment steps of each run")
     parser.add_argument("--figure", default="offline_to_online.png", help="where the plot goes")
     args = parser.parse_args()
     if args.seeds < 1 or args.steps < TESTS or args.steps % TESTS:
