@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,14 @@ STEP: Path = ("step_count",)
 _USUAL_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
 _FIRST_ROW = np.zeros(1, np.int64)
 _NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.bool_)
+
+
+def as_key(key: Any) -> Any:
+    """Return a key as TensorDicts spell it. Configuration files give nested ones as lists."""
+    if key is None or isinstance(key, str):
+        return key
+    path = as_path(list(key) if isinstance(key, Sequence) else key)
+    return path[0] if len(path) == 1 else path
 
 
 class Source(NamedTuple):

@@ -61,6 +61,9 @@ class SliceStarts(PriorityIndex):
     def update(
         self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None
     ) -> None:
+        if self.storage._slot_device != CPU:
+            slots, values = _on_host(slots), _on_host(values)
+            generations = None if generations is None else _on_host(generations)
         valid, self._synced[_VALID] = self._synced[_VALID], 0
         super().update(slots, values, generations)
         if valid:
@@ -122,3 +125,8 @@ class SliceStarts(PriorityIndex):
         tree.settings[BETA] = self.settings[BETA]
         slots, weights = tree.draw(stream, count, dtype)
         return slots.numpy(), weights.numpy()
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy through NumPy: a lazy device can hand out CPU tensors that have no address."""
+    return torch.from_numpy(tensor.clone().numpy(force=True))

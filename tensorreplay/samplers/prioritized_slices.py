@@ -31,6 +31,7 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     tensor([1, 2, 1, 2])
     """
 
+    requires_shared_state = True
     _index: SliceStarts
 
     def __init__(

@@ -24,6 +24,8 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
     [[7, 7], [8, 8]]
     """
 
+    requires_shared_state = True
+
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **options: Any) -> None:
         SliceSampler.__init__(self, **options)
         SamplerWithoutReplacement.__init__(self, drop_last=drop_last, shuffle=shuffle)

@@ -12,7 +12,7 @@ from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
-from tensorreplay.indexes.boundaries import DONE, Boundaries, MissingKeyError
+from tensorreplay.indexes.boundaries import DONE, Boundaries, MissingKeyError, as_key
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.kernels.episodes import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, REAL
@@ -57,6 +57,7 @@ class SliceSampler(Sampler):
     (tensor([2, 3, 4, 2, 3, 4]), tensor([0, 0, 1, 0, 0, 1], dtype=torch.int32))
     """
 
+    requires_shared_state = False
     _batch_size_multiplier: int | None = 1
     _warned_short_batch = False
     _exact_info = True
@@ -99,6 +100,11 @@ class SliceSampler(Sampler):
         self.num_slices = None if num_slices is None else positive_int("num_slices", num_slices)
         self.slice_len = None if slice_len is None else positive_int("slice_len", slice_len)
         self.span = as_span(span, self.slice_len)
+        traj_key, end_key, step_key = as_key(traj_key), as_key(end_key), as_key(step_key)
+        truncated_key, init_key = as_key(truncated_key), as_key(init_key)
+        if isinstance(end_keys, str):
+            raise TypeError(f"end_keys takes a list of keys. For one key, use end_key={end_keys!r}")
+        end_keys = None if end_keys is None else tuple(map(as_key, end_keys))
         self._episodes = _table(
             traj_key, end_key, end_keys, fragmented, step_key, ends, trajectories
         )
@@ -107,7 +113,7 @@ class SliceSampler(Sampler):
         self.end_keys, self.truncated_key, self.init_key = end_keys, truncated_key, init_key
         self.strict_length, self.pad_output = strict_length, pad_output
         self.output_layout, self.time_dim_name = output_layout, time_dim_name
-        self.slice_end_key = slice_end_key if isinstance(slice_end_key, str) else (*slice_end_key,)
+        self.slice_end_key = as_key(slice_end_key)
         self.cache_values, self.compile, self.use_gpu = cache_values, bool(compile), bool(use_gpu)
         flat = output_layout == "flat"
         self._batch_dims = 1 if flat else 2

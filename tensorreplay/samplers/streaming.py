@@ -30,6 +30,8 @@ class StreamingSliceSampler(SliceSampler):
 
     _caches = ("_next",)
 
+    requires_shared_state = True
+
     def __init__(
         self,
         *,

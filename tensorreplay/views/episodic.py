@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tensordict import is_tensor_collection
 
-from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.indexes.boundaries import DONE, Boundaries, as_key
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.storages import Storage
 from tensorreplay.views.base import View
@@ -24,6 +24,10 @@ class EpisodeView(View):
     _boundaries = Boundaries()
     _defers = False
     """Whether a slice sampler's episodes count in place of `_boundaries`, which are defaults."""
+
+    def _find_episodes_by(self, traj_key: Any, done_key: Any, fragmented: bool | None) -> None:
+        self._boundaries = Boundaries.of_views(as_key(traj_key), as_key(done_key), fragmented)
+        self._defers = self._boundaries == Boundaries.of_views(None, DONE, None)
 
     def _attach(self, buffer: Any) -> None:
         if not getattr(buffer._writer, "_in_time_order", True):

@@ -11,11 +11,12 @@ import torch
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, RandomStream
-from tensorreplay.indexes.boundaries import DONE, Boundaries, holds, missing, require
+from tensorreplay.indexes.boundaries import DONE, as_key, holds, missing, require
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.schema import Path, as_path
 from tensorreplay.storages import Storage
-from tensorreplay.views.episodic import EpisodeView
+from tensorreplay.storages.lookup import Lookup
+from tensorreplay.views.episodic import EpisodeView, read_rows
 from tensorreplay.views.units import STEP, Info
 
 GOAL_SLOT = "hindsight_goal_slot"
@@ -61,7 +62,7 @@ class Hindsight(EpisodeView):
     tensor([3, 3, 3, 3])
     """
 
-    _caches = ("_settings", "_found")
+    _caches = ("_settings", "_source")
 
     def __init__(
         self,
@@ -80,14 +81,13 @@ class Hindsight(EpisodeView):
             raise TypeError(f"reward_fn must be callable, got {reward_fn!r}")
         self._bind()
         self.reward_fn, self.her_ratio, self.strategy = reward_fn, her_ratio, strategy
-        self.goal_key, self.achieved_goal_key = goal_key, achieved_goal_key
-        self.reward_key, self.end_key = reward_key, end_key
-        self._boundaries = Boundaries.of_views(traj_key, end_key, fragmented)
-        self._defers = self._boundaries == Boundaries.of_views(None, DONE, None)
+        self.goal_key, self.achieved_goal_key = as_key(goal_key), as_key(achieved_goal_key)
+        self.reward_key, self.end_key = as_key(reward_key), as_key(end_key)
+        self._find_episodes_by(traj_key, end_key, fragmented)
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2, torch.float64)
-        self._found: tuple[Any, int, Path] | None = None
+        self._source: Lookup[Path] = Lookup()
 
     @property
     def her_ratio(self) -> float:
@@ -119,21 +119,18 @@ class Hindsight(EpisodeView):
             )
         super()._attach(buffer)
 
-    def _source(self, storage: Storage) -> Path:
+    def _find_source(self, storage: Storage) -> Path:
         """Check the keys, and return the one that goals come from."""
-        found = self._found
-        if found is None or found[0] is not storage or found[1] != storage._arena.version:
-            require(storage, as_path(self.goal_key))
-            require(storage, as_path(self.reward_key))
-            achieved = as_path(self.achieved_goal_key)
-            choices = [path for path in (("next", *achieved), achieved) if holds(storage, path)]
-            if not choices:
-                raise missing(storage, achieved)
-            found = self._found = (storage, storage._arena.version, choices[0])
-        return found[2]
+        require(storage, as_path(self.goal_key))
+        require(storage, as_path(self.reward_key))
+        achieved = as_path(self.achieved_goal_key)
+        for path in (("next", *achieved), achieved):
+            if holds(storage, path):
+                return path
+        raise missing(storage, achieved)
 
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
-        self._source(storage)
+        self._source.get(storage, self._find_source)
         slots = flat_slots(storage, index)
         firsts = (info[STEP] == 0).numpy(force=True) if STEP in info else None
         firsts = getattr(info, "firsts", firsts)
@@ -174,11 +171,28 @@ class Hindsight(EpisodeView):
         sources = (info[GOAL_SLOT] if needed_later else info.pop(GOAL_SLOT)).numpy()
         which = np.flatnonzero(sources >= 0)
         if len(which):
-            goals = storage._column(self._source(storage), torch.from_numpy(sources[which]))
+            source = self._source.get(storage, self._find_source)
+            goals = storage._column(source, torch.from_numpy(sources[which]))
             rows = slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
             self._set_goals(batch, rows, goals)
             _fill(batch, self.reward_key, rows, self._rewards(batch[rows]))
         return batch
+
+    def _relabel_windows(
+        self, batch: Any, which: np.ndarray, window: np.ndarray, last: Any, storage: Storage
+    ) -> torch.Tensor:
+        """Return the rewards of the steps in `window`, for the goals of the batch's rows `which`.
+
+        `last`, which has the last step of every row's window, is relabelled too.
+        """
+        chosen = torch.from_numpy(which)
+        goals = batch.get(self.goal_key)[chosen]
+        self._set_goals(last, chosen, goals)
+        rows = read_rows(storage, window.reshape(-1))
+        self._set_goals(rows, slice(None), goals.repeat_interleave(window.shape[1], 0))
+        rewards = self._rewards(rows).unflatten(0, window.shape)
+        _fill(last, self.reward_key, chosen, rewards[:, -1])
+        return rewards
 
     def _set_goals(self, batch: Any, rows: Any, goals: torch.Tensor) -> None:
         _fill(batch, self.goal_key, rows, goals)

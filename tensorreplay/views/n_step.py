@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from tensorreplay.checks import positive_int
-from tensorreplay.indexes.boundaries import DONE, Boundaries, holds, missing
+from tensorreplay.indexes.boundaries import DONE, MissingKeyError, as_key, holds, missing, require
 from tensorreplay.indexes.episodes import flat_slots
-from tensorreplay.schema import as_path
+from tensorreplay.schema import Path, as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.lookup import Lookup, copied_column, on_device
 from tensorreplay.views.episodic import EpisodeView, read_rows
 from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight
 from tensorreplay.views.units import Info
@@ -27,6 +29,7 @@ class NStep(EpisodeView):
     gamma ** steps, or 0 after termination, so the target is reward + discount * value(next).
 
     Args:
+        next_keys: What is taken from the last step, apart from its end flags.
         done_key: Flags each episode's last row. That is a termination if its sibling `terminated`
             is set or, where none is stored, unless its sibling `truncated` is.
         traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
@@ -44,7 +47,7 @@ class NStep(EpisodeView):
     ([1.5, 1.5, 1.0], [0.25, 0.0, 0.0])
     """
 
-    _caches = ("_settings",)
+    _caches = ("_settings", "_end_flags")
     _follows_goals = True
 
     def __init__(
@@ -53,20 +56,24 @@ class NStep(EpisodeView):
         gamma: float,
         *,
         reward_key: Any = ("next", "reward"),
+        next_keys: Iterable[Any] = ("next",),
         done_key: Any = DONE,
         discount_key: Any = "discount",
         traj_key: Any = None,
         fragmented: bool | None = None,
     ) -> None:
+        if isinstance(next_keys, str):
+            raise TypeError(f"next_keys takes a list of keys, such as [{next_keys!r}]")
         self._bind()
         self.n, self.gamma = n, gamma
-        self.reward_key, self.done_key, self.discount_key = reward_key, done_key, discount_key
-        self._metadata_keys = (STEPS, discount_key)
-        self._boundaries = Boundaries.of_views(traj_key, done_key, fragmented)
-        self._defers = self._boundaries == Boundaries.of_views(None, DONE, None)
+        self.reward_key, self.next_keys = as_key(reward_key), [*map(as_key, next_keys)]
+        self.done_key, self.discount_key = as_key(done_key), as_key(discount_key)
+        self._metadata_keys = (STEPS, self.discount_key)
+        self._find_episodes_by(traj_key, done_key, fragmented)
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2, torch.float64)
+        self._end_flags: Lookup[list[Path]] = Lookup()
 
     @property
     def n(self) -> int:
@@ -96,53 +103,52 @@ class NStep(EpisodeView):
             if isinstance(later, NStep):
                 raise ValueError("a buffer takes one NStep: set its n and gamma to change them")
         if any(type(step).__name__ == "MultiStepTransform" for step in buffer._transform):
-            raise ValueError("MultiStepTransform stores n-step sums, which NStep would sum again")
+            raise _summed_twice()
         super()._attach(buffer)
+
+    def _find_end_flags(self, storage: Storage) -> list[Path]:
+        """Check the keys, and return the end flags that are stored."""
+        require(storage, as_path(self.reward_key))
+        if holds(storage, (STEPS,)) and holds(storage, ("nonterminal",)):
+            raise _summed_twice()
+        return [path for path in self._boundaries.end_keys if holds(storage, path)]
 
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         self._check_batch(batch)
-        reward_path = as_path(self.reward_key)
-        if batch.get(self.reward_key, None) is None:
-            raise missing(storage, reward_path)
-        window, steps = self._window(flat_slots(storage, index), storage)
-        rewards = storage._column(reward_path, torch.from_numpy(window.reshape(-1)))
+        end_flags = self._end_flags.get(storage, self._find_end_flags)
+        window, steps = self._window(flat_slots(storage, index), storage, end_flags)
+        rewards = storage._column(as_path(self.reward_key), torch.from_numpy(window.reshape(-1)))
         rewards = rewards.unflatten(0, window.shape)
-        last = read_rows(storage, window[np.arange(len(steps)), steps - 1])
+        last = read_rows(storage, np.ascontiguousarray(window[:, -1]))
         if GOAL_SLOT in info:
             which = np.flatnonzero(info.pop(GOAL_SLOT).numpy() >= 0)
             self._follow_goals(batch, last, rewards, window, which, storage)
-        if last.get("next", None) is not None:
-            batch.set("next", last.get("next"))
-        gamma, ahead, device = self.gamma, np.arange(window.shape[1]), rewards.device
-        dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
-        precise, trailing = torch.promote_types(dtype, torch.float32), (1,) * (rewards.ndim - 2)
-        weights = (gamma**ahead * (ahead < steps[:, None])).reshape(*window.shape, *trailing)
-        factors = torch.from_numpy(weights).to(device, precise)
-        batch.set(
-            self.reward_key, (rewards.masked_fill(factors == 0, 0) * factors).sum(1).to(dtype)
-        )
-        discount = torch.from_numpy((gamma**steps).reshape(-1, *trailing)).to(device, precise)
+        self._take_outcome(batch, last, end_flags, storage)
+        total, discount = _discounted(rewards, steps, self.gamma)
         ended = self._terminated(last)
         if ended is not None:
-            discount = discount.masked_fill(ended.reshape(discount.shape).to(device), 0)
+            discount = discount.masked_fill(ended.reshape(discount.shape).to(discount.device), 0)
+        batch.set(self.reward_key, total)
         batch.set(self.discount_key, discount)
-        batch.set(STEPS, torch.from_numpy(steps).to(device))
-        self._carry_flags(last, info)
+        batch.set(STEPS, on_device(steps, total.device))
+        self._carry_flags(last, ended, info)
         return batch
 
-    def _window(self, slots: np.ndarray, storage: Storage) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slots from each one on, as [rows, steps], and how many of them count."""
+    def _window(
+        self, slots: np.ndarray, storage: Storage, end_flags: list[Path]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each slot's steps as a row, padded with the last one, and how many they are."""
         table = self._table(storage)
         steps = np.minimum(table.locate(slots)[1] + 1, self.n)
-        window = table.shift(slots, np.arange(steps.max(initial=1))[None])
-        if table.boundaries != self._boundaries:  # A sampler's episodes may run past end flags.
-            where = torch.from_numpy(window.reshape(-1))
-            for path in self._boundaries.end_keys:
-                if holds(storage, path):
-                    ends = storage._column(path, where).bool().numpy(force=True)
-                    ends = ends.reshape(*window.shape, -1).all(2)
-                    steps = np.where(ends.any(1), np.minimum(steps, ends.argmax(1) + 1), steps)
-        return window, steps
+        ahead = np.arange(steps.max(initial=1))[None]
+        window = table.shift(slots, ahead)
+        if table.boundaries == self._boundaries:
+            return window, steps
+        for path in end_flags:  # A sampler's episodes may run past them.
+            ends = copied_column(storage, path, window.reshape(-1))
+            ends = ends.reshape(*window.shape, -1).all(2)
+            steps = np.where(ends.any(1), np.minimum(steps, ends.argmax(1) + 1), steps)
+        return np.take_along_axis(window, np.minimum(ahead, steps[:, None] - 1), 1), steps
 
     def _follow_goals(
         self,
@@ -154,36 +160,56 @@ class NStep(EpisodeView):
         storage: Storage,
     ) -> None:
         """Give the windows of the relabelled rows their goal, and the rewards for it."""
-        if not len(which):
-            return
-        hindsight = next(v for v in self._buffer_on(storage)._views if isinstance(v, Hindsight))
-        chosen = torch.from_numpy(which)
-        goals = batch.get(hindsight.goal_key)[chosen]
-        hindsight._set_goals(last, chosen, goals)
-        rows = read_rows(storage, window[which].reshape(-1))
-        hindsight._set_goals(rows, slice(None), goals.repeat_interleave(window.shape[1], 0))
-        relabelled = hindsight._rewards(rows).unflatten(0, (len(which), -1))
-        if as_path(hindsight.reward_key) == as_path(self.reward_key):
-            rewards[chosen] = relabelled
-        else:
-            leaf = last.get(hindsight.reward_key)
-            leaf[chosen] = hindsight._rewards(last[chosen])
-            last.set(hindsight.reward_key, leaf)
+        if len(which):
+            view = next(v for v in self._buffer_on(storage)._views if isinstance(v, Hindsight))
+            relabelled = view._relabel_windows(batch, which, window[which], last, storage)
+            if view.reward_key == self.reward_key:
+                rewards[torch.from_numpy(which)] = relabelled
+
+    def _take_outcome(self, batch: Any, last: Any, end_flags: list[Path], storage: Storage) -> None:
+        """Put the next state and the end flags of the last steps into the batch."""
+        others = [path for path in end_flags if path[0] not in self.next_keys]
+        for key in (*self.next_keys, *others):
+            value = last.get(key, None)
+            if value is None:
+                problem = missing(storage, as_path(key))
+                raise MissingKeyError(f"{problem}. Give those of the next state as next_keys.")
+            batch.set(key, value)
 
     def _terminated(self, rows: Any) -> torch.Tensor | None:
-        done, terminated, truncated = (rows.get(key, None) for key in self._boundaries.end_keys)
+        flags: list[torch.Tensor | None] = [rows.get(k, None) for k in self._boundaries.end_keys]
+        done, terminated, truncated = flags
         if terminated is not None or done is None:
             return None if terminated is None else terminated.bool()
-        return done.bool() if truncated is None else done.bool() & ~truncated.bool()  # type: ignore[no-any-return]
+        return done.bool() if truncated is None else done.bool() & ~truncated.bool()
 
-    def _carry_flags(self, last: Any, info: Info) -> None:
+    def _carry_flags(self, last: Any, ended: torch.Tensor | None, info: Info) -> None:
         """Bring a slice sampler's end flags, which replace the batch's, up to the last step."""
         for path in self._boundaries.end_keys:
-            flags = last.get(path, None) if path in info else None
-            if path in info and path[-1] == "terminated":
-                flags = self._terminated(last)
-            if flags is not None:
-                info[path] = info[path].logical_or(flags.reshape(info[path].shape))
+            key = path[0] if len(path) == 1 else path
+            if key in info:
+                flags = ended if path[-1] == "terminated" else last.get(key, None)
+                if flags is not None:
+                    info[key] = info[key].logical_or(flags.reshape(info[key].shape))
 
     def __repr__(self) -> str:
         return f"NStep(n={self.n}, gamma={self.gamma})"
+
+
+def _discounted(
+    rewards: torch.Tensor, steps: np.ndarray, gamma: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the discounted sum of the first `steps` of each row of rewards, and gamma ** steps."""
+    dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
+    powers = gamma ** np.arange(rewards.shape[1] + 1)
+    powers = powers.astype(np.float64 if dtype is torch.float64 else np.float32)
+    weights = powers[:-1] * (np.arange(rewards.shape[1]) < steps[:, None])
+    trailing = (1,) * (rewards.ndim - 2)
+    factors = on_device(weights.reshape(*weights.shape, *trailing), rewards.device)
+    # Padding is masked rather than multiplied away, as it may repeat an infinite reward.
+    total = (rewards.masked_fill(factors == 0, 0) * factors).sum(1).to(dtype)
+    return total, on_device(powers[steps].reshape(-1, *trailing), rewards.device)
+
+
+def _summed_twice() -> ValueError:
+    return ValueError("MultiStepTransform stores n-step sums, which NStep would sum again")

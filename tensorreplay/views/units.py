@@ -10,11 +10,12 @@ import torch
 
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import PriorityError
-from tensorreplay.indexes.boundaries import DONE, Boundaries
+from tensorreplay.indexes.boundaries import DONE, Boundaries, as_key
 from tensorreplay.indexes.episodes import as_index, flat_slots
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
+from tensorreplay.storages.lookup import on_device
 from tensorreplay.views.base import View
 from tensorreplay.views.episodic import EpisodeView
 
@@ -145,7 +146,7 @@ class Sequence(SampleUnit, EpisodeView):
         )
         self.burn_in, self.bootstrap = _count("burn_in", burn_in), _count("bootstrap", bootstrap)
         self.episode_boundary = episode_boundary
-        self.done_key = tuple(done_key) if isinstance(done_key, list) else done_key
+        self.done_key = as_key(done_key)
         if episode_boundary == "include_reset":
             if traj_key is not None or fragmented:
                 raise ValueError("'include_reset' ignores episodes, so it cannot follow their ids")
@@ -184,7 +185,7 @@ class Sequence(SampleUnit, EpisodeView):
             VALID: ((offsets >= -before) & (offsets <= after)).reshape(-1),
         }
         info = self._repeat_info(info, total)
-        info.update({key: torch.from_numpy(v).to(storage._slot_device) for key, v in added.items()})
+        info.update({key: on_device(v, storage._slot_device) for key, v in added.items()})
         anchor = as_index(storage, anchors.repeat(total))
         info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
         return as_index(storage, slots), info

@@ -27,8 +27,9 @@ class Picture:
 
 
 @lazy_storages
-def test_rows_of_changing_entropy_read_back_through_wraparound(kind):
-    rb, twin = packed(20, kind=kind, deduplicate=None, compress=True), plain(20)
+@pytest.mark.parametrize("compress", [True, {"big": "lz4"}])
+def test_rows_of_changing_entropy_read_back_through_wraparound(kind, compress):
+    rb, twin = packed(20, kind=kind, deduplicate=None, compress=compress), plain(20)
     for share in (0.0, 1.0, 0.1, 0.5, 0.0):
         data = steps(13).set("big", torch.randn(13, 500) * (torch.rand(13, 500) < share))
         rb.extend(data), twin.extend(data)
@@ -113,6 +114,10 @@ def test_senseless_dtypes_and_keys_are_refused():
             LazyTensorStorage(4, dtypes=dtypes)
     with pytest.raises(ValueError, match="one dtype"):
         LazyTensorStorage(4, deduplicate="x", dtypes={"x": "half", ("next", "x"): "uint8"})
+    with pytest.raises(ValueError, match="one codec"):
+        LazyTensorStorage(4, deduplicate="x", compress={"x": "lz4", ("next", "x"): "zstd"})
+    with pytest.raises(ValueError, match="knows the codecs"):
+        LazyTensorStorage(4, compress={"x": "gzip"})
     for options in ({"dtypes": {"x": "float64"}}, {"dtypes": {"y": "half"}}, {"compress": "y"}):
         with pytest.raises(SchemaError):
             packed(deduplicate=None, **options).add(TensorDict(x=1.0))
