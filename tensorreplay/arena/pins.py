@@ -7,6 +7,7 @@ draw alike, whatever else uses random numbers. `torch.manual_seed` releases ever
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -51,10 +52,29 @@ def notice_seeding(drawing: bool = False) -> None:
     fresh = generator.get_state().numpy()[_PLACE].tobytes() == _JUST_SEEDED
     seeding = generator.initial_seed() if fresh else None
     if fresh and seeding != _known_seeding:
-        for pin in list(LIVE):
-            pin.generator = None
-        LIVE.clear()
+        _release()
     _known_seeding = None if drawing else seeding
+
+
+def notice_draw(drawn: int) -> None:
+    """Do the same, at a fraction of the cost, given an int64 just drawn from that generator."""
+    global _known_seeding
+    seeding = torch.default_generator.initial_seed()
+    if drawn == _first_draw(seeding) and seeding != _known_seeding:
+        _release()
+    _known_seeding = None
+
+
+@functools.lru_cache(maxsize=1)
+def _first_draw(seeding: int) -> int:
+    scratch = torch.zeros((), dtype=torch.int64, device="cpu")
+    return int(scratch.random_(generator=torch.Generator().manual_seed(seeding)))
+
+
+def _release() -> None:
+    for pin in list(LIVE):
+        pin.generator = None
+    LIVE.clear()
 
 
 def _spelled(generator: torch.Generator) -> bytes:

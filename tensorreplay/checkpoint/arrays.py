@@ -44,7 +44,7 @@ def shape_from(sizes: Any) -> tuple[int, ...]:
 def file_in(folder: Path, name: Any) -> Path:
     """Return a file that a manifest names, which can only be directly in its folder."""
     require(type(name) is str and FILE_NAME.fullmatch(name), f"bad file name {name!r}")
-    return folder / name  # type: ignore[no-any-return]
+    return folder / name
 
 
 def size_of(path: Path) -> int:
@@ -114,7 +114,8 @@ class Stored(Source):
     def parse(cls, entry: Any, folder: Path, table: np.ndarray) -> Stored:
         """Return the array that a manifest describes, having checked its files' sizes."""
         require(re.fullmatch(r"[<|][biufc][0-9]{1,2}", entry["dtype"]), "bad dtype")
-        dtype, block, layers = np.dtype(entry["dtype"]), entry["block"], []
+        dtype, block = np.dtype(entry["dtype"]), entry["block"]
+        layers: list[Layer] = []
         require(type(block) is int and MIN_BLOCK <= block <= MAX_BLOCK, "bad block size")
         require(1 <= len(entry["files"]) <= MAX_LAYERS, "an array has too many files, or none")
         for file in entry["files"]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorreplay.arena import Part
 from tensorreplay.checkpoint import names
 from tensorreplay.checkpoint.capture import LOCAL_ARGUMENTS, arguments_of
+from tensorreplay.checkpoint.checkpointers import Compacting
 from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.errors import CheckpointError, require
@@ -152,6 +153,8 @@ class Builder:
             part = kind(*args, **kwargs, **replaced)
         if "length" in record and "max_size" not in replaced and not record["parts"]:
             require(part.max_size <= record["max_size"], "the capacities disagree")
+        if "compact_but" in record:
+            part.register_save_hook(Compacting(record["compact_but"]))
         self._swap_in(part, record)
         return part
 

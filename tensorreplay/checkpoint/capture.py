@@ -176,7 +176,7 @@ class Capture:
     def _array(self, live: Live, replaced: bool) -> Any:
         key, part, name, spec, rows = live
         dtype = None if spec.dtype is None else dtype_name(spec.dtype)
-        entry = {"shape": list(spec.shape), "dtype": dtype, "role": spec.role.value}
+        entry: dict[str, Any] = {"shape": list(spec.shape), "dtype": dtype, "role": spec.role.value}
         entry |= {"device": str(spec.device), "rows": len(rows)}
         if replaced:
             return entry
@@ -195,6 +195,8 @@ class Capture:
 
     def _plan_compaction(self, storage: Any, record: Record) -> None:
         asked = [hook for hook in storage.checkpointer._save_hooks if isinstance(hook, Compacting)]
+        if asked:
+            record["compact_but"] = asked[-1].spared
         if asked and record["length"]:
             layout, spared = storage._arena.notes["layout"], asked[-1].spared
             self.successions += compaction.successions(record["arrays"], layout, spared)

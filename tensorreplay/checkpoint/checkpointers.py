@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.reading import PathLike
 from tensorreplay.checks import is_overridden
+from tensorreplay.schema import as_path
 
 Hook = Callable[..., Any]
 
@@ -71,12 +72,13 @@ class TensorStorageCheckpointer(StorageCheckpointerBase):
 class Compacting:
     """A hook that is not called. It asks that columns under `next` be saved compactly."""
 
-    spared: frozenset[tuple[str, ...]] = frozenset()
-    """The keys, under `next`, that are saved whole."""
+    def __init__(self, spared: Iterable[Any]) -> None:
+        self.spared = sorted(map(as_path, spared))
+        """The keys, under `next`, that are saved whole."""
 
 
-def _checked(hook: Hook) -> Hook:
-    if not callable(hook):
+def _checked(hook: Any) -> Any:
+    if not (callable(hook) or isinstance(hook, Compacting)):
         raise TypeError(f"a hook must be callable, got {hook!r}")
     if type(hook).__module__.startswith("torchrl."):
         name = type(hook).__name__

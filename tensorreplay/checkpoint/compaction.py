@@ -18,7 +18,7 @@ class Succession:
     """A column whose row i mostly equals row i + `step` of the column called `base`."""
 
     def __init__(self, entries: dict[str, Any], name: str, base: str, step: int) -> None:
-        self._entry, self._follows = entries[name], {"array": base, "step": step}
+        self._entry, self._base_name, self._step = entries[name], base, step
         self._key, self._base = entries[name]["data"], entries[base]["data"]
         self.keys = {self._key, self._base}
         self._done = False
@@ -28,7 +28,7 @@ class Succession:
         if self._done:
             return
         self._done = True
-        column, step = sources[self._key], self._follows["step"]
+        column, step = sources[self._key], self._step
         predicted = Following(sources[self._base], step, np.zeros(0, np.int64), column)
         width, found = column.row_bytes, [np.zeros(0, np.int64)]
         stride = max(1, PIECE // width) * width
@@ -45,7 +45,8 @@ class Succession:
         if values.nbytes + places.nbytes < column.nbytes:
             sources[self._key] = Held(values.view(column.dtype).reshape(-1, *column.shape[1:]))
             sources[f"{self._key} places"] = Held(places)
-            self._entry["follows"] = {**self._follows, "places": f"{self._key} places"}
+            follows = {"array": self._base_name, "step": step, "places": f"{self._key} places"}
+            self._entry["follows"] = follows
 
 
 def successions(entries: dict[str, Any], layout: Any, spared: Collection[Any]) -> list[Succession]:

@@ -120,7 +120,7 @@ class Encoder:
         return tag, [array.dtype.str, list(array.shape), self.span(array.tobytes())]
 
     def _container(self, value: Any, depth: int) -> tuple[str, Any] | None:
-        kind = type(value)
+        kind: Any = type(value)
 
         def each(*items: Any) -> list[Any]:
             return [self(item, depth + 1) for item in items]

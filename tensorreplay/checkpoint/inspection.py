@@ -48,7 +48,8 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
     """
     trust = Trust({}, on_cpu=True, lenient=True)
     with opened(path, verify=verify) as image, blaming(image.origin):
-        decode, storages, priorities = Decoder(image.arrays[HEAP].copy(), trust), {}, {}
+        decode, storages = Decoder(image.arrays[HEAP].copy(), trust), {}
+        priorities: dict[str, torch.Tensor] = {}
         for number, record in enumerate(image.parts):
             children = (image.parts[child] for child in record["parts"].values())
             is_leaf = "length" in record and not any("length" in child for child in children)
@@ -62,7 +63,7 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
         return Contents(
             image.version,
             sum(source.nbytes for source in image.arrays.values()),
-            {each["path"]: each.get("user_class", each["class"]) for each in image.parts},
+            {each["path"]: each.get("user_class") or each["class"] for each in image.parts},
             storages,
             priorities,
             {need.name: need.shown for need in needs_of(image)},

@@ -62,7 +62,7 @@ def own_class(name: str, *, part: bool) -> Any:
     if key not in _FOUND:
         for module_name, module in sorted(sys.modules.copy().items()):
             if module_name.startswith("tensorreplay.") and module is not None:
-                kind = vars(module).get(name)
+                kind: Any = vars(module).get(name)
                 defined_here = isinstance(kind, type) and kind.__module__ == module_name
                 if defined_here and (issubclass(kind, Part) if part else is_record(kind)):
                     _FOUND[key] = kind

@@ -57,7 +57,7 @@ def _root_for(image: Image, root: Any) -> int:
         return len(image.parts) - 1
     if wanted not in top["parts"]:
         raise CheckpointError(f"the checkpoint is of a {top['class']}, not a {type(root).__name__}")
-    return top["parts"][wanted]  # type: ignore[no-any-return]
+    return top["parts"][wanted]
 
 
 def _has_state(image: Image, number: int) -> bool:

@@ -10,7 +10,6 @@ from tensorreplay.checkpoint.checkpointers import (
     StorageCheckpointerBase,
     TensorStorageCheckpointer,
 )
-from tensorreplay.schema import as_path
 
 _DONE_KEYS = ("done", "truncated", "terminated")
 _NO_HDF5 = (
@@ -54,7 +53,7 @@ class _StepHook(Compacting):
         # Rows are compared, so the result is the same whichever keys mark ends and positions.
         self.done_key, self.shift_key, self.is_full_key = done_key, shift_key, is_full_key
         self.done_keys, self.reward_keys = set(done_keys), set(reward_keys)
-        self.spared = frozenset(map(as_path, self.done_keys | self.reward_keys))
+        super().__init__(self.done_keys | self.reward_keys)
 
     def __call__(self, data: Any, path: Any = None, out: Any = None) -> Any:
         name = type(self).__name__

@@ -144,9 +144,24 @@ def write_text(rb, start, stop):
     rb.extend(torch.stack(rows))
 
 
+def of_wide_rows(storage):
+    def sums(rb):
+        return [rb[slot]["wide"].sum() for slot in range(len(rb))]
+
+    return Kind(
+        lambda: buffer(storage()), write_wide, lambda rb, _: rb.sample(BATCH)["wide"].sum(1), sums
+    )
+
+
 def write_versions(rb, start, stop):
     rb.extend(steps(start, stop, "version"))
     rb.sampler.consumer_version = stop // 4
+
+
+def write_wide(rb, start, stop):
+    """Rows of several blocks in all, so that a repeated save writes a patch."""
+    wide = torch.arange(start, stop, dtype=torch.uint8)[:, None].expand(-1, 6000)
+    rb.extend(TensorDict(wide=wide, batch_size=[stop - start]))
 
 
 def write_envs(rb, start, stop):
@@ -159,6 +174,11 @@ def write_members(rb, start, stop):
             write_members(member, start, stop)
         elif not isinstance(member.writer, tr.ImmutableDatasetWriter):
             member.extend(steps(start + 100 * number, stop + 100 * number))
+
+
+def write_online(rb, start, stop):
+    rb.extend(steps(start, stop))
+    rb.anneal(stop, 60)
 
 
 def write_unlike(rb, start, stop):
@@ -243,6 +263,8 @@ KINDS = {
     ),
     "text": Kind(buffer, write_text),
     "two_dimensions": Kind(lambda: prioritized(tr.LazyTensorStorage(32, ndim=2)), write_envs),
+    "compact": Kind(lambda: buffer(checkpointer=tr.FlatStorageCheckpointer())),
+    "wide": of_wide_rows(lambda: tr.LazyTensorStorage(CAPACITY)),
     "shared": Kind(lambda: prioritized(shared=True)),
     "rate_limited": Kind(
         lambda: tr.RateLimitedReplayBuffer(
@@ -264,7 +286,13 @@ KINDS = {
     "deduplicated": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, deduplicate={"obs": 2})),
     "compressed": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, compress="obs")),
     "narrowed": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, dtypes={"obs": torch.uint8})),
-    "compressed_list": in_storage(lambda: tr.CompressedListStorage(CAPACITY)),
+    "compressed_zstd": of_wide_rows(
+        lambda: tr.LazyTensorStorage(CAPACITY, compress={"wide": "zstd"})
+    ),
+    "compressed_lz4": of_wide_rows(
+        lambda: tr.LazyTensorStorage(CAPACITY, compress={"wide": "lz4"})
+    ),
+    "compressed_list": of_wide_rows(lambda: tr.CompressedListStorage(CAPACITY)),
     "without_replacement": Kind(
         lambda: buffer(tr.TensorStorage(steps(200, 214)), sampler=tr.SamplerWithoutReplacement())
     ),
@@ -317,7 +345,10 @@ KINDS = {
     "ensemble_epochs": ensemble(dataset, dataset, mix="epoch"),
     "ensemble_nested": ensemble(regrouped, buffer, mix="exact"),
     "ensemble_one_storage": Kind(on_one_storage, write_members),
-    "offline_to_online": ensemble(
+    "offline_to_online": Kind(
+        lambda: tr.OfflineToOnlineReplayBuffer(dataset(), online_buffer=prioritized()), write_online
+    ),
+    "ensemble_scheduled": ensemble(
         dataset,
         prioritized,
         mix="exact",

@@ -115,6 +115,9 @@ def test_a_forged_manifest_is_refused_or_harmless(saved, random, value):
                 loaded = attempt()
             except (CheckpointError, CapacityError):
                 continue
+            except TypeError as error:  # The forgery took the place of the user's code.
+                assert "was not saved with" in str(error)
+                continue
             assert not hasattr(loaded, "storages") or all(map(repr, loaded.storages.values()))
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:

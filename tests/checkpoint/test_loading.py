@@ -183,6 +183,18 @@ def test_aliases_and_the_global_generator(tmp_path):
     assert batches[0] == batches[1] == batches[2]
 
 
+def test_a_save_changes_no_other_random_number():
+    drawn = []
+    for saves in (False, True):
+        torch.manual_seed(3)
+        first, second = buffer(8, 8), buffer(8, 8)
+        if saves:
+            first.state_dict(), second.state_dict()
+        assert serials(first.sample(20)) != serials(second.sample(20))
+        drawn.append(torch.rand(3).tolist())
+    assert drawn[0] == drawn[1]
+
+
 def test_a_state_dict_is_a_snapshot():
     rb, other = ranked(4, 4), prioritized(4)
     state = rb.state_dict()

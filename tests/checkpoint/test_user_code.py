@@ -232,6 +232,7 @@ def test_compact_checkpoints_lose_nothing(way, ndim, tmp_path):
     write(73, 76)
     rb.dumps(tmp_path / "a", background=True).result()
     rb.loads(tmp_path / "a")
+    assert bytes_written(tr.load(tmp_path / "a").dumps, tmp_path / "a") < 20_000
     for each in (rb, tr.load(tmp_path / "a"), tr.load(tmp_path / "a", mmap=True)):
         assert_same(each[:], plain[:])
 
