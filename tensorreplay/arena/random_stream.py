@@ -44,13 +44,15 @@ class RandomStream(Part):
         if scratch is None:
             with torch.inference_mode(False):
                 scratch = self._scratch = torch.zeros((), dtype=torch.int64, device="cpu")
-        if generator is None and pins.LIVE.data:  # type: ignore[attr-defined]
-            pins.notice_seeding(drawing=True)
-            generator = self._pinned()
-            if generator is not None:
-                scratch.random_()  # So that a save changes nothing for the rest of the program.
-        drawn = scratch.random_() if generator is None else scratch.random_(generator=generator)
-        return drawn.item() ^ self._salt  # type: ignore[operator]
+        if generator is None:
+            # Drawn even if pinned, so that a save changes nothing for the rest of the program.
+            seed: Any = scratch.random_().item()
+            if pins.LIVE.data:  # type: ignore[attr-defined]
+                pins.notice_draw(seed)
+                generator = self._pinned()
+        if generator is not None:
+            seed = scratch.random_(generator=generator).item()
+        return seed ^ self._salt
 
     def generator_on(self, device: torch.device) -> torch.Generator:
         """Return a generator for one draw with torch's own functions on `device`."""
