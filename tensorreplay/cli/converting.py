@@ -46,8 +46,9 @@ def _to_checkpoint(source: Source, options: argparse.Namespace) -> tuple[Path, i
 
 
 def _is_vacant(folder: Path) -> bool:
-    replaceable = folder.is_dir() and not folder.is_symlink() and not folder.samefile(os.curdir)
-    return replaceable and not any(folder.iterdir())
+    """Tell whether a path is an empty folder that another can be renamed to."""
+    pinned = folder.is_symlink() or folder.is_mount() or folder.samefile(os.curdir)
+    return not pinned and folder.is_dir() and not any(folder.iterdir())
 
 
 def _rows_in(buffer: ReplayBuffer) -> int:

@@ -1,4 +1,4 @@
-"""Arrays that the user has already loaded: a dict of them, or one dict for each episode."""
+"""Arrays that the user has already opened: a dict of them, or one dict for each episode."""
 
 from __future__ import annotations
 
@@ -46,13 +46,16 @@ class Listed:
 
 
 def _lazy(value: Any) -> Lazy:
-    held = _as_array(value)
-    is_text = held.dtype == object and held.size and all(isinstance(x, str) for x in held.flat)
+    """Wrap a value. Chunked arrays, such as h5py's, stay where they are."""
+    on_disk = hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype)
+    held = value if on_disk else _as_array(value)
+    objects = held.dtype == object and held.size and not on_disk
+    is_text = objects and all(isinstance(item, str) for item in held.flat)
     return Lazy(
         held.shape,
         TEXT if is_text else held.dtype,
-        lambda start, stop: held[start:stop],
-        lambda row, start, stop: held[row, start:stop],
+        lambda start, stop: np.asarray(held[start:stop]),
+        lambda row, start, stop: np.asarray(held[row, start:stop]),
     )
 
 

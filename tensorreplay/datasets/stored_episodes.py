@@ -93,8 +93,11 @@ def column(storage: Storage, key: Key, slots: np.ndarray) -> np.ndarray | None:
     """Read one key of the rows in `slots`, as `Columns` do."""
     try:
         return as_column(storage._column(key, torch.from_numpy(slots)), len(slots))
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):
-        return None  # A list storage's rows may be anything, and differ from each other.
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        # Other storages' rows may be anything, and differ from each other.
+        if isinstance(storage, TensorStorage) and not isinstance(error, KeyError):
+            raise
+        return None
 
 
 def leaves_in(rows: Any, lead: int) -> dict[Path, Leaf]:

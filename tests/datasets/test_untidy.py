@@ -171,6 +171,8 @@ def test_open_groups_and_links_to_other_files(tmp_path):
         file.create_group("test").update(table())
         assert found(import_dataset(file["train"])) == expected()
         assert found(import_dataset(file["test"])) == expected()
+        assert found(import_dataset(dict(file["test"]))) == expected()
+        assert found(import_dataset(list(file["train"].values()))) == expected()
         file["test/loop"] = file["test"]
         with pytest.raises(DatasetError, match="nested deeper than 32"):
             import_dataset(file["test"])
@@ -218,7 +220,6 @@ def test_a_flipped_bit_in_an_npz_never_gives_wrong_steps(tmp_path, kind):
     path = write(tmp_path, kind, table())
     whole = path.read_bytes()
 
-    @pytest.mark.filterwarnings("ignore::tensorreplay.DatasetWarning")
     @given(st.integers(0, whole.index(b"PK\1\2") - 1), st.integers(0, 7))
     def check(place, bit):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
