@@ -116,8 +116,8 @@ def _priorities(store: Store) -> tuple[dict[str, Any], tuple[np.ndarray, np.ndar
         least = min(least, float(values.min(where=values > 0, initial=math.inf)))
         highest, total = max(highest, float(values.max())), total + float(values.sum())
         zeros += int((values == 0).sum())
-    facts = {"min": 0.0 if zeros else least, "mean": total / store.rows, "max": highest}
-    facts = {**{name: _number(value) for name, value in facts.items()}, "zeros": zeros}
+    measures = {"min": 0.0 if zeros else least, "mean": total / store.rows, "max": highest}
+    facts = {**{name: _number(value) for name, value in measures.items()}, "zeros": zeros}
     if not 0 < highest < math.inf:
         return facts, None
     edges = np.geomspace(least / 1.1, highest * 1.1, _BINS + 1)

@@ -96,8 +96,8 @@ def _unflattened(
     arrays: dict[Key, Stored], shape: tuple[int, ...], length: int, shift: int, keep: Keep
 ) -> Flat:
     capacity, width = math.prod(shape), math.prod(shape[1:])
-    firsts, steps = np.arange(width) * shape[0], length // width
-    done, found = arrays[("done",)], [firsts + steps - 1]
+    firsts, steps = range(0, capacity, shape[0]), length // width
+    done, found = arrays[("done",)], [np.array(firsts) + steps - 1]
     for first in firsts:
         for start, stop in spans(first, first + steps, done.row_bytes):
             found.append(start + np.flatnonzero(done.read(start, stop).reshape(-1).numpy()))
@@ -126,7 +126,7 @@ def _unflattened(
         return rows
 
     def read(start: int, stop: int) -> Any:
-        runs: list[Any] = [read_run(int(first) + start, int(first) + stop) for first in firsts]
+        runs: list[Any] = [read_run(first + start, first + stop) for first in firsts]
         return torch.stack(runs, 1).reshape(stop - start, *shape[1:]) if shape[1:] else runs[0]
 
     row_bytes = 3 * width * sum(array.row_bytes for array in arrays.values())

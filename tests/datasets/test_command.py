@@ -17,6 +17,7 @@ from tensordict import TensorDict
 import tensorreplay as tr
 from tensorreplay.cli import main
 from tensorreplay.datasets.stored_episodes import Numbering
+from tests.checkpoint.kinds import KINDS
 from tests.datasets.tables import expected, found, table, without, write
 from tests.helpers import assert_priorities, buffer, prioritized, serials
 
@@ -162,6 +163,16 @@ def test_ensembles(tmp_path, run, fails, lib):
     if lib is theirs:
         assert "drawn evenly" in run("convert", "saved", "ours")[1]
         assert serials(tr.load(tmp_path / "ours")[0]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "name", ["deduplicated", "compressed_list", "list_prioritized", "multi_agent_independent"]
+)
+def test_storages_of_other_kinds(tmp_path, run, name):
+    KINDS[name].used().dumps(tmp_path / "saved")
+    facts = storages(run, "saved")[0]
+    assert (facts["rows"], facts["episodes"]["count"], facts["lengths"]["max"]) == (16, 4, 5)
+    assert facts["schema"]["next/obs"] == {"dtype": "float32", "shape": [2, 4]}
 
 
 def test_rows_that_are_not_steps(tmp_path, run, fails):

@@ -236,6 +236,36 @@ def test_damage_names_the_file_and_changes_nothing(tmp_path):
     assert serials(new) == [0, 1]
 
 
+def places_in(node):
+    """Yield each container in parsed JSON with each of its keys."""
+    if isinstance(node, (dict, list)):
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            yield from places_in(node[key])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_any_wrong_value_in_a_description_is_read_or_refused(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    path = dumped(prioritized(8, 11, lib=theirs, generator=generator), tmp_path)
+    for file in sorted(path.rglob("*.json")):
+        whole = file.read_text()
+        for number in range(len(list(places_in(json.loads(whole))))):
+            for wrong in (None, -1, 0, 2**62, 1e300, "../x", [], {}):
+                described = json.loads(whole)
+                node, key = list(places_in(described))[number]
+                node[key] = wrong
+                file.write_text(json.dumps(described))
+                new = prioritized(8, 2)
+                try:
+                    new.loads(path)
+                except (DatasetError, tr.SchemaError):
+                    assert serials(new) == [0, 1], (file, key, wrong)
+                else:
+                    new.sampler._index.check()
+        file.write_text(whole)
+
+
 def test_rows_that_do_not_fit_change_nothing(tmp_path):
     new = buffer()
     new.extend(rows(0, 2, extra=torch.ones(2)))
