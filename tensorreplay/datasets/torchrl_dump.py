@@ -17,6 +17,7 @@ from tensorreplay.datasets.streaming import spans
 from tensorreplay.datasets.tables.arrays import Key
 from tensorreplay.datasets.tables.reading import Reading
 from tensorreplay.errors import MAX_DEPTH
+from tensorreplay.kernels.contract import MAX_MASS
 
 _SETTINGS, _DESCRIPTION = "buffer_metadata.json", "storage_metadata.json"
 
@@ -217,12 +218,17 @@ class Dump:
         self.highest = 1.0 if highest is None else float(highest)
         if not all(0 <= value < math.inf for value in (*self.sampler.values(), self.highest)):
             raise DatasetError(f"{path} is damaged: it holds a negative or non-finite number")
+        self._check_priorities(torch.tensor([1.0, self.highest], dtype=torch.float64), path)
         if self.steps and self.sampler["alpha"]:
             file = self.sampler_folder / "sumtree.memmap"
             self.masses = memmaps.raw_array(file, [self.steps, *self.lanes], "float64")
             for start, stop in spans(0, self.steps, self.masses.row_bytes):
-                if not (self.priorities(start, stop) < math.inf).all():
-                    raise DatasetError(f"{file} is damaged: it holds an impossible priority")
+                self._check_priorities(self.priorities(start, stop), file)
+
+    def _check_priorities(self, priorities: torch.Tensor, path: Path) -> None:
+        masses = (priorities + self.sampler["eps"]) ** self.sampler["alpha"]
+        if not (masses < MAX_MASS).all():
+            raise DatasetError(f"{path} is damaged: it holds an impossible priority")
 
     def priorities(self, start: int, stop: int) -> torch.Tensor:
         """Return the priorities behind the saved masses, (priority + eps) ** alpha."""
