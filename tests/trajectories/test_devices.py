@@ -1,6 +1,6 @@
 """Rows on another device give the batches that rows on the CPU give.
 
-Torch's lazy device holds real values and refuses to mix with CPU tensors, so it stands in for a GPU.
+Torch's lazy device holds real values and does not mix with the CPU, so it stands in for a GPU.
 """
 
 import functools

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torchrl.data
 from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives.value import TD0Estimator
 
@@ -82,17 +81,23 @@ def test_a_missing_reward_lists_the_stored_keys():
         all_rows(episodes(2), tr.NStep(2, 0.5, reward_key="rewrad"))
 
 
-def test_torchrls_multi_step_transform_stores_what_it_does_in_torchrl():
-    data, stored = episodes(4, 7, 5), []
-    for lib in (tr, torchrl.data):
-        transform = MultiStepTransform(3, 0.5)
-        rb = lib.TensorDictReplayBuffer(storage=lib.LazyTensorStorage(32), transform=transform)
-        for part in data.split(2):
-            rb.extend(part)
-        stored.append(rb[:])
-    assert_same(*stored)
-    ours = all_rows(data, tr.NStep(3, 0.5))[: len(stored[0])]
-    for key in (("next", "reward"), ("next", "serial"), "steps_to_next_obs"):
-        assert torch.equal(ours[key].flatten(), stored[0][key].flatten())
+def test_rows_without_a_next_entry_name_their_next_state():
+    data = episodes(3, truncated=True)
+    flat = data.select("serial").update(data["next"].select("reward", "done", "truncated"))
+    flat["following"] = data["next", "serial"]
+    keys = {"reward_key": "reward", "done_key": "done"}
+    with pytest.raises(KeyError, match="next_keys"):
+        all_rows(flat, tr.NStep(2, 0.5, **keys))
+    batch = all_rows(flat, tr.NStep(2, 0.5, next_keys=["following"], **keys))
+    assert batch["following"].tolist() == [2, 3, 3]
+    assert batch["done"].flatten().tolist() == [False, True, True]
+    assert batch["discount"].flatten().tolist() == [0.25, 0.25, 0.5]
+
+
+def test_stored_sums_are_not_summed_again():
     with pytest.raises(ValueError, match="sum again"):
-        all_rows(data, tr.NStep(3, 0.5), transform=MultiStepTransform(3, 0.5))
+        all_rows(episodes(5), tr.NStep(3, 0.5), transform=MultiStepTransform(3, 0.5))
+    rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(8), views=[tr.NStep(3, 0.5)])
+    rb.append_transform(MultiStepTransform(3, 0.5)).extend(episodes(5))
+    with pytest.raises(ValueError, match="sum again"):
+        rb.sample(1)

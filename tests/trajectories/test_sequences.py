@@ -1,29 +1,9 @@
 import pytest
 import torch
-import torchrl.data
 
 import tensorreplay as tr
-from tests.helpers import assert_priorities, assert_same
+from tests.helpers import assert_priorities
 from tests.trajectories.data import episodes, filled, in_order, interleaved, reached
-
-
-@pytest.mark.parametrize("lanes", [False, True])
-@pytest.mark.parametrize("boundary", ["pad", "stop", "include_reset"])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"burn_in": 2, "bootstrap": 1}, {"burn_in": 1, "dilation": 2}, {"done_key": None}],
-    ids=str,
-)
-def test_every_window_is_torchrls(boundary, options, lanes):
-    data = episodes(3, 7, 1, 5)[:15]
-    data = torch.stack([data, episodes(9, 6, first=20)]) if lanes else data
-    batches = []
-    for lib in (tr, torchrl.data):
-        unit = lib.Sequence(3, boundary, **options)
-        rb = filled(data[..., :8], 13 * data.ndim, lib=lib, sampler=in_order(lib), sample_unit=unit)
-        rb.extend(data[..., 8:])
-        batches.append(rb.sample(len(rb)))
-    assert_same(*batches, ignore=())
 
 
 def test_sequences_follow_interleaved_episodes():

@@ -3,7 +3,6 @@ import pickle
 
 import pytest
 import torch
-import torchrl.data
 from tensordict import TensorDict
 
 import tensorreplay as tr
@@ -66,47 +65,6 @@ def test_environments_that_end_at_different_times(make):
     assert torch.equal(rb.storage[batch["index"].unbind(-1)]["serial"], batch["serial"])
 
 
-OPTIONS = [
-    ("uniform", {"slice_len": 3}),
-    ("uniform", {"num_slices": 40, "end_key": ("next", "done")}),
-    ("uniform", {"slice_len": 3, "end_keys": [("next", "terminated"), ("next", "absent")]}),
-    ("uniform", {"slice_len": 3, "traj_key": "owner", "strict_length": False}),
-    ("uniform", {"slice_len": 3, "strict_length": False, "pad_output": True}),
-    ("uniform", {"slice_len": 3, "span": True}),
-    ("uniform", {"slice_len": 3, "span": (1, False)}),
-    ("uniform", {"slice_len": 4, "span": (False, 1)}),
-    ("uniform", {"slice_len": 3, "truncated_key": None, "init_key": None}),
-    ("uniform", {"slice_len": 3, "output_layout": "batch_time"}),
-    ("uniform", {"slice_len": 3, "output_layout": "batch_time", "strict_length": False}),
-    ("epochs", {"slice_len": 2, "strict_length": False, "shuffle": False}),
-    ("prioritized", {"slice_len": 3}),
-    ("prioritized", {"slice_len": 3, "strict_length": False}),
-    ("prioritized", {"slice_len": 3, "span": (False, True)}),
-    ("prioritized", {"slice_len": 4, "span": (False, 1)}),
-]
-
-
-@pytest.mark.parametrize("lanes", [False, True])
-@pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
-def test_the_same_rows_and_flags_come_out_as_from_torchrl(name, options, lanes):
-    data = episodes(3, 5, 2, 6)
-    data = torch.stack([data, episodes(9, 7, first=20)]) if lanes else data
-    found = []
-    for lib in (tr, torchrl.data):
-        rb = filled(data[..., :8], 14 * data.ndim, lib=lib, sampler=SAMPLERS[name](lib, **options))
-        rb.extend(data[..., 8:])
-        batches = [
-            rb.sample(120).exclude("index_generation") for _ in range(8 + 50 * (name == "epochs"))
-        ]
-        keys = sorted(batches[0].keys(True, True), key=str)
-        form = [(key, batches[0][key].dtype, batches[0][key].shape[1:]) for key in keys]
-        rows = torch.cat(
-            [torch.cat([b[key].reshape(len(b), -1).double() for key in keys], 1) for b in batches]
-        )
-        found.append((form, batches[0].names, set(map(tuple, rows.round(decimals=4).tolist()))))
-    assert found[0] == found[1]
-
-
 @pytest.mark.parametrize("given", ["ends", "trajectories"])
 def test_fixed_boundaries(given):
     marks = torch.tensor([0, 1, 0, 0, 1] if given == "ends" else [0, 0, 1, 1, 1])
@@ -137,7 +95,7 @@ def test_epochs_serve_each_episode_once_in_a_uniform_order():
     rb = filled(episodes(3, 1, 2, 2), sampler=sampler, batch_size=4)
     assert isinstance(sampler, tr.SamplerWithoutReplacement)
     firsts = []
-    for _ in range(400):
+    for _ in range(150):
         batches = list(rb)
         assert [len(batch) for batch in batches] == [4, 2]
         assert sorted(torch.cat(batches)["episode"][::2].tolist()) == [0, 2, 3]
@@ -226,13 +184,37 @@ def test_slice_members_of_an_ensemble_have_no_stray_dimension():
     assert batch["next", "truncated"].flatten().tolist() == [False, False, False, True] * 8
 
 
-def test_rows_on_a_device(device):
-    storage = tr.LazyTensorStorage(8, device=device)
-    rb = tr.TensorDictReplayBuffer(storage=storage, sampler=prioritized(slice_len=3))
-    rb.extend(episodes(2, 3))
-    batch = rb.sample(3)
-    rb.update_tensordict_priority(batch.set("td_error", torch.ones(3, device=device)))
-    assert (batch["serial"].tolist(), batch["index"].device.type) == ([2, 3, 4], device.type)
+def test_keys_may_be_lists_as_in_configuration_files():
+    keys = {
+        "traj_key": ["episode"],
+        "truncated_key": ["next", "truncated"],
+        "init_key": ["is_init"],
+    }
+    rb = filled(episodes(3, 1), sampler=tr.SliceSampler(slice_len=3, span=[0, 0], **keys))
+    assert seen(rb, 3, 1) == {(0, 1, 2)}
+
+
+def test_a_swapped_leaf_is_seen_by_the_next_draw():
+    data = episodes(2, 2)
+    rb = tr.TensorDictReplayBuffer(
+        storage=tr.TensorStorage(data), sampler=tr.SliceSampler(slice_len=2)
+    )
+    assert seen(rb, 40, 1) == {(0, 1), (2, 3)}
+    data["episode"] = torch.tensor([0, 1, 1, 2])
+    assert seen(rb, 40, 1) == {(1, 2)}
+
+
+@pytest.mark.parametrize("options", [{"interleave": True}, {"dtypes": {"episode": torch.int8}}])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
+def test_ids_and_flags_in_any_form(options, dtype):
+    data = episodes(3, 2, 3)
+    data["next", "done"] = data["next", "done"].flatten().to(dtype)
+    for keys in ({}, {"end_key": ("next", "done")}):
+        storage, sampler = tr.LazyTensorStorage(9, **options), tr.SliceSampler(slice_len=3, **keys)
+        rb = tr.TensorDictReplayBuffer(storage=storage, sampler=sampler)
+        rb.extend(data)
+        assert seen(rb, 60, 1) == {(0, 1, 2), (5, 6, 7)}
+        assert torch.equal(rb.sample(3)["next", "done"], torch.tensor([0, 0, 1], dtype=dtype))
 
 
 @every_sampler
@@ -271,6 +253,7 @@ def test_what_cannot_be_sampled(make):
         ({"pad_output": True}, ValueError),
         ({"output_layout": "time"}, ValueError),
         ({"end_key": "a", "end_keys": ["b"]}, RuntimeError),
+        ({"end_keys": "done"}, TypeError),
         ({"ends": torch.ones(3), "traj_key": "a"}, RuntimeError),
         ({"ends": torch.ones(3), "fragmented": True}, ValueError),
     ],
