@@ -19,8 +19,6 @@ class Index(Part, ABC):
     _caches: ClassVar[tuple[str, ...]] = ("_seen",)
     _carried: ClassVar[tuple[str, ...]] = ()
     """Arrays that cannot be worked out from the rows. A load into other slots carries them over."""
-    _stamped: ClassVar[tuple[str, ...]] = ()
-    """Arrays that hold the journal's stamps. A load that moves the clock on moves them too."""
 
     def __init__(self) -> None:
         self._bind()
