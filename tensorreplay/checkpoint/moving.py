@@ -15,10 +15,11 @@ Spans = list[tuple[int, int]]
 """The starts and stops of runs of saved slots, in the order of their new slots."""
 
 
-def newest(saved: Any, target: Any, ring: bool) -> Spans:
+def newest(saved: Any, target: Any, ring: bool, writer: Any = None) -> Spans:
     """Return the slots of the newest rows of `saved` that fit `target`, oldest first.
 
     Without a `ring`, a writer chose the slots, and their stamps tell the rows' ages.
+    If the target's `writer` has `_worth`, that decides in place of age which rows stay.
     """
     if saved.ndim != target.ndim:
         raise CheckpointError(
@@ -26,8 +27,11 @@ def newest(saved: Any, target: Any, ring: bool) -> Spans:
         )
     width, length = math.prod(saved._grid[1:]), len(saved)
     count = min(length, -(-target.max_size // width) * width)
-    if not ring and width == 1 and count:
-        slots = np.argsort(saved._journal.stamps[:length], kind="stable")[length - count :]
+    ranked = count < length and hasattr(writer, "_worth")
+    if (ranked or not ring) and width == 1 and count:
+        stamps = saved._journal.stamps[:length]
+        slots = np.argsort(writer._worth(saved) if ranked else stamps, kind="stable")[-count:]
+        slots = slots[np.argsort(stamps[slots], kind="stable")]
         runs = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
         return [(int(run[0]), int(run[-1]) + 1) for run in runs]
     end = saved._header[journal.CURSOR]

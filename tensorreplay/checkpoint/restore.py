@@ -141,7 +141,8 @@ class _Load:
         saved = open_storage(self._image, number, self._trust)
         writers = [r for r in self._image.parts if r.get("storage") == number and _is_writer(r)]
         ring = all("RoundRobin" in r["class"] or "Immutable" in r["class"] for r in writers)
-        self._moved[id(storage)] = spans = moving.newest(saved, storage, ring)
+        ours = (p for p, r in self._pairs if _is_writer(r) and journal.storage_of(p) is storage)
+        self._moved[id(storage)] = spans = moving.newest(saved, storage, ring, next(ours, None))
         self._change.reset(storage, _settings(storage._arena.notes))
         storage._header[journal.LENGTH] = 0
         storage._bind()
