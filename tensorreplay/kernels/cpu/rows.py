@@ -10,8 +10,8 @@ import numba
 import numpy as np
 import torch
 
-from tensorreplay.arena.dtypes import carrier
 from tensorreplay.kernels import contract
+from tensorreplay.kernels.cpu.allocation import Allocator, allocator
 from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
 from tensorreplay.kernels.cpu.jit import kernel
 
@@ -192,23 +192,15 @@ class RowMover(contract.RowMover):
         self._set_other = struct.Struct(f"{len(columns)}q").pack_into
         self._table_bytes = table.reshape(-1).data
         self._long_count = _LONG_COPY // max(1, int(table[_WIDTH].sum()))
-        self._carriers = [carrier(column.dtype)[0] for column in columns]
-        self._carried = [
-            (leaf, column.dtype)
-            for leaf, column in enumerate(columns)
-            if carrier(column.dtype)[1] is not column.dtype
-        ]
-        self._shapes: tuple[tuple[int, ...] | None, list[tuple[int, ...]]] = (None, [])
+        self._rows = tuple((tuple(column.shape[1:]), column.dtype) for column in columns)
+        self._allocator: tuple[tuple[int, ...] | None, Allocator] = (None, list)
 
     def allocate(self, lead: tuple[int, ...]) -> list[torch.Tensor]:
-        known, shapes = self._shapes
+        known, allocate = self._allocator
         if lead != known:
-            shapes = [(*lead, *column.shape[1:]) for column in self.columns]
-            self._shapes = (lead, shapes)
-        leaves = list(map(torch.from_numpy, map(np.empty, shapes, self._carriers)))
-        for leaf, dtype in self._carried:
-            leaves[leaf] = leaves[leaf].view(dtype)
-        return leaves
+            allocate = allocator(lead, self._rows)
+            self._allocator = (lead, allocate)
+        return allocate()
 
     def gather_into(
         self, out: Sequence[torch.Tensor], at: int, slots: torch.Tensor, limit: int
