@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from tensorreplay.ensemble.drawing import BUFFER_IDS
+from tensorreplay.ensemble.labels import BUFFER_IDS
 from tensorreplay.errors import PriorityError
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.remote import batches

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
-from tensorreplay.ensemble.drawing import BUFFER_IDS
+from tensorreplay.ensemble.labels import BUFFER_IDS
 from tensorreplay.schema.private_api import entries, make_tensordict, pytree
 from tensorreplay.storages.labels import INDEX
 
