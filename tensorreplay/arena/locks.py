@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from tensorreplay.arena.space import lock_order
+
 
 class Held:
     """Holds the locks of `storages`, and of the storages within them, in one fixed order.
@@ -15,10 +17,10 @@ class Held:
     __slots__ = ("_locks",)
 
     def __init__(self, storages: Iterable[Any]) -> None:
-        ranked: list[tuple[int, str, int, Any]] = []
+        ranked: list[tuple[int, int, Any]] = []
         _rank(storages, ranked)
         ranked.sort()
-        self._locks = [entry[3] for entry in ranked]
+        self._locks = [entry[2] for entry in ranked]
 
     def __enter__(self) -> None:
         taken = 0
@@ -36,7 +38,7 @@ class Held:
             lock.__exit__(None, None, None)
 
 
-def _rank(storages: Iterable[Any], ranked: list[tuple[int, str, int, Any]]) -> int:
+def _rank(storages: Iterable[Any], ranked: list[tuple[int, int, Any]]) -> int:
     """List each lock behind what sorts it, and return how deeply the storages are nested."""
     depth = 0
     for storage in storages:
@@ -44,6 +46,5 @@ def _rank(storages: Iterable[Any], ranked: list[tuple[int, str, int, Any]]) -> i
         if inner is not None:
             height = 1 + _rank(inner, ranked)
             depth = max(depth, height)
-        # A shared lock has a name, which all processes agree on.
-        ranked.append((-height, getattr(lock, "name", ""), id(storage), lock))
+        ranked.append((-height, lock_order(lock), lock))
     return depth

@@ -33,7 +33,7 @@ class OfflineShare(Exact):
         shares = super().shares(sources, size)
         return shares if shares.any() or not len(sources.storages[0]) else np.array([1.0, 0.0])
 
-    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], np.ndarray | None]:
+    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], list[float] | None]:
         if not shares.any():
             return super()._split(shares, count)
         offline = round(float(shares[0]) * count)

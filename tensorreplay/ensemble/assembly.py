@@ -77,7 +77,7 @@ class InnerRows(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Read:
-    """A batch whose rows are drawn. They are in one of `batch`, `copies` and `pending`."""
+    """A batch whose rows are drawn. They are in either `copies` or `pending`."""
 
     ids: list[int]
     counts: list[int]
@@ -86,10 +86,10 @@ class Read:
     """The metadata of all rows, in the shape of the batch."""
     examples: Sequence[TensorDict] = ()
     """Batches of no rows, whose keys a dense batch must have too."""
-    batch: TensorDict | None = None
-    """All rows in one piece, if the members agree and none has anything to add."""
     copies: Sequence[TensorDict] = ()
     """Each part's rows, if no member has anything to add."""
+    together: bool = False
+    """Whether `copies` is instead the whole batch in one piece, as the members agree."""
     pending: Sequence[OwnRows | InnerRows] = ()
 
 
@@ -104,8 +104,9 @@ class Assembly(Membership):
         return pinned(result) if self._pin_memory else result
 
     def _assembled(self, read: Read) -> Any:
-        batch, labels = read.batch, read.labels
-        if batch is not None:
+        labels = read.labels
+        if read.together:
+            batch = read.copies[0]
             labels.put(batch)
         else:
             lead, parts = labels.shape, self._labelled_parts(read)

@@ -33,22 +33,22 @@ _FORMS: weakref.WeakValueDictionary[Any, Form] = weakref.WeakValueDictionary()
 class Direct:
     """A member's columns. It is good for as long as the member's lock is held."""
 
-    __slots__ = ("columns", "form", "order", "source")
+    __slots__ = ("columns", "form", "order", "source", "uniform")
 
     def __init__(self, columns: Columns, uniform: bool) -> None:
         paths, layout = columns.schema.paths, columns.layout
         devices = frozenset((path, columns.column(path).device) for path in paths)
         self.columns = columns
-        self.form = _FORMS.setdefault(
-            (_unordered(layout.root), devices, layout.shown_device, type(columns.mover)), Form()
-        )
+        self.form = _FORMS.setdefault((_unordered(layout.root), devices), Form())
         self.order = sorted(range(len(paths)), key=paths.__getitem__)
         """Puts the leaves in an order that all columns of this form share."""
         self.source: Any = None
-        """Set if `read_uniform` can stand for the member's sampler."""
+        """Set if `read_at_once` can address the columns."""
         backend = kernels.backend_for(CPU)
-        if uniform and backend is not portable.BACKEND and type(columns.mover) is backend.RowMover:
+        if backend is not portable.BACKEND and type(columns.mover) is backend.RowMover:
             self.source = _across().Source([columns.column(paths[leaf]) for leaf in self.order])
+        self.uniform = uniform and self.source is not None
+        """Whether a draw of `read_at_once` can stand for the member's sampler."""
 
     def build(self, leaves: list[torch.Tensor], lead: tuple[int, ...]) -> TensorDict:
         columns = self.columns
@@ -69,17 +69,18 @@ def _unordered(node: Node) -> Any:
     return (node.kind, children, node.shape, node.names, node.detail)
 
 
-def read_uniform(
-    stream: RandomStream,
+def read_at_once(
+    choice: int | np.ndarray,
     ids: Sequence[int],
     directs: Sequence[Direct],
     counts: Sequence[int],
     lengths: Sequence[int],
     lead: tuple[int, ...] | None,
 ) -> tuple[np.ndarray, np.ndarray, list[TensorDict]]:
-    """Draw and copy all parts in one call. Returns each row's member id and slot, and the rows.
+    """Copy all parts in one call. Returns each row's member id and slot, and the rows.
 
-    Those are one batch of shape `lead`, or without it one batch for each part.
+    `choice` holds the slots, or is a seed to draw them with. The rows are one batch of shape
+    `lead`, or without it one batch for each part.
     """
     shapes = [lead] if lead else [(count,) for count in counts]
     out: list[torch.Tensor] = []
@@ -89,27 +90,28 @@ def read_uniform(
         out += map(leaves.__getitem__, direct.order)
         batches.append(direct.build(leaves, shape))
     sources = [direct.source for direct in directs]
-    drawn = _across().read_across(stream.seed(), ids, sources, counts, lengths, out, not lead)
+    drawn = _across().read_across(choice, ids, sources, counts, lengths, out, not lead)
     return *drawn, batches
 
 
-def gather_together(
-    directs: Sequence[Direct],
+def read_in_turn(
     slots: Sequence[torch.Tensor],
+    directs: Sequence[Direct],
     lengths: Sequence[int],
-    lead: tuple[int, ...],
-) -> TensorDict:
-    """Return one batch of shape `lead` from columns of one form."""
+    lead: tuple[int, ...] | None,
+) -> list[TensorDict]:
+    """Return the rows as `read_at_once` does, but from any columns, one part after another."""
+    parts = zip(directs, slots, lengths, strict=True)
+    if not lead:
+        return [direct.columns.gather(rows, (len(rows),), length) for direct, rows, length in parts]
     first, at = directs[0], 0
     leaves = first.columns.mover.allocate(lead)
-    for direct, rows, length in zip(directs, slots, lengths, strict=True):
-        out = leaves
-        if direct.order != first.order:
-            by_place = dict(zip(direct.order, first.order, strict=True))
-            out = [leaves[by_place[leaf]] for leaf in range(len(leaves))]
+    for direct, rows, length in parts:
+        by_place = dict(zip(direct.order, first.order, strict=True))
+        out = [leaves[by_place[leaf]] for leaf in range(len(leaves))]
         direct.columns.mover.gather_into(out, at, rows, length)
         at += rows.numel()
-    return first.build(leaves, lead)
+    return [first.build(leaves, lead)]
 
 
 class Directory:
@@ -180,6 +182,7 @@ def _only_copies(member: Member, columns: Columns | None) -> bool:
         and root.kind is Kind.TENSORDICT
         and type(buffer._storage)._gather is TensorStorage._gather
         and buffer._sampler._batch_dims == 1
+        and not is_overridden(buffer._storage, "__len__")
         and not (buffer._views or buffer._transform.reads or member.transform.reads)
         and buffer._collate_fn is None
         and member.collate_fn is None
@@ -187,8 +190,4 @@ def _only_copies(member: Member, columns: Columns | None) -> bool:
 
 
 def _is_uniform(buffer: ReplayBuffer) -> bool:
-    return (
-        type(buffer._sampler) is RandomSampler
-        and type(buffer)._draw is ReplayBuffer._draw
-        and not is_overridden(buffer._storage, "__len__")
-    )
+    return type(buffer._sampler) is RandomSampler and type(buffer)._draw is ReplayBuffer._draw

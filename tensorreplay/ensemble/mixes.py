@@ -108,7 +108,7 @@ class Exact(Mix):
         counts, owed = self._split(shares, units)
         return Plan(*_runs(counts, unit), shares, owed=owed)
 
-    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], np.ndarray | None]:
+    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], list[float] | None]:
         last = self._last
         if last is None or last[1] != count or last[0] != shares.tobytes():
             if not shares.any():

@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     """Each part's slots, if its member's sampler is not to choose them."""
     said: list[dict[Any, Any]] | None = None
     """Metadata that comes with the `picks`."""
-    owed: np.ndarray | None = None
+    owed: list[float] | None = None
     """The fractions of a row that each member is owed after this batch, if they change."""
 
 

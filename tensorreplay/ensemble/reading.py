@@ -14,7 +14,7 @@ from tensorreplay.buffers.reading import _WORTH_A_THREAD
 from tensorreplay.checks import is_overridden
 from tensorreplay.ensemble import drawing, labels
 from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
-from tensorreplay.ensemble.direct import Direct, Directory, gather_together, read_uniform
+from tensorreplay.ensemble.direct import Direct, Directory, read_at_once, read_in_turn
 from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
 from tensorreplay.ensemble.members import Member
 from tensorreplay.ensemble.plans import Plan, plan_drawn, plan_rows
@@ -121,7 +121,7 @@ class Reading(Assembly):
             and len({each.form for each in directs}) == 1
         )
         plain = direct and self._needed().plain and not (request.generations or plan.picks)
-        if plain and all([each.source for each in directs]):
+        if plain and all([each.uniform for each in directs]):
             read = self._read_uniform(plan, storages, directs, stacked, together)
         else:
             if plan.picks is None:
@@ -148,16 +148,14 @@ class Reading(Assembly):
             sampler._over(self._storage).require(plan.places, counts)
         ids = [self._members[place].id for place in plan.places]
         lead = (len(counts), counts[0]) if stacked else (sum(counts),)
-        owners, slots, copies = read_uniform(
-            sampler._stream, ids, directs, counts, lengths, lead if together else None
+        owners, slots, copies = read_at_once(
+            sampler._stream.seed(), ids, directs, counts, lengths, lead if together else None
         )
         index = {
             BUFFER_IDS: torch.from_numpy(owners.reshape(lead)),
             INDEX: torch.from_numpy(slots.reshape(lead)),
         }
-        if together:
-            return Read(ids, counts, storages, Labels(index, {}), batch=copies[0])
-        return Read(ids, counts, storages, Labels(index, {}), copies=copies)
+        return Read(ids, counts, storages, Labels(index, {}), copies=copies, together=together)
 
     def _read_each(
         self,
@@ -183,23 +181,19 @@ class Reading(Assembly):
         joined, counts = labels.joined(ids, own, needs, plan.scales, stacked)
         read = Read(ids, counts, storages, joined)
         if not directs or any(part.rest.keys() - joined.rest.keys() for part in own):
-            pairs = zip(members, draws, strict=True)
-            read.pending = [_pending(member, draw, request.ahead) for member, draw in pairs]
+            read.pending = list(map(functools.partial(_pending, request.ahead), members, draws))
             for draw in draws:
                 read.storages += draw.storages if isinstance(draw, Read) else ()
             return read
-        slots = [
-            storage._slots_of(part.index[INDEX]).contiguous()
-            for storage, part in zip(storages, own, strict=True)
-        ]
-        lengths = list(map(len, storages))
-        if together:
-            read.batch = gather_together(directs, slots, lengths, tuple(joined.shape))
+        lengths, lead = list(map(len, storages)), tuple(joined.shape) if together else None
+        if needs.width == 1 and all([each.source for each in directs]):
+            chosen = joined.index[INDEX].numpy()
+            read.copies = read_at_once(chosen, ids, directs, counts, lengths, lead)[2]
         else:
-            read.copies = [
-                direct.columns.gather(rows, (len(rows),), length)
-                for direct, rows, length in zip(directs, slots, lengths, strict=True)
-            ]
+            pairs = zip(storages, own, strict=True)
+            slots = [storage._slots_of(part.index[INDEX]).contiguous() for storage, part in pairs]
+            read.copies = read_in_turn(slots, directs, lengths, lead)
+        read.together = together
         return read
 
 
@@ -215,7 +209,7 @@ def _draw(member: Member, plan: Plan, part: int, request: Request) -> Info | Rea
         return drawing.picked(buffer, picks, said, request.generations)
 
 
-def _pending(member: Member, draw: Info | Read, ahead: bool) -> OwnRows | InnerRows:
+def _pending(ahead: bool, member: Member, draw: Info | Read) -> OwnRows | InnerRows:
     """Return a part whose rows are those of now: copied, or if `ahead`, set to be."""
     if isinstance(draw, Read):
         return InnerRows(member, draw)

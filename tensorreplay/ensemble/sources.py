@@ -125,10 +125,10 @@ class Sources:
         """Return the mass that each member draws from, if all have one. Short ones have none."""
         skips, unit, found = self.owner.on_short == "skip", self.unit(), []
         for place, sampler in enumerate(self.samplers):
-            mass = None if skips and self.fault(place, unit) else self.mass(place)
-            if mass and mass.total and self._slicers and type(sampler) is PrioritizedSliceSampler:
+            mass = NO_MASS if skips and self.fault(place, unit) else self.mass(place) or NO_MASS
+            if self._slicers and isinstance(sampler, PrioritizedSliceSampler) and mass.total:
                 mass = mass._replace(total=sampler._mass_of_starts(slice_unit(sampler)))
-            found.append(mass or NO_MASS)
+            found.append(mass)
         return found
 
     def ceilings(self, shares: np.ndarray, union: bool) -> list[float]:

@@ -65,18 +65,20 @@ class ExactSplit:
         ideal = shares * count
         floors = (ideal + _ROUNDING).astype(np.int64)
         self._floors, self._left = floors.tolist(), count - int(floors.sum())
-        self._rest = ideal - floors
-        self._barred = np.where(self._rest > _ROUNDING, 0.0, np.inf)
+        rests = enumerate((ideal - floors).tolist())
+        self._rests = {source: rest for source, rest in rests if rest > _ROUNDING}
 
-    def __call__(self, owed: np.ndarray) -> tuple[list[int], np.ndarray | None]:
+    def __call__(self, owed: np.ndarray) -> tuple[list[int], list[float] | None]:
         """Return each source's rows, and what each is owed afterwards if that changes."""
         if not self._left:
             return self._floors, None
-        counts, owed = self._floors.copy(), owed + self._rest
-        for lucky in (self._barred - owed).argsort(kind="stable")[: self._left].tolist():
+        counts, after = self._floors.copy(), owed.tolist()
+        for source, rest in self._rests.items():
+            after[source] += rest
+        for lucky in sorted(self._rests, key=after.__getitem__, reverse=True)[: self._left]:
             counts[lucky] += 1
-            owed[lucky] -= 1
-        return counts, owed
+            after[lucky] -= 1
+        return counts, after
 
 
 def group_rows(ids: np.ndarray) -> list[tuple[int, slice | np.ndarray]]:

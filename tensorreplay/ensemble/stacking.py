@@ -21,14 +21,13 @@ def stack_parts(parts: Sequence[Any], lazy: bool) -> Any:
     """Stack densely if the parts agree in keys and shapes and `lazy` is off, else lazily."""
     if not all(map(is_tensordict, parts)):
         return stack_rows(parts)
+    if len({part.device for part in parts}) > 1:
+        parts = [part.copy().clear_device_() for part in parts]
     dense = None if lazy else stack_alike(parts)
     if dense is not None:
         return dense
-    if len({(part.batch_size, part.device) for part in parts}) == 1:
-        return lazy_stack(parts)
-    if len({part.device for part in parts}) > 1:
-        parts = [part.copy().clear_device_() for part in parts]
-    return LazyStackedTensorDict(*parts)
+    alike = len({part.batch_size for part in parts}) == 1
+    return lazy_stack(parts) if alike else LazyStackedTensorDict(*parts)
 
 
 def chain(parts: Sequence[Any]) -> Any:

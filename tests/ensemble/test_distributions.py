@@ -46,7 +46,7 @@ WEIGHTINGS = [
     ({"p": "size", "temperature": 3}, np.cbrt(SIZES)),
     ({"p": "size", "temperature": float("inf")}, [1, 1, 1]),
     ({"p": "sampleable"}, SIZES),
-    ({"p": {"c": 3, "a": 1}, "names": "a b c".split()}, [1, 0, 3]),
+    ({"p": {"c": 3, "a": 1}, "names": ["a", "b", "c"]}, [1, 0, 3]),
     ({"schedule": [(0, [1, 2, 3]), (5, [2, 4, 6])]}, [1, 2, 3]),
     ({"p": [5, 1, 2], "on_short": "skip", "min_rows": 3}, [0, 1, 2]),
 ]

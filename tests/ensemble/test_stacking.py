@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 
-from tensorreplay import ReplayBufferEnsemble
+from tensorreplay import ReplayBufferEnsemble, TensorDictReplayBuffer, TensorStorage
 from tests.ensemble.members import assert_traceable, member, members
 from tests.helpers import assert_frequencies, assert_same, buffer, prioritized, rows, serials
 
@@ -19,6 +19,14 @@ def append_digit(digit):
 
 def test_members_that_agree_give_a_dense_sample():
     assert type(ensemble(*members(2)).sample(4)) is TensorDict
+
+
+@pytest.mark.parametrize("transform", [None, lambda td: td])
+def test_members_agree_whatever_holds_their_rows(transform):
+    given = TensorDictReplayBuffer(storage=TensorStorage(rows(100, 105)), transform=transform)
+    sample = ensemble(member(0), given, member(2, kind="LazyMemmapStorage")).sample(6)
+    assert type(sample) is TensorDict
+    assert_traceable(sample)
 
 
 def test_lazy_forces_a_lazy_stack():

@@ -1,4 +1,4 @@
-"""Draw uniformly from several sets of columns and copy the rows, all in one call."""
+"""Copy rows from several sets of columns, and draw them too if asked, all in one call."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tensorreplay.kernels.cpu.draws import random_fraction
 from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
 from tensorreplay.kernels.cpu.jit import kernel
 
+_FINE = _GIVEN = -1
 _CHUNK = 32
 """Rows whose leaves are all requested from memory before the first of them is copied."""
 _LONG_COPY = 1 << 18
@@ -49,14 +50,18 @@ def _copy(out: int, base: int, stride: int, width: int, slots: np.ndarray) -> No
 @kernel
 def _read(
     job: np.ndarray, parts: int, apart: bool, seed: int, ids: np.ndarray, slots: np.ndarray
-) -> None:
+) -> int:
     start, outs = 0, 4 * parts
     for part in range(parts):
         member, table = job[part], job[parts + part]
         end, length = start + job[2 * parts + part], job[3 * parts + part]
         leaves = load_int64(table)
         for row in range(start, end):
-            ids[row], slots[row] = member, min(int(random_fraction(seed, row) * length), length - 1)
+            ids[row] = member
+            if seed != _GIVEN:
+                slots[row] = min(int(random_fraction(seed, row) * length), length - 1)
+            if not 0 <= slots[row] < length:
+                return part
         for first in range(start, end, _CHUNK):
             chunk = slots[first : min(first + _CHUNK, end)]
             for leaf in range(leaves):
@@ -77,17 +82,18 @@ def _read(
                 elif width:
                     _copy(out, base, stride, width, chunk)
         start, outs = end, outs + leaves * apart
+    return _FINE
 
 
 @kernel(nogil=True)
 def _read_long(
     job: np.ndarray, parts: int, apart: bool, seed: int, ids: np.ndarray, slots: np.ndarray
-) -> None:
-    _read(job, parts, apart, seed, ids, slots)
+) -> int:
+    return _read(job, parts, apart, seed, ids, slots)
 
 
 def read_across(
-    seed: int,
+    choice: int | np.ndarray,
     ids: Sequence[int],
     sources: Sequence[Source],
     counts: Sequence[int],
@@ -95,14 +101,21 @@ def read_across(
     out: Sequence[torch.Tensor],
     apart: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Copy `counts[i]` random rows from the first `lengths[i]`, at least 1, of each source.
+    """Copy `counts[i]` rows from the first `lengths[i]` of each source.
 
-    `out` has one leaf for each column, which all sources fill end to end; or with `apart`, such
-    leaves for each source in turn. Returns every row's entry of `ids`, and its slot.
+    `choice` holds the slots of all sources end to end, or is a seed to draw them uniformly with.
+    `out` has one leaf for each column, which all sources fill in turn; or with `apart`, such
+    leaves for each source. Returns every row's entry of `ids`, and its slot.
     """
     tables, rows = [source.address for source in sources], sum(counts)
     job = np.array([*ids, *tables, *counts, *lengths, *map(torch.Tensor.data_ptr, out)], np.int64)
-    owners, slots = np.empty(rows, np.int64), np.empty(rows, np.int64)
+    owners = np.empty(rows, np.int64)
+    if isinstance(choice, int):
+        seed, slots = choice, np.empty(rows, np.int64)
+    else:
+        seed, slots = _GIVEN, choice.reshape(rows)
     read = _read if rows * sources[0].row_bytes < _LONG_COPY else _read_long
-    read(job, len(sources), apart, seed, owners, slots)
+    outside = read(job, len(sources), apart, seed, owners, slots)
+    if outside != _FINE:
+        raise IndexError(f"a drawn index is out of range for {lengths[outside]} rows")
     return owners, slots

@@ -1,0 +1,147 @@
+"""Cut the priorities for a sample into one checked update for each member."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.write_back import Update
+from tensorreplay.ensemble import routing
+from tensorreplay.ensemble.members import Member
+from tensorreplay.ensemble.routing import Address
+from tensorreplay.errors import PriorityError
+from tensorreplay.kernels import contract
+from tensorreplay.samplers import PrioritizedSampler, updates
+from tensorreplay.schema.private_api import get_entry
+from tensorreplay.storages import ListStorage
+from tensorreplay.storages.labels import GENERATION, INDEX
+
+
+class Values(NamedTuple):
+    """Finite priorities, none negative, with a line for each element of a sample."""
+
+    lines: np.ndarray
+    highest: float
+    repeated: bool
+    """Whether one value was given for all the elements of a row."""
+
+
+class Piece:
+    """A dense sample or its like, made flat, and the priorities that were given for it."""
+
+    def __init__(self, sample: Any, given: torch.Tensor | None) -> None:
+        self._address = routing.address_of(sample)
+        self.ids, self._index, self.inner = routing.flat(self._address)
+        self._sample = sample if routing.is_container(sample) else {}
+        if given is None and not routing.is_container(get_entry(self._sample, INDEX)):
+            raise TypeError("update_priority needs priorities, unless it is given a sample")
+        self._given = None if given is None else _per_element(given, self._address)
+        self._highest_index = _highest(self._index)
+        self._values: dict[Any, Values | None] = {}
+        self._entries: dict[Any, np.ndarray | None] = {}
+
+    def update_for(self, member: Member, rows: Any, key: Any) -> Update:
+        """Return the update of a member's `rows`, having raised whatever applying it would."""
+        buffer, values = member.buffer, self._given or self._under(key)
+        sampler, capacity = buffer._sampler, buffer._storage.max_size
+        with member.blamed():
+            sample, priority = self._own_sample(member, rows, values)
+            update = buffer._read_update(sample, priority)
+            # What holds for the whole piece need not be looked for again in an untouched part.
+            sound = update.slots is sample[INDEX] and self._highest_index < capacity
+            if not sound and (slot := _highest(update.slots.numpy(force=True))) >= capacity:
+                raise contract.slot_error(slot, capacity)
+            if values is not None and isinstance(sampler, PrioritizedSampler):
+                index = sampler._index
+                if not (update.values is priority and index._fits(values.highest, sampler.alpha)):
+                    index.validate(update.values)
+        return update
+
+    def _own_sample(self, member: Member, rows: Any, values: Values | None) -> tuple[Any, Any]:
+        """Return a member's `rows` as a sample of its own, and their priorities."""
+        index, buffer = routing.own_index(member, self._index[rows]), member.buffer
+        arrays, names = {INDEX: index}, [GENERATION]
+        for view in buffer._views:
+            names += view._metadata_keys
+        for name in names:
+            if (entry := self._entry(name)) is not None:
+                arrays[name] = entry[rows]
+        width = _elements_per_row(buffer, index)
+        sample = {name: _tensor(array[::width]) for name, array in arrays.items()}
+        if values is None:
+            return sample, buffer._sampler.default_priority
+        lines = values.lines[rows]
+        if width > 1:
+            lines = lines[::width] if values.repeated else lines.reshape(len(index) // width, -1)
+        return sample, _tensor(lines)
+
+    def _under(self, key: Any) -> Values | None:
+        if key not in self._values:
+            found = get_entry(self._sample, key)
+            self._values[key] = None if found is None else _per_element(found, self._address)
+        return self._values[key]
+
+    def _entry(self, key: Any) -> np.ndarray | None:
+        if key not in self._entries:
+            value, shape = get_entry(self._sample, key), self._address.ids.shape
+            if value is not None:
+                if value.shape[: len(shape)] != shape:
+                    raise PriorityError(f"{key!r} and {INDEX!r} differ in shape")
+                value = value.numpy(force=True).reshape(len(self.ids), *value.shape[len(shape) :])
+            self._entries[key] = value
+        return self._entries[key]
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array))
+
+
+def _highest(array: np.ndarray) -> Any:
+    return array.item(array.argmax()) if array.size else 0  # Several times faster than `max`.
+
+
+def _per_element(priority: Any, address: Address) -> Values:
+    values, shape = updates.as_values(priority).numpy(force=True), address.ids.shape
+    count, highest = address.ids.size, _highest(values)
+    if not 0 <= highest < math.inf:  # A NaN counts as the highest.
+        raise contract.priority_error(highest)
+    if values.size and (lowest := values.item(values.argmin())) < 0:
+        raise contract.priority_error(lowest)
+    if values.size == count:
+        return Values(values.reshape(count), highest, False)
+    if values.size > count > 0 and (values.shape[: len(shape)] == shape or len(values) == count):
+        return Values(values.reshape(count, -1), highest, False)
+    if values.size == 1 or (count and values.size in _row_counts(address)):
+        return Values(values.reshape(-1).repeat(count // values.size), highest, True)
+    raise PriorityError(
+        f"expected one priority for each row of {list(shape)}, got shape {list(values.shape)}"
+    )
+
+
+def _row_counts(address: Address) -> Iterator[int]:
+    """Yield how many rows there are if the last dimensions only repeat a row, or pad it."""
+    ids = address.ids
+    index = np.concatenate([ids[..., None], address.index.reshape(*ids.shape, -1)], -1)
+    while index.ndim > 2 and ((index == index[..., :1, :]) | (index[..., :1] < 0)).all():
+        index = index[..., 0, :]
+        yield math.prod(index.shape[:-1])
+
+
+def _elements_per_row(buffer: ReplayBuffer, index: np.ndarray) -> int:
+    """Return how many neighbouring elements each stored row, such as a whole trajectory, fills."""
+    storage, shape = buffer._storage, ()
+    if (columns := getattr(storage, "_columns", None)) is not None:
+        shape = columns.layout.root.shape
+    elif isinstance(storage, ListStorage) and len(storage):
+        shape = getattr(storage.get(0), "batch_size", ())
+    if not shape:
+        return 1
+    lines = index.reshape(len(index), -1)
+    starts = np.flatnonzero((lines[1:] != lines[:-1]).any(1)) + 1
+    width, whole = int(np.gcd.reduce(starts, initial=len(index))), math.prod(shape)
+    return width if width % whole else whole
