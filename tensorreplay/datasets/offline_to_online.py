@@ -198,7 +198,8 @@ def prefill_replay_buffer(
     tensor([0, 1, 2])
     """
     chunk_size, dataset = positive_int("chunk_size", chunk_size), _opened(dataset, {})
-    total = dataset.stats()["size"] if isinstance(dataset, ReplayBufferEnsemble) else len(dataset)
+    sources = dataset._leaves() if isinstance(dataset, ReplayBufferEnsemble) else [dataset]
+    total = sum(map(len, sources))
     if n_samples is not None:
         total = min(total, n_samples and positive_int("n_samples", n_samples))
     target: Any = rb
@@ -215,7 +216,7 @@ def _chunks(dataset: Any, total: int, size: int) -> Iterator[Any]:
         oldest_first = torch.from_numpy((chosen + dataset.storage._header[CURSOR]) % stored)
         yield from (dataset[slots] for slots in oldest_first.split(size))
         return
-    stacks = isinstance(dataset, ReplayBufferEnsemble) and dataset.sampler.mix == "parts"
+    stacks = isinstance(dataset, ReplayBufferEnsemble) and dataset._sampler.mix == "parts"
     for start in range(0, total, size):
         count = min(size, total - start)
         if stacks:

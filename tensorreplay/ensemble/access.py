@@ -37,10 +37,10 @@ class Access(Reading):
             return self._read_again(routing.address_of(index))
         index, *rest = index if isinstance(index, tuple) else (index,)
         if rest and _rank(index) > 1:
-            ids, rows = indexing.as_array(index), indexing.as_array(rest[0])
-            if len(rest) > 1 or rows.shape[: ids.ndim] != ids.shape:
-                raise IndexError(f"member ids of shape {ids.shape} do not pair with {rows.shape}")
-            return self._read_again(routing.Address(ids, rows, None))
+            ids, slots = indexing.as_array(index), indexing.as_array(rest[0])
+            if len(rest) > 1 or slots.shape[: ids.ndim] != ids.shape:
+                raise IndexError(f"member ids of shape {ids.shape} do not pair with {slots.shape}")
+            return self._read_again(routing.Address(ids, slots, None))
         chosen = self._chosen(index)
         if isinstance(chosen, int):
             buffer = self._members[chosen].buffer

@@ -90,8 +90,8 @@ def read_at_once(
         out += map(leaves.__getitem__, direct.order)
         batches.append(direct.build(leaves, shape))
     sources = [direct.source for direct in directs]
-    drawn = _across().read_across(choice, ids, sources, counts, lengths, out, not lead)
-    return *drawn, batches
+    owners, slots = _across().read_across(choice, ids, sources, counts, lengths, out, not lead)
+    return owners, slots, batches
 
 
 def read_in_turn(
@@ -138,7 +138,7 @@ class Directory:
             state = (columns, sampler, own_draws, buffer._transform.reads, buffer._collate_fn)
             if state != states[place]:
                 states[place], directs[place], self._examples = state, None, None
-                if _only_copies(members[place], columns):
+                if columns is not None and _only_copies(members[place], columns):
                     directs[place] = Direct(columns, not own_draws and _is_uniform(buffer))
         return [directs[place] for place in places]
 
@@ -172,9 +172,9 @@ class Directory:
 _ADD_NO_KEYS = (RandomSampler, PrioritizedSampler, SamplerWithoutReplacement)
 
 
-def _only_copies(member: Member, columns: Columns | None) -> bool:
+def _only_copies(member: Member, columns: Columns) -> bool:
     buffer = member.buffer
-    if columns is None or columns.form is None or not buffer._own_reads:
+    if columns.form is None or not buffer._own_reads:
         return False
     root = columns.layout.root
     return (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class Membership(ReplayBuffer):
     _sampler: SamplerEnsemble
     _writer: WriterEnsemble
     _members: list[Member]
-    _caches = ("_roster", "_places", "_next_id", "_needs")
+    _caches: ClassVar[tuple[str, ...]] = ("_roster", "_places", "_next_id", "_needs")
 
     def _seat(self, members: list[Member], lines: Any) -> None:
         self._members = members
@@ -179,7 +179,7 @@ class Membership(ReplayBuffer):
 
     @staticmethod
     def _member_options(members: Sequence[Member]) -> dict[str, Any]:
-        given = {
+        given: dict[str, list[Any]] = {
             "transforms": [member.transform or None for member in members],
             "collate_fns": [member.collate_fn for member in members],
         }

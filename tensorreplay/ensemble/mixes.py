@@ -252,7 +252,7 @@ class Epochs(Mix):
         self._epoch.restart()
 
     @property
-    def ran_out(self) -> bool:  # type: ignore[override]
+    def ran_out(self) -> bool:
         return self._epoch.ran_out
 
     @ran_out.setter

@@ -129,8 +129,12 @@ class WriterEnsemble(Writer):
         return all(writer.tracks_generations for writer in self._writers)
 
     @property
-    def _write_count(self) -> int:  # type: ignore[override]
+    def _write_count(self) -> int:
         return sum(writer._write_count for writer in self._writers)
+
+    @_write_count.setter
+    def _write_count(self, value: int) -> None:
+        raise RuntimeError(UNROUTED)
 
     def add(self, data: Any = None) -> Any:
         raise NotImplementedError(UNROUTED)

@@ -17,7 +17,7 @@ from tensorreplay.ensemble.membership import Membership
 class Patching(Membership):
     """Part of `ReplayBufferEnsemble`."""
 
-    def update_if_present(  # type: ignore[override]
+    def update_if_present(
         self,
         *,
         index: TensorDictBase,

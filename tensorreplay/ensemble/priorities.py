@@ -126,7 +126,7 @@ def _per_element(priority: Any, address: Address) -> Values:
 def _row_counts(address: Address) -> Iterator[int]:
     """Yield how many rows there are if the last dimensions only repeat a row, or pad it."""
     ids = address.ids
-    index = np.concatenate([ids[..., None], address.index.reshape(*ids.shape, -1)], -1)
+    index = np.concatenate([ids[..., None], address.slots.reshape(*ids.shape, -1)], -1)
     while index.ndim > 2 and ((index == index[..., :1, :]) | (index[..., :1] < 0)).all():
         index = index[..., 0, :]
         yield math.prod(index.shape[:-1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -43,7 +43,7 @@ _USUAL = Request()
 class Reading(Assembly):
     """Part of `ReplayBufferEnsemble`."""
 
-    _caches = ("_directory", "_own_plans")
+    _caches: ClassVar[tuple[str, ...]] = ("_directory", "_own_plans")
 
     def _bind(self) -> None:
         super()._bind()

@@ -22,7 +22,7 @@ class Address(NamedTuple):
     """Where some rows are stored. Each array begins with the shape of `ids`."""
 
     ids: np.ndarray
-    index: np.ndarray
+    slots: np.ndarray
     inner: np.ndarray | None
 
 

@@ -20,4 +20,4 @@ def select(index: Any, count: int) -> int | list[int] | None:
         raise RuntimeError(f"an index of members has at most one dimension, got {chosen.ndim}")
     if not chosen.size:
         raise IndexError(f"{index!r} selects no member")
-    return chosen.tolist()  # type: ignore[no-any-return]
+    return chosen.tolist()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -22,7 +22,7 @@ _USUAL_KEY = "td_error"
 class WriteBack(Membership):
     """Part of `ReplayBufferEnsemble`."""
 
-    _caches = ("_orphans",)
+    _caches: ClassVar[tuple[str, ...]] = ("_orphans",)
 
     def _bind(self) -> None:
         super()._bind()

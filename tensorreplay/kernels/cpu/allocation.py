@@ -53,7 +53,8 @@ def _strides(shape: Shape) -> Shape:
 def _private_empty() -> Any:
     """Return the allocator of torch's compiled code, which skips dispatch, if it still works."""
     try:
-        empty = torch._C._dynamo.guards._empty_strided_cpu
+        guards: Any = torch._C._dynamo.guards
+        empty = guards._empty_strided_cpu
         made = empty((2, 3), (3, 1), torch.int16)
     except (AttributeError, TypeError, RuntimeError):
         return None
