@@ -1,8 +1,9 @@
 """TorchRL's SAC on Pendulum. `--library` picks where the replay buffer comes from.
 
-The collector, the networks and the loss are TorchRL's in both cases.
+The collector, the networks and the loss are TorchRL's in both cases. The output is a Markdown
+table of the return after training, the training time, and how much of that the buffer took.
 
-    python examples/torchrl_sac.py --library torchrl tensorreplay --seeds 0 1 2
+    python examples/torchrl_sac.py --library tensorreplay torchrl --seeds 0 1 2
 """
 
 import argparse
@@ -19,6 +20,7 @@ from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 
 LIBRARIES = {"tensorreplay": "tensorreplay", "torchrl": "torchrl.data"}
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 BATCH, FRAMES_PER_BATCH, UPDATES_PER_BATCH, EPISODE = 256, 50, 25, 200
 
 
@@ -52,16 +54,16 @@ def make_agent(env):
 
 
 class Stopwatch:
-    """Adds up the wall and CPU time of the blocks that it is run around."""
+    """Adds up the time of the blocks that it is run around."""
 
-    wall = cpu = 0.0
+    def __init__(self, clock):
+        self.clock, self.seconds = clock, 0.0
 
     @contextlib.contextmanager
     def running(self):
-        wall, cpu = time.perf_counter(), time.process_time()
+        start = self.clock()
         yield
-        self.wall += time.perf_counter() - wall
-        self.cpu += time.process_time() - cpu
+        self.seconds += self.clock() - start
 
 
 def evaluate(actor, episodes):
@@ -89,7 +91,7 @@ def train(library, seed, options):
     )
     rb = make_buffer(library, options.frames, options.prioritized)
 
-    whole, in_buffer = Stopwatch(), Stopwatch()
+    whole, in_buffer = Stopwatch(CLOCKS[options.clock]), Stopwatch(CLOCKS[options.clock])
     with whole.running():
         for data in collector:
             with in_buffer.running():
@@ -108,29 +110,36 @@ def train(library, seed, options):
                     with in_buffer.running():
                         rb.update_tensordict_priority(sample)
     collector.shutdown()
-    return evaluate(actor, options.episodes), whole, in_buffer
+    return evaluate(actor, options.episodes), whole.seconds, in_buffer.seconds
+
+
+def report(library, seed, score, whole, in_buffer):
+    times = f"{whole:.1f} | {in_buffer:.2f} | {in_buffer / whole:.1%}"
+    print(f"| {library} | {seed} | {score:.0f} | {times} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--library", nargs="+", choices=LIBRARIES, default=["tensorreplay"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--frames", type=int, default=10_000)
+    parser.add_argument("--frames", type=int, default=8000)
     parser.add_argument("--random-frames", type=int, default=1000)
     parser.add_argument("--episodes", type=int, default=10, help="to evaluate on")
     parser.add_argument("--prioritized", action="store_true")
+    parser.add_argument("--clock", choices=CLOCKS, default="wall")
     options = parser.parse_args()
     torch.set_num_threads(1)
 
-    print("library       seed   return  wall s   CPU s  buffer CPU s  buffer share of CPU")
+    print(f"| Library | Seed | Return | Time, {options.clock} s | In the buffer, s | Share |")
+    print("|---|---|---|---|---|---|")
+    results = {library: [] for library in options.library}
     for seed in options.seeds:
-        for library in options.library:
-            score, whole, in_buffer = train(library, seed, options)
-            print(
-                f"{library:<13} {seed:4} {score:8.0f} {whole.wall:7.1f} {whole.cpu:7.1f} "
-                f"{in_buffer.cpu:13.2f} {in_buffer.cpu / whole.cpu:20.1%}",
-                flush=True,
-            )
+        for library, runs in results.items():
+            runs.append(train(library, seed, options))
+            report(library, seed, *runs[-1])
+    if len(options.seeds) > 1:
+        for library, runs in results.items():
+            report(library, "mean", *torch.tensor(runs).mean(0).tolist())
 
 
 if __name__ == "__main__":

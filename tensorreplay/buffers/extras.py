@@ -36,6 +36,8 @@ class Extras(Access):
     def _assemble(
         self, storage: Any, sampler: Any, writer: Any, transform: Any, **rest: Any
     ) -> None:
+        if "sample_unit" in self._arguments[1]:  # A checkpoint saves the converted one.
+            self._arguments[1]["sample_unit"] = self._sample_unit
         limit = self._consume_after_n_samples
         if limit is not None:
             sampler = consuming_sampler(sampler, limit)

@@ -46,7 +46,7 @@ def query(
         check_predicate(predicate)
     if not len(storage):
         return []
-    _read(storage, np.zeros(1, np.int64))
+    _read(storage, np.zeros(1, np.int64))  # Refuses rows that are not single TensorDict steps.
     paths = None if transform.reads else _paths_read_by(predicate, storage)
     found = []
     for slots in _episodes(storage, trajectory_key):

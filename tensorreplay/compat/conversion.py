@@ -11,13 +11,12 @@ import warnings
 import weakref
 from typing import Any
 
-from tensorreplay.compat.foreign_storage import cursor_of
+from tensorreplay.compat.foreign_storage import take_cursor
 from tensorreplay.compat.grafts.storages import set_length
 from tensorreplay.compat.registration import THEIRS, twin_of
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.storages import ListStorage, Storage, TensorStorage
-from tensorreplay.storages.journal import CURSOR
 from tensorreplay.views import View
 from tensorreplay.writers import Writer
 
@@ -89,6 +88,6 @@ def _storage(original: Any, ours: type[Storage]) -> Storage:
         if isinstance(converted, ListStorage) and len(original):
             converted.set(range(len(original)), [original[i] for i in range(len(original))])
     if len(converted) == converted.max_size:
-        converted._header[CURSOR] = cursor_of(original)
+        take_cursor(converted, original)
     _STORAGES[original] = len(original), converted
     return converted

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 
 from tensorreplay.schema import Path
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import CURSOR, LENGTH
+from tensorreplay.storages.journal import CURSOR, LAST, LENGTH
 
 
 class ForeignStorage(Storage):
@@ -62,11 +62,11 @@ class ForeignStorage(Storage):
             journal.header[CURSOR] = journal.header[LENGTH]
             journal.append(length - journal.header[LENGTH], self.max_size)
         if length == self.max_size:
-            journal.header[CURSOR] = cursor_of(self._original())
+            take_cursor(self, self._original())
 
 
-def cursor_of(storage: Any) -> int:
-    """Return the slot after the newest row of one of TorchRL's storages, which is full."""
-    newest = storage._last_cursor_index
-    width = len(storage) // storage.shape[0] if storage.ndim > 1 else 1
-    return 0 if newest is None else (int(newest) + 1) * width % len(storage)
+def take_cursor(storage: Storage, original: Any) -> None:
+    """Go on writing a full storage after the newest row of `original`, one of TorchRL's."""
+    newest, header = original._last_cursor_index, storage._header
+    header[LAST] = len(storage) if newest is None else (newest + 1) * math.prod(storage._grid[1:])
+    header[CURSOR] = header[LAST] % len(storage)

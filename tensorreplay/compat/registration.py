@@ -41,6 +41,10 @@ def _register(module: ModuleType) -> None:
             abc.ABCMeta.register(theirs, ours)
             for prepare in ON_REGISTRATION:
                 prepare(ours)
+    # Its trainer anneals only an instance of this plain class, all of whose methods ours replaces.
+    mixture = getattr(module, "OfflineToOnlineReplayBuffer", None)
+    if mixture is not None and not issubclass(ours := _ours[mixture.__name__], mixture):
+        ours.__bases__ += (mixture,)
 
 
 class _Watcher:

@@ -7,6 +7,11 @@ from typing import Any
 
 import torch
 
+from tensorreplay.schema.private_api import pytree
+from tensorreplay.storages.indexing import INTEGERS
+
+INT_CLASSES, tree_iter, unravel_index = INTEGERS, pytree.tree_iter, torch.unravel_index
+
 
 def find_start_stop_traj(
     *,

@@ -2,3 +2,4 @@
 
 from tensorreplay import *  # noqa: F403
 from tensorreplay import __all__, __getattr__  # noqa: F401
+from tensorreplay.compat.utilities import INT_CLASSES, tree_iter, unravel_index  # noqa: F401

@@ -93,7 +93,11 @@ class Twins(RuleBasedStateMachine):
         return actual, expected
 
     def contents(self, data):
-        """With lanes, TorchRL stores only the time step as `index`, and samples both."""
+        """With lanes, TorchRL stores only the time step as `index`, and samples both.
+
+        Its lazy stacks also leave a sample's weights behind in the stored rows.
+        """
+        data = data.exclude("priority_weight")
         return plain(data.exclude("index") if self.lanes else data)
 
     @property

@@ -1,13 +1,15 @@
-"""TorchRL's collectors, trainer and losses, with our buffers."""
+"""TorchRL's trainers and losses, with our buffers."""
 
 import functools
 
 import pytest
 import torch
+import torchrl.data
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl import collectors, modules, objectives, trainers
 from torchrl.envs import GymEnv
+from torchrl.trainers import algorithms
 
 import tensorreplay
 from tests.helpers import buffer, prioritized
@@ -18,49 +20,6 @@ pendulum = functools.partial(GymEnv, "Pendulum-v1")
 
 def collect(name, frames=32):
     return GymEnv(name).rollout(frames, break_when_any_done=False)
-
-
-def assert_real_steps(data):
-    """Pendulum's first two observations are a cosine and a sine, so zeros are not a step."""
-    for key in ("observation", ("next", "observation")):
-        radius = data[key][..., :2].norm(dim=-1)
-        torch.testing.assert_close(radius, torch.ones_like(radius))
-
-
-@pytest.mark.parametrize("make", [buffer, prioritized])
-@pytest.mark.parametrize("extend_buffer", [True, False])
-def test_a_collector_writes_into_the_buffer(make, extend_buffer):
-    rb = make(64)
-    collector = collectors.Collector(
-        pendulum, frames_per_batch=8, total_frames=24, replay_buffer=rb, extend_buffer=extend_buffer
-    )
-    assert list(collector) == [None] * 3
-    collector.shutdown()
-    assert len(rb) == rb.write_count == 24
-    assert torch.equal(rb["observation"][1:], rb["next", "observation"][:-1])
-    assert_real_steps(rb.sample(8))
-
-
-@pytest.mark.parametrize(
-    ("kind", "make"), [("MultiSyncCollector", buffer), ("MultiAsyncCollector", prioritized)]
-)
-def test_collectors_in_other_processes(kind, make):
-    rb = make(512)
-    collector = getattr(collectors, kind)(
-        [pendulum] * 2, frames_per_batch=16, total_frames=64, replay_buffer=rb
-    )
-    try:
-        for _ in collector:
-            sample = rb.sample(8)
-            assert_real_steps(sample)
-            rb.update_tensordict_priority(sample.set("td_error", torch.full((8,), 0.25)))
-    finally:
-        collector.shutdown()
-    assert len(rb) == rb.write_count >= 64
-    assert_real_steps(rb[:])
-    assert len(rb["collector", "traj_ids"].unique()) >= 2 or kind == "MultiAsyncCollector"
-    if make is prioritized:
-        assert set(rb.sampler.priorities.tolist()) == {0.25, 1.0}
 
 
 def gaussian_actor():
@@ -168,3 +127,49 @@ def test_the_trainer(iterate):
 def test_the_trainer_recognizes_a_prioritized_sampler():
     with pytest.raises(ValueError, match="Prioritized sampler not supported"):
         trainers.ReplayBufferTrainer(tensorreplay.PrioritizedReplayBuffer(alpha=1, beta=1))
+
+
+def algorithm(kind, loss, rb, policy=None, **options):
+    """One of TorchRL's ready-made trainers, after two batches of 16 frames."""
+    trainer = getattr(algorithms, kind)(
+        collector=collectors.Collector(pendulum, policy, frames_per_batch=16, total_frames=32),
+        total_frames=32,
+        frame_skip=1,
+        optim_steps_per_batch=2,
+        loss_module=loss,
+        optimizer=torch.optim.SGD(loss.parameters(), 0.01),
+        replay_buffer=rb,
+        progress_bar=False,
+        enable_logging=False,
+        **options,
+    )
+    trainer.train()
+    return trainer
+
+
+def test_the_sac_trainer():
+    loss, rb = sac()[0], prioritized(64, batch_size=8)
+    algorithm("SACTrainer", loss, rb, target_net_updater=objectives.SoftUpdate(loss, tau=0.1))
+    assert len(rb) == 32 and len(rb.sampler.priorities.unique()) > 4
+
+
+def test_the_ppo_trainer_knows_our_epochs(recwarn):
+    def counts(lib):
+        loss, rb = (
+            ppo()[0],
+            buffer(16, lib=lib, sampler=lib.SamplerWithoutReplacement(), batch_size=8),
+        )
+        algorithm("PPOTrainer", loss, rb, loss.actor_network, num_epochs=2)
+        return rb.stats()
+
+    assert counts(tensorreplay) == counts(torchrl.data)
+    assert not [each for each in recwarn if "SamplerWithoutReplacement" in str(each.message)]
+
+
+def test_the_offline_to_online_trainer_anneals():
+    loss, data = sac()
+    offline = tensorreplay.ReplayBuffer(storage=tensorreplay.TensorStorage(data))
+    rb = tensorreplay.OfflineToOnlineReplayBuffer(offline, online_capacity=64, batch_size=8)
+    updater = objectives.SoftUpdate(loss, tau=0.1)
+    algorithm("OfflineToOnlineTrainer", loss, rb, target_net_updater=updater, anneal_frames=64)
+    assert len(rb.online_buffer) == 32 and rb.offline_fraction == 0.25

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchrl.data
 from tensordict import TensorDict
+from torchrl.envs import GymEnv
 from torchrl.envs import transforms as T
 
 import tensorreplay
@@ -58,36 +59,34 @@ def test_writes_reads_and_samples(name, appended):
         assert_same(actual, expected, ignore=())
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_frame_stacks_from_slices(strict):
+def test_frame_stacks_from_slices():
     data = episodes().exclude(*PIXELS)
 
     def run(lib):
-        stack = T.CatFrames(N=2, dim=-1, in_keys=["observation"])
-        sampler = lib.SliceSamplerWithoutReplacement(slice_len=4, shuffle=False)
-        if strict:
-            transform = stack.make_rb_transform_and_sampler(3)[0]
-            sampler = lib.SliceSampler(slice_len=2, traj_key="episode")
-            sampler._batch_size_multiplier = 2
-        else:
-            transform = T.Compose(
+        rb = lib.ReplayBuffer(
+            storage=lib.LazyTensorStorage(16),
+            sampler=lib.SliceSamplerWithoutReplacement(slice_len=4, shuffle=False),
+            transform=T.Compose(
                 lambda batch: batch.reshape(-1, 4).refine_names(None, "time"),
                 T.CatFrames(N=2, dim=-1, in_keys=OBSERVATIONS),
-            )
-        if strict:
-            rb = buffer(16, lib=lib, sampler=sampler, transform=transform)
-            steps = data.clone()
-            for key in OBSERVATIONS:
-                steps[key] = steps[key].repeat(1, 2)
-            rb.extend(steps)
-            return rb.sample(6)
-        rb = lib.ReplayBuffer(
-            storage=lib.LazyTensorStorage(16), sampler=sampler, transform=transform
+            ),
         )
         rb.extend(data.clone())
         return rb.sample(12)
 
-    actual, expected = run(tensorreplay), run(torchrl.data)
-    assert actual["observation"].shape == expected["observation"].shape
-    if not strict:
-        assert_same(actual, expected)
+    assert_same(run(tensorreplay), run(torchrl.data))
+
+
+@pytest.mark.filterwarnings("ignore:TorchRL's SliceSampler was replaced")
+@pytest.mark.parametrize("kind", ["ReplayBuffer", "TensorDictReplayBuffer"])
+def test_the_transform_and_sampler_that_catframes_makes(kind):
+    stack = T.CatFrames(N=2, dim=-1, in_keys=["observation"], out_keys=["stack"])
+    steps = T.TransformedEnv(GymEnv("Pendulum-v1"), stack).rollout(12)
+    transform, sampler = stack.make_rb_transform_and_sampler(5, traj_key="episode")
+    rb = getattr(tensorreplay, kind)(
+        storage=tensorreplay.LazyTensorStorage(16), sampler=sampler, transform=transform
+    )
+    rb.extend(steps.set("episode", torch.zeros(12)).set("step", torch.arange(12)))
+    sample = rb.sample(5)
+    assert "stack" not in rb.storage[:] and sample.shape == (5,)
+    assert torch.equal(sample["stack"], steps["stack"][sample["step"]])

@@ -15,7 +15,7 @@ def graft(target: type) -> Callable[[T], T]:
         for name, member in vars(donor).items():
             if name == "_caches":
                 member = (*vars(target).get(name, ()), *member)
-            elif name.startswith("__") and not callable(member):
+            elif name.startswith("__") and not (callable(member) or type(member) is classmethod):
                 continue  # What Python puts in every class.
             elif name in vars(target):
                 raise TypeError(f"{target.__name__} already has {name}")

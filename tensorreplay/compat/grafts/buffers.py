@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensordict import is_tensor_collection
+from tensordict import TensorDictBase, is_tensor_collection
 
-from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers import ReplayBuffer, metadata
 from tensorreplay.buffers.transforms import Transform, Transforms
+from tensorreplay.checkpoint.names import is_ours
 from tensorreplay.compat.grafts.base import alias, graft
 from tensorreplay.compat.registration import THEIRS
 from tensorreplay.schema.flatten import leading_shape
@@ -21,11 +23,36 @@ _SETTERS: dict[str, Callable[[ReplayBuffer, Any], Any]] = {
 }
 
 
+def _as_torchrl_calls_it(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a user's `_sample`, which may call `_collate_fn` and leave the metadata to `sample`."""
+
+    @functools.wraps(method)
+    def _sample(self: ReplayBuffer, batch_size: int) -> tuple[Any, Any]:
+        if self._collate_fn is None:
+            self._collate_fn = self._storage._collate or _unchanged
+        batch, info = method(self, batch_size)
+        if self._is_tensordict and isinstance(batch, TensorDictBase):
+            lacking = {key: value for key, value in info.items() if batch.get(key, None) is None}
+            metadata.attach(batch, lacking)
+        return batch, info
+
+    return _sample
+
+
+def _unchanged(rows: Any) -> Any:
+    return rows
+
+
 @graft(ReplayBuffer)
 class _ReplayBuffer:
     _caches = ("_iterator",)
     _iterator: Iterator[Any] | None = None
     _prefetch_cap, _initialized = alias("_prefetch"), alias("initialized")
+
+    def __init_subclass__(cls: Any, **kwargs: Any) -> None:
+        super(ReplayBuffer, cls).__init_subclass__(**kwargs)
+        if "_sample" in vars(cls) and not is_ours(cls):
+            cls._sample = _as_torchrl_calls_it(cls._sample)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         """Take an assignment over a private part as a swap, which the other parts must hear of."""

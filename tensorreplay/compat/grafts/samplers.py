@@ -1,4 +1,4 @@
-"""TorchRL's private names for a prioritized sampler's state, which logging and annealing use."""
+"""TorchRL's names for a sampler's inner state, which logging and annealing use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from tensorreplay.compat.grafts.base import alias, graft
-from tensorreplay.samplers import PrioritizedSampler
+from tensorreplay.samplers import PrioritizedSampler, SamplerWithoutReplacement
+from tensorreplay.samplers.epoch import _SIZE
 
 
 class Masses:
@@ -85,3 +86,11 @@ class _PrioritizedSampler:
         if not len(priorities):
             return None, None
         return torch.tensor(self.default_priority, dtype=self.dtype), priorities.argmax()
+
+
+@graft(SamplerWithoutReplacement)
+class _SamplerWithoutReplacement:
+    @property
+    def len_storage(self: Any) -> int:
+        """How many rows, or episodes, the current epoch goes over."""
+        return self._epoch._state[_SIZE]
