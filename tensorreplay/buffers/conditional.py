@@ -13,7 +13,7 @@ from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages import Storage, TensorStorage, indexing
 
 
-class ConditionalUpdateResult(TensorClass["nocast"]):
+class ConditionalUpdateResult(TensorClass, nocast=True):
     """What `update_if_present` did with each record, as masks in the order of its `index`.
 
     `version_rejected` is None unless versions were compared.

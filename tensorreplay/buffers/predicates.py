@@ -78,10 +78,10 @@ class _Mask(_Term):
     """One truth value per step."""
 
     def any(self) -> TrajectoryPredicate:
-        return self._then(TrajectoryPredicate, torch.any, ".any()")  # type: ignore[no-any-return]
+        return self._then(TrajectoryPredicate, torch.any, ".any()")
 
     def all(self) -> TrajectoryPredicate:
-        return self._then(TrajectoryPredicate, torch.all, ".all()")  # type: ignore[no-any-return]
+        return self._then(TrajectoryPredicate, torch.all, ".all()")
 
     def __call__(self, trajectory: Trajectory | None = None) -> None:
         check_predicate(self)

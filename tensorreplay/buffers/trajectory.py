@@ -17,7 +17,7 @@ DEFAULT_DONE_KEYS = ("done", "truncated", "terminated")
 _IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("traj_ids",), ("episode",))
 
 
-class Trajectory(TensorClass["nocast"]):
+class Trajectory(TensorClass, nocast=True):
     """One episode's rows, under `data`. An attribute reads a key, at the root or under `next`.
 
     >>> steps = TensorDict({"next": {"reward": torch.ones(3)}}, batch_size=[3])
@@ -43,7 +43,7 @@ class Trajectory(TensorClass["nocast"]):
     @property
     def total_reward(self) -> torch.Tensor:
         """The sum of the rewards."""
-        return self.reward.sum()  # type: ignore[no-any-return]
+        return self.reward.sum()
 
     def get(self, key: Any, default: Any = None) -> Any:
         """Return the value under `key`, or for a plain name else under `("next", key)`."""

@@ -39,6 +39,7 @@ def convert(part: Any) -> Any:
             f"{kind.__name__} is built on TorchRL's classes, and only its own plain storages, "
             "samplers, writers and sample units can be converted: derive it from tensorreplay's"
         )
+    converted: Any
     if issubclass(ours, Storage):
         converted = _storage(part, ours)
     else:

@@ -100,8 +100,12 @@ class ForeignWriter(Writer):
         self._buffer = buffer
 
     @property
-    def _write_count(self) -> int:  # type: ignore[override]
+    def _write_count(self) -> int:
         return int(getattr(self._buffer.writer, "_write_count", 0))
+
+    @_write_count.setter
+    def _write_count(self, value: int) -> None:
+        self._buffer.writer._write_count = value
 
     def add(self, data: Any) -> Any:
         return self._buffer.add(copy_row(data))  # TorchRL would put `index` in the caller's data.

@@ -42,9 +42,9 @@ def _register(module: ModuleType) -> None:
             for prepare in ON_REGISTRATION:
                 prepare(ours)
     # Its trainer anneals only an instance of this plain class, all of whose methods ours replaces.
-    mixture = getattr(module, "OfflineToOnlineReplayBuffer", None)
-    if mixture is not None and not issubclass(ours := _ours[mixture.__name__], mixture):
-        ours.__bases__ += (mixture,)
+    plain = getattr(module, "OfflineToOnlineReplayBuffer", None)
+    if plain is not None and not issubclass(twin := _ours[plain.__name__], plain):
+        twin.__bases__ += (plain,)
 
 
 class _Watcher:

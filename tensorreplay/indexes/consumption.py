@@ -33,7 +33,7 @@ class ConsumptionIndex(Index):
     def live(self) -> int:
         """Return how many rows may be drawn."""
         self.catch_up()
-        return self._state[_LIVE]  # type: ignore[no-any-return]
+        return self._state[_LIVE]
 
     def use(self, positions: np.ndarray, limit: int) -> np.ndarray:
         """Count a draw of distinct positions below `live()`, and return their slots."""
@@ -52,7 +52,7 @@ class ConsumptionIndex(Index):
             found = self._queued(state[_HEAD], end)
             state[_HEAD] = int(found[0]) if len(found) else end
             if len(found) >= count or end == state[_TAIL]:
-                return self._queue[found[:count]]  # type: ignore[no-any-return]
+                return self._queue[found[:count]]
             reach *= 2
 
     def revive(self, slots: np.ndarray) -> None:
@@ -94,7 +94,7 @@ class ConsumptionIndex(Index):
 
     def _queued(self, start: int, end: int) -> np.ndarray:
         positions = np.arange(start, end)
-        return positions[self._places[self._queue[start:end]] == ~positions]  # type: ignore[no-any-return]
+        return positions[self._places[self._queue[start:end]] == ~positions]
 
     def _retire(self, slots: np.ndarray, positions: np.ndarray) -> None:
         state = self._state

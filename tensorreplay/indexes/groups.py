@@ -116,7 +116,7 @@ def row_values(storage: Storage, key: Path, slots: np.ndarray) -> list[Any]:
                 raise
             return [_hashable(value) for value in entry.tolist()]
         if column.shape[1] == 1 and not column.is_floating_point():
-            return column[:, 0].tolist()  # type: ignore[no-any-return]
+            return column[:, 0].tolist()
         return [_hashable(value) for value in column.tolist()]
     found = []
     for row in storage.get(index):

@@ -61,7 +61,7 @@ class StalenessAwareSampler(Sampler):
     @property
     def consumer_version(self) -> int:
         """The learner's policy version."""
-        return self._settings[_VERSION]  # type: ignore[no-any-return]
+        return self._settings[_VERSION]
 
     @consumer_version.setter
     def consumer_version(self, value: int) -> None:
@@ -74,7 +74,7 @@ class StalenessAwareSampler(Sampler):
     @property
     def max_staleness(self) -> int:
         """The most staleness that a drawn row may have. A negative number means any."""
-        return self._settings[_LIMIT]  # type: ignore[no-any-return]
+        return self._settings[_LIMIT]
 
     @max_staleness.setter
     def max_staleness(self, value: int) -> None:
@@ -122,7 +122,7 @@ class StalenessAwareSampler(Sampler):
                 "staleness weights must be finite, not negative and not all zero, but the "
                 f"stalenesses {staleness} got {weights} (consumer_version={self.consumer_version})"
             )
-        return weights  # type: ignore[no-any-return]
+        return weights
 
     def _empty(self) -> None:
         self.consumer_version = 0
@@ -141,7 +141,7 @@ def _draw(
 
     def independent(count: int) -> np.ndarray:
         groups = rng.choice(len(sizes), count, p=chances)
-        return starts[groups] + rng.integers(sizes[groups])  # type: ignore[no-any-return]
+        return starts[groups] + rng.integers(sizes[groups])
 
     rows = independent(count)
     if count <= sizes[weights > 0].sum():

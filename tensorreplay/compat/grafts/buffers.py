@@ -50,7 +50,8 @@ class _ReplayBuffer:
     _prefetch_cap, _initialized = alias("_prefetch"), alias("initialized")
 
     def __init_subclass__(cls: Any, **kwargs: Any) -> None:
-        super(ReplayBuffer, cls).__init_subclass__(**kwargs)
+        host: Any = ReplayBuffer  # This method ends up there, which a bare `super()` cannot know.
+        super(host, cls).__init_subclass__(**kwargs)
         if "_sample" in vars(cls) and not is_ours(cls):
             cls._sample = _as_torchrl_calls_it(cls._sample)
 
@@ -87,7 +88,7 @@ class _ReplayBuffer:
     def next(self: Any) -> Any:
         """Return the next batch of an iteration that the buffer keeps, or None when it ends."""
         iterator, self._iterator = self._iterator or iter(self), None
-        batch = next(iterator, None)
+        batch: Any = next(iterator, None)
         if batch is not None:
             self._iterator = iterator
         return batch.clear_device_() if is_tensor_collection(batch) else batch
@@ -110,7 +111,8 @@ class _Transforms:
     def pop(self: Any, index: int = -1) -> Transform:
         """Remove a transform, and return it."""
         removed = self.transforms.pop(index)
-        kept, self.transforms, self.reads, self.writes = self.transforms, [], [], []
+        kept = self.transforms
+        vars(self).update(transforms=[], reads=[], writes=[])
         for transform in kept:
             self.append(transform)
         return removed
