@@ -156,7 +156,7 @@ class Twins(RuleBasedStateMachine):
     @precondition(lambda self: len(self.ours) and not self.lanes)
     @rule(data=st.data(), whole=st.booleans())
     def write_back(self, data, whole):
-        index = slice(None) if whole else data.draw(st.integers(0, self.length - 1))
+        index = slice(self.length) if whole else data.draw(st.integers(0, self.length - 1))
 
         def call(rb):
             rows = rb[index].clone()

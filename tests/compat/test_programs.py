@@ -166,6 +166,7 @@ def reaching_into_the_storage(lib):
     storage = rb._storage
     yield storage._storage["obs"][: len(rb)], storage._storage.shape, storage._len, storage.shape
     yield rb._writer._cursor, storage._last_cursor_index, storage._is_full, storage.initialized
+    yield storage._last_cursor[-1]
     storage._storage["obs"][0] += 1
     storage[:]["next", "obs"].mul_(2)
     yield (
@@ -206,6 +207,7 @@ def editing_transforms(lib):
     rb = buffer(fill=2, lib=lib, transform=T.Compose(T.ExcludeTransform("next")))
     rb.append_transform(double).insert_transform(0, T.DoubleToFloat([("next", "obs")]))
     yield rb[:], len(rb.transform), type(rb.transform[1]).__name__
+    yield rb.transform.train()[2].training, rb.transform.eval()[2].training
     rb.transform.pop(1)
     yield rb[:]
     rb.transform[0] = T.RenameTransform(["serial"], ["number"])

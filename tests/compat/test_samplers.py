@@ -256,8 +256,8 @@ SAMPLERS = {
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-@pytest.mark.parametrize("route", ["copy", "state_dict", "share"])
-def test_a_sampler_goes_on_where_it_was(name, route):
+@pytest.mark.parametrize("route", ["copy", "state_dict", "dumps", "share"])
+def test_a_sampler_goes_on_where_it_was(name, route, tmp_path):
     def advance(rb, start):
         torch.manual_seed(start)
         rb.extend(rows(start, start + 12, episode=torch.arange(start, start + 12) // 4 % 5))
@@ -271,5 +271,9 @@ def test_a_sampler_goes_on_where_it_was(name, route):
     elif route == "state_dict":
         other = buffer(16, sampler=SAMPLERS[name]())
         other.load_state_dict(rb.state_dict())
+    elif route == "dumps":
+        other = buffer(16, sampler=SAMPLERS[name]())
+        rb.dumps(tmp_path)
+        other.loads(tmp_path)
     for start in (24, 36):
         assert advance(other, start) == advance(rb, start)

@@ -129,10 +129,12 @@ def test_the_trainer_recognizes_a_prioritized_sampler():
         trainers.ReplayBufferTrainer(tensorreplay.PrioritizedReplayBuffer(alpha=1, beta=1))
 
 
-def algorithm(kind, loss, rb, policy=None, **options):
+def algorithm(kind, loss, rb, **options):
     """One of TorchRL's ready-made trainers, after two batches of 16 frames."""
     trainer = getattr(algorithms, kind)(
-        collector=collectors.Collector(pendulum, policy, frames_per_batch=16, total_frames=32),
+        collector=collectors.Collector(
+            pendulum, loss.actor_network, frames_per_batch=16, total_frames=32
+        ),
         total_frames=32,
         frame_skip=1,
         optim_steps_per_batch=2,
@@ -159,7 +161,7 @@ def test_the_ppo_trainer_knows_our_epochs(recwarn):
             ppo()[0],
             buffer(16, lib=lib, sampler=lib.SamplerWithoutReplacement(), batch_size=8),
         )
-        algorithm("PPOTrainer", loss, rb, loss.actor_network, num_epochs=2)
+        algorithm("PPOTrainer", loss, rb, num_epochs=2)
         return rb.stats()
 
     assert counts(tensorreplay) == counts(torchrl.data)

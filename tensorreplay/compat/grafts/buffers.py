@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from tensorreplay.buffers import ReplayBuffer, metadata
-from tensorreplay.buffers.transforms import Transform, Transforms
+from tensorreplay.buffers.transforms import Inverted, Transform, Transforms
 from tensorreplay.checkpoint.names import is_ours
 from tensorreplay.compat.grafts.base import alias, graft
 from tensorreplay.compat.registration import THEIRS
@@ -106,7 +107,19 @@ class _ReplayBuffer:
 
 @graft(Transforms)
 class _Transforms:
-    """The editing methods of TorchRL's `Compose`."""
+    """The methods of TorchRL's `Compose` that edit it or switch its mode."""
+
+    def train(self: Any, mode: bool = True) -> Transforms:
+        """Put the transforms that are modules in training mode, or take them out of it."""
+        for transform in self:
+            inner = transform.transform if isinstance(transform, Inverted) else transform
+            if isinstance(inner, torch.nn.Module):
+                inner.train(mode)
+        return self
+
+    def eval(self: Any) -> Transforms:
+        """The same as `train(False)`."""
+        return self.train(False)
 
     def pop(self: Any, index: int = -1) -> Transform:
         """Remove a transform, and return it."""

@@ -67,12 +67,18 @@ def _last_step(storage: Storage) -> int | None:
     return (last - 1) // math.prod(storage._grid[1:]) if last else None
 
 
+def _last_steps(storage: Storage) -> torch.Tensor | None:
+    """TorchRL has every step of the last write here, and its users take the last of them."""
+    last = _last_step(storage)
+    return None if last is None else torch.tensor([last])
+
+
 @graft(Storage)
 class _Storage:
     _len = _Derived(len, set_length)
     _len_along_dim0 = _Derived(lambda storage: storage._live_shape()[0])
     _is_full = _Derived(lambda storage: len(storage) >= storage.max_size)
-    _last_cursor = _Derived(_last_step)
+    _last_cursor = _Derived(_last_steps)
     _last_cursor_index = _Derived(_last_step)
     _total_shape = _Derived(lambda storage: torch.Size(storage._grid))
 
