@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorClass, TensorDictBase
+from tensordict import TensorDictBase
 
+from tensorreplay.buffers.trajectory import Record
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages import Storage, TensorStorage, indexing
 
 
-class ConditionalUpdateResult(TensorClass, nocast=True):
+class ConditionalUpdateResult(Record):
     """What `update_if_present` did with each record, as masks in the order of its `index`.
 
     `version_rejected` is None unless versions were compared.

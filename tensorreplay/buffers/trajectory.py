@@ -12,12 +12,14 @@ from tensordict import TensorClass, TensorDictBase
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.schema import Path, as_path, show_key
 
+Record: Any = TensorClass["nocast"]
+"""The base of tensorclasses that keep their fields as they are given."""
 DEFAULT_DONE_KEYS = ("done", "truncated", "terminated")
 """The flags that end an episode."""
 _IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("traj_ids",), ("episode",))
 
 
-class Trajectory(TensorClass, nocast=True):
+class Trajectory(Record):
     """One episode's rows, under `data`. An attribute reads a key, at the root or under `next`.
 
     >>> steps = TensorDict({"next": {"reward": torch.ones(3)}}, batch_size=[3])

@@ -99,19 +99,25 @@ def test_ppo_with_priorities():
     assert torch.equal(rb.sampler.priorities[sample["index"]].float(), sample["surprise"][:, 0])
 
 
+def schedule(loss):
+    """A trainer's arguments for two batches of 16 frames, with two updates after each."""
+    frames = {"frames_per_batch": 16, "total_frames": 32}
+    return {
+        "collector": collectors.Collector(pendulum, loss.actor_network, **frames),
+        "total_frames": 32,
+        "frame_skip": 1,
+        "optim_steps_per_batch": 2,
+        "loss_module": loss,
+        "optimizer": torch.optim.SGD(loss.parameters(), 0.01),
+        "progress_bar": False,
+    }
+
+
 @pytest.mark.parametrize("iterate", [False, True])
 def test_the_trainer(iterate):
     loss, rb = with_target(sac()[0]), prioritized(64, batch_size=8)
     before = [parameter.clone() for parameter in loss.parameters()]
-    trainer = trainers.Trainer(
-        collector=collectors.Collector(pendulum, frames_per_batch=16, total_frames=32),
-        total_frames=32,
-        frame_skip=1,
-        optim_steps_per_batch=2,
-        loss_module=loss,
-        optimizer=torch.optim.SGD(loss.parameters(), 0.01),
-        progress_bar=False,
-    )
+    trainer = trainers.Trainer(**schedule(loss))
     hook = trainers.ReplayBufferTrainer(rb, iterate=iterate)
     hook.register(trainer)
     trainer.train()
@@ -129,29 +135,14 @@ def test_the_trainer_recognizes_a_prioritized_sampler():
         trainers.ReplayBufferTrainer(tensorreplay.PrioritizedReplayBuffer(alpha=1, beta=1))
 
 
-def algorithm(kind, loss, rb, **options):
-    """One of TorchRL's ready-made trainers, after two batches of 16 frames."""
-    trainer = getattr(algorithms, kind)(
-        collector=collectors.Collector(
-            pendulum, loss.actor_network, frames_per_batch=16, total_frames=32
-        ),
-        total_frames=32,
-        frame_skip=1,
-        optim_steps_per_batch=2,
-        loss_module=loss,
-        optimizer=torch.optim.SGD(loss.parameters(), 0.01),
-        replay_buffer=rb,
-        progress_bar=False,
-        enable_logging=False,
-        **options,
-    )
-    trainer.train()
-    return trainer
+def run_trainer(kind, loss, rb, **options):
+    options.update(schedule(loss), replay_buffer=rb, enable_logging=False)
+    getattr(algorithms, kind)(**options).train()
 
 
 def test_the_sac_trainer():
     loss, rb = sac()[0], prioritized(64, batch_size=8)
-    algorithm("SACTrainer", loss, rb, target_net_updater=objectives.SoftUpdate(loss, tau=0.1))
+    run_trainer("SACTrainer", loss, rb, target_net_updater=objectives.SoftUpdate(loss, tau=0.1))
     assert len(rb) == 32 and len(rb.sampler.priorities.unique()) > 4
 
 
@@ -161,7 +152,7 @@ def test_the_ppo_trainer_knows_our_epochs(recwarn):
             ppo()[0],
             buffer(16, lib=lib, sampler=lib.SamplerWithoutReplacement(), batch_size=8),
         )
-        algorithm("PPOTrainer", loss, rb, num_epochs=2)
+        run_trainer("PPOTrainer", loss, rb, num_epochs=2)
         return rb.stats()
 
     assert counts(tensorreplay) == counts(torchrl.data)
@@ -173,5 +164,5 @@ def test_the_offline_to_online_trainer_anneals():
     offline = tensorreplay.ReplayBuffer(storage=tensorreplay.TensorStorage(data))
     rb = tensorreplay.OfflineToOnlineReplayBuffer(offline, online_capacity=64, batch_size=8)
     updater = objectives.SoftUpdate(loss, tau=0.1)
-    algorithm("OfflineToOnlineTrainer", loss, rb, target_net_updater=updater, anneal_frames=64)
+    run_trainer("OfflineToOnlineTrainer", loss, rb, target_net_updater=updater, anneal_frames=64)
     assert len(rb.online_buffer) == 32 and rb.offline_fraction == 0.25
