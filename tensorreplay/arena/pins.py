@@ -45,7 +45,7 @@ class Pin:
         return Pin, (self.generator,)
 
 
-def notice_seeding(drawing: bool = False) -> None:
+def notice_seeding() -> None:
     """Release every pin if the global generator has been seeded, and not used since."""
     global _known_seeding
     generator = torch.default_generator
@@ -53,7 +53,7 @@ def notice_seeding(drawing: bool = False) -> None:
     seeding = generator.initial_seed() if fresh else None
     if fresh and seeding != _known_seeding:
         _release()
-    _known_seeding = None if drawing else seeding
+    _known_seeding = seeding
 
 
 def notice_draw(drawn: int) -> None:

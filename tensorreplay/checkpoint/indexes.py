@@ -80,7 +80,7 @@ def _has_room(index: Any, tables: dict[str, ArraySpec], storage: Any) -> bool:
 
 
 def _make_room(index: Any, rows: int) -> None:
-    if not index._carried:
+    if not (index._carried and hasattr(index, "_allocate")):
         raise CheckpointError(
             "this sampler's state is about a storage's rows. Put the sampler in its buffer, and "
             "load the storage first."

@@ -116,16 +116,12 @@ def shift(storage: Any, indexes: list[Any], ticks: int) -> None:
     """
     for tick in (CLOCK, FLOOR, CLEARED):
         storage._header[tick] += ticks
-    stamped, ever = [storage._journal.stamps], extents(storage)[1]
+    for start in range(0, extents(storage)[1], _SCAN):
+        stamps = storage._journal.stamps[start : start + _SCAN]
+        stamps[stamps > 0] += ticks
     for index in indexes:
         if index._seen[0] >= 0:
             index._seen[0] += ticks
-            own = [name for name in getattr(index, "_stamped", ()) if name in index._arena]
-            stamped += map(index._arena.array, own)
-    for array in stamped:
-        for start in range(0, ever, _SCAN):
-            stamps = array[start : min(ever, start + _SCAN)]
-            stamps[stamps > 0] += ticks
 
 
 class ReadOnly:

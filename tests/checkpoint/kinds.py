@@ -283,6 +283,7 @@ KINDS = {
     "lazy_stack": in_storage(lambda: tr.LazyStackStorage(CAPACITY)),
     "memmap": in_storage(lambda: tr.LazyMemmapStorage(CAPACITY)),
     "tensor": in_storage(lambda: tr.TensorStorage(steps(200, 200 + CAPACITY))),
+    "interleaved": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, interleave=True)),
     "deduplicated": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, deduplicate={"obs": 2})),
     "compressed": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, compress="obs")),
     "narrowed": in_storage(lambda: tr.LazyTensorStorage(CAPACITY, dtypes={"obs": torch.uint8})),
@@ -318,6 +319,7 @@ KINDS = {
         lambda: tr.PromptGroupSampler(num_groups=2, group_key="prompt"), "prompt"
     ),
     "sequences": Kind(lambda: buffer(sample_unit=tr.Sequence(2, burn_in=1))),
+    "subgoals": Kind(lambda: buffer(sample_unit=tr.SubgoalTriplet())),
     "n_step": Kind(
         lambda: prioritized(sample_unit=tr.Transition(), views=[tr.NStep(n=3, gamma=0.5)]),
         writes(("next", "reward")),

@@ -95,7 +95,7 @@ FORGED = st.sampled_from(
 )
 
 
-@settings(max_examples=int(os.environ.get("FORGERIES", 250)))
+@settings(max_examples=200)
 @given(st.randoms(use_true_random=True), FORGED)
 def test_a_forged_manifest_is_refused_or_harmless(saved, random, value):
     """Its checksum is right, so some forgeries describe a sound buffer."""

@@ -154,6 +154,16 @@ def test_each_part_saves_and_loads_alone(tmp_path):
     assert other.write_count == 11
 
 
+@pytest.mark.parametrize("name", ["mix_in", "consuming"])
+def test_a_sampler_that_needs_its_rows_first(name):
+    rb, other = kinds.KINDS[name].used(), kinds.KINDS[name].make()
+    with pytest.raises(CheckpointError, match="load the storage first"):
+        other.sampler.load_state_dict(rb.sampler.state_dict())
+    other.storage.load_state_dict(rb.storage.state_dict())
+    other.sampler.load_state_dict(rb.sampler.state_dict())
+    assert kinds.KINDS[name].play(other, 5, 7) == kinds.KINDS[name].play(rb, 5, 7)
+
+
 def test_state_without_a_place_is_refused(tmp_path):
     ranked(8, 5).dumps(tmp_path)
     rb = buffer(8, 2)

@@ -1,6 +1,7 @@
 """What a save writes, and that it is one moment's snapshot whatever writers do meanwhile."""
 
 import json
+import multiprocessing
 import threading
 
 import numpy as np
@@ -86,6 +87,7 @@ CHANGES = {
     "assign": lambda rb: rb.__setitem__(torch.tensor([0, len(rb) - 1]), rows(200, 202)),
     "set": lambda rb: rb.storage.set(0, row(300)),
     "column": lambda rb: rb.__setitem__("serial", torch.full((len(rb),), 7)),
+    "set_at_": lambda rb: rb.set_at_("serial", torch.tensor([8]), torch.tensor([0])),
     "priority": lambda rb: rb.update_priority(torch.tensor([0]), 9.0),
     "sample": lambda rb: rb.sample(3),
     "empty": lambda rb: (rb.empty(), rb.add(row(400))),
@@ -145,6 +147,32 @@ def test_saves_while_a_thread_writes(shared, tmp_path):
     finally:
         stop.set()
         writer.join()
+
+
+def test_saves_and_loads_while_another_process_writes(tmp_path):
+    rb, fork = kills.new_buffer(3000).share(), multiprocessing.get_context("fork")
+    kills.write(rb, 1500)
+    stop, stopped, loaded = fork.Event(), fork.Event(), fork.Event()
+
+    def write():
+        while not stop.wait(0.001):
+            kills.write(rb, 37)
+        stopped.set()
+        assert loaded.wait(120)
+        assert_same(rb[:], kills.load_whole(tmp_path)[:])
+        kills.write(rb, 5)
+
+    writer = fork.Process(target=write, daemon=True)
+    writer.start()
+    for background in (False, True):
+        rb.dumps(tmp_path, background=background)
+        saved = kills.load_whole(tmp_path)
+    stop.set()
+    assert stopped.wait(120)
+    rb.loads(tmp_path)
+    loaded.set()
+    writer.join(120)
+    assert writer.exitcode == 0 and rb.write_count == saved.write_count + 5
 
 
 def test_a_load_waits_for_a_background_save(held_back, tmp_path):
