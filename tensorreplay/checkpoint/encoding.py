@@ -35,8 +35,10 @@ from tensorreplay.schema.private_api import pytree, tensorclass_fields
 
 MAX_NESTING = 2 * MAX_DEPTH + 8
 """A row's description takes two levels for each of the row's own."""
-COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
-MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
+COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
+MAPPINGS: dict[str, Any] = {
+    kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
+}
 
 
 class UnsavableError(CheckpointError, TypeError):
@@ -120,7 +122,8 @@ class Encoder:
         return tag, [array.dtype.str, list(array.shape), self.span(array.tobytes())]
 
     def _container(self, value: Any, depth: int) -> tuple[str, Any] | None:
-        kind: Any = type(value)
+        kind = type(value)
+        name = kind.__name__
 
         def each(*items: Any) -> list[Any]:
             return [self(item, depth + 1) for item in items]
@@ -128,10 +131,10 @@ class Encoder:
         def pairs(items: Any) -> list[Any]:
             return [each(*pair) for pair in items]
 
-        if COLLECTIONS.get(kind.__name__) is kind:
-            return kind.__name__, each(*value)
-        if MAPPINGS.get(kind.__name__) is kind:
-            return kind.__name__, pairs(value.items())
+        if COLLECTIONS.get(name) is kind:
+            return name, each(*value)
+        if MAPPINGS.get(name) is kind:
+            return name, pairs(value.items())
         if kind is collections.deque:
             return "deque", [value.maxlen, each(*value)]
         if kind is collections.defaultdict:

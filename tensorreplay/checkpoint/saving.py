@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from tensorreplay.arena import Arena, Role, shared
+from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.capture import Capture, live_arrays, standing_still
 from tensorreplay.checkpoint.frozen import Keeper, tells_of_writes, wait_for_saves
 from tensorreplay.checkpoint.reading import PathLike
@@ -58,7 +59,8 @@ def _write_ahead(root: Any, draft: Draft) -> None:
     with standing_still(root) as parts:
         found = [each for each in live_arrays(parts) if not _can_freeze(each.part, each.name)]
     for each in found:
-        if each.spec.dtype is not None and each.rows.nbytes > PIECE:
+        has_hooks = journal.is_storage(each.part) and each.part.checkpointer._save_hooks
+        if each.spec.dtype is not None and each.rows.nbytes > PIECE and not has_hooks:
             draft.add(each.key, Held(each.rows))
 
 

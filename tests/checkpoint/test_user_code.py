@@ -5,7 +5,7 @@ import torch
 
 import tensorreplay as tr
 from tensorreplay import CheckpointError, LazyTensorStorage, ReplayBuffer
-from tests.checkpoint import kinds
+from tests.checkpoint import kills, kinds
 from tests.checkpoint.folders import bytes_written
 from tests.helpers import assert_priorities, assert_same, buffer, prioritized, rows, serials
 
@@ -182,6 +182,12 @@ def test_a_save_hook_alone(tmp_path):
         rb.dumps(tmp_path)
         assert tr.load(tmp_path)["serial"].tolist() == expected and serials(rb) == [0, 1, 2]
     assert seen == [3]
+
+
+def test_what_a_hook_leaves_out_never_reaches_the_disk(tmp_path):
+    rb = kills.new_buffer(5000).share()
+    rb.register_save_hook(lambda data, path: data.exclude("wide"))
+    assert bytes_written(rb.dumps, tmp_path) < 200_000
 
 
 class Beside(tr.TensorStorageCheckpointer):
