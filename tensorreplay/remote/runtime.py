@@ -14,6 +14,8 @@ _LOCAL_ENVIRONMENT = {
     # Despite its name, on every system this makes Ray's processes take the loopback address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # By default Ray's workers are nice, so busy processes would starve the actor they wait for.
+    "RAY_worker_niceness": "0",
 }
 _lock = threading.RLock()
 _owners = 0
