@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.buffers.write_back import Update
+from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import non_negative, positive_int
 from tensorreplay.multi_agent.priorities import ErrorRule
 from tensorreplay.multi_agent.units import LEARNED, Unit
@@ -49,7 +50,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
     (1, True, [2.0, 3.0])
     """
 
-    _caches = ("_totals", "_first_beta", "_ranks")
+    _caches = ("_totals", "_ranks")
     _storage: TensorStorage
 
     def __init__(
@@ -93,7 +94,9 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             raise TypeError("the storage must be a one-dimensional tensor or memmap storage")
         if not isinstance(sampler, PrioritizedSampler) and (self._anneal or reduction is not None):
             raise TypeError("anneal_steps and reduction need priorities")
-        self._first_beta[0] = getattr(sampler, "beta", 0.0)
+        self._first_beta = getattr(sampler, "beta", 0.0)
+        self._arena.counters("unit", 3)
+        self._arena.array("unit")[:] = self._unit.code
         default = getattr(sampler, "reduction", "max")
         self._rule = ErrorRule.checked(default if reduction is None else reduction, self._unit)
 
@@ -102,10 +105,13 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         if not self.initialized:
             return
         self._totals = self._arena.counters("totals", 2)
-        self._first_beta = self._arena.counters("first_beta", 1, torch.float64)
         self._hears |= not self._prioritized  # Every write goes through `_write`, to be counted.
         writer = self._writer
         self._ranks = writer if isinstance(writer, TensorDictMaxValueWriter) else None
+
+    def _check_loaded(self) -> None:
+        if tuple(self._arena.counters("unit", 3)) != self._unit.code:
+            raise CheckpointError("the checkpoint's rows have another unit, length or burn_in")
 
     def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
         with self._storage._lock:
@@ -116,7 +122,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             totals[_STEPS] += rows if steps is None else steps
             if self._anneal and isinstance(self._sampler, PrioritizedSampler):
                 share = min(1.0, totals[_STEPS] / self._anneal)
-                beta = (1 - share) * self._first_beta[0] + share * self._final_beta
+                beta = (1 - share) * self._first_beta + share * self._final_beta
                 self._sampler.beta = beta
         return index
 

@@ -53,6 +53,11 @@ class Unit(NamedTuple):
         keys = [state_keys] if isinstance(state_keys, str) else state_keys
         return cls(kind, length, int(burn_in), tuple(map(as_path, keys)), bool(zero_state))
 
+    @property
+    def code(self) -> tuple[int, int, int]:
+        """What shapes the rows, as a checkpoint records it. Timesteps are all zeros."""
+        return UNITS.index(self.kind), self.length - 1, self.burn_in
+
     def is_due(self, unlearned: int, closed: bool) -> bool:
         """Tell whether that many steps make a row. `closed` says that no more will follow."""
         if self.kind == "sequences":

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorreplay.arena import Part
 from tensorreplay.checks import is_overridden
-from tensorreplay.indexes.scores import Reader, ScoreIndex, given_rows
+from tensorreplay.indexes.scores import Reader, ScoreIndex, all_rows, given_rows
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
 from tensorreplay.writers.selective import REJECTED, SelectiveWriter
@@ -77,6 +77,10 @@ class TensorDictMaxValueWriter(SelectiveWriter):
     def _check(self, data: Any, batched: bool) -> None:
         """Raise if these rows cannot be ranked."""
         self._rank(given_rows(data, batched))
+
+    def _worth(self, saved: Storage) -> np.ndarray:
+        """Rank the rows of a checkpoint, for a load into fewer slots to keep the best."""
+        return np.fmax(self._scores.scores_of(all_rows(saved)), -np.inf)
 
     def _rank(self, readers: list[Reader]) -> list[float]:
         scores: list[float] = self._scores.scores_of(readers).tolist()

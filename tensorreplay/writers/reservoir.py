@@ -10,6 +10,8 @@ import torch
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Part, RandomStream
 from tensorreplay.schema.flatten import leading_shape
+from tensorreplay.storages import Storage
+from tensorreplay.storages.journal import CLOCK
 from tensorreplay.writers.selective import REJECTED, SelectiveWriter
 
 _RESOLUTION = 2**53
@@ -47,6 +49,10 @@ class ReservoirWriter(SelectiveWriter):
     @_rng.setter
     def _rng(self, generator: torch.Generator | None) -> None:
         self._stream.generator = generator
+
+    def _worth(self, saved: Storage) -> np.ndarray:
+        """Rank the rows of a checkpoint at random, for a load into fewer slots to stay uniform."""
+        return np.random.default_rng(saved._header[CLOCK]).random(len(saved))
 
     def _offer(self, data: Any, batched: bool) -> np.ndarray:
         count = leading_shape(data, 1)[0] if batched else 1

@@ -9,7 +9,9 @@ from tensorreplay import DiversityWriter, TensorDictMaxValueWriter
 
 def rows(*pairs):
     states, scores = zip(*pairs, strict=True)
-    return TensorDict(state=torch.tensor(states), score=torch.tensor(scores).float(), batch_size=[len(pairs)])
+    return TensorDict(
+        state=torch.tensor(states), score=torch.tensor(scores).float(), batch_size=[len(pairs)]
+    )
 
 
 def buffer(capacity, *pairs, kind="LazyTensorStorage", **kwargs):
