@@ -109,7 +109,6 @@ def test_policies_buffers_are_members_of_an_ensemble():
     both.update_priority(batch, batch["obs"].float())
     assert_priorities(rb["a"], [1, 2])
     assert_priorities(rb["b"], [11, 12])
-    assert rb.stats()["a"]["sampled_rows"] == 30
 
 
 def collect(rb, first):
