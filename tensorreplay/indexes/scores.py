@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -85,7 +85,7 @@ def valid_steps(read: Reader, mask_key: Path, values: torch.Tensor) -> torch.Ten
 class ScoreIndex(Index):
     """A row's score is the `reduction` of its values under `key`, where `mask_key` is true."""
 
-    _caches = ("_tree", "_starts", "_slots")
+    _caches: ClassVar[tuple[str, ...]] = ("_tree", "_starts", "_slots")
     _tree_rows: tuple[int, ...] = ()
 
     def __init__(self, key: Any, reduction: str, mask_key: Any = None) -> None:
@@ -136,11 +136,22 @@ class ScoreIndex(Index):
             return np.zeros(0), np.zeros(0, np.int64)
         return trees.fastest().lowest(self._tree, self._starts, count)
 
+    def admit(self, scores: np.ndarray) -> tuple[np.ndarray, int]:
+        """Return where new scores would go to keep the highest, and how many would get in."""
+        length, size = len(self.storage), self.storage.max_size
+        if length + len(scores) > size:
+            self.catch_up()
+        return trees.fastest().admit(self._tree, self._starts, scores, length, size)
+
     def apply(self, entries: np.ndarray) -> bool:
         if self._slots < self.storage._journal.size:
             return False
-        slots = np.maximum(entries, ~entries)
-        self._read(slots[slots < len(self.storage)])
+        column, length = self._plain_column(), len(self.storage)
+        if column is None:
+            slots = np.maximum(entries, ~entries)
+            self._read(slots[slots < length])
+        else:
+            self._write(*trees.fastest().changed_scores(column, entries, length))
         return True
 
     def rebuild(self) -> None:
@@ -165,9 +176,7 @@ class ScoreIndex(Index):
 
     def _stored_scores(self, slots: np.ndarray) -> np.ndarray:
         """A NaN, which only a write that passed no ranking writer can bring, counts as -inf."""
-        column = self._plain_column()
-        found = self.scores_of(rows_at(self.storage, slots)) if column is None else column[slots]
-        return np.fmax(found, -np.inf, dtype=np.float64)
+        return np.fmax(self.scores_of(rows_at(self.storage, slots)), -np.inf)
 
     def _plain_column(self) -> np.ndarray | None:
         """Return the live scores by slot, if they are stored as they are, one number a row."""

@@ -7,6 +7,7 @@ NaN marks an empty place.
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,6 +34,8 @@ class Kernels(NamedTuple):
 
     set_minima: Callable[[Array, Array, Array, Array], None]
     lowest: Callable[[Array, Array, int], tuple[Array, Array]]
+    admit: Callable[[Array, Array, Array, int, int], tuple[Array, int]]
+    changed_scores: Callable[[Array, Array, int], tuple[Array, Array]]
     set_softmax: Callable[[Array, Array, Array, Array, float], None]
     draw_softmax: Callable[[Array, Array, int, int], Array]
     within: Callable[[Array, Array, float, float], Array]
@@ -77,6 +80,38 @@ def lowest(tree: Array, starts: Array, count: int) -> tuple[Array, Array]:
         places = children[level[children].argsort(kind="stable")[:count]]
         places = places[~np.isnan(level[places])]
     return tree[places], places
+
+
+def admit(tree: Array, starts: Array, scores: Array, length: int, size: int) -> tuple[Array, int]:
+    """Offer scores in turn to a tree that holds `length` of `size`, and which is only read.
+
+    A score takes a free slot, or that of the lowest if it beats it. Return each one's slot or
+    -1, and how many got in even if only for a while.
+    """
+    worst: list[tuple[float, int]] = []
+    if length and length + len(scores) > size:
+        values, places = lowest(tree, starts, len(scores))
+        worst = list(zip(values.tolist(), places.tolist(), strict=True))
+    holders, admitted = {}, 0
+    for row, score in enumerate(scores.tolist()):
+        if length < size:
+            slot, length = length, length + 1
+            heapq.heappush(worst, (score, slot))
+        elif score > worst[0][0]:
+            slot = heapq.heapreplace(worst, (score, worst[0][1]))[1]
+        else:
+            continue
+        holders[slot], admitted = row, admitted + 1
+    slots = np.full(len(scores), -1)
+    slots[list(holders.values())] = list(holders)
+    return slots, admitted
+
+
+def changed_scores(column: Array, entries: Array, length: int) -> tuple[Array, Array]:
+    """Return the stored slots that journal entries name, and their scores with -inf for NaN."""
+    slots = np.maximum(entries, ~entries)
+    slots = slots[slots < length]
+    return slots, np.fmax(column[slots], -np.inf, dtype=np.float64)
 
 
 def set_softmax(tree: Array, starts: Array, slots: Array, scores: Array, heat: float) -> None:
@@ -127,4 +162,4 @@ def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
     return near
 
 
-KERNELS = Kernels(set_minima, lowest, set_softmax, draw_softmax, within)
+KERNELS = Kernels(set_minima, lowest, admit, changed_scores, set_softmax, draw_softmax, within)

@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part
+from tensorreplay.buffers.write_back import Update
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.errors import SchemaError
 from tensorreplay.multi_agent import joint
@@ -219,7 +220,7 @@ class MultiAgentReplayBuffer(Persistent):
             raise TypeError("this is the batch of one policy: name it with policy=")
         if isinstance(errors, (torch.Tensor, np.ndarray, list, float)):
             raise TypeError("errors must map policies to their errors")
-        updates = []
+        updates: list[tuple[PolicyReplayBuffer, Update]] = []
         for name in (sample if errors is None else errors).keys():  # noqa: SIM118
             buffer = self[name]
             if buffer._prioritized:

@@ -102,8 +102,6 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
 
     def _bind(self) -> None:
         super()._bind()
-        if not self.initialized:
-            return
         self._totals = self._arena.counters("totals", 2)
         self._hears |= not self._prioritized  # Every write goes through `_write`, to be counted.
         writer = self._writer

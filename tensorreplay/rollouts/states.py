@@ -112,7 +112,8 @@ class States(Part):
     def read(self, slots: torch.Tensor) -> Any:
         """Return copies of some states, in the dtypes that the seeds had."""
         storage = self.storage
-        states = storage._gather(slots.to(storage._slot_device), False)
+        device = storage._slot_device
+        states = storage._gather(slots if device == CPU else slots.to(device), False)
         states = torch.stack(states) if isinstance(states, list) else states
         if isinstance(states, torch.Tensor) and states.dtype is self._form[()][1]:
             return states

@@ -68,7 +68,7 @@ class DiversityWriter(TensorDictMaxValueWriter):
         if around.cutoff < 0:
             return super()._admit(data, batched)
         readers = given_rows(data, batched)
-        scores, points = self._rank(readers), around.new_points(readers)
+        scores, points = self._rank(readers).tolist(), around.new_points(readers)
         plan = _Plan(self, scores)
         order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
         order = [row for row in order if plan.has_place_for(row)]
@@ -83,8 +83,8 @@ class DiversityWriter(TensorDictMaxValueWriter):
                 some = around.points([readers[row] for row in rows])
             near_stored, near_new = around.near(some, stored), around.near(some, points)
             old, new = _true_columns(near_stored), _true_columns(near_new)
-            for row, slots, others in zip(rows, old, new, strict=True):
-                plan.consider(row, slots, others)
+            for row, near_slots, near_rows in zip(rows, old, new, strict=True):
+                plan.consider(row, near_slots, near_rows)
         slots = np.array(plan.slots, np.int64)
         self._store(data, batched, slots)
         self._written[0] += len(plan.taken)
@@ -130,7 +130,11 @@ class _Plan:
     def __init__(self, writer: DiversityWriter, scores: list[float]) -> None:
         self.scores, self.slots = scores, [REJECTED] * len(scores)
         self.length, self.capacity = len(writer._storage), writer._storage.max_size
-        self.worst = writer._worst(len(scores))
+        self.worst: list[tuple[float, int]] = []
+        """A heap of the scores and slots that could be evicted."""
+        if self.length + len(scores) > self.capacity:
+            values, places = writer._scores.lowest(len(scores))
+            self.worst = list(zip(values.tolist(), places.tolist(), strict=True))
         self.stored_scores = writer._scores.scores() if writer._replaces else None
         self.taken: set[int] = set()
         self.free: list[int] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from typing import Any
 
@@ -69,7 +68,7 @@ class TensorDictMaxValueWriter(SelectiveWriter):
 
     def _admit(self, data: Any, batched: bool) -> np.ndarray:
         """Rank some rows, store those that get in, and return each one's slot."""
-        slots, admitted = self._place(self._rank(given_rows(data, batched)))
+        slots, admitted = self._scores.admit(self._rank(given_rows(data, batched)))
         self._store(data, batched, slots)
         self._written[0] += admitted
         return slots
@@ -82,39 +81,11 @@ class TensorDictMaxValueWriter(SelectiveWriter):
         """Rank the rows of a checkpoint, for a load into fewer slots to keep the best."""
         return np.fmax(self._scores.scores_of(all_rows(saved)), -np.inf)
 
-    def _rank(self, readers: list[Reader]) -> list[float]:
-        scores: list[float] = self._scores.scores_of(readers).tolist()
-        if any(map(math.isnan, scores)):
+    def _rank(self, readers: list[Reader]) -> np.ndarray:
+        scores = self._scores.scores_of(readers)
+        if any(map(math.isnan, scores.tolist())):
             raise ValueError(f"the rank {show_key(self._rank_key)} is NaN")
         return scores
-
-    def _worst(self, count: int) -> list[tuple[float, int]]:
-        """Return a heap of the (score, slot) pairs that `count` new rows could evict."""
-        if len(self._storage) + count <= self._storage.max_size:
-            return []
-        values, places = self._scores.lowest(count)
-        return list(zip(values.tolist(), places.tolist(), strict=True))
-
-    def _place(self, scores: list[float]) -> tuple[np.ndarray, int]:
-        """Return each row's slot, and how many got in even if only for a while."""
-        length, capacity = len(self._storage), self._storage.max_size
-        worst = self._worst(len(scores))
-        slots = [REJECTED] * len(scores)
-        holders: dict[int, int] = {}
-        admitted = 0
-        for row, score in enumerate(scores):
-            if length < capacity:
-                slot, length = length, length + 1
-                heapq.heappush(worst, (score, slot))
-            elif score > worst[0][0]:
-                slot = heapq.heapreplace(worst, (score, worst[0][1]))[1]
-            else:
-                continue
-            if slot in holders:
-                slots[holders[slot]] = REJECTED
-            holders[slot], slots[row] = row, slot
-            admitted += 1
-        return np.array(slots, np.int64), admitted
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(rank_key={self._rank_key}, reduction={self._reduction})"

@@ -163,3 +163,9 @@ def test_a_reservoirs_rejected_rows_count_as_evicted():
     rb = independent("a", 4, writer=ReservoirWriter, prioritized=True)
     rb.extend(joint(a=list(range(50))))
     assert [rb.stats()["a"][f"{name}_rows"] for name in ("stored", "evicted")] == [4, 46]
+
+
+def test_a_smaller_reservoir_loads_old_rows_as_well_as_new(tmp_path):
+    buffer(200, 200, writer=ReservoirWriter()).dumps(tmp_path)
+    kept = torch.tensor(serials(tensorreplay.load(tmp_path, max_size=100)))
+    assert_frequencies(kept // 50, [1] * 4)

@@ -32,6 +32,31 @@ def test_lowest_orders_by_score_then_slot(kernels, size, count, seed):
 
 
 @both
+@given(st.lists(st.integers(0, 5), max_size=40), st.lists(st.integers(0, 7)), st.integers(0, 3))
+def test_admit_evicts_the_lowest_score_in_the_lowest_slot(kernels, stored, offered, room):
+    size = max(1, len(stored) + room)
+    starts = scores.level_starts(size)
+    tree = np.full(starts[-1], np.nan)
+    kernels.set_minima(tree, starts, np.arange(len(stored)), np.array(stored, float))
+    slots, admitted = kernels.admit(tree, starts, np.array(offered, float), len(stored), size)
+    held, holders = stored + [-1] * (size - len(stored)), {}
+    for row, score in enumerate(offered):
+        if score > min(held):
+            slot = held.index(min(held))
+            held[slot], holders[slot] = score, row
+            admitted -= 1
+    assert {slot: row for row, slot in enumerate(slots.tolist()) if slot >= 0} == holders
+    assert (admitted, np.count_nonzero(slots >= 0)) == (0, len(holders))
+
+
+@both
+def test_changed_scores_reads_writes_and_edits_of_stored_rows(kernels):
+    column = np.array([1, np.nan, 3, 4], np.float32)
+    slots, found = kernels.changed_scores(column, np.array([2, ~1, 3, 0]), 3)
+    assert (slots.tolist(), found.tolist()) == ([2, 1, 0], [3, -np.inf, 1])
+
+
+@both
 def test_softmax_draws_through_several_levels(kernels):
     starts, slots = scores.level_starts(300), np.array([0, 17, 18, 299])
     tree, weights = np.full((3, starts[-1]), np.nan), np.zeros(300)

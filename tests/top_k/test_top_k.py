@@ -73,12 +73,13 @@ def test_scores_of_any_dtype(dtype):
 def test_a_write_reads_only_the_scores_that_changed(monkeypatch):
     rb = scored.top_k(2_000, *((state, state) for state in range(2_000)))
     rb.extend(rows((0, -1)))
-    read, original = [], ScoreIndex._stored_scores
-    monkeypatch.setattr(
-        ScoreIndex,
-        "_stored_scores",
-        lambda self, slots: read.extend(slots) or original(self, slots),
-    )
+    read, write = [], ScoreIndex._write
+
+    def spy(index, slots, scores):
+        read.extend(slots)
+        write(index, slots, scores)
+
+    monkeypatch.setattr(ScoreIndex, "_write", spy)
     for score in (3e3, 4e3, 5e3):
         rb.extend(rows((0, score), (0, -1)))
     assert read == [0, 1]

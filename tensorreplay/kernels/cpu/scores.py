@@ -66,6 +66,63 @@ def lowest(tree: Array, starts: Array, count: int) -> tuple[Array, Array]:
 
 
 @kernel
+def _admit(
+    tree: Array, starts: Array, scores: Array, length: int, size: int, values: Array, work: Array
+) -> int:
+    """Keep the evictable in order, by insertion. `holders` has the new row in each, or -1."""
+    count, slots, places, holders = len(scores), work[0], work[1], work[2]
+    first = end = admitted = 0
+    if length and length + count > size:
+        end = _lowest(tree, starts, values[:count], places[:count], holders)
+    for entry in range(end):
+        holders[entry] = -1
+    for row in range(count):
+        slots[row] = -1
+        if length < size:
+            slot, length = length, length + 1
+        elif scores[row] > values[first]:
+            slot = places[first]
+            if holders[first] >= 0:
+                slots[holders[first]] = -1
+            first += 1
+        else:
+            continue
+        at, end = end, end + 1
+        while at > first and (values[at - 1], places[at - 1]) > (scores[row], slot):
+            values[at], places[at], holders[at] = values[at - 1], places[at - 1], holders[at - 1]
+            at -= 1
+        values[at], places[at], holders[at], slots[row] = scores[row], slot, row, slot
+        admitted += 1
+    return admitted
+
+
+def admit(tree: Array, starts: Array, scores: Array, length: int, size: int) -> tuple[Array, int]:
+    count = len(scores)
+    if not 0 < count <= _BLOCK:
+        return plain.admit(tree, starts, scores, length, size)
+    work = np.empty((3, 2 * count), np.int64)
+    admitted = _admit(tree, starts, scores, length, size, np.empty(2 * count), work)
+    return work[0, :count], admitted
+
+
+@kernel
+def _changed_scores(column: Array, entries: Array, length: int, slots: Array, out: Array) -> int:
+    found = 0
+    for entry in entries:
+        slot = max(entry, ~entry)
+        if slot < length:
+            slots[found], out[found] = slot, column[slot] if column[slot] >= -np.inf else -np.inf
+            found += 1
+    return found
+
+
+def changed_scores(column: Array, entries: Array, length: int) -> tuple[Array, Array]:
+    slots, scores = np.empty(len(entries), np.int64), np.empty(len(entries))
+    found = _changed_scores(column, entries, length, slots, scores)
+    return slots[:found], scores[:found]
+
+
+@kernel
 def _set_softmax(tree: Array, starts: Array, places: Array, scores: Array, heat: float) -> None:
     count = len(places)
     for entry in range(count):
@@ -169,4 +226,6 @@ def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
     return near
 
 
-KERNELS = plain.Kernels(set_minima, lowest, set_softmax, draw_softmax, within)
+KERNELS = plain.Kernels(
+    set_minima, lowest, admit, changed_scores, set_softmax, draw_softmax, within
+)
