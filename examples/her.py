@@ -129,7 +129,9 @@ def main() -> int:
     shown = True
     for seed in args.seeds:
         hindsight, plain = (train(args.bits, args.updates, ratio, seed) for ratio in (0.8, 0))
-        print(f"seed {seed}: {hindsight:.1%} of goals with hindsight, {plain:.1%} without")
+        print(
+            f"seed {seed}: {hindsight:.1%} of goals with hindsight, {plain:.1%} without", flush=True
+        )
         shown &= hindsight >= SOLVED and plain <= FAILED
     return 0 if shown else 1
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from tensordict import is_tensor_collection
@@ -19,7 +19,7 @@ class EpisodeView(View):
     The tables are caches, as they hold nothing that the storage does not.
     """
 
-    _caches = ("_tables",)
+    _caches: ClassVar[tuple[str, ...]] = ("_tables",)
     _tables: dict[int, EpisodeIndex]
     _boundaries = Boundaries()
     _defers = False

@@ -145,8 +145,8 @@ class NStep(EpisodeView):
         if table.boundaries == self._boundaries:
             return window, steps
         for path in end_flags:  # A sampler's episodes may run past them.
-            ends = copied_column(storage, path, window.reshape(-1))
-            ends = ends.reshape(*window.shape, -1).all(2)
+            flags = copied_column(storage, path, window.reshape(-1))
+            ends = np.logical_and.reduce(flags.reshape(*window.shape, -1), 2)
             steps = np.where(ends.any(1), np.minimum(steps, ends.argmax(1) + 1), steps)
         return np.take_along_axis(window, np.minimum(ahead, steps[:, None] - 1), 1), steps
 

@@ -25,7 +25,7 @@ def _address(starts: np.ndarray, bases: np.ndarray, width: int, block: int) -> i
             low = middle
         else:
             high = middle
-    return bases[low] + (block - starts[low]) * width  # type: ignore[no-any-return]
+    return bases[low] + (block - starts[low]) * width
 
 
 @kernel
@@ -51,7 +51,7 @@ def _move(
 def _move_long(
     starts: np.ndarray, bases: np.ndarray, ids: np.ndarray, other: np.ndarray, inward: bool
 ) -> int:
-    return _move(starts, bases, ids, other, inward)  # type: ignore[no-any-return]
+    return _move(starts, bases, ids, other, inward)
 
 
 class Blocks(frames.Blocks):
@@ -78,7 +78,7 @@ class Blocks(frames.Blocks):
 @numba.njit(inline="always")
 def _frame(stacks: np.ndarray, afters: np.ndarray, row: int, at: int) -> np.ndarray:
     depth = stacks.shape[1]
-    return stacks[row, at] if at < depth else afters[row, at - depth]  # type: ignore[no-any-return]
+    return stacks[row, at] if at < depth else afters[row, at - depth]
 
 
 @kernel

@@ -41,7 +41,7 @@ class Options(NamedTuple):
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> Options:
         overlaps = [
-            Overlap(*(tuple(field) if isinstance(field, (list, tuple)) else field for field in row))
+            Overlap._make(tuple(field) if isinstance(field, list) else field for field in row)
             for row in note["deduplicate"]
         ]
         compress = note["compress"] is True or {tuple(p): _codec(c) for p, c in note["compress"]}

@@ -123,4 +123,4 @@ def _any(leaves: dict[Path, Any], paths: list[Path], count: int) -> list[Any]:
     found = np.zeros(count, bool)
     for path in paths:
         found |= _rows(leaves[path], count).any(1)
-    return found.tolist()  # type: ignore[no-any-return]
+    return found.tolist()
