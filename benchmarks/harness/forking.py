@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks.harness.results import Unmeasured
 
-Steps = Callable[[], Generator[Any, None, None]]
+Steps = Callable[[], Generator[Any, Any, None]]
 TIDYING_SECONDS = 30
 
 
@@ -30,11 +30,11 @@ class Forked:
         self._process.start()
         theirs.close()
 
-    def step(self) -> Any:
-        """Return what the generator yields next, or an `Unmeasured` that says why it did not."""
+    def step(self, request: object = None) -> Any:
+        """Send to the generator. Return what it yields, or an `Unmeasured` that says why not."""
         self._busy = True
         try:
-            self._pipe.send(None)
+            self._pipe.send(request)
             if not self._pipe.poll(self.timeout):
                 return Unmeasured(f"took more than {self.timeout:g} s")
             value = self._pipe.recv()
@@ -60,14 +60,13 @@ class Forked:
         self._pipe.close()
         with contextlib.closing(steps()) as generator, contextlib.suppress(EOFError, OSError):
             while True:
-                pipe.recv()
-                pipe.send(_advance(generator))
+                pipe.send(_advance(generator, pipe.recv()))
         gc.collect()  # Rows release their files and clusters in finalizers.
 
 
-def _advance(generator: Generator[Any, None, None]) -> Any:
+def _advance(generator: Generator[Any, Any, None], request: object) -> Any:
     try:
-        return next(generator)
+        return generator.send(request)
     except pytest.skip.Exception as skip:
         return Unmeasured(str(skip), failed=False)
     except Exception as error:

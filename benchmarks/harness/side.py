@@ -22,7 +22,7 @@ TURN_SECONDS = 0.01
 
 
 def serve(pipe: Connection, timeout: float) -> None:
-    """Send the rows' names. Then answer a name with that row's first turn, None with its next."""
+    """Send the rows' names. Then start each row that is named, and pass other requests to it."""
     package = Path(import_module("tensorreplay").__file__ or "").parent
     if not package.parent.samefile("."):
         raise ImportError(f"{Path.cwd()} holds no tensorreplay of its own; found {package}")
@@ -31,25 +31,29 @@ def serve(pipe: Connection, timeout: float) -> None:
     pipe.send(peer_names(rows))
     with contextlib.ExitStack() as current, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            if name := pipe.recv():
+            request = pipe.recv()
+            if isinstance(request, str):
                 current.close()
                 current.enter_context(level_ground())
-                row = Forked(partial(turns, rows, name), timeout)
+                row = Forked(partial(turns, rows, request), timeout)
                 current.callback(row.close)
-            pipe.send(row.step())
+                request = None
+            pipe.send(row.step(request))
 
 
-def turns(rows: dict[str, Workload], name: str) -> Generator[Turn, None, None]:
+def turns(rows: dict[str, Workload], name: str) -> Generator[int | Turn, int, None]:
+    """Yield how many calls fill a turn. Then take a turn for each number of calls received."""
     if name not in rows:
         raise LookupError("its module does not import here")
     ours = Contender(rows[name].setup(Size(full=True)), TURN_SECONDS)
     gc.freeze()
     try:
+        ours.repeats = yield ours.repeats
         while True:
             waits, wall, processor = wait_count(), perf_counter(), process_time()
             ours.take_turn()
             processor, wall = process_time() - processor, perf_counter() - wall
-            yield Turn(wall, processor, wait_count() > waits, ours.repeats)
+            ours.repeats = yield Turn(wall, processor, wait_count() > waits, ours.repeats)
     finally:
         gc.unfreeze()
 

@@ -1,6 +1,7 @@
 """Time a workload and its peers in turns, so that a busy spell slows all of them alike."""
 
 import gc
+import math
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
@@ -14,7 +15,7 @@ ROUNDS = 21
 LEAST_ROUNDS = 7
 ROW_SECONDS = 4
 TURN_SECONDS = 0.025
-WARMUP_CALLS = 3
+WARMUP_SPELLS = 6
 SLOW_CALL_SECONDS = 0.25
 
 
@@ -25,18 +26,21 @@ class Contender:
         self.call = call
         self.turns: list[float] = []
         call()  # Compilation and lazy allocation happen in the first calls.
-        for _ in range(WARMUP_CALLS):
-            self._fill_turn(turn_seconds / WARMUP_CALLS)
-            if self.turn_seconds > SLOW_CALL_SECONDS:
+        # The best spell sizes the turn: one that lost the core would make it short, and so cold.
+        best = math.inf
+        for _ in range(WARMUP_SPELLS):
+            best = min(best, self._seconds_per_call(turn_seconds / 3))
+            if best > SLOW_CALL_SECONDS:
                 break
-        self._fill_turn(turn_seconds)
+        self.repeats = math.ceil(turn_seconds / best)
+        self.turn_seconds = self.repeats * best
 
-    def _fill_turn(self, seconds: float) -> None:
-        self.repeats, self.turn_seconds, start = 0, 0.0, perf_counter()
-        while self.turn_seconds < seconds:
+    def _seconds_per_call(self, spell_seconds: float) -> float:
+        calls, seconds, start = 0, 0.0, perf_counter()
+        while seconds < spell_seconds:
             self.call()
-            self.repeats += 1
-            self.turn_seconds = perf_counter() - start
+            calls, seconds = calls + 1, perf_counter() - start
+        return seconds / calls
 
     def take_turn(self) -> None:
         call = self.call

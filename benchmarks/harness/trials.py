@@ -37,6 +37,10 @@ class Outcome:
         return self.verdict is Verdict.SLOWER or bool(self.at_head and self.at_head.failed)
 
 
+class Stopped(Exception):
+    """Holds, for each side, why it cannot go on with a row, or None."""
+
+
 class Side:
     """A new interpreter in `tree`, which `benchmarks.harness.side` serves."""
 
@@ -53,8 +57,9 @@ class Side:
                 pass_fds=[theirs.fileno()],
             )
 
-    def ask(self, row: str | None = None) -> None:
-        self._pipe.send(row)
+    def ask(self, request: str | int) -> None:
+        """Ask for a row to be set up, or for a turn of so many calls of that row."""
+        self._pipe.send(request)
 
     def answer(self) -> Any:
         try:
@@ -87,26 +92,37 @@ def compare_trees(
 
 
 def add_trial(outcome: Outcome, name: str, sides: Sequence[Side], tolerance: float) -> None:
-    for side in sides:  # Both fill their buffers at once, so this first turn does not count.
+    try:
+        trial = run_trial(name, sides)
+    except Stopped as stop:
+        outcome.at_base, outcome.at_head = stop.args
+        return
+    outcome.trials.append(trial)
+    outcome.verdict = verdict(outcome.trials, tolerance)
+    vote = trial.vote(tolerance).value
+    print(f"{name}: {slowdown([trial]):.2f}x the time, {vote}", file=sys.stderr)
+
+
+def run_trial(name: str, sides: Sequence[Side]) -> Trial:
+    for side in sides:  # Both fill their buffers at once.
         side.ask(name)
-    rounds = [[side.answer() for side in sides]]
-    seconds = 0.0
-    while not any(isinstance(answer, Unmeasured) for answer in rounds[-1]):
-        seconds += sum(turn.wall for turn in rounds[-1])
-        if len(rounds) > (ROUNDS if seconds < TRIAL_SECONDS else LEAST_ROUNDS):
-            trial = Trial.of(rounds[1:])
-            outcome.trials.append(trial)
-            outcome.verdict = verdict(outcome.trials, tolerance)
-            vote = trial.vote(tolerance).value
-            print(f"{name}: {slowdown([trial]):.2f}x the time, {vote}", file=sys.stderr)
-            return
+    # A turn starts with cold caches, so both sides must spread that over as many calls.
+    calls = min(checked([side.answer() for side in sides]))
+    rounds, seconds = [], 0.0
+    while len(rounds) < (ROUNDS if seconds < TRIAL_SECONDS else LEAST_ROUNDS):
         order = 1 if len(rounds) % 2 else -1  # Neither side always goes first.
-        rounds.append([take_turn(side) for side in sides[::order]][::order])
-    outcome.at_base, outcome.at_head = (
-        answer if isinstance(answer, Unmeasured) else None for answer in rounds[-1]
-    )
+        rounds.append(checked([take_turn(side, calls) for side in sides[::order]][::order]))
+        seconds += sum(turn.wall for turn in rounds[-1])
+    return Trial.of(rounds)
 
 
-def take_turn(side: Side) -> Any:
-    side.ask()
+def checked(answers: list[Any]) -> list[Any]:
+    reasons = [answer if isinstance(answer, Unmeasured) else None for answer in answers]
+    if any(reasons):
+        raise Stopped(*reasons)
+    return answers
+
+
+def take_turn(side: Side, calls: int) -> Any:
+    side.ask(calls)
     return side.answer()

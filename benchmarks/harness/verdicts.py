@@ -47,7 +47,7 @@ class Trial:
     head: Sequence[float]
 
     @classmethod
-    def of(cls, rounds: Sequence[tuple[Turn, Turn]]) -> "Trial":
+    def of(cls, rounds: Sequence[Sequence[Turn]]) -> "Trial":
         """Pair the turns, always on one clock for both."""
         base, head = [], []
         for pair in rounds:
