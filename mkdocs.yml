@@ -8,12 +8,38 @@ theme:
   navigation_depth: 2
 
 nav:
-  - Performance: performance.md
-  - API reference: api.md
-  - Contributing: contributing.md
+  - Quick start: index.md
+  - Guide:
+      - buffers.md
+      - priorities.md
+      - ensembles.md
+      - trajectories.md
+      - memory.md
+      - devices.md
+      - migrating.md
+  - Saving and loading:
+      - checkpoints.md
+      - checkpoint-format.md
+      - datasets.md
+      - command-line.md
+  - Many actors:
+      - processes.md
+      - scaling.md
+  - Special buffers:
+      - multi-agent.md
+      - top-k.md
+      - rollout-states.md
+  - Reference:
+      - api.md
+      - performance.md
+      - limits.md
+  - Development:
+      - architecture.md
+      - extending.md
+      - contributing.md
 
 validation:
-  omitted_files: info
+  omitted_files: warn
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn
