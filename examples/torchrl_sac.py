@@ -9,6 +9,7 @@ table of the return after training, the training time, and how much of that the 
 import argparse
 import contextlib
 import importlib
+import logging
 import time
 
 import torch
@@ -129,6 +130,7 @@ def main():
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    logging.getLogger("torchrl").setLevel(logging.WARNING)  # Its notices would break the table.
 
     print(f"| Library | Seed | Return | Time, {options.clock} s | In the buffer, s | Share |")
     print("|---|---|---|---|---|---|")

@@ -13,7 +13,7 @@ import tensorreplay
 REGISTERED = """
 for name in ("PrioritizedSampler", "SliceSampler", "ConsumingSampler", "RoundRobinWriter"):
     assert issubclass(getattr(tensorreplay, name), getattr(torchrl.data, name)), name
-assert isinstance(sampler, torchrl.data.Sampler)
+assert isinstance(sampler, torchrl.data.replay_buffers.Sampler)
 assert not isinstance(sampler, torchrl.data.PrioritizedSampler)
 assert type(torchrl.data.replay_buffers.__loader__).__name__ == "SourceFileLoader"
 """
