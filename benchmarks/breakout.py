@@ -12,6 +12,7 @@ import zstandard
 from tensordict import TensorDict
 
 CHUNK_STEPS = 1_000
+RECORDINGS = Path(tempfile.gettempdir())  # Read at import: each row has its own, soon deleted.
 FIELDS = ("pixels", "next_pixels", "action", "reward", "terminated", "truncated", "episode")
 
 
@@ -27,7 +28,7 @@ def _short(count: int) -> Mapping[str, np.ndarray]:
 
 
 def _recorded(count: int) -> Iterator[Mapping[str, np.ndarray]]:
-    folder = Path(tempfile.gettempdir()) / f"tensorreplay-breakout-{count}"
+    folder = RECORDINGS / f"tensorreplay-breakout-{count}"
     if not (folder / "complete").exists():
         folder.mkdir(exist_ok=True)
         for number, chunk in enumerate(_play(count)):
