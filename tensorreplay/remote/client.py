@@ -85,6 +85,8 @@ class Client(ABC):
         **options: Any,
     ) -> Any:
         """Return a batch. With `wait`, wait up to `timeout` seconds until there is one."""
+        if options.pop("out", None) is not None:
+            raise ValueError("a batch from an actor arrives in new memory, so it takes no out=")
         if not wait:
             if timeout is not None or cancel_event is not None:
                 raise ValueError("timeout and cancel_event need wait=True")

@@ -115,6 +115,10 @@ class ShardedClient(ShardedRows):
         drawn = self._drawer.draw(size, return_info, prefetch)
         return drawn if return_info else drawn[0]
 
+    def sample_many(self, count: int, batch_size: int | None = None) -> list[Any]:
+        """Return `count` batches."""
+        return [self.sample(batch_size) for _ in range(positive_int("count", count))]
+
     def can_sample(self, batch_size: int | None = None) -> bool:
         return any(mass.total for mass in self._drawer.masses(self._size_of(batch_size)).values())
 

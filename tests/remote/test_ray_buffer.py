@@ -83,6 +83,8 @@ def test_errors_and_warnings_reach_the_caller_as_they_are(rb):
     with pytest.raises(TimeoutError):
         rb.sample(wait=True, timeout=0.01)
     rb.extend(rows(0, 2))
+    with pytest.raises(ValueError, match="out="):
+        rb.sample(out=rb.sample())
     with pytest.raises(tr.SchemaError, match="obs"):
         rb.extend(rows(0, 2).exclude("obs"))
     with pytest.raises(IndexError):

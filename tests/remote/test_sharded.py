@@ -218,7 +218,7 @@ def test_batches_drawn_ahead_do_not_outlive_empty(using):
     assert rb.stats()["prefetch_queue_size"] == 2
     rb.empty()
     rb.add(row(99))
-    assert [serials(rb.sample()) for _ in range(3)] == [[99] * 16] * 3
+    assert list(map(serials, rb.sample_many(3))) == [[99] * 16] * 3
 
 
 def test_saves_and_snapshots_cover_all_shards(using, tmp_path):
