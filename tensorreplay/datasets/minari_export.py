@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,13 +12,12 @@ from typing import Any
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.datasets.errors import DatasetError, optional_module
 from tensorreplay.datasets.minari_episodes import EpisodePieces
-from tensorreplay.datasets.minari_import import datasets_root
+from tensorreplay.datasets.minari_import import DATASET_ID, datasets_root
 from tensorreplay.datasets.streaming import progress_bar
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.storages import Storage
 
 _PURPOSE = "writing a Minari dataset"
-_ID = re.compile(r"(?:[-\w]{2,}(?:/[-\w]+)*/)?[-\w]+-v\d+")
 _TEXTS = ("algorithm_name", "code_permalink", "description")
 
 
@@ -80,7 +78,7 @@ def export_minari(
 
 def folder_for(dataset_id: str, root: str | os.PathLike[str] | None) -> Path:
     """Return where a new dataset goes, having checked its id and that the place is free."""
-    if not (isinstance(dataset_id, str) and _ID.fullmatch(dataset_id)):
+    if not (isinstance(dataset_id, str) and DATASET_ID.fullmatch(dataset_id)):
         raise ValueError(f"a Minari id looks like 'name-v0' or 'group/name-v0', got {dataset_id!r}")
     folder = (datasets_root() if root is None else Path(root).expanduser()) / dataset_id
     if os.path.lexists(folder):

@@ -19,7 +19,7 @@ from tensorreplay.datasets.minari_arrow import Folders
 from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, show
 from tensorreplay.datasets.tables.episodes import Episodes
 
-DATASET_ID = re.compile(r"(?:[-\w]+/)*[-\w]+-v\d+")
+DATASET_ID = re.compile(r"(?:[-\w]{2,}(?:/[-\w]+)*/)?[-\w]+-v\d+")
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _TUPLE_ITEM = re.compile(r"^_index_(\d+)$")
 

@@ -17,7 +17,6 @@ from tensordict import TensorDict
 import tensorreplay as tr
 from tensorreplay.cli import main
 from tensorreplay.datasets.stored_episodes import Numbering
-from tests.checkpoint.kinds import KINDS
 from tests.datasets.tables import expected, found, table, without, write
 from tests.helpers import assert_priorities, buffer, prioritized, serials
 
@@ -166,13 +165,19 @@ def test_ensembles(tmp_path, run, fails, lib):
 
 
 @pytest.mark.parametrize(
-    "name", ["deduplicated", "compressed_list", "list_prioritized", "multi_agent_independent"]
+    "storage",
+    [
+        lambda: tr.LazyTensorStorage(20, deduplicate="observation"),
+        lambda: tr.CompressedListStorage(20),
+        tr.ListStorage,
+    ],
 )
-def test_storages_of_other_kinds(tmp_path, run, name):
-    KINDS[name].used().dumps(tmp_path / "saved")
-    facts = storages(run, "saved")[0]
-    assert (facts["rows"], facts["episodes"]["count"], facts["lengths"]["max"]) == (16, 4, 5)
-    assert facts["schema"]["next/obs"] == {"dtype": "float32", "shape": [2, 4]}
+def test_storages_of_other_kinds(tmp_path, run, storage):
+    tr.import_dataset(table(), tr.TensorDictReplayBuffer(storage=storage())).dumps("saved")
+    (facts,) = storages(run, "saved")
+    assert (facts["rows"], facts["row_bytes"], facts["returns"]["mean"]) == (13, 42, 252)
+    run("convert", "saved", "./new-v0", "--to", "minari")
+    assert found(tr.import_dataset(tmp_path / "new-v0")) == expected()
 
 
 def test_rows_that_are_not_steps(tmp_path, run, fails):

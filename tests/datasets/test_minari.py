@@ -216,7 +216,7 @@ def test_a_missing_episode(data_format):
     else:
         with h5py.File(data / "main_data.hdf5", "a") as file:
             file.move("episode_1", "other")
-    with pytest.raises(DatasetError, match="lacks episode_1|1 is missing"):
+    with pytest.raises(DatasetError, match=r"lacks episode_1|1 is missing"):
         import_dataset("gap-v0")
 
 

@@ -96,7 +96,7 @@ def test_episodes_of_one_step_leave_no_gap_in_the_numbers():
 
 def test_interleaved_episodes_are_not_cut_into_single_steps():
     arrays = table() | {"episode_id": np.arange(13) % 2}
-    with pytest.raises(DatasetError, match="episodes are mixed.*keys={'episode': None}"):
+    with pytest.raises(DatasetError, match=r"episodes are mixed.*keys={'episode': None}"):
         import_dataset(arrays)
     assert found(import_dataset(arrays, keys={"episode": None})) == expected()
 
@@ -210,7 +210,7 @@ def test_damage_deep_in_a_file_changes_nothing(tmp_path, held, monkeypatch):
     rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(3000))
     if held:
         import_dataset(table(), rb)
-    with pytest.raises(DatasetError, match="actions.npy in .* is damaged"):
+    with pytest.raises(DatasetError, match=r"actions.npy in .* is damaged"):
         import_dataset(path, rb, final_step="drop")
     assert len(rb) == rb.write_count == held
 
