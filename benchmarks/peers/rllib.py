@@ -13,7 +13,6 @@ from benchmarks.usual import BATCH_SIZE, POOL_WRITES
 
 NAME = "RLlib"
 POLICIES = ("red", "green", "blue", "yellow")
-CAPACITY = 10_000
 COLUMNS = {
     "obs": "observation",
     "actions": "action",
@@ -22,6 +21,10 @@ COLUMNS = {
     "terminateds": ("next", "terminated"),
     "truncateds": ("next", "truncated"),
 }
+
+
+def capacity(size: Size) -> int:
+    return size.pick(10_000, small=BATCH_SIZE)
 
 
 def joint_steps(count: int) -> TensorDict:
@@ -55,8 +58,8 @@ def full_buffer(size: Size) -> Any:
         reason="needs RLlib: pip install -e .[benchmark]",
         exc_type=ImportError,
     )
-    buffer = buffers.MultiAgentPrioritizedReplayBuffer(size.rows(CAPACITY))
-    buffer.add(as_batch(joint_steps(size.rows(CAPACITY))))
+    buffer = buffers.MultiAgentPrioritizedReplayBuffer(capacity(size))
+    buffer.add(as_batch(joint_steps(capacity(size))))
     return buffer
 
 

@@ -12,7 +12,7 @@ from benchmarks.usual import BATCH_SIZE, POOL_WRITES
 
 
 def full_buffer(lib: ModuleType, size: Size) -> Any:
-    rows = size.rows(rllib.CAPACITY)
+    rows = rllib.capacity(size)
     rings = {policy: lib.PolicyReplayBuffer(rows, prioritized=True) for policy in rllib.POLICIES}
     buffer = lib.MultiAgentReplayBuffer(rings)
     buffer.extend(rllib.joint_steps(rows))

@@ -1,13 +1,8 @@
 """Multi-agent replay with checkpoints, ensembles and several processes."""
 
-import copy
-import io
-import pickle
-
 import pytest
 import torch
 
-import tensorreplay
 from tensorreplay import (
     CheckpointError,
     FIFOSampler,
@@ -20,6 +15,7 @@ from tensorreplay import (
 from tests.helpers import assert_priorities
 from tests.multi_agent.steps import agent, episode, independent, joint, lockstep, stored
 from tests.processes.workers import FORK, SPAWN, run
+from tests.resuming import every_resume, resume
 
 RECURRENT = {"unit": "sequences", "length": 4, "burn_in": 1, "state_keys": ["state"]}
 RECURRENT |= {"prioritized": True, "anneal_steps": 40, "reduction": 0.9, "learning_starts": 3}
@@ -52,21 +48,11 @@ def train(rb, start, stop):
 
 
 @pytest.mark.parametrize("make", [unlike_policies, joint_sequences])
-@pytest.mark.parametrize("route", ["load", "loads", "state_dict", "pickle", "deepcopy"])
+@every_resume
 def test_a_resume_in_mid_sequence_is_exact(make, route, tmp_path):
     rb, resumed = make(0), make(1)
     train(rb, 0, 11), train(resumed, 50, 55)
-    rb.dumps(tmp_path)
-    if route == "load":
-        resumed = tensorreplay.load(tmp_path)
-    elif route == "loads":
-        resumed.loads(tmp_path)
-    elif route == "state_dict":
-        torch.save({"replay": rb.state_dict(), "step": 11}, file := io.BytesIO())
-        saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        resumed.load_state_dict(saved["replay"])
-    else:
-        resumed = pickle.loads(pickle.dumps(rb)) if route == "pickle" else copy.deepcopy(rb)
+    resumed = resume(route, rb, resumed, tmp_path)
     assert train(resumed, 11, 25) == train(rb, 11, 25)
 
 

@@ -1,9 +1,6 @@
 """Checkpoints, other sizes, and other parts on a pool's storage."""
 
-import copy
-import io
 import math
-import pickle
 
 import pytest
 import torch
@@ -11,6 +8,7 @@ import torch
 import tensorreplay
 from tensorreplay import CheckpointError, ReplayBuffer, ReplayBufferEnsemble, SchemaError
 from tests.helpers import buffer
+from tests.resuming import every_resume, resume
 from tests.rollouts import pools
 from tests.rollouts.pools import contents, snapshot
 
@@ -31,39 +29,15 @@ def fresh(size=8, **kwargs):
     return pools.pool(size, CURRICULUM, 5, seed=9, **kwargs)
 
 
-def by_loads(pool, folder):
-    pool.dumps(folder)
-    resumed = fresh()
-    pools.run(resumed, 2)
-    resumed.loads(folder)
-    return resumed
+def used():
+    pools.run(pool := fresh(), 2)
+    return pool
 
 
-def by_load(pool, folder):
-    pool.dumps(folder, background=True).result()
-    return tensorreplay.load(folder, seed_fn=pools.seed_fn)
-
-
-def by_state_dict(pool, _):
-    file, resumed = io.BytesIO(), fresh()
-    torch.save(pool.state_dict(), file)
-    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    return resumed
-
-
-@pytest.mark.parametrize(
-    "route",
-    [
-        by_loads,
-        by_load,
-        by_state_dict,
-        lambda pool, _: pickle.loads(pickle.dumps(pool)),
-        lambda pool, _: copy.deepcopy(pool),
-    ],
-)
+@every_resume
 def test_a_resume_is_exact_and_keeps_outstanding_plans(route, tmp_path):
     pool = busy()
-    resumed = route(pool, tmp_path)
+    resumed = resume(route, pool, used(), tmp_path, seed_fn=pools.seed_fn)
     assert len(resumed.outstanding()) == 2
     assert (resumed.epoch, resumed.max_lead) == (1, 4)
     assert snapshot(resumed) == snapshot(pool)
@@ -72,7 +46,7 @@ def test_a_resume_is_exact_and_keeps_outstanding_plans(route, tmp_path):
 
 def test_a_pool_that_was_never_used_resumes(tmp_path):
     pool = pools.pool(8, CURRICULUM, 5)
-    assert pools.run(by_loads(pool, tmp_path), 5) == pools.run(pool, 5)
+    assert pools.run(resume("loads", pool, used(), tmp_path), 5) == pools.run(pool, 5)
 
 
 def test_a_save_waits_for_a_non_blocking_commit(tmp_path):
@@ -81,7 +55,7 @@ def test_a_save_waits_for_a_non_blocking_commit(tmp_path):
     prediction = pools.predict(plan)
     prediction[-1] = math.nan
     pool.commit(plan, prediction, non_blocking=True)
-    resumed = by_loads(pool, tmp_path)
+    resumed = resume("loads", pool, used(), tmp_path)
     pools.assert_true_to_cursors(resumed)
     assert snapshot(resumed) == snapshot(pool)
 

@@ -1,7 +1,5 @@
 """Ranking writers and softmax draws with priorities, ensembles, checkpoints and sharing."""
 
-import pickle
-
 import pytest
 import torch
 
@@ -9,6 +7,7 @@ import tensorreplay
 from tensorreplay import PrioritizedSampler, ReplayBufferEnsemble, SoftmaxSampler
 from tests.helpers import assert_priorities
 from tests.processes.workers import FORK, run
+from tests.resuming import every_resume, resume
 from tests.top_k import scored
 from tests.top_k.scored import diverse, held, rows
 
@@ -47,21 +46,13 @@ def test_each_member_of_an_ensemble_keeps_and_draws_in_its_own_way():
     assert set(batch[1]["score"].tolist()) == {100}
 
 
-@pytest.mark.parametrize("route", ["load", "loads", "state_dict", "pickle"])
+@every_resume
 @pytest.mark.parametrize("kind", ["LazyTensorStorage", "ListStorage"])
 def test_a_resume_is_exact(route, kind, tmp_path):
     rb, resumed = (softmax_and_diversity(kind=kind, replace_neighbours=True) for _ in range(2))
     offer(rb, 0, 15), offer(resumed, 70, 5)
     rb.sampler.temperature = 0.5
-    rb.dumps(tmp_path)
-    if route == "load":
-        resumed = tensorreplay.load(tmp_path)
-    elif route == "loads":
-        resumed.loads(tmp_path)
-    elif route == "state_dict":
-        resumed.load_state_dict(rb.state_dict())
-    else:
-        resumed = pickle.loads(pickle.dumps(rb))
+    resumed = resume(route, rb, resumed, tmp_path)
     assert resumed.sampler.temperature == 0.5
     assert offer(resumed, 15, 15) == offer(rb, 15, 15)
     assert held(resumed) == held(rb)
