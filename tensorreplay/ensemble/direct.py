@@ -150,6 +150,8 @@ class Directory:
         if self._unwritten and any(storage._columns is not None for storage in self._unwritten):
             self._examples = None
         examples = self.survey() if self._examples is None else self._examples
+        if len(examples) == 1 and drawn[0] and drawn[0].form in examples:
+            return []
         forms = {direct and direct.form for direct in drawn}
         return [example for form, example in examples.items() if form not in forms]
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.ensemble.labels import BUFFER_IDS as BUFFER_IDS
 from tensorreplay.ensemble.sources import slice_unit
 from tensorreplay.samplers.base import Info
 from tensorreplay.storages.labels import INDEX

@@ -20,6 +20,8 @@ from tensorreplay.samplers.epoch import Epoch
 
 
 def _runs(counts: list[int], unit: int) -> tuple[list[int], list[int]]:
+    if unit == 1 and all(counts):
+        return list(range(len(counts))), counts
     places = [place for place, count in enumerate(counts) if count]
     return places, [counts[place] * unit for place in places]
 
@@ -134,8 +136,8 @@ class Parts(Exact):
     whenever equal parts do not fit.
     """
 
-    def _fits(self, sources: Sources, size: int, nested: bool) -> bool:
-        return not nested or not size % (sources.owner.num_buffer_sampled * sources.unit())
+    def _fits(self, sources: Sources, size: int) -> bool:
+        return not size % (sources.owner.num_buffer_sampled * sources.unit())
 
     def _chances(self, sources: Sources, rows: int) -> np.ndarray:
         shares = sources.shares(rows)
@@ -145,12 +147,12 @@ class Parts(Exact):
         return shares
 
     def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
-        if not self._fits(sources, size, nested):
+        if nested and not self._fits(sources, size):
             return super().plan(sources, size, nested)
         owner = sources.owner
-        parts, weights = owner.num_buffer_sampled, owner._weights
         if owner.sample_from_all:
             return self._all(sources, size)
+        parts, weights = owner.num_buffer_sampled, owner._weights
         rows = _divided(size, parts)
         if weights.constant:  # Nothing here visits every member, unless one turns out short.
             places = splitting.draw_sources(owner._stream, weights.bounds, parts).tolist()
@@ -174,7 +176,7 @@ class Parts(Exact):
         return Plan(places, [rows] * parts, shares)
 
     def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
-        if not self._fits(sources, size, nested):
+        if nested and not self._fits(sources, size):
             return super().can_fill(sources, size, nested)
         rows, rest = divmod(size, sources.owner.num_buffer_sampled)
         if rest:

@@ -69,13 +69,11 @@ class Reading(Assembly):
 
     def _read(self, size: int, request: Request) -> Read:
         with self._storage._lock:
-            sampler = self._sampler
             if not self._directory.surveyed:
                 with self._all_held():
                     self._directory.survey()
-            comparable = self._needed().weights and (
-                request.comparable or sampler.comparable_weights
-            )
+            sampler, needs = self._sampler, self._needed()
+            comparable = needs.weights and (request.comparable or sampler.comparable_weights)
             if comparable or not (sampler._mix.weighted and self._own_plans):
                 with self._all_held():
                     request = request._replace(comparable=comparable)

@@ -14,7 +14,7 @@ from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
 from tensorreplay.kernels.cpu.jit import kernel
 
 _FINE = _GIVEN = -1
-_CHUNK = 32
+_CHUNK = 64
 """Rows whose leaves are all requested from memory before the first of them is copied."""
 _LONG_COPY = 1 << 18
 """Bytes from which a copy lets other threads run."""
@@ -44,7 +44,13 @@ def _column(table: int, leaf: int) -> tuple[int, int, int]:
 @numba.njit(inline="always")
 def _copy(out: int, base: int, stride: int, width: int, slots: np.ndarray) -> None:
     for row in range(len(slots)):
-        copy_bytes(out + row * width, base + slots[row] * stride, width)
+        target, source = out + row * width, base + slots[row] * stride
+        if 16 <= width <= 256:  # Cheaper than a call to memcpy.
+            for offset in range(0, width - 16, 16):
+                copy_bytes(target + offset, source + offset, 16)
+            copy_bytes(target + width - 16, source + width - 16, 16)
+        else:
+            copy_bytes(target, source, width)
 
 
 @kernel
