@@ -13,6 +13,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ from tensorreplay.errors import LimitError
 
 _PIECE = 1 << 20
 _MOST_BLOCKS = 1 << 17
+_LARGE = 1 << 25
+"""From this size on, blocks are large enough for xxhash to release the GIL, and threads help."""
+_MOST_THREADS = 4
 
 
 class Draft:
@@ -55,7 +59,7 @@ class Draft:
         old = self._arrays.get(name) or self._previous.get(name)
         changed = _changed_blocks(old, source)
         if old is None or changed is None:
-            block = arrays.MIN_BLOCK
+            block = arrays.MIN_BLOCK * (2 if source.nbytes >= _LARGE else 1)
             while source.nbytes > block * _MOST_BLOCKS and block < arrays.MAX_BLOCK:
                 block *= 2
             numbers = np.arange(-(-source.nbytes // block))
@@ -184,9 +188,8 @@ def _changed_blocks(old: Stored | None, source: Source) -> np.ndarray | None:
     if any(layer.path.stat().st_mtime_ns != layer.modified for layer in old.layers):
         return None
     sizes = arrays.lengths(source.nbytes, old.block)
-    common, sums = min(len(sizes), len(old.blocks)), []
-    for start, stop in _stretches(np.arange(common), old.block, source.nbytes):
-        sums += source.checksums(start, stop, old.block)
+    common = min(len(sizes), len(old.blocks))
+    sums = _first_checksums(source, old.block, common)
     same = np.zeros(len(sizes), bool)
     same[:common] = old.blocks[:common, CHECKSUM] == np.array(sums, np.uint64)
     same[:common] &= old.blocks[:common, LENGTH] == sizes[:common]
@@ -196,6 +199,22 @@ def _changed_blocks(old: Stored | None, source: Source) -> np.ndarray | None:
     total = sum(layer.nbytes for layer in old.layers) + int(sizes[changed].sum())
     crowded = total >= 2 * source.nbytes or len(old.layers) >= arrays.MAX_LAYERS
     return None if crowded or not same.any() else changed
+
+
+def _first_checksums(source: Source, block: int, count: int) -> list[int]:
+    """Return the checksums of an array's first blocks. One core cannot fill the memory bus."""
+
+    def of(numbers: np.ndarray) -> list[int]:
+        stretches = _stretches(numbers, block, source.nbytes)
+        return [each for start, stop in stretches for each in source.checksums(start, stop, block)]
+
+    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    if block > arrays.MIN_BLOCK and threads > 1:
+        # A pool refuses work once the interpreter is exiting, when a save may still be under way.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
+            shares = pool.map(of, np.array_split(np.arange(count), threads))
+            return list(itertools.chain.from_iterable(shares))
+    return of(np.arange(count))
 
 
 def _stretches(numbers: np.ndarray, block: int, nbytes: int) -> Iterator[tuple[int, int]]:
