@@ -104,6 +104,9 @@ BUFFERS = {
         plain(),
         mix="exact",
     ),
+    "OfflineToOnlineReplayBuffer": lambda: tr.OfflineToOnlineReplayBuffer(
+        plain(tr.TensorStorage(steps(1000, CAPACITY).clone())), online_buffer=prioritized()
+    ),
     "StorageEnsemble SamplerEnsemble WriterEnsemble": from_parts,
 }
 """By the public names that each one tests."""
@@ -118,9 +121,7 @@ REFUSED = {
 
 def leaves(rb):
     """The buffers that hold rows."""
-    if isinstance(rb, tr.ReplayBufferEnsemble):
-        return [leaf for place in range(len(rb)) for leaf in leaves(rb[place])]
-    return [rb]
+    return list(rb._leaves()) if isinstance(rb, tr.ReplayBufferEnsemble) else [rb]
 
 
 def seed(rb, number):
