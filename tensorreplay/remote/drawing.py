@@ -77,7 +77,7 @@ class Drawer:
         draws = next(iter(masses.values())).draws if draws is None else draws
         counts = split_by_mass(self._stream, totals, draws)
         seeds = [self._stream.seed() for _ in totals]
-        shares = dict(zip(masses, counts.tolist(), strict=True))
+        shares = dict(zip(masses, counts, strict=True))
         requests = {
             shard: ("draw", size, share, seed, with_info)
             for (shard, share), seed in zip(shares.items(), seeds, strict=True)
