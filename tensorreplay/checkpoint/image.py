@@ -44,6 +44,9 @@ class Image:
         require(type(parts) is list and parts, "it has no parts")
         for number, record in enumerate(parts):
             require(type(record["path"]) is type(record["class"]) is str, "a part has no name")
+            if "length" in record:
+                sizes = record["max_size"], record["ndim"], record["length"] + 1
+                require(all(type(n) is int and n > 0 for n in sizes), "a storage has bad sizes")
             for child in record["parts"].values():
                 require(type(child) is int and 0 <= child < number, "a part contains itself")
 
