@@ -33,8 +33,7 @@ def attach(
         if not value.ndim:
             value = value.expand(shape)
         elif places is not None:
-            value = value if places.is_cpu else value.to(places.device, non_blocking=True)
-            value = value.flatten(0, dims - 1)[places]
+            value = placed(value, dims, places)
         elif len(shape) != dims:
             value = spread(value, dims, shape)
         if device is not None and value.is_cpu and device.type != "cpu":
@@ -49,6 +48,12 @@ def attach(
             set_entry(holder, name, value)
         else:
             batch.set(key, value)
+
+
+def placed(value: torch.Tensor, dims: int, places: torch.Tensor) -> torch.Tensor:
+    """Return the entries at `places` of the first `dims` dimensions, without leaving a device."""
+    value = value if places.is_cpu else value.to(places.device, non_blocking=True)
+    return value.flatten(0, dims - 1)[places]
 
 
 def reshaped(info: Info, dims: int, shape: tuple[int, ...]) -> Info:

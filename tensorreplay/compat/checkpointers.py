@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,8 +14,8 @@ from tensorreplay.checkpoint.checkpointers import (
 
 _DONE_KEYS = ("done", "truncated", "terminated")
 _NO_HDF5 = (
-    "{} is not supported: an HDF5 file cannot be checksummed, patched and replaced as a part of "
-    "a checkpoint is. FlatStorageCheckpointer saves as compactly, and export_minari writes HDF5."
+    "{} writes no HDF5 file: one cannot be checksummed, patched and replaced as a part of a "
+    "checkpoint is. It saves as FlatStorageCheckpointer does; export_minari writes HDF5."
 )
 
 
@@ -142,11 +143,11 @@ class NestedStorageCheckpointer(FlatStorageCheckpointer):
 
 
 class H5StorageCheckpointer(NestedStorageCheckpointer):
-    """Refused, as a checkpoint is never an HDF5 file.
+    """The same as `FlatStorageCheckpointer`, with a warning. Options of HDF5 files are refused.
 
-    >>> H5StorageCheckpointer()
+    >>> H5StorageCheckpointer(h5_kwargs={"compression": "gzip"})
     Traceback (most recent call last):
-    NotImplementedError: H5StorageCheckpointer is not supported: ...
+    NotImplementedError: H5StorageCheckpointer writes no HDF5 file: ...
     """
 
     def __init__(
@@ -158,28 +159,25 @@ class H5StorageCheckpointer(NestedStorageCheckpointer):
         h5_kwargs: Any = None,
         **kwargs: Any,
     ) -> None:
-        raise NotImplementedError(_NO_HDF5.format("H5StorageCheckpointer"))
+        if checkpoint_file != "checkpoint.h5" or h5_kwargs or kwargs:
+            raise NotImplementedError(_NO_HDF5.format(type(self).__name__))
+        warnings.warn(_NO_HDF5.format(type(self).__name__), stacklevel=2)
+        self.checkpoint_file, self.kwargs = checkpoint_file, kwargs
+        super().__init__(done_keys, reward_keys)
 
 
 class H5Split(TED2Flat):
-    """Refused, like `H5StorageCheckpointer`.
+    """The same as `TED2Flat`: a checkpoint has one layout.
 
-    >>> H5Split()
-    Traceback (most recent call last):
-    NotImplementedError: H5Split is not supported: ...
+    >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_save_hook(H5Split())
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(_NO_HDF5.format("H5Split"))
 
+class H5Combine(Flat2TED):
+    """The same as `Flat2TED`.
 
-class H5Combine:
-    """Refused, like `H5StorageCheckpointer`.
-
-    >>> H5Combine()
-    Traceback (most recent call last):
-    NotImplementedError: H5Combine is not supported: ...
+    >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_load_hook(H5Combine())
     """
 
     def __init__(self) -> None:
-        raise NotImplementedError(_NO_HDF5.format("H5Combine"))
+        super().__init__()

@@ -48,8 +48,8 @@ class Labels:
 
     def moved(self, places: torch.Tensor) -> Labels:
         """Return the labels with their rows where `places` says."""
-        last = len(self.shape) - 1
-        return self._cut(lambda value: (value.flatten(0, last)[places.to(value.device)],))[0]
+        dims = len(self.shape)
+        return self._cut(lambda value: (metadata.placed(value, dims, places),))[0]
 
     def parts(self, counts: Sequence[int] | None = None) -> list[Labels]:
         """Split stacked labels into their lines, and flat ones into runs of `counts` rows."""

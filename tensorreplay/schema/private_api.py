@@ -7,6 +7,7 @@ takes its place if a release has changed it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ __all__ = [
     "set_flat_entries",
     "set_nested_entries",
     "tensorclass_fields",
+    "undispatched_empty",
     "untraced",
     "without_dispatch",
 ]
@@ -211,3 +213,16 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return public_untraced(function)
     vars(function)["_torchdynamo_disable"] = True
     return function
+
+
+@functools.cache
+def undispatched_empty() -> Any:
+    """Return the allocator of torch's compiled code, of (shape, strides, dtype), if it works."""
+    try:
+        guards: Any = torch._C._dynamo.guards
+        empty = guards._empty_strided_cpu
+        made = empty((2, 3), (3, 1), torch.int16)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+    sound = type(made) is torch.Tensor and made.is_cpu and made.is_contiguous()
+    return empty if sound and (made.shape, made.dtype) == ((2, 3), torch.int16) else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Files
-from tensorreplay.arena.interleaved import InterleavedRam
+from tensorreplay.arena.blocks import ConsolidatedRam, InterleavedRam
 from tensorreplay.checks import is_overridden
 from tensorreplay.schema import Path, Schema
 from tensorreplay.storages.base import Storage
@@ -24,9 +24,9 @@ from tensorreplay.storages.tensor import Device, TensorStorage
 class LazyTensorStorage(TensorStorage):
     """A storage in RAM or on `device`, allocated for `max_size` rows at its first write.
 
-    With `ndim=2`, rows are laid out as [time, env]. `consolidated` is refused: rows already
-    move in one call, and each leaf must stay an array of its own. `interleave` lays a row's
-    small leaves side by side, which samples faster but makes the live views strided.
+    With `ndim=2`, rows are laid out as [time, env]. `consolidated` allocates all leaves end to
+    end in one block. `interleave` lays a row's small leaves side by side, which samples faster
+    but makes the live views strided.
 
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(3))
     >>> rb.extend(torch.arange(4))
@@ -70,17 +70,16 @@ class LazyTensorStorage(TensorStorage):
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
         interleave: bool = False,
     ) -> None:
-        if consolidated:
-            raise NotImplementedError(
-                "consolidated=True is not supported, as each leaf stays an array of its own. "
-                "Leave it out: all leaves are already moved in one call."
-            )
         super().__init__(None, max_size, device=device, ndim=ndim, compilable=compilable)
         self.shared_init, self.cleanup_memmap = shared_init, cleanup_memmap
-        if interleave:
+        self.consolidated = consolidated
+        if consolidated and interleave:
+            raise ValueError("consolidated and interleave are two layouts: choose one")
+        if consolidated or interleave:
             if self.device not in ("auto", CPU):
-                raise ValueError(f"interleave=True is for rows on the CPU, not on {self.device}")
-            self._arena.memory = InterleavedRam(COLUMN_PREFIX)
+                name = "interleave" if interleave else "consolidated"
+                raise ValueError(f"{name}=True is for rows on the CPU, not on {self.device}")
+            self._arena.memory = (InterleavedRam if interleave else ConsolidatedRam)(COLUMN_PREFIX)
         note = describe(deduplicate, compress, dtypes)
         if note is not None:
             if self.device != "auto":

@@ -243,10 +243,23 @@ def test_compact_checkpoints_lose_nothing(way, ndim, tmp_path):
         assert_same(each[:], plain[:])
 
 
+def test_the_hdf5_checkpointer_saves_in_the_one_format(tmp_path):
+    with pytest.warns(UserWarning, match="no HDF5 file"):
+        checkpointer = tr.H5StorageCheckpointer()
+    rb = ReplayBuffer(storage=tr.LazyTensorStorage(8), checkpointer=checkpointer)
+    rb.register_save_hook(tr.H5Split())
+    rb.register_load_hook(tr.H5Combine())
+    rb.extend(rows(0, 5))
+    expected = rb[:].clone()
+    rb.dumps(tmp_path / "a")
+    rb.extend(rows(5, 7))
+    rb.loads(tmp_path / "a")
+    assert_same(rb[:], expected)
+
+
 def test_what_is_refused():
-    for kind in (tr.H5StorageCheckpointer, tr.H5Split, tr.H5Combine):
-        with pytest.raises(NotImplementedError, match="FlatStorageCheckpointer"):
-            kind()
+    with pytest.raises(NotImplementedError, match="FlatStorageCheckpointer"):
+        tr.H5StorageCheckpointer(checkpoint_file="other.h5")
     with pytest.raises(NotImplementedError, match="only as a hook"):
         tr.TED2Flat()(rows(0, 2))
     with pytest.raises(NotImplementedError, match="need a tensor storage"):

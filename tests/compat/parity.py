@@ -34,17 +34,14 @@ GAPS = {
     "RayReplayBuffer.as_remote": "it is in an actor already",
     "TED2*.is_full": _WORKING_STATE,
     "TED2*.shift": _WORKING_STATE,
-    "H5*.*": "it cannot be made: see below",
+    "H5Split.is_full": _WORKING_STATE,
+    "H5Split.shift": _WORKING_STATE,
 }
 """Patterns for the differences that `differences` finds, each with its reason."""
 
-_NO_HDF5 = "a checkpoint has one format: FlatStorageCheckpointer is as compact"
 REFUSED = {
-    "LazyTensorStorage(8, consolidated=True)": "leaves stay separate arrays, and one call moves "
-    "them all anyway",
-    "H5StorageCheckpointer()": _NO_HDF5,
-    "H5Split()": _NO_HDF5,
-    "H5Combine()": _NO_HDF5,
+    "H5StorageCheckpointer(h5_kwargs=dict(chunks=True))": "a checkpoint has one format. Without "
+    "HDF5 options it saves as FlatStorageCheckpointer does, with a warning",
     "TED2Flat()(data)": "the TED classes work as save and load hooks, and convert no TensorDict",
 }
 """Calls that fit the signature and raise NotImplementedError, each with its reason."""

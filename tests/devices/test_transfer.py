@@ -59,3 +59,13 @@ def test_priorities_flow_back_from_the_device(device):
     sample = rb.sample()
     rb.update_tensordict_priority(sample.set("td_error", sample["index"] + 1.0))
     assert rb.sampler.priorities.round().tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("dropped", [(), ("x",)])
+def test_an_ensemble_sends_its_metadata_along(dropped):
+    members = [tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(4)) for _ in range(2)]
+    members[0].extend(batch())
+    members[1].extend(batch().exclude(*dropped))
+    move = tr.ToDevice("meta")
+    sample = tr.ReplayBufferEnsemble(*members, sample_from_all=True, transform=move).sample(8)
+    assert sample.shape == (2, 4) and sample["index", "buffer_ids"].is_meta

@@ -1,6 +1,7 @@
-"""Interleaved rows lie side by side, and behave as any others."""
+"""Interleaved and consolidated leaves share one block, and behave as any others."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -59,3 +60,17 @@ def test_copies_checkpoints_and_sharing_keep_the_rows(tmp_path):
 def test_only_the_cpu_interleaves():
     with pytest.raises(ValueError, match="on the CPU"):
         tr.LazyTensorStorage(4, device="meta", interleave=True)
+
+
+def test_consolidated_leaves_lie_end_to_end(tmp_path):
+    rb, data = tr.ReplayBuffer(storage=tr.LazyTensorStorage(5, consolidated=True)), rows(5)
+    rb.extend(data)
+    leaves = [leaf for leaf in rb[:].values() if leaf.numel()]
+    leaves.sort(key=torch.Tensor.data_ptr)
+    for leaf, following in itertools.pairwise(leaves):
+        assert leaf.is_contiguous()
+        assert 0 <= following.data_ptr() - leaf.data_ptr() - leaf.nbytes < 64
+    rb.dumps(tmp_path / "saved")
+    assert (rb[:] == data).all() and (tr.load(tmp_path / "saved")[:] == data).all()
+    with pytest.raises(ValueError, match="choose one"):
+        tr.LazyTensorStorage(5, consolidated=True, interleave=True)

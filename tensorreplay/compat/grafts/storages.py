@@ -11,7 +11,7 @@ import torch
 from tensorreplay.checks import is_overridden
 from tensorreplay.compat.grafts.base import graft
 from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.storages import LazyTensorStorage, Storage, TensorStorage
+from tensorreplay.storages import Storage, TensorStorage
 from tensorreplay.storages.journal import LAST
 
 
@@ -104,8 +104,3 @@ class _Storage:
         else:
             inner = leading_shape(batched_data, self.ndim)[1:]
         return -(-self.max_size // math.prod(inner))
-
-
-@graft(LazyTensorStorage)
-class _LazyTensorStorage:
-    consolidated = False

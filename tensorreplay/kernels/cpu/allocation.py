@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from tensorreplay.arena.dtypes import carrier
+from tensorreplay.schema.private_api import undispatched_empty
 
 Allocator = Callable[[], list[torch.Tensor]]
 Shape = tuple[int, ...]
@@ -24,7 +24,7 @@ def allocator(lead: Shape, rows: tuple[tuple[Shape, torch.dtype], ...]) -> Alloc
     shapes, dtypes = [(*lead, *shape) for shape, _ in rows], [dtype for _, dtype in rows]
     pairs = zip(shapes, dtypes, strict=True)
     small = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs) < _LARGE
-    empty = _private_empty() if small else None
+    empty = undispatched_empty() if small else None
     if empty is None:
         return numpy_allocator(shapes, dtypes)
     strides = [_strides(shape) for shape in shapes]
@@ -47,16 +47,3 @@ def numpy_allocator(shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> A
 
 def _strides(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-
-
-@functools.cache
-def _private_empty() -> Any:
-    """Return the allocator of torch's compiled code, which skips dispatch, if it still works."""
-    try:
-        guards: Any = torch._C._dynamo.guards
-        empty = guards._empty_strided_cpu
-        made = empty((2, 3), (3, 1), torch.int16)
-    except (AttributeError, TypeError, RuntimeError):
-        return None
-    sound = type(made) is torch.Tensor and made.is_cpu and made.is_contiguous()
-    return empty if sound and (made.shape, made.dtype) == ((2, 3), torch.int16) else None
