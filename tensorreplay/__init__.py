@@ -1,115 +1,127 @@
 """TensorDict-native replay buffers for PyTorch, with TorchRL's interface."""
 
+import gc
 import importlib
 from typing import Any
 
-from tensorreplay.buffers import (
-    PrioritizedReplayBuffer,
-    ReplayBuffer,
-    TensorDictPrioritizedReplayBuffer,
-    TensorDictReplayBuffer,
-)
-from tensorreplay.buffers.conditional import ConditionalUpdateResult
-from tensorreplay.buffers.dataset import ReplayBufferDataset
-from tensorreplay.buffers.episodes import Episodes
-from tensorreplay.buffers.hindsight import HERReplayBuffer
-from tensorreplay.buffers.predicates import TrajectoryPredicate, traj
-from tensorreplay.buffers.query import filter_trajectories
-from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
-from tensorreplay.buffers.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
-from tensorreplay.buffers.transfer import ToDevice
-from tensorreplay.buffers.wiring import CONVERTERS as _CONVERTERS
-from tensorreplay.checkpoint import FOREIGN_LOADERS as _FOREIGN_LOADERS
-from tensorreplay.checkpoint import CheckpointError, load
-from tensorreplay.checkpoint.checkpointers import StorageCheckpointerBase, TensorStorageCheckpointer
-from tensorreplay.compat.checkpointers import (
-    CompressedListStorageCheckpointer,
-    Flat2TED,
-    FlatStorageCheckpointer,
-    H5Combine,
-    H5Split,
-    H5StorageCheckpointer,
-    ListStorageCheckpointer,
-    Nested2TED,
-    NestedStorageCheckpointer,
-    StorageEnsembleCheckpointer,
-    TED2Flat,
-    TED2Nested,
-)
-from tensorreplay.compat.configs import accept_configs as _accept_configs
-from tensorreplay.compat.conversion import convert as _convert
-from tensorreplay.compat.foreign import adopt as _adopt
-from tensorreplay.compat.missing import explain_missing as _explain_missing
-from tensorreplay.compat.registration import register_with_torchrl as _register_with_torchrl
-from tensorreplay.compat.utilities import find_start_stop_traj
-from tensorreplay.datasets.errors import DatasetError, DatasetWarning
-from tensorreplay.datasets.importing import import_dataset
-from tensorreplay.datasets.minari_export import export_minari
-from tensorreplay.datasets.offline_to_online import (
-    OfflineToOnlineReplayBuffer,
-    prefill_replay_buffer,
-)
-from tensorreplay.datasets.torchrl_import import load_foreign as _load_foreign
-from tensorreplay.ensemble import (
-    ReplayBufferEnsemble,
-    SamplerEnsemble,
-    StorageEnsemble,
-    WriterEnsemble,
-)
-from tensorreplay.ensemble.dense import dense_batch
-from tensorreplay.ensemble.members import ADAPTERS as _ADAPTERS
-from tensorreplay.errors import CapacityError, LimitError, PriorityError, SchemaError
-from tensorreplay.multi_agent import MultiAgentReplayBuffer, PolicyReplayBuffer
-from tensorreplay.rate_limiter import RateLimiter
-from tensorreplay.remote import RayReplayBuffer, ShardedReplayBuffer, ShardError
-from tensorreplay.rollouts.buffer import RolloutStateBuffer
-from tensorreplay.samplers import (
-    PrioritizedSampler,
-    RandomSampler,
-    Sampler,
-    SamplerWithoutReplacement,
-)
-from tensorreplay.samplers.consuming import ConsumingSampler
-from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
-from tensorreplay.samplers.prompt_groups import PromptGroupSampler
-from tensorreplay.samplers.slice_epochs import SliceSamplerWithoutReplacement
-from tensorreplay.samplers.slices import SliceSampler
-from tensorreplay.samplers.softmax import SoftmaxSampler
-from tensorreplay.samplers.staleness import StalenessAwareSampler
-from tensorreplay.samplers.streaming import StreamingSliceSampler
-from tensorreplay.samplers.unseen import FIFOSampler, MixInSampler, PrioritizedMixInSampler
-from tensorreplay.schedulers import (
-    LambdaScheduler,
-    LinearScheduler,
-    ParameterScheduler,
-    SchedulerList,
-    StepScheduler,
-)
-from tensorreplay.storages import (
-    LazyMemmapStorage,
-    LazyStackStorage,
-    LazyTensorStorage,
-    ListStorage,
-    Storage,
-    TensorStorage,
-)
-from tensorreplay.storages.compressed import CompressedListStorage
-from tensorreplay.storages.dataset import StorageDataset, tensordict_collate
-from tensorreplay.storages.packing.group import OverlapError
-from tensorreplay.views import View
-from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
-from tensorreplay.views.n_step import NStep
-from tensorreplay.views.subgoals import SubgoalTriplet
-from tensorreplay.views.units import SampleUnit, Sequence, Transition
-from tensorreplay.writers import (
-    ImmutableDatasetWriter,
-    RoundRobinWriter,
-    TensorDictMaxValueWriter,
-    TensorDictRoundRobinWriter,
-    Writer,
-)
-from tensorreplay.writers.diversity import DiversityWriter
-from tensorreplay.writers.reservoir import ReservoirWriter
+# Defining this many classes would set off a full collection, which spends longer on torch's own
+# objects than the whole import takes, and frees none of them.
+_collecting = gc.isenabled()
+gc.disable()
+try:
+    from tensorreplay.buffers import (
+        PrioritizedReplayBuffer,
+        ReplayBuffer,
+        TensorDictPrioritizedReplayBuffer,
+        TensorDictReplayBuffer,
+    )
+    from tensorreplay.buffers.conditional import ConditionalUpdateResult
+    from tensorreplay.buffers.dataset import ReplayBufferDataset
+    from tensorreplay.buffers.episodes import Episodes
+    from tensorreplay.buffers.hindsight import HERReplayBuffer
+    from tensorreplay.buffers.predicates import TrajectoryPredicate, traj
+    from tensorreplay.buffers.query import filter_trajectories
+    from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
+    from tensorreplay.buffers.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
+    from tensorreplay.buffers.transfer import ToDevice
+    from tensorreplay.buffers.wiring import CONVERTERS as _CONVERTERS
+    from tensorreplay.checkpoint import FOREIGN_LOADERS as _FOREIGN_LOADERS
+    from tensorreplay.checkpoint import CheckpointError, load
+    from tensorreplay.checkpoint.checkpointers import (
+        StorageCheckpointerBase,
+        TensorStorageCheckpointer,
+    )
+    from tensorreplay.compat.checkpointers import (
+        CompressedListStorageCheckpointer,
+        Flat2TED,
+        FlatStorageCheckpointer,
+        H5Combine,
+        H5Split,
+        H5StorageCheckpointer,
+        ListStorageCheckpointer,
+        Nested2TED,
+        NestedStorageCheckpointer,
+        StorageEnsembleCheckpointer,
+        TED2Flat,
+        TED2Nested,
+    )
+    from tensorreplay.compat.configs import accept_configs as _accept_configs
+    from tensorreplay.compat.conversion import convert as _convert
+    from tensorreplay.compat.foreign import adopt as _adopt
+    from tensorreplay.compat.missing import explain_missing as _explain_missing
+    from tensorreplay.compat.registration import register_with_torchrl as _register_with_torchrl
+    from tensorreplay.compat.utilities import find_start_stop_traj
+    from tensorreplay.datasets.errors import DatasetError, DatasetWarning
+    from tensorreplay.datasets.importing import import_dataset
+    from tensorreplay.datasets.minari_export import export_minari
+    from tensorreplay.datasets.offline_to_online import (
+        OfflineToOnlineReplayBuffer,
+        prefill_replay_buffer,
+    )
+    from tensorreplay.datasets.torchrl_import import load_foreign as _load_foreign
+    from tensorreplay.ensemble import (
+        ReplayBufferEnsemble,
+        SamplerEnsemble,
+        StorageEnsemble,
+        WriterEnsemble,
+    )
+    from tensorreplay.ensemble.dense import dense_batch
+    from tensorreplay.ensemble.members import ADAPTERS as _ADAPTERS
+    from tensorreplay.errors import CapacityError, LimitError, PriorityError, SchemaError
+    from tensorreplay.multi_agent import MultiAgentReplayBuffer, PolicyReplayBuffer
+    from tensorreplay.rate_limiter import RateLimiter
+    from tensorreplay.remote import RayReplayBuffer, ShardedReplayBuffer, ShardError
+    from tensorreplay.rollouts.buffer import RolloutStateBuffer
+    from tensorreplay.samplers import (
+        PrioritizedSampler,
+        RandomSampler,
+        Sampler,
+        SamplerWithoutReplacement,
+    )
+    from tensorreplay.samplers.consuming import ConsumingSampler
+    from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
+    from tensorreplay.samplers.prompt_groups import PromptGroupSampler
+    from tensorreplay.samplers.slice_epochs import SliceSamplerWithoutReplacement
+    from tensorreplay.samplers.slices import SliceSampler
+    from tensorreplay.samplers.softmax import SoftmaxSampler
+    from tensorreplay.samplers.staleness import StalenessAwareSampler
+    from tensorreplay.samplers.streaming import StreamingSliceSampler
+    from tensorreplay.samplers.unseen import FIFOSampler, MixInSampler, PrioritizedMixInSampler
+    from tensorreplay.schedulers import (
+        LambdaScheduler,
+        LinearScheduler,
+        ParameterScheduler,
+        SchedulerList,
+        StepScheduler,
+    )
+    from tensorreplay.storages import (
+        LazyMemmapStorage,
+        LazyStackStorage,
+        LazyTensorStorage,
+        ListStorage,
+        Storage,
+        TensorStorage,
+    )
+    from tensorreplay.storages.compressed import CompressedListStorage
+    from tensorreplay.storages.dataset import StorageDataset, tensordict_collate
+    from tensorreplay.storages.packing.group import OverlapError
+    from tensorreplay.views import View
+    from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
+    from tensorreplay.views.n_step import NStep
+    from tensorreplay.views.subgoals import SubgoalTriplet
+    from tensorreplay.views.units import SampleUnit, Sequence, Transition
+    from tensorreplay.writers import (
+        ImmutableDatasetWriter,
+        RoundRobinWriter,
+        TensorDictMaxValueWriter,
+        TensorDictRoundRobinWriter,
+        Writer,
+    )
+    from tensorreplay.writers.diversity import DiversityWriter
+    from tensorreplay.writers.reservoir import ReservoirWriter
+finally:
+    if _collecting:
+        gc.enable()
 
 __version__ = "0.1.0"
 

@@ -80,7 +80,7 @@ class Arena:
         """Add zeroed arrays, replacing any of the same name: all of them, or none."""
         self.memory.check_specs(specs)
         self._check_room(specs)
-        made: dict[str, np.ndarray | torch.Tensor] = {**self.memory.side_by_side(specs)}
+        made: dict[str, np.ndarray | torch.Tensor] = {**self.memory.make_special(specs)}
         try:
             for name, spec in specs.items():
                 if name not in made:

@@ -34,7 +34,7 @@ class _BlockRam(Ram):
 class ConsolidatedRam(_BlockRam):
     """Lays whole arrays end to end."""
 
-    def side_by_side(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
         chosen = self._chosen(specs)
         sizes = [math.ceil(spec.nbytes / _LINE) * _LINE for spec in chosen.values()]
         block, made, start = self.zeros(self._prefix, (sum(sizes),), _BYTE), {}, 0
@@ -50,7 +50,7 @@ class InterleavedRam(_BlockRam):
     Reading a row then misses the cache and the address translation once, not once per leaf.
     """
 
-    def side_by_side(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
         chosen = self._chosen(specs).items()
         small = {name: spec for name, spec in chosen if spec.nbytes <= _SMALL * spec.shape[0]}
         if len(small) < 2 or len({spec.shape[0] for spec in small.values()}) > 1:

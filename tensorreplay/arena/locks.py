@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tensorreplay.arena.space import lock_order
+from tensorreplay.arena.space import Space, lock_order
 
 
 class Held:
@@ -17,6 +17,11 @@ class Held:
     __slots__ = ("_locks",)
 
     def __init__(self, storages: Iterable[Any]) -> None:
+        storages = list(storages)
+        locks = [storage._lock for storage in storages if not hasattr(storage, "_storages")]
+        if len(locks) == len(storages) and Space not in map(type, locks):
+            self._locks = sorted(locks, key=id)  # The same order, without ranking each.
+            return
         ranked: list[tuple[int, int, Any]] = []
         _rank(storages, ranked)
         ranked.sort()

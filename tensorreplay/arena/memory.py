@@ -13,6 +13,7 @@ import tempfile
 import weakref
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from tensorreplay.errors import CapacityError
 CPU = torch.device("cpu")
 _ALWAYS_FITS = 1 << 24
 _HUGE_PAGE = 1 << 21
+_STAYS_CACHED = 1 << 28
+"""Bytes of a file above which a random read may go to the disk, and must not load a huge page."""
 _SUFFIX = ".memmap"
 
 
@@ -58,8 +61,8 @@ class Memory(ABC):
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Return a new array. An older one of the same name stays valid for who holds it."""
 
-    def side_by_side(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
-        """Return those of `specs` that this memory makes together, and not by `zeros`."""
+    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Return those of `specs` that this memory makes in a way of its own, not by `zeros`."""
         return {}
 
     def release(self, name: str) -> None:  # noqa: B027
@@ -105,12 +108,21 @@ def _free_ram() -> int:
 class Files(Memory):
     """Memory-mapped files in one folder, a temporary one if `folder` is None.
 
-    Blocks are reserved up front, so that a full disk is an error and not a SIGBUS.
+    Blocks are reserved up front, so that a full disk is an error and not a SIGBUS. The arrays
+    named in `minor` stay in RAM while they are small, as a file costs more to make than to fill.
     """
 
     way_out = "Lower max_size, or choose a scratch_dir on a larger disk."
 
-    def __init__(self, folder: str | None, *, existsok: bool = False, remove: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str | None,
+        *,
+        existsok: bool = False,
+        remove: bool = False,
+        minor: Collection[str] = (),
+    ) -> None:
+        self._minor = frozenset(minor)
         self._folder = None if folder is None else Path(folder).absolute()
         self._existsok = existsok
         self._remove = remove
@@ -122,7 +134,8 @@ class Files(Memory):
         temporary = self._folder is None
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="tensorreplay-"))
-        self._folder.mkdir(parents=True, exist_ok=True)
+        elif not os.path.isdir(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
         if self._remove:
             self._remove = False
             weakref.finalize(self, _remove_files, self._folder, self._paths, os.getpid(), temporary)
@@ -144,13 +157,21 @@ class Files(Memory):
 
     def check_room(self, nbytes: int) -> None:
         folder = self.folder
-        if not self._existsok and any(folder.glob("*" + _SUFFIX)):
+        if not self._existsok and _files_in(folder):
             raise RuntimeError(
                 f"{folder} already holds a memory-mapped storage. "
                 "Pass existsok=True to replace it, or choose another scratch_dir."
             )
         self._existsok = True  # From here on, the files that we find are our own.
         refuse_past(shutil.disk_usage(folder).free, nbytes, str(folder), self.way_out)
+
+    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+        return {
+            name: np.zeros(spec.shape, carrier(spec.dtype)[0])
+            for name, spec in specs.items()
+            if name in self._minor and spec.nbytes <= _HUGE_PAGE // 4
+            if not (self._paths and self.holds(name))
+        }
 
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -172,7 +193,11 @@ class Files(Memory):
                     f"{nbytes} bytes are needed in {path.parent}, where "
                     f"{shutil.disk_usage(path.parent).free} are free: {error}. {self.way_out}"
                 ) from error
-            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
+            mapping = mmap.mmap(file.fileno(), nbytes)
+        if nbytes <= _STAYS_CACHED:
+            with contextlib.suppress(OSError, AttributeError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)  # Filling it then takes a third of the time.
+        return np.ndarray(shape, dtype, mapping)
 
     def release(self, name: str) -> None:
         path = self.path(name)
@@ -190,11 +215,18 @@ class Files(Memory):
         return found
 
 
+def _files_in(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
+    except FileNotFoundError:
+        return []
+
+
 def _remove_files(folder: Path, paths: set[Path], owner: int, whole: bool = False) -> None:
     if os.getpid() != owner:
         return
     if whole:  # Other processes may have added files.
-        paths.update(folder.glob("*" + _SUFFIX))
+        paths.update(_files_in(folder))
     while paths:
         paths.pop().unlink(missing_ok=True)
     with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,26 +16,27 @@ from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import entries, make_tensordict, one_level, pytree
 from tensorreplay.schema.schema import Schema
 
+_frame = operator.attrgetter("batch_size", "device")
 _schema = functools.lru_cache(maxsize=256)(Schema)
 
 
 def stack_alike(items: Sequence[Any]) -> Any | None:
     """Stack TensorDicts densely, or return None if they differ in keys, shapes or devices."""
     first = items[0]
-    if len({(item.batch_size, item.device) for item in items}) > 1:
+    if len(set(map(_frame, items))) > 1:
         return None
     try:
         schema = _schema(flatten(first, 0)[0])
-        rows = [schema.read(item) or _read_slowly(schema, item) for item in items]
-        if any(
-            [leaf.shape for leaf in row] != [leaf.shape for leaf in rows[0]] for row in rows[1:2]
-        ):
+        columns = schema.read_each(items) or list(
+            zip(*(_read_slowly(schema, item) for item in items), strict=True)
+        )
+        if any(column[0].shape != column[-1].shape for column in columns):
             return None  # Most unlike rows show at once, and torch's refusal is slow.
         leaves = [
             np.stack(column) if type(column[0]) is np.ndarray else torch.stack(column)
-            for column in zip(*rows, strict=True)
+            for column in columns
         ]
-    except (RuntimeError, ValueError, TypeError):
+    except (RuntimeError, ValueError, TypeError, AttributeError):
         return None
     return schema.build(leaves, (len(items),), first.device)
 
@@ -96,10 +98,9 @@ def _split_plain(data: TensorDict) -> list[Any] | None:
     except SchemaError:
         return None
     leaves = schema.read(data)
-    if not leaves:
+    if not (leaves and schema.is_compiled):
         return None
-    device, rows = data.device, zip(*(leaf.unbind(0) for leaf in leaves), strict=True)
-    return [schema.build(list(row), (), device) for row in rows]
+    return list(schema.build_each([leaf.unbind(0) for leaf in leaves], (), data.device))
 
 
 def copy_row(row: Any, depth: int = 0) -> Any:

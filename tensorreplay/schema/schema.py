@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,6 +122,38 @@ class Schema:
         except KeyError:
             return None
         return leaves
+
+    def read_each(self, rows: Sequence[Any]) -> list[list[Any]] | None:
+        """Like `read` for many rows, a leaf at a time: return each leaf's value in every row."""
+        columns: list[list[Any]] = []
+        queue = [rows]
+        for nodes, step in zip(queue, self._steps):  # noqa: B905
+            if set(map(type, nodes)) != {TensorDict}:
+                return None
+            sources, branch = list(map(entries, nodes)), step.branch
+            if set(map(len, sources)) != {len(branch.keys)}:
+                return None
+            for key, child in zip(branch.keys, branch.children, strict=True):
+                try:
+                    values = list(map(operator.itemgetter(key), sources))
+                except KeyError:
+                    return None
+                (columns if isinstance(child, Leaf) else queue).append(values)
+        return columns or None
+
+    def build_each(
+        self, columns: list[Sequence[Any]], lead: tuple[int, ...], device: torch.device | None
+    ) -> Sequence[Any]:
+        """Like `build` for many compiled rows, given each leaf's value in every one of them."""
+        count = len(columns[0])
+        for branch, _, _, values in reversed(self._steps):
+            rows = zip(*values(columns), strict=True) if branch.keys else repeat((), count)
+            sources = map(dict, map(zip, repeat(branch.keys), rows))
+            size, names = torch.Size((*lead, *branch.shape)), _names(branch, lead)
+            columns.append(
+                [make_tensordict(each, size, device, names and list(names)) for each in sources]
+            )
+        return columns[-1]
 
     def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
         """Return rows made of `leaves`, whose first dimensions are `lead`. Takes over the list."""

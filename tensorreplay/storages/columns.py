@@ -153,8 +153,7 @@ class Columns:
         lead, device = (slots.numel() // count,), self.layout.shown_device
         leaves = self.mover.allocate((count, *lead))
         self.mover.gather_into(leaves, 0, slots, length)
-        batches = zip(*map(torch.unbind, leaves), strict=True)
-        return [self._build(list(batch), lead, device) for batch in batches]
+        return list(self.schema.build_each([leaf.unbind() for leaf in leaves], lead, device))
 
     def column(self, path: Path) -> torch.Tensor:
         """Return one leaf's live tensor, with one row per slot."""

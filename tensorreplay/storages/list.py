@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
 from tensorreplay.arena import ArraySpec, Role
@@ -15,7 +15,7 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, show_key
 from tensorreplay.schema.batches import copy_row, split_rows, stack_rows
-from tensorreplay.schema.private_api import pytree, set_entry
+from tensorreplay.schema.private_api import entries, pytree, set_entry
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.journal import CURSOR, LENGTH
@@ -222,9 +222,10 @@ def payload(value: Any) -> int:
 def label_rows(rows: list[Any], slots: np.ndarray) -> None:
     """Put each TensorDict's slot in it, in place of any metadata that it came with."""
     for row, slot in zip(rows, torch.from_numpy(slots.copy()).unbind(0), strict=True):
-        if isinstance(row, TensorDictBase):
+        if type(row) is TensorDict or isinstance(row, TensorDictBase):
+            keys = entries(row) if type(row) is TensorDict else row.keys()
             for key in (labels.GENERATION, labels.WEIGHT):
-                if key in row.keys():  # noqa: SIM118
+                if key in keys:
                     del row[key]
             index = labels.spread(slot, 0, row.batch_size)
             set_entry(row, labels.INDEX, index if row.device is None else index.to(row.device))

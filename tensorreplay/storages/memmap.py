@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tensorreplay.arena import Files
+from tensorreplay.storages.journal import Journal
 from tensorreplay.storages.lazy import LazyTensorStorage
 from tensorreplay.storages.tensor import Device
 
@@ -51,7 +52,9 @@ class LazyMemmapStorage(LazyTensorStorage):
         self.scratch_dir = None if scratch_dir is None else os.path.join(scratch_dir, "")
         self.existsok = existsok
         remove = scratch_dir is None if auto_cleanup is None else auto_cleanup
-        self._arena.memory = Files(self.scratch_dir, existsok=existsok, remove=remove)
+        self._arena.memory = Files(
+            self.scratch_dir, existsok=existsok, remove=remove, minor=Journal.specs(0)
+        )
         super().__init__(
             max_size,
             ndim=ndim,

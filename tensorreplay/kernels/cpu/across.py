@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from tensorreplay.kernels.cpu.draws import random_fraction
-from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
+from tensorreplay.kernels.cpu.intrinsics import load_int64, prefetch
 from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.rows import gather_leaf
 
 _FINE = _GIVEN = -1
-_CHUNK = 64
-"""Rows whose leaves are all requested from memory before the first of them is copied."""
+_SHORT = 24
+"""Rows up to which a part is too short to hide one leaf's misses, so all are asked for first."""
 _LONG_COPY = 1 << 18
 """Bytes from which a copy lets other threads run."""
 
@@ -41,18 +42,6 @@ def _column(table: int, leaf: int) -> tuple[int, int, int]:
     return load_int64(at), load_int64(at + 8), load_int64(at + 16)
 
 
-@numba.njit(inline="always")
-def _copy(out: int, base: int, stride: int, width: int, slots: np.ndarray) -> None:
-    for row in range(len(slots)):
-        target, source = out + row * width, base + slots[row] * stride
-        if 16 <= width <= 256:  # Cheaper than a call to memcpy.
-            for offset in range(0, width - 16, 16):
-                copy_bytes(target + offset, source + offset, 16)
-            copy_bytes(target + width - 16, source + width - 16, 16)
-        else:
-            copy_bytes(target, source, width)
-
-
 @kernel
 def _read(
     job: np.ndarray, parts: int, apart: bool, seed: int, ids: np.ndarray, slots: np.ndarray
@@ -68,25 +57,16 @@ def _read(
                 slots[row] = min(int(random_fraction(seed, row) * length), length - 1)
             if not 0 <= slots[row] < length:
                 return part
-        for first in range(start, end, _CHUNK):
-            chunk = slots[first : min(first + _CHUNK, end)]
-            for leaf in range(leaves):
-                base, stride, width = _column(table, leaf)
-                for slot in chunk:
-                    prefetch(base + slot * stride)
-                    if width > 8:
-                        prefetch(base + slot * stride + min(width - 1, 64))
-            for leaf in range(leaves):
-                base, stride, width = _column(table, leaf)
-                out = job[outs + leaf] + (first - start * apart) * width
-                if width == 1:  # A constant width compiles to one move.
-                    _copy(out, base, stride, 1, chunk)
-                elif width == 4:
-                    _copy(out, base, stride, 4, chunk)
-                elif width == 8:
-                    _copy(out, base, stride, 8, chunk)
-                elif width:
-                    _copy(out, base, stride, width, chunk)
+        for leaf in range(leaves if end - start <= _SHORT else 0):
+            base, stride, width = _column(table, leaf)
+            for slot in slots[start:end]:
+                prefetch(base + slot * stride)
+                prefetch(base + slot * stride + min(width - 1, 64))
+        chosen = np.int64(slots.ctypes.data) + 8 * start
+        for leaf in range(leaves):
+            base, stride, width = _column(table, leaf)
+            out = job[outs + leaf] + (0 if apart else start * width)
+            gather_leaf(out, base, stride, width, chosen, end - start)
         start, outs = end, outs + leaves * apart
     return _FINE
 
@@ -119,7 +99,7 @@ def read_across(
     if isinstance(choice, int):
         seed, slots = choice, np.empty(rows, np.int64)
     else:
-        seed, slots = _GIVEN, choice.reshape(rows)
+        seed, slots = _GIVEN, np.ascontiguousarray(choice).reshape(rows)
     read = _read if rows * sources[0].row_bytes < _LONG_COPY else _read_long
     outside = read(job, len(sources), apart, seed, owners, slots)
     if outside != _FINE:

@@ -74,6 +74,19 @@ def _copy_rows(out: int, base: int, stride: int, width: int, slots: int, count: 
 
 
 @kernel
+def gather_leaf(out: int, base: int, stride: int, width: int, slots: int, count: int) -> None:
+    """Copy one column's rows. `across.py` caches this too: touch it after a change."""
+    if width == 1:  # A constant width compiles to one move.
+        _copy_rows(out, base, stride, 1, slots, count)
+    elif width == 4:
+        _copy_rows(out, base, stride, 4, slots, count)
+    elif width == 8:
+        _copy_rows(out, base, stride, 8, slots, count)
+    elif width:
+        _copy_rows(out, base, stride, width, slots, count)
+
+
+@kernel
 def _run_end(slots: int, row: int, count: int) -> int:
     """Return where the consecutive slots from `row` on end."""
     first, end = load_int64(slots + 8 * row), row + 1
@@ -120,14 +133,7 @@ def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> i
     for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
         out = table[_OTHER, leaf] + at * width
-        if width == 1:
-            _copy_rows(out, base, stride, 1, slots, count)
-        elif width == 4:
-            _copy_rows(out, base, stride, 4, slots, count)
-        elif width == 8:
-            _copy_rows(out, base, stride, 8, slots, count)
-        elif width:
-            _copy_rows(out, base, stride, width, slots, count)
+        gather_leaf(out, base, stride, width, slots, count)
     return _FINE
 
 
