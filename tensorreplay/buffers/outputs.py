@@ -74,7 +74,7 @@ def check_out(out: Any) -> None:
 
 def copy_into(out: Any, batch: Any) -> Any:
     """Overwrite the tensors of `out` with those of `batch`, all or none, and return it."""
-    pairs = []
+    pairs: list[tuple[Any, torch.Tensor]] = []
     targets, sources = _tensors(out), _tensors(batch)
     for path, source in sources.items():
         target = targets.get(path)

@@ -27,7 +27,7 @@ def stack_alike(items: Sequence[Any]) -> Any | None:
         return None
     try:
         schema = _schema(flatten(first, 0)[0])
-        columns = schema.read_each(items) or list(
+        columns: Sequence[Sequence[Any]] = schema.read_each(items) or list(
             zip(*(_read_slowly(schema, item) for item in items), strict=True)
         )
         if any(column[0].shape != column[-1].shape for column in columns):

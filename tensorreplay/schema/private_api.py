@@ -167,7 +167,7 @@ def set_nested_entries(data: Any, values: dict[Any, Any]) -> bool:
     for key, value in values.items():
         if type(value) is tuple:
             value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
-        holder = source.get(key[0]) if type(key) is tuple and len(key) == 2 else None
+        holder: Any = source.get(key[0]) if type(key) is tuple and len(key) == 2 else None
         if type(key) is str:
             source[key] = value
         elif type(holder) is TensorDict and holder._batch_size == size and type(key[1]) is str:
