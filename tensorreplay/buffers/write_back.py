@@ -93,10 +93,11 @@ class WriteBack(Wiring):
     def _as_update(
         self, index: Any, values: torch.Tensor, generations: Any, reduction: str | None
     ) -> Update:
-        if self._storage.ndim == 1 and type(index) is torch.Tensor and index.shape[1:] == (1,):
-            index = index.squeeze(1)  # As slice samplers report it.
-        if _is_flat(index, generations) and values.shape == index.shape and self._storage.ndim == 1:
-            return Update(index, values, generations)
+        if self._storage.ndim == 1 and type(index) is torch.Tensor:
+            if index.ndim == 2 and index.shape[1] == 1:
+                index = index.squeeze(1)  # As slice samplers report it.
+            if _is_flat(index, values, generations):
+                return Update(index, values, generations)
         slots = updates.as_slots(index, self._storage)
         if generations is not None:
             if generations.numel() != slots.numel():
@@ -199,7 +200,8 @@ def _is_sample(index: Any) -> bool:
     return isinstance(index, Mapping) or is_tensor_collection(index)
 
 
-def _is_flat(index: Any, generations: Any) -> bool:
-    """Tell whether a sample's metadata is still as the buffer wrote it."""
-    flat = type(index) is torch.Tensor and index.dtype is torch.int64 and index.ndim == 1
-    return flat and (generations is None or generations.shape == index.shape)
+def _is_flat(index: torch.Tensor, values: torch.Tensor, generations: Any) -> bool:
+    """Tell whether a sample's metadata is still as the buffer wrote it, with one value a row."""
+    shape = index.shape
+    flat = len(shape) == 1 and index.dtype is torch.int64 and values.shape == shape
+    return flat and (generations is None or generations.shape == shape)

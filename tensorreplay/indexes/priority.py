@@ -210,7 +210,8 @@ def _dense(
     """Return `vector` in the form that kernels read by address."""
     if vector.shape != (count,):
         raise PriorityError(f"expected {count} entries, got shape {list(vector.shape)}")
-    if vector.dtype in dtypes and vector.is_contiguous() and vector.device == device:
+    there = vector.is_cpu if device is CPU else vector.device == device
+    if there and vector.dtype in dtypes and vector.is_contiguous():
         return vector.resolve_neg() if vector.is_neg() else vector
     # From pageable memory, a non-blocking copy has read its source when it returns.
     ahead = vector.is_cpu and device.type != "cpu" and not vector.is_pinned()

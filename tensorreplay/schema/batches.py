@@ -27,9 +27,10 @@ def stack_alike(items: Sequence[Any]) -> Any | None:
         return None
     try:
         schema = _schema(flatten(first, 0)[0])
-        columns: Sequence[Sequence[Any]] = schema.read_each(items) or list(
-            zip(*(_read_slowly(schema, item) for item in items), strict=True)
-        )
+        columns = schema.read_each(items)
+        if columns is None:
+            rows = (_read_slowly(schema, item) for item in items)
+            columns = list(map(list, zip(*rows, strict=True)))
         if any(column[0].shape != column[-1].shape for column in columns):
             return None  # Most unlike rows show at once, and torch's refusal is slow.
         leaves = [

@@ -167,7 +167,7 @@ class Journal:
 
     def writes_on(self, device: torch.device) -> torch.Tensor:
         """Return `writes` as a tensor on `device`, so that it is read without a round trip."""
-        if device == CPU:
+        if device is CPU or device == CPU:
             return self._writes_tensor
         if self._mirror is None or self._mirror[1].device != device:
             self._mirror = (self.header[CLOCK], self._writes_tensor.to(device))
