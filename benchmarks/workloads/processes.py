@@ -27,12 +27,13 @@ def write(buffer: Any, learner: Connection, calls: int) -> None:
 
 def two_writers(lib: ModuleType, size: Size) -> Call:
     """In a round, each writer extends by 64 steps 200 times while the learner takes 200 samples."""
-    storage, calls = lib.LazyTensorStorage(size.rows()), size.pick(CALLS_PER_ROUND, small=2)
+    calls = size.pick(CALLS_PER_ROUND, small=2)
     # TorchRL moves its rows to shared memory when a process is spawned. A fork starts sooner.
     context = multiprocessing.get_context("spawn" if size.full else "fork")
     usual = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(context.get_start_method(), force=True)  # For its locks.
     try:
+        storage = lib.LazyTensorStorage(size.rows())
         buffer = lib.TensorDictReplayBuffer(storage=storage, batch_size=BATCH_SIZE, shared=True)
         filled(buffer, size.rows())
     finally:

@@ -8,10 +8,10 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 def run_example(script, *arguments, exit_code=0, timeout=600):
-    """Run `examples/<script>`, check its exit code and return the finished process."""
+    """Run `examples/<script>`, check its exit code unless that is None, and return the finished process."""
     command = [sys.executable, str(EXAMPLES / script), *map(str, arguments)]
     process = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
-    assert process.returncode == exit_code, (
+    assert exit_code in (None, process.returncode), (
         f"{script} exited with {process.returncode}:\n{process.stdout}\n{process.stderr}"
     )
     return process
