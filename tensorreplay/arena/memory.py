@@ -26,8 +26,9 @@ from tensorreplay.errors import CapacityError
 CPU = torch.device("cpu")
 _ALWAYS_FITS = 1 << 24
 _HUGE_PAGE = 1 << 21
-_STAYS_CACHED = 1 << 28
-"""Bytes of a file above which a random read may go to the disk, and must not load a huge page."""
+_SMALL_FILE = 1 << 22
+"""Bytes up to which a file is first written with zeros: half the cost of a fault for each page."""
+_PIECE = 1 << 16
 _SUFFIX = ".memmap"
 
 
@@ -187,17 +188,15 @@ class Files(Memory):
                     os.posix_fallocate(file.fileno(), 0, nbytes)
                 else:
                     file.truncate(nbytes)
+                for start in range(0, nbytes if nbytes <= _SMALL_FILE else 0, _PIECE):
+                    file.write(bytes(min(_PIECE, nbytes - start)))
             except OSError as error:
                 self.release(name)
                 raise CapacityError(
                     f"{nbytes} bytes are needed in {path.parent}, where "
                     f"{shutil.disk_usage(path.parent).free} are free: {error}. {self.way_out}"
                 ) from error
-            mapping = mmap.mmap(file.fileno(), nbytes)
-        if nbytes <= _STAYS_CACHED:
-            with contextlib.suppress(OSError, AttributeError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)  # Filling it then takes a third of the time.
-        return np.ndarray(shape, dtype, mapping)
+            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
 
     def release(self, name: str) -> None:
         path = self.path(name)

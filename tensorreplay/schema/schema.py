@@ -150,9 +150,9 @@ class Schema:
             rows = zip(*values(columns), strict=True) if branch.keys else repeat((), count)
             sources = map(dict, map(zip, repeat(branch.keys), rows))
             size, names = torch.Size((*lead, *branch.shape)), _names(branch, lead)
-            columns.append(
-                [make_tensordict(each, size, device, names and list(names)) for each in sources]
-            )
+            each_names = repeat(None) if names is None else map(list, repeat(names))
+            made = map(make_tensordict, sources, repeat(size), repeat(device), each_names)
+            columns.append(list(made))
         return columns[-1]
 
     def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:

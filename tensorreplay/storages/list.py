@@ -224,8 +224,8 @@ def label_rows(rows: list[Any], slots: np.ndarray) -> None:
     for row, slot in zip(rows, torch.from_numpy(slots.copy()).unbind(0), strict=True):
         if type(row) is TensorDict or isinstance(row, TensorDictBase):
             keys = entries(row) if type(row) is TensorDict else row.keys()
-            for key in (labels.GENERATION, labels.WEIGHT):
-                if key in keys:
-                    del row[key]
-            index = labels.spread(slot, 0, row.batch_size)
-            set_entry(row, labels.INDEX, index if row.device is None else index.to(row.device))
+            if labels.GENERATION in keys or labels.WEIGHT in keys:
+                row.exclude(labels.GENERATION, labels.WEIGHT, inplace=True)
+            shape, device = row.batch_size, row.device
+            index = labels.spread(slot, 0, shape) if shape else slot
+            set_entry(row, labels.INDEX, index if device is None else index.to(device))
