@@ -8,7 +8,7 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 def run_example(script, *arguments, exit_code=0, timeout=600):
-    """Run `examples/<script>`, check its exit code unless that is None, and return the finished process."""
+    """Run `examples/<script>`, check its exit code if one is given, and return the process."""
     command = [sys.executable, str(EXAMPLES / script), *map(str, arguments)]
     process = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert exit_code in (None, process.returncode), (
