@@ -20,6 +20,7 @@ from dqn_cartpole import (
     greedy_action,
     mean_return,
     q_network,
+    report,
     td_error,
 )
 from tensordict import TensorDict
@@ -142,12 +143,7 @@ def main() -> int:
 
     torch.set_num_threads(1)  # The network is too small to gain from more.
     score, steps = train(args.ray, args.actors, args.steps, args.seed)
-    solved = score >= TARGET_RETURN
-    print(
-        f"{'Solved' if solved else 'Not solved'} after {steps} steps: "
-        f"mean return {score:.1f} over {TEST_EPISODES} episodes (target {TARGET_RETURN})"
-    )
-    return 0 if solved else 1
+    return report(score, steps)
 
 
 if __name__ == "__main__":

@@ -139,6 +139,16 @@ def train(steps: int, seed: int) -> tuple[float, int]:
     return mean_return(online, test_env, TEST_EPISODES), steps
 
 
+def report(score: float, steps: int) -> int:
+    """Print the outcome, and return the exit code."""
+    solved = score >= TARGET_RETURN
+    print(
+        f"{'Solved' if solved else 'Not solved'} after {steps} steps: "
+        f"mean return {score:.1f} over {TEST_EPISODES} episodes (target {TARGET_RETURN})"
+    )
+    return 0 if solved else 1
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="Train a double DQN on CartPole.")
     parser.add_argument("--seed", type=int, default=0, help="seeds the agent and the environment")
@@ -149,12 +159,7 @@ def main() -> int:
 
     torch.set_num_threads(1)  # The network is too small to gain from more.
     score, steps = train(args.steps, args.seed)
-    solved = score >= TARGET_RETURN
-    print(
-        f"{'Solved' if solved else 'Not solved'} after {steps} steps: "
-        f"mean return {score:.1f} over {TEST_EPISODES} episodes (target {TARGET_RETURN})"
-    )
-    return 0 if solved else 1
+    return report(score, steps)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena.dtypes import carrier, to_tensor
+from tensorreplay.arena.dtypes import carrier
 from tensorreplay.errors import CapacityError
 
 CPU = torch.device("cpu")
@@ -30,11 +30,6 @@ _SMALL_FILE = 1 << 22
 """Bytes up to which a file is first written with zeros: half the cost of a fault for each page."""
 _PIECE = 1 << 16
 _SUFFIX = ".memmap"
-
-
-def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Return an uninitialised CPU tensor, whatever torch's default device is."""
-    return to_tensor(np.empty(shape, carrier(dtype)[0]), dtype)
 
 
 def refuse_past(free: int, needed: int, place: str, way_out: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import pins
@@ -53,6 +54,10 @@ class RandomStream(Part):
         if generator is not None:
             seed = scratch.random_(generator=generator).item()
         return seed ^ self._salt
+
+    def numpy_generator(self) -> np.random.Generator:
+        """Return a NumPy generator for one draw."""
+        return np.random.Generator(np.random.SFC64(self.seed()))
 
     def generator_on(self, device: torch.device) -> torch.Generator:
         """Return a generator for one draw with torch's own functions on `device`."""

@@ -212,7 +212,9 @@ def _chunks(dataset: Any, total: int, size: int) -> Iterator[Any]:
     uniform = isinstance(dataset, ReplayBuffer) and type(dataset.sampler) is RandomSampler
     if uniform and total and dataset.storage.ndim == 1 and not dataset._views:
         stored = len(dataset)
-        chosen = np.sort(dataset.sampler._numpy_rng().choice(stored, total, replace=False))
+        chosen = np.sort(
+            dataset.sampler._stream.numpy_generator().choice(stored, total, replace=False)
+        )
         oldest_first = torch.from_numpy((chosen + dataset.storage._header[CURSOR]) % stored)
         yield from (dataset[slots] for slots in oldest_first.split(size))
         return

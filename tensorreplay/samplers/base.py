@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABCMeta, abstractmethod
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 
 from tensorreplay.arena import Part, RandomStream
@@ -69,10 +68,6 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     @_rng.setter
     def _rng(self, generator: torch.Generator | None) -> None:
         self._stream.generator = generator
-
-    def _numpy_rng(self) -> np.random.Generator:
-        """Return a NumPy generator for one draw, seeded from the stream."""
-        return np.random.Generator(np.random.SFC64(self._stream.seed()))
 
     def _attach(self, storage: Storage) -> None:
         """Learn which storage a buffer will ask about. Refuse here one that cannot work."""

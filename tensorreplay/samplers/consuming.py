@@ -61,7 +61,9 @@ class ConsumingSampler(Sampler):
             if not live:
                 self.ran_out = True
                 raise RuntimeError("Cannot sample from an empty storage: no unused row is left.")
-            positions = self._numpy_rng().choice(live, min(live, batch_size), replace=False)
+            positions = self._stream.numpy_generator().choice(
+                live, min(live, batch_size), replace=False
+            )
             slots = self._index.use(positions.astype(np.int64), self.max_sample_count)
             self.ran_out = not self._index.live()
         return torch.from_numpy(slots).to(storage._slot_device), {}

@@ -73,7 +73,7 @@ class PromptGroupSampler(Sampler):
         return (other, given) if self.num_groups is None else (given, other)
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        index, rng = self._groups, self._numpy_rng()
+        index, rng = self._groups, self._stream.numpy_generator()
         with storage._lock:
             stored_rows(storage)
             count, size = self._shape(batch_size)

@@ -101,7 +101,9 @@ class StalenessAwareSampler(Sampler):
                     f"All {length} entries in the buffer exceed max_staleness={self.max_staleness} "
                     f"(consumer_version={self.consumer_version})"
                 )
-            groups, offsets = _draw(self._numpy_rng(), self._weights(staleness), sizes, batch_size)
+            groups, offsets = _draw(
+                self._stream.numpy_generator(), self._weights(staleness), sizes, batch_size
+            )
             members, values = self._groups.members, self._groups.values
             pairs = zip(places[groups].tolist(), offsets.tolist(), strict=True)
             slots = np.array([members[values[place]][offset] for place, offset in pairs], np.int64)

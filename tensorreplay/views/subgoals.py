@@ -57,7 +57,7 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
         anchors, rows = flat_slots(storage, index), self.num_records
         buffer = self._buffer_on(storage)
         stream = RandomStream() if buffer is None else buffer._sampler._stream
-        noise = np.random.Generator(np.random.SFC64(stream.seed())).random((3, len(anchors)))
+        noise = stream.numpy_generator().random((3, len(anchors)))
         with storage._lock:
             table = self._table(storage)
             before, after = table.locate(anchors)

@@ -9,16 +9,14 @@ import numba
 import numpy as np
 import torch
 
-from tensorreplay.kernels.cpu.draws import random_fraction
+from tensorreplay.kernels.cpu.draws import random_below
 from tensorreplay.kernels.cpu.intrinsics import load_int64, prefetch
-from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
 from tensorreplay.kernels.cpu.rows import gather_leaf
 
 _FINE = _GIVEN = -1
 _SHORT = 24
 """Rows up to which a part is too short to hide one leaf's misses, so all are asked for first."""
-_LONG_COPY = 1 << 18
-"""Bytes from which a copy lets other threads run."""
 
 
 class Source:
@@ -54,7 +52,7 @@ def _read(
         for row in range(start, end):
             ids[row] = member
             if seed != _GIVEN:
-                slots[row] = min(int(random_fraction(seed, row) * length), length - 1)
+                slots[row] = random_below(seed, row, length)
             if not 0 <= slots[row] < length:
                 return part
         for leaf in range(leaves if end - start <= _SHORT else 0):
@@ -100,7 +98,7 @@ def read_across(
         seed, slots = choice, np.empty(rows, np.int64)
     else:
         seed, slots = _GIVEN, np.ascontiguousarray(choice).reshape(rows)
-    read = _read if rows * sources[0].row_bytes < _LONG_COPY else _read_long
+    read = _read if rows * sources[0].row_bytes < LONG_COPY else _read_long
     outside = read(job, len(sources), apart, seed, owners, slots)
     if outside != _FINE:
         raise IndexError(f"a drawn index is out of range for {lengths[outside]} rows")

@@ -28,10 +28,16 @@ def random_fraction(seed: int, position: int) -> Any:
     return np.int64(random_bits(seed, position) >> np.uint64(11)) * 2.0**-53
 
 
+@numba.njit(inline="always")
+def random_below(seed: int, position: int, high: int) -> int:
+    """Return a uniform integer in [0, high)."""
+    return min(int(random_fraction(seed, position) * high), high - 1)
+
+
 @kernel
 def _fill_uniform(out: np.ndarray, seed: int, high: int) -> None:
     for position in range(len(out)):
-        out[position] = min(int(random_fraction(seed, position) * high), high - 1)
+        out[position] = random_below(seed, position, high)
 
 
 def uniform(stream: RandomStream, count: int, high: int, device: torch.device) -> torch.Tensor:

@@ -7,13 +7,11 @@ import numpy as np
 
 from tensorreplay.kernels import contract, frames
 from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
-from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
 from tensorreplay.kernels.frames import DISCONTINUOUS, UNSHIFTED
 
 _FINE = -1
 _AHEAD = 8
-_LONG_COPY = 1 << 18
-"""Bytes from which a copy lets other threads run."""
 
 
 @numba.njit(inline="always")
@@ -69,7 +67,7 @@ class Blocks(frames.Blocks):
         self._run(ids, blocks, True)
 
     def _run(self, ids: np.ndarray, other: np.ndarray, inward: bool) -> None:
-        move = _move if other.size < _LONG_COPY else _move_long
+        move = _move if other.size < LONG_COPY else _move_long
         outside = move(self.starts, self._bases, ids, other, inward)
         if outside != _FINE:
             raise contract.slot_error(int(ids[outside]), int(self.starts[-1]))

@@ -12,6 +12,9 @@ from typing import Any
 
 import numba
 
+LONG_COPY = 1 << 18
+"""Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
+
 
 def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = False) -> Any:
     """Decorate a kernel. With `nogil` other threads run meanwhile, which only pays for long ones.

@@ -13,7 +13,7 @@ import torch
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.cpu.allocation import Allocator, allocator
 from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
-from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
 
 # The lines of a mover's table, which has one entry per column. `_OTHER` is set for each call to
 # the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
@@ -24,8 +24,6 @@ _AHEAD = 24
 _SHORTEST_RUN = 4
 """A batch that begins with this many consecutive slots is taken to be made of slices."""
 _RUN_PREFETCH = 768
-_LONG_COPY = 1 << 18
-"""Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
 
 _address = torch.Tensor.data_ptr
 
@@ -197,7 +195,7 @@ class RowMover(contract.RowMover):
         table[_LOW], table[_HIGH] = table[_ADDRESS, order], np.maximum.accumulate(ends[order])
         self._set_other = struct.Struct(f"{len(columns)}q").pack_into
         self._table_bytes = table.reshape(-1).data
-        self._long_count = _LONG_COPY // max(1, int(table[_WIDTH].sum()))
+        self._long_count = LONG_COPY // max(1, int(table[_WIDTH].sum()))
         self._rows = tuple((tuple(column.shape[1:]), column.dtype) for column in columns)
         self._allocator: tuple[tuple[int, ...] | None, Allocator] = (None, list)
 
