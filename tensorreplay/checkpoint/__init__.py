@@ -1,10 +1,9 @@
 """Saving and loading, written once over arenas."""
 
 from tensorreplay.checkpoint.errors import CheckpointError
-from tensorreplay.checkpoint.inspection import Contents, contents
+from tensorreplay.checkpoint.inspection import Contents, contents, verify
 from tensorreplay.checkpoint.loading import FOREIGN_LOADERS, load
 from tensorreplay.checkpoint.persistent import Persistent, PersistentStorage
-from tensorreplay.checkpoint.reading import verify
 
 __all__ = [
     "FOREIGN_LOADERS",

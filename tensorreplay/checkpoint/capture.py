@@ -135,6 +135,8 @@ class Capture:
         if storage is part:
             record |= {"length": part._header[journal.LENGTH], "max_size": part.max_size}
             record |= {"ndim": part.ndim, "keeps_rows_as": journal.family(part)}
+            if record["keeps_rows_as"] == journal.PACKED:
+                record["whole_chains"] = True
             if self._folder is not None:
                 values["hooked"] = hooks.on_save(part, self._folder)
                 if any(hooks_of(part, saving=False)):

@@ -29,6 +29,9 @@ Record = dict[str, Any]
 class Image:
     """`parts` lists a part after its own parts, so the last is the one that was saved."""
 
+    verified = True
+    """False if the user chose to open it without reading its rows."""
+
     def __init__(
         self,
         parts: list[Record],

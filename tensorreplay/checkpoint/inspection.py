@@ -9,10 +9,10 @@ import torch
 from tensorreplay.checkpoint.building import needs_of
 from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.errors import blaming
-from tensorreplay.checkpoint.image import HEAP
-from tensorreplay.checkpoint.journal import OWN
+from tensorreplay.checkpoint.image import HEAP, Record
+from tensorreplay.checkpoint.journal import COMPRESSED, MEMBERS, OWN
 from tensorreplay.checkpoint.reading import PathLike, opened
-from tensorreplay.checkpoint.restore import open_storage
+from tensorreplay.checkpoint.restore import decode_rows, open_storage
 
 
 class Contents(NamedTuple):
@@ -51,9 +51,7 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
         decode, storages = Decoder(image.arrays[HEAP].copy(), trust), {}
         priorities: dict[str, torch.Tensor] = {}
         for number, record in enumerate(image.parts):
-            children = (image.parts[child] for child in record["parts"].values())
-            is_leaf = "length" in record and not any("length" in child for child in children)
-            if is_leaf and record["keeps_rows_as"] != OWN and "hooked" not in record:
+            if _holds_rows(record):
                 storages[record["path"]] = open_storage(image, number, trust)
             entry = record["arrays"].get("priorities")
             if entry is not None and "storage" in record:
@@ -68,3 +66,29 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
             priorities,
             {need.name: need.shown for need in needs_of(image)},
         )
+
+
+def verify(path: PathLike) -> None:
+    """Check every byte of a checkpoint, and decode its rows. A `CheckpointError` names any damage.
+
+    Rows that only your code can read, such as pickled ones, are checked as bytes.
+
+    >>> import tempfile, tensorreplay
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ReplayBuffer().dumps(folder)
+    ...     tensorreplay.checkpoint.verify(folder)
+    """
+    with opened(path) as image, blaming(image.origin):
+        for number, record in enumerate(image.parts):
+            if _holds_rows(record) and not _has_own_codec(record):
+                decode_rows(image, number)
+
+
+def _holds_rows(record: Record) -> bool:
+    """Tell whether a part is a storage whose rows are in the checkpoint's own arrays."""
+    return record.get("keeps_rows_as", OWN) not in (OWN, MEMBERS) and "hooked" not in record
+
+
+def _has_own_codec(record: Record) -> bool:
+    given = record.get("kwargs", {}).get("decompression_fn")
+    return record["keeps_rows_as"] == COMPRESSED and ("user_class" in record or given is not None)

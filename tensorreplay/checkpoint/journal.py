@@ -21,6 +21,8 @@ COLUMNS, PACKED, OBJECTS, COMPRESSED = "columns", "packed", "objects", "compress
 MEMBERS, OWN = "members", "own"
 _SCAN = 1 << 20
 _SLACK = 1 << 16
+_FAR = 1 << 56
+"""More ticks than any run makes. Release 0.1.0 doubled the clock at each load."""
 
 
 def is_storage(part: Part) -> bool:
@@ -99,7 +101,7 @@ def check(storage: Any, record: Any) -> None:
     require(header[LENGTH] == record["length"], "the lengths disagree")
     require(0 <= header[CURSOR] <= header[LENGTH] <= size <= storage.max_size, "bad length")
     require(header[CURSOR] < storage.max_size and 0 <= header[LAST] <= size, "bad cursor")
-    require(0 <= header[CLEARED] <= header[CLOCK] < 2**62, "bad tick")
+    require(header[CLEARED] >= 0 and 0 <= header[CLOCK] - header[CLEARED] < 2**62, "bad tick")
     require(0 <= header[APPENDED] < 2**62, "bad count of rows")
     if record["keeps_rows_as"] in (COLUMNS, PACKED):
         width = math.prod(storage._grid[1:])
@@ -108,20 +110,26 @@ def check(storage: Any, record: Any) -> None:
         require(storage._arena.specs[name] == spec, "bad journal")
 
 
-def shift(storage: Any, indexes: list[Any], ticks: int) -> None:
-    """Move a loaded journal, and the indexes loaded with it, `ticks` into the future.
+def follow_on(storage: Any, indexes: list[Any], clock: int) -> None:
+    """Renumber the ticks of a loaded journal, and of its indexes, to come after `clock`.
 
     A clock never goes back. Any other index on the storage then finds that it was emptied and
-    filled again, and rebuilds itself.
+    filled again, and rebuilds itself. Only the ticks since the saved storage was last emptied
+    are kept, so that a clock does not compound over loads.
     """
+    header, cleared = storage._header, storage._header[CLEARED]
+    if not clock and header[CLOCK] < _FAR:
+        return
+    ticks, ever = clock + 1 - cleared, extents(storage)[1]
+    for start in range(0, ever, _SCAN):
+        stamps = storage._journal.stamps[start : min(ever, start + _SCAN)]
+        np.maximum(stamps, cleared, out=stamps)
+        stamps += ticks
     for tick in (CLOCK, FLOOR, CLEARED):
-        storage._header[tick] += ticks
-    for start in range(0, extents(storage)[1], _SCAN):
-        stamps = storage._journal.stamps[start : start + _SCAN]
-        stamps[stamps > 0] += ticks
+        header[tick] = max(header[tick], cleared) + ticks
     for index in indexes:
         if index._seen[0] >= 0:
-            index._seen[0] += ticks
+            index._seen[0] = max(-1, index._seen[0] + ticks)
 
 
 class ReadOnly:

@@ -66,6 +66,7 @@ def opened(path: PathLike, *, verify: bool = True) -> Iterator[Image]:
         raise MissingFileError(f"{folder} is not a checkpoint: there is no such folder")
     with locked(folder, writing=False):
         image = read(folder)
+        image.verified = verify
         for name, source in image.arrays.items():
             if isinstance(source, Stored) and (verify or name == HEAP or source.nbytes < PIECE):
                 source.verify()
@@ -74,18 +75,6 @@ def opened(path: PathLike, *, verify: bool = True) -> Iterator[Image]:
                 for entry in record.get("folders", {}).values():
                     _verify_folder(file_in(folder, entry["name"]), entry["files"])
         yield image
-
-
-def verify(path: PathLike) -> None:
-    """Check every byte of a checkpoint. Raises a `CheckpointError` that names a damaged file.
-
-    >>> import tempfile, tensorreplay
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     ReplayBuffer().dumps(folder)
-    ...     tensorreplay.checkpoint.verify(folder)
-    """
-    with opened(path):
-        pass
 
 
 def read(folder: Path) -> Image:

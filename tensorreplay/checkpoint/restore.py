@@ -27,6 +27,11 @@ def restore(
     root: Any, image: Image, trust: Trust, *, mmap: bool = False, number: int | None = None
 ) -> None:
     """Load `image`, or its part of this `number`, into `root`."""
+    with blaming(image.origin):
+        for saved, record in enumerate(image.parts if image.verified else ()):
+            chained = any(name.endswith("/links") for name in record["arrays"])
+            if chained and not record.get("whole_chains"):
+                decode_rows(image, saved)
     wait_for_saves(list(root._walk()))
     with standing_still(root) as parts, blaming(image.origin):
         wait_for_saves(parts)
@@ -47,6 +52,19 @@ def open_storage(image: Image, number: int, trust: Trust) -> Any:
             storage = Builder(image, trust, {}, {"device": "cpu"}).part(number)
         _Load(image, trust._replace(on_cpu=True), [(storage, number)], True, rows_only=True).run()
     return storage
+
+
+def decode_rows(image: Image, number: int) -> None:
+    """Refuse a saved storage whose bytes are as they were written, but make no rows."""
+    storage = open_storage(image, number, Trust({}, lenient=True))
+    try:
+        storage.decode_rows()
+    except Exception as error:
+        raise CheckpointError(
+            f"{image.origin} is damaged: the rows of {image.parts[number]['path']!r} cannot be "
+            f"decoded ({error}). Release 0.1.0 spoiled a compressed storage that it had loaded, "
+            "so only a checkpoint from before the first such load is whole."
+        ) from error
 
 
 class _Load:
@@ -165,9 +183,9 @@ class _Load:
     def _complete(self) -> None:
         loaded = [part for part, _ in self._pairs if journal.is_index(part)]
         for storage, _ in self._storages:
-            if id(storage) not in self._moved and self._clocks[id(storage)]:
+            if id(storage) not in self._moved:
                 own = [index for index in loaded if journal.storage_of(index) is storage]
-                journal.shift(storage, own, self._clocks[id(storage)] + 1)
+                journal.follow_on(storage, own, self._clocks[id(storage)])
         for part, _ in self._pairs:
             if not (journal.is_index(part) and indexes.awaits_rows(part)):
                 part._restored()

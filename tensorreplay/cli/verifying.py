@@ -12,7 +12,7 @@ from tensorreplay.datasets.importing import read_through
 from tensorreplay.datasets.streaming import progress_bar
 from tensorreplay.datasets.torchrl_dump import open_dump
 
-_ALL_MATCH = "every checksum matches"
+_ALL_MATCH = "every checksum matches, and the rows decode"
 _READABLE = "every row can be read (the format has no checksum of all its bytes)"
 
 

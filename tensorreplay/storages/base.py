@@ -232,6 +232,9 @@ class Storage(PersistentStorage, ABC):
                 "LazyMemmapStorage, or a RayReplayBuffer."
             )
 
+    def decode_rows(self) -> None:
+        """Decode every row that is not stored as it is read, and so raise if one cannot be."""
+
     def _label(self) -> None:
         """Show each row's slot under `index` from now on."""
         self._labelled = True

@@ -96,6 +96,10 @@ class CompressedListStorage(ListStorage):
             raise TypeError(f"expected a tensor or an array of numbers, got {type(data).__name__}")
         return data.tobytes()
 
+    def decode_rows(self) -> None:
+        for slot in range(len(self)):
+            self._fetch(np.array([slot]))
+
     def _encode(self, rows: list[Any]) -> list[Any]:
         if self._labelled:  # Reads put the index back.
             rows = [r.exclude(labels.INDEX) if isinstance(r, TensorDictBase) else r for r in rows]

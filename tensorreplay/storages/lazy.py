@@ -134,6 +134,10 @@ class LazyTensorStorage(TensorStorage):
         if self._packer is not None:
             self._packer.reset(len(self))
 
+    def decode_rows(self) -> None:
+        for group in self._packer.groups if self._packer else ():
+            group.pool.decode_all()
+
     def _empty(self) -> None:
         with self._lock:
             if self._packer is not None:

@@ -4,6 +4,7 @@ The format-1 fixtures were written from these recipes, so add to them and never 
 """
 
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -164,6 +165,33 @@ def write_wide(rb, start, stop):
     rb.extend(TensorDict(wide=wide, batch_size=[stop - start]))
 
 
+def noisy_frames(start, stop):
+    """Frames with from no noise to nothing else, so that they compress to unlike sizes."""
+    frames = torch.zeros(stop - start, 1600, dtype=torch.uint8)
+    for frame, serial in zip(frames, range(start, stop), strict=True):
+        count, generator = serial % 5 * 400, torch.Generator().manual_seed(serial)
+        frame[:count] = torch.randint(256, (count,), generator=generator)
+    return frames.view(-1, 40, 40)
+
+
+def write_noisy(rb, start, stop):
+    stacks = noisy_frames(start, stop + 2).unfold(0, 2, 1).movedim(-1, 1)
+    rb.extend(TensorDict(pixels=stacks[:-1], next={"pixels": stacks[1:]}, batch_size=stop - start))
+
+
+def of_noisy_frames(**options):
+    def digests(rows):
+        stacks = torch.stack([rows["pixels"], rows["next", "pixels"]], 1)
+        return [zlib.crc32(each.numpy().tobytes()) for each in stacks]
+
+    return Kind(
+        lambda: buffer(tr.LazyTensorStorage(CAPACITY, **options)),
+        write_noisy,
+        lambda rb, _: digests(rb.sample(BATCH)),
+        lambda rb: digests(rb[:]) if len(rb) else None,
+    )
+
+
 def write_envs(rb, start, stop):
     rb.extend(torch.stack([steps(start, stop), steps(start + 102, stop + 102)]))
 
@@ -292,6 +320,10 @@ KINDS = {
     ),
     "compressed_lz4": of_wide_rows(
         lambda: tr.LazyTensorStorage(CAPACITY, compress={"wide": "lz4"})
+    ),
+    "noisy_zstd": of_noisy_frames(compress={"pixels": "zstd"}),
+    "noisy_lz4_deduplicated": of_noisy_frames(
+        compress={"pixels": "lz4"}, deduplicate={"pixels": 2}
     ),
     "compressed_list": of_wide_rows(lambda: tr.CompressedListStorage(CAPACITY)),
     "without_replacement": Kind(

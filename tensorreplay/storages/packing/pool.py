@@ -91,9 +91,10 @@ class Pool:
         """Recompute which blocks are in use from `ids`, which are all the references there are."""
         if not self._size:
             return
-        specs = self._specs(self._size)
-        if any(self._arena.specs.get(name) != spec for name, spec in specs.items()):
-            self._arena.allocate(specs)
+        specs = self._specs(self._size).items()
+        derived = {name: spec for name, spec in specs if spec.role is Role.DERIVED}
+        if any(self._arena.specs.get(name) != spec for name, spec in derived.items()):
+            self._arena.allocate(derived)
             self._bind()
         self._counts[:] = self._free[0] = 0
         for part in ids:
@@ -101,6 +102,12 @@ class Pool:
         unused = np.ones(self._size, bool)
         unused[self._blocks_of(np.flatnonzero(self._counts[1:]) + 1)] = unused[0] = False
         self._release(np.flatnonzero(unused)[::-1])
+
+    def decode_all(self) -> None:
+        """Read every frame that is in use, and so raise if one cannot be."""
+        ids, step = np.flatnonzero(self._counts), max(1, _LEAST_GROWTH // self.frame_bytes)
+        for start in range(0, len(ids), step):
+            self.read([ids[start : start + step].astype(self._counts.dtype)])
 
     def _recount(self, gained: np.ndarray, lost: np.ndarray) -> np.ndarray:
         """Move the counts, and return the frames that this leaves unused."""
