@@ -1,0 +1,108 @@
+"""The long run: seeded programs on random configurations, each checked against a naive twin."""
+
+import argparse
+import faulthandler
+import itertools
+import os
+import random
+import re
+import sys
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from tests.machine.configurations import BRIEF
+from tests.machine.drawing import draw_configuration
+from tests.machine.programs import draw_program
+from tests.machine.selection import FEATURES, Selection
+from tests.machine.shortening import shorten
+from tests.machine.world import Step, play, replay_command
+
+
+def parser():
+    features = "\n".join(f"{kind}: {' '.join(sorted(names))}" for kind, names in FEATURES.items())
+    found = argparse.ArgumentParser(
+        "python -m tests.machine",
+        description=__doc__,
+        epilog=f"Features. A+B leaves them out only where they meet.\n{features}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    found.add_argument("--minutes", type=float, default=10, help="how long to run")
+    found.add_argument("--seed", type=int, default=0)
+    found.add_argument("--without", nargs="+", default=[], metavar="FEATURE")
+    found.add_argument("--verbose", action="store_true", help="print each program before it runs")
+    found.add_argument("--replay", nargs="+", metavar="TEXT", help="a configuration, and steps")
+    found.add_argument("--shorten", action="store_true", help="cut a replay to the steps it needs")
+    return found
+
+
+def programs(seed, selection):
+    for number in itertools.count():
+        dice = random.Random(f"{seed} {number}")
+        configuration = dice.choice(BRIEF) if dice.random() < 0.15 else draw_configuration(dice)
+        if selection.allows(configuration):
+            length = 12 if re.search("huge|giant|many", configuration) else 40
+            yield configuration, draw_program(dice, configuration, selection, length)
+
+
+def kind_of(error):
+    """Return what failures with one cause tend to share: the error, its line and the manner."""
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [frame for frame in frames if frame.filename.startswith(str(Path(__file__).parents[2]))]
+    where = f"{os.path.relpath(last[-1].filename)}:{last[-1].lineno}"
+    step = getattr(error, "steps", [Step("build")])[-1]
+    return f"{type(error).__name__} at {where}, in {step.operation} ({step.manner})"
+
+
+def explore(options, selection):
+    """Run programs until the time is up, and return the shortest failure of each kind."""
+    deadline = time.monotonic() + 60 * options.minutes
+    tally, counts, shortest = Counter(), Counter(), {}
+    for configuration, steps in programs(options.seed, selection):
+        if options.verbose:
+            print(replay_command(configuration, steps), flush=True)
+        try:
+            play(configuration, steps, tally)
+        except Exception as error:
+            kind, steps = kind_of(error), getattr(error, "steps", [])
+            counts[kind] += 1
+            if kind not in shortest:
+                print("failed:", kind, flush=True)
+            if kind not in shortest or len(steps) < shortest[kind][0]:
+                message = " ".join(str(error).split())[:400]
+                shortest[kind] = len(steps), message, replay_command(configuration, steps)
+        if time.monotonic() > deadline:
+            break
+    for kind, (_, message, command) in sorted(shortest.items()):
+        print(f"\n{counts[kind]} x {kind}\n  {message}\n  {command}")
+    totals = Counter()
+    for key, count in tally.items():
+        totals[key if isinstance(key, str) else key[0]] += count
+    print("\n" + ", ".join(f"{count} {name}" for name, count in totals.items()))
+    print(f"{counts.total()} failures of {len(counts)} kinds")
+    return shortest
+
+
+def main():
+    arguments = parser()
+    options = arguments.parse_args()
+    faulthandler.enable()
+    torch.set_num_threads(1)
+    if options.replay:
+        configuration, steps = options.replay[0], list(map(Step.parse, options.replay[1:]))
+        play(configuration, shorten(configuration, steps) if options.shorten else steps)
+        return print("passed")
+    try:
+        selection = Selection(options.without)
+    except ValueError as error:
+        arguments.error(str(error))
+    if explore(options, selection):
+        sys.stdout.flush()
+        os._exit(1)  # A failure may have left a thread that an ordinary exit would wait for.
+
+
+if __name__ == "__main__":
+    main()

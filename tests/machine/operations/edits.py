@@ -1,0 +1,84 @@
+"""Writes by index and by key, which go round the writer."""
+
+import torch
+
+from tests.machine.operations.registry import operation
+from tests.machine.rows import PRIORITY, as_tensordict, path
+
+
+def editable(world, *, by_key=False):
+    return world.pick(
+        buffer
+        for buffer in world.twin.buffers()
+        if buffer.writes and buffer.store.rows and (buffer.store.has_schema or not by_key)
+    )
+
+
+def some_slots(buffer, dice):
+    count = len(buffer.store.rows)
+    return dice.sample(range(count), min(count, dice.choice([1, 2, count])))
+
+
+def index_of(store, slots, *, as_stored=False):
+    """A buffer's `[]` takes the environment first, and its storage the time."""
+    slots = torch.tensor(slots)
+    if store.lanes == 1:
+        return slots
+    return (slots // store.lanes, slots % store.lanes)[:: 1 if as_stored else -1]
+
+
+def column(store, key, values):
+    return as_tensordict([{key: value} for value in values], store.side)[path(key)]
+
+
+@operation("edits")
+def assign_rows(world, dice):
+    """Rows that are assigned count as new."""
+    buffer = editable(world)
+    store, slots = buffer.store, some_slots(buffer, dice)
+    rows = [store.environments.stray(dice) | buffer.labels for _ in slots]
+    index, data = index_of(store, slots), as_tensordict(rows, store.side)
+    if len(slots) == store.lanes == 1:
+        index, data = slots[0] - dice.choice([0, len(store.rows)]), data[0]
+    world.attempt(lambda bench: buffer.find(bench.root).__setitem__(index, data))
+    for slot, row in zip(slots, rows, strict=True):
+        store.put(slot, buffer.stored(row))
+
+
+@operation("edits")
+def write_back(world, dice):
+    """Rows that return to their own index count as edited, and keep their priorities."""
+    buffer = editable(world, by_key=True)
+    store, slots = buffer.store, some_slots(buffer, dice)
+    index, scores = index_of(store, slots), [dice.score() for _ in slots]
+    data = buffer.find(world.root)[index].exclude(PRIORITY)
+    data["score"] = column(store, "score", scores)
+    world.attempt(lambda bench: buffer.find(bench.root).__setitem__(index, data))
+    for slot, score in zip(slots, scores, strict=True):
+        store.edit(slot, {"score": score})
+
+
+@operation("edits")
+def set_key(world, dice):
+    """Edit a key that some index follows, or one that is packed."""
+    buffer = editable(world, by_key=True)
+    store, slots = buffer.store, some_slots(buffer, dice)
+    makers = {"score": dice.score, "prompt": lambda: dice.randrange(3), "next.done": lambda: True}
+    key = dice.choice([key for key in makers if key in store.rows[0]])
+    values = [makers[key]() for _ in slots]
+    index, data = index_of(store, slots, as_stored=True), column(store, key, values)
+    world.attempt(lambda bench: buffer.find(bench.root).set_at_(path(key), data, index))
+    for slot, value in zip(slots, values, strict=True):
+        store.edit(slot, {key: value})
+
+
+@operation("edits")
+def assign_key(world, dice):
+    buffer = editable(world, by_key=True)
+    store = buffer.store
+    scores = [dice.score() for _ in store.rows]
+    data = column(store, "score", scores)
+    data = data if store.lanes == 1 else data.reshape(-1, store.lanes).T
+    world.attempt(lambda bench: buffer.find(bench.root).__setitem__("score", data))
+    for slot, score in enumerate(scores):
+        store.edit(slot, {"score": score})

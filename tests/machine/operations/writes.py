@@ -1,0 +1,91 @@
+"""Writes that go through the writer, to a composite or to one of its buffers."""
+
+from tests.machine.operations.registry import ANY_MANNER, operation
+from tests.machine.rows import PRIORITY
+from tests.machine.twin.agents import Independent, Lockstep
+from tests.machine.twin.ensembles import OfflineToOnline
+
+
+def writer(world):
+    """Return something to write to: half of the time the whole, if that takes writes."""
+    nodes = [node for node in world.twin.nodes() if node.writes]
+    return world.twin if world.twin.writes and world.dice.chance(0.5) else world.pick(nodes)
+
+
+def draft(node, dice, count):
+    """Return an offer whose rows sometimes bring their priorities."""
+    offer = node.draft(dice, count)
+    joint = isinstance(node, (Independent, Lockstep)) or isinstance(node.parent, Lockstep)
+    if joint or dice.chance(0.7) or not all(store.has_schema for store in node.stores()):
+        return offer
+    # Whether a row that was never stored counts as the highest ever seen is left open.
+    all_stay = all(b.writer.ring and len(offer) <= b.store.capacity for b in node.buffers())
+    values = [2**-10, 0.25, 1.0, 6.0] if all_stay else [2**-10, 0.25]
+    return [(buffer, row | {PRIORITY: dice.choice(values)}) for buffer, row in offer]
+
+
+def call_of(node, data, single):
+    return lambda bench: (node.find(bench.root).add if single else node.find(bench.root).extend)(
+        data
+    )
+
+
+def write(world, node, count, single=False):
+    offer = draft(node, world.dice, count)
+    single &= "routed_by_dim" not in node.words
+    data, first_pieces, kept = node.as_data(offer, single), None, [offer]
+    if not node.children and "shared" in node.words and data.bytes() > 2**22 and not single:
+
+        def first_pieces(bench):
+            count = (node.find(bench.root).write_count - node.written) * node.store.lanes
+            kept.append(offer[:count] or offer)
+            return call_of(node, node.as_data(kept[-1], False), False)
+
+    receipt = world.attempt(call_of(node, data, single), first_pieces=first_pieces)
+    node.wrote(kept[-1], receipt, node.find(world.root))
+    for leaf in data.values(True, True):
+        leaf.zero_()
+
+
+def _capacity(node):
+    return max(store.capacity // store.lanes for store in node.stores())
+
+
+@operation("writes", ANY_MANNER, weight=2)
+def add(world, dice):
+    write(world, writer(world), 1, single=True)
+
+
+@operation("writes", ANY_MANNER, weight=5)
+def extend(world, dice):
+    node = writer(world)
+    write(world, node, dice.randint(1, _capacity(node)))
+
+
+@operation("writes", ANY_MANNER)
+def extend_oversized(world, dice):
+    node = writer(world)
+    write(world, node, _capacity(node) + dice.randint(1, min(40, 2 * _capacity(node))))
+
+
+@operation("writes", ("plain",))
+def fill(world, dice):
+    """Write to every buffer, so that all of a composite can be sampled."""
+    whole = world.twin
+    by_whole = isinstance(whole, Independent)
+    for node in [whole] if by_whole else [buffer for buffer in whole.buffers() if buffer.writes]:
+        write(world, node, dice.randint((_capacity(node) + 1) // 2, _capacity(node)))
+
+
+@operation("empty", ("plain", "inference"))
+def empty(world, dice):
+    def emptied(node):
+        return [node.online] if isinstance(node, OfflineToOnline) else node.buffers()
+
+    node = world.pick(
+        node
+        for node in world.twin.nodes()
+        if node.samples and all(buffer.writer.writes for buffer in emptied(node))
+    )
+    world.attempt(lambda bench: node.find(bench.root).empty())
+    node.empty()

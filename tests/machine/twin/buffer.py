@@ -1,0 +1,198 @@
+"""The twin of one buffer."""
+
+import numpy as np
+
+import tensorreplay as tr
+from tests.machine.rows import PRIORITY, Row, arrays_of, as_tensordict, assert_rows
+from tests.machine.twin.node import Drawn, Node
+from tests.machine.twin.priorities import Priorities
+from tests.machine.twin.samplers import SAMPLERS
+from tests.machine.twin.slices import SLICE_SAMPLERS
+from tests.machine.twin.views import UNITS, VIEWS
+from tests.machine.twin.writers import WRITERS
+from tests.machine.user_code import Shift
+
+SAMPLES_PER_INSERT = 3
+
+
+def _chosen(table, words):
+    """Make the part that the words name, or else the table's first."""
+    (word,) = words & table.keys() or list(table)[:1]
+    return table[word]()
+
+
+class Buffer(Node):
+    """An *offer* is a list of (buffer, row) pairs: what one write brings, and for whom."""
+
+    kind, sizes = tr.TensorDictReplayBuffer, (6, 3, 12)
+    of_steps = True
+    """Whether a row is one step, which can be written to this buffer directly."""
+
+    def __init__(self, words, store):
+        super().__init__(words)
+        self.store, self.written, self.budget = store, 0, 0
+        self.writer = _chosen(WRITERS, words)
+        self.sampler = _chosen(SAMPLERS | SLICE_SAMPLERS, words)
+        self.unit = _chosen(UNITS, words)
+        self.views = [make() for word, make in VIEWS.items() if word in words]
+        self.priorities = Priorities() if self.sampler.prioritized else None
+        self.labels = {}
+        """Keys that all of its rows carry, so that an ensemble can route them."""
+        store.buffers.append(self)
+
+    @property
+    def writes(self):
+        return self.of_steps and self.writer.writes
+
+    @property
+    def steady(self):
+        return self.sampler.steady
+
+    def build(self, workshop, **options):
+        store = self.store
+        options |= self.options(workshop)
+        if "transform" in self.words:
+            options["transform"] = Shift()
+        if "limited" in self.words:
+            options["rate_limiter"] = tr.RateLimiter(2, SAMPLES_PER_INSERT, timeout=0)
+        if self.words & UNITS.keys():
+            options["sample_unit"] = self.unit.build(store)
+        return self.kind(
+            storage=workshop.storage(store),
+            sampler=self.sampler.build(store),
+            writer=self.writer.build(),
+            views=[view.build(store) for view in self.views],
+            **options,
+        )
+
+    def stored(self, row):
+        """Return a written row as the storage has it."""
+        row = Row({key: value for key, value in row.items() if key != PRIORITY})
+        return row | {"action": row["action"] + 1} if "transform" in self.words else row
+
+    def shown(self, row):
+        """Return a stored row as a read gives it."""
+        return row | {"action": row["action"] - 1} if "transform" in self.words else row
+
+    def draft(self, dice, count, after=()):
+        """Return an offer of `count` steps of each lane."""
+        rows = self.store.environments.draft(dice, count * self.store.lanes, after)
+        return [(self, row | self.labels) for row in rows]
+
+    def as_data(self, offer, single):
+        """Return an offer as the argument of `extend`, or if `single` of `add`."""
+        data = as_tensordict([row for _, row in offer], self.store.side)
+        if self.store.lanes > 1:
+            data = data.reshape(-1, self.store.lanes).transpose(0, 1)
+        return data[..., 0] if single else data
+
+    def key_in_data(self, buffer, key):
+        """Return where `as_data` puts a key of one buffer's rows."""
+        return key
+
+    def wrote(self, offer, receipt, real):
+        slots = self.take([row for _, row in offer], real)
+        found = self.store.slots_of(
+            np.array(-1 if receipt is None else receipt).reshape(len(slots), -1)
+        )
+        assert found == slots, f"rows were said to go to {found}, not {slots}"
+
+    def take(self, rows, real):
+        """Write rows as the writer does, and return their slots."""
+        store = self.store
+        slots, count = self.writer.write(self, [self.stored(row) for row in rows], real)
+        self.written, self.budget = (
+            self.written + count,
+            self.budget + SAMPLES_PER_INSERT * len(rows),
+        )
+        store.environments.advance(rows)
+        for slot, row in zip(slots, rows, strict=True):
+            if self.priorities and PRIORITY in row and slot >= 0:
+                self.priorities.set(store.stays[slot], row[PRIORITY])
+        return slots
+
+    def hear_of(self, stay):
+        if self.priorities:
+            self.priorities.by_stay[stay] = self.priorities.highest
+
+    def take_priorities(self, updates):
+        """Apply (stay, value) pairs. The rows of a window make one update, of its anchor."""
+        for stay, value in dict(updates).items() if self.unit.width > 1 else updates:
+            if self.priorities:
+                self.priorities.update(self.store, stay, value)
+
+    def empty(self):
+        self.store.truncate(0)
+        self.written = self.budget = 0
+        self.sampler.restart()
+        for buffer in self.store.buffers:
+            buffer.forget_prefetched()
+            if buffer.priorities:
+                buffer.priorities.highest = 1.0
+
+    def rows_moved(self):
+        super().rows_moved()
+        self.sampler.rows_moved()
+
+    def ready(self, size):
+        """Tell whether there is a batch, or None where the twin cannot know."""
+        allowed = "limited" not in self.words or (len(self.store.rows) > 1 and self.budget >= size)
+        return allowed and self.sampler.ready(self.store)
+
+    def check_batch(self, batch, asked):
+        drawn = self.check_arrays(arrays_of(batch), asked)
+        self.budget -= min(asked, len(drawn))
+        return drawn
+
+    def check_arrays(self, arrays, asked=None, scale=1.0):
+        """Check drawn rows in full, and return what was drawn. An ensemble may `scale` weights."""
+        store, width = self.store, self.unit.width
+        slots = store.slots_of(arrays["index"])
+        assert all(0 <= slot < len(store.rows) for slot in slots), f"{slots} are not all stored"
+        anchors = self.unit.anchors(store, slots, arrays)
+        of_anchors = {key: array[::width] for key, array in arrays.items()}
+        self.sampler.check(store, anchors, of_anchors, asked)
+        rows = [store.rows[slot] for slot in slots]
+        for view in self.views:
+            rows = view.apply(self, slots, rows, arrays)
+        rows = self.sampler.marked([self.shown(row) for row in rows])
+        assert_rows(arrays, rows, store.side, padded=asked is None)
+        if self.priorities or "priority_weight" in arrays:
+            weights = np.repeat(self.weights(anchors, of_anchors), width) * scale
+            np.testing.assert_allclose(arrays["priority_weight"], weights, rtol=1e-4)
+        valid = arrays["validity_mask"] if width > 1 else [True] * len(slots)
+        name, stays = self.name, store.stays
+        return [
+            Drawn(name, stays[slot], stays[anchors[at // width]] if valid[at] else None)
+            for at, slot in enumerate(slots)
+        ]
+
+    def weights(self, anchors, arrays):
+        if not self.priorities:
+            return [1.0] * len(anchors)
+        weights = self.priorities.weights(self.store)
+        return [1.0 if s is None else weights[s] for s in self.sampler.weighed_by(anchors, arrays)]
+
+    def check_rows(self, real):
+        """Check what can be read without making an index catch up, as that would hide faults."""
+        store = self.store
+        found = len(real.storage), real.storage.max_size, real.write_count
+        wanted = len(store.rows), store.capacity, self.written
+        assert found == wanted, f"length, capacity and write count are {found}, not {wanted}"
+        if store.rows and self is store.buffers[0]:
+            assert_rows(arrays_of(real.storage[:]), store.rows, store.side)
+        if "limited" in self.words:
+            assert real.rate_limiter.sample_budget == self.budget, (
+                f"the budget is not {self.budget}"
+            )
+
+    def audit(self, real):
+        """Check the rest."""
+        assert len(real) == self.sampler.length(self.store), f"the length is {len(real)}"
+        if self.store.rows:
+            self.sampler.audit(self.store, real.sampler)
+        if self.priorities:
+            wanted = self.priorities
+            np.testing.assert_allclose(real.sampler.priorities, wanted.of(self.store), rtol=1e-6)
+            assert real.sampler.default_priority == wanted.highest, f"not {wanted.highest}"
+            assert real.dropped_updates == wanted.dropped, f"{wanted.dropped} updates came late"

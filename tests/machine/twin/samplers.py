@@ -1,0 +1,229 @@
+"""Twins of the samplers that draw single rows. None predicts a draw: each says if it may be.
+
+`check` gets the drawn slots, and the batch's arrays with one entry for each. `asked` is the batch
+size, or None in an ensemble, which may draw several times to fill a member's share.
+"""
+
+import math
+
+import numpy as np
+
+import tensorreplay as tr
+from tests.machine.twin.priorities import ALPHA, BETA
+
+
+class Uniform:
+    prioritized = False
+    steady = True
+    """Whether every batch has the size that was asked for, and leaves no trace in the twin."""
+
+    def build(self, store):
+        return tr.RandomSampler()
+
+    def ready(self, store):
+        return bool(store.rows)
+
+    def length(self, store):
+        """Return the buffer's `len`."""
+        return len(store.rows)
+
+    def spent(self, store):
+        """Return the slots that a write fills before those at the cursor."""
+        return []
+
+    def restart(self):
+        """Hear that the rows are gone."""
+
+    def rows_moved(self):
+        """Hear that a load has put the rows into other slots."""
+
+    def check(self, store, slots, arrays, asked):
+        assert asked in (None, len(slots)), f"{len(slots)} rows came"
+
+    def weighed_by(self, slots, arrays):
+        """Return the slot whose weight each row carries, or None for a weight of 1."""
+        return slots
+
+    def marked(self, rows):
+        """Return drawn rows as the batch shows them."""
+        return rows
+
+    def audit(self, store, real):
+        """Check what the real sampler shows of its state."""
+
+
+class Prioritized(Uniform):
+    prioritized = True
+
+    def build(self, store):
+        return tr.PrioritizedSampler(store.capacity, ALPHA, BETA)
+
+
+class Epoch:
+    """The choices that have been served since their number last changed."""
+
+    def __init__(self):
+        self.served, self.total = [], None
+
+    def serve(self, choices, total, asked, *, distinct=True):
+        if total != self.total or len(self.served) == total:
+            self.served, self.total = [], total
+        assert asked is None or len(choices) == min(asked, total - len(self.served)), (
+            f"{len(choices)} came, with {len(self.served)} of {total} served"
+        )
+        for choice in choices:
+            if len(self.served) == total:
+                self.served = []
+            assert not distinct or choice not in self.served, f"{choice} came twice in an epoch"
+            self.served.append(choice)
+
+
+class WithoutReplacement(Uniform):
+    steady = False
+
+    def __init__(self):
+        self.restart()
+
+    def build(self, store):
+        return tr.SamplerWithoutReplacement()
+
+    def restart(self):
+        self.epoch = Epoch()
+
+    def check(self, store, slots, arrays, asked):
+        self.epoch.serve(slots, len(store.rows), asked)
+
+
+class Consuming(Uniform):
+    steady, limit = False, 2
+
+    def __init__(self):
+        self.restart()
+
+    def build(self, store):
+        return tr.ConsumingSampler(self.limit)
+
+    def restart(self):
+        self.uses, self.retired = {}, []
+
+    rows_moved = restart
+
+    def spent(self, store):
+        return [store.slots[stay] for stay in self.retired if stay in store.slots]
+
+    def length(self, store):
+        return len(store.rows) - len(self.spent(store))
+
+    def ready(self, store):
+        return self.length(store) > 0
+
+    def check(self, store, slots, arrays, asked):
+        if asked is not None:
+            assert len(set(slots)) == len(slots) == min(asked, self.length(store)), slots
+        for slot in slots:
+            stay = store.stays[slot]
+            self.uses[stay] = self.uses.get(stay, 0) + 1
+            assert self.uses[stay] <= self.limit, f"slot {slot} was used up"
+            self.retired += [stay] * (self.uses[stay] == self.limit)
+
+
+class FIFO(Uniform):
+    steady = False
+
+    def __init__(self):
+        self.seen = set()
+
+    def build(self, store):
+        return tr.FIFOSampler()
+
+    def unseen(self, store):
+        return [slot for stay, slot in store.slots.items() if stay not in self.seen]
+
+    def ready(self, store):
+        return bool(self.unseen(store))
+
+    def check(self, store, slots, arrays, asked):
+        self.serve(store, slots, self.unseen(store)[: asked or len(slots)])
+
+    def serve(self, store, slots, wanted):
+        store.assert_as_old(slots, wanted)
+        stays = {store.stays[slot] for slot in slots}
+        assert not stays & self.seen, f"one of {slots} has been served"
+        self.seen |= stays
+
+
+class MixIn(FIFO):
+    def build(self, store):
+        return tr.MixInSampler(2 / 3)
+
+    def check(self, store, slots, arrays, asked):
+        new = [slot for slot, is_new in zip(slots, arrays["is_new"], strict=True) if is_new]
+        newest = self.unseen(store)[::-1][: len(new) if asked is None else asked // 3]
+        self.serve(store, new, newest)
+        assert asked is None or len(slots) == 3 * len(new), "another ratio"
+
+
+class PrioritizedMixIn(MixIn):
+    prioritized = True
+
+    def build(self, store):
+        return tr.PrioritizedMixInSampler(2 / 3, store.capacity, ALPHA, BETA)
+
+    def weighed_by(self, slots, arrays):
+        return [None if new else slot for slot, new in zip(slots, arrays["is_new"], strict=True)]
+
+
+class Softmax(Uniform):
+    def build(self, store):
+        return tr.SoftmaxSampler("score")
+
+    def audit(self, store, real):
+        odds = np.array([math.exp(row["score"]) for row in store.rows])
+        np.testing.assert_allclose(real.probabilities, odds / odds.sum(), rtol=1e-9)
+
+
+class Staleness(Uniform):
+    """Versions count back from the learner's, which stays 0."""
+
+    def build(self, store):
+        return tr.StalenessAwareSampler(max_staleness=2, version_key="version")
+
+    def fresh(self, store):
+        return {slot for slot, row in enumerate(store.rows) if row["version"] >= -2}
+
+    def ready(self, store):
+        return bool(self.fresh(store))
+
+    def check(self, store, slots, arrays, asked):
+        super().check(store, slots, arrays, asked)
+        fresh = self.fresh(store)
+        assert fresh.issuperset(slots), f"{slots} has a stale row"
+        assert asked is None or asked > len(fresh) or len(set(slots)) == asked, "a row came twice"
+        assert arrays["staleness"].tolist() == [-store.rows[slot]["version"] for slot in slots]
+
+
+class PromptGroups(Uniform):
+    def build(self, store):
+        return tr.PromptGroupSampler(num_groups=1, group_key="prompt", strategy="recency")
+
+    def check(self, store, slots, arrays, asked):
+        super().check(store, slots, arrays, asked)
+        if asked is not None:
+            prompt = store.rows[slots[0]]["prompt"]
+            group = [slot for slot in store.slots.values() if store.rows[slot]["prompt"] == prompt]
+            assert set(slots) <= set(group), f"{slots} are not all of the group {group}"
+            store.assert_as_old(sorted(set(slots), key=store.times.__getitem__), group[-asked:])
+
+
+SAMPLERS = {
+    "uniform": Uniform,
+    "prioritized": Prioritized,
+    "without_replacement": WithoutReplacement,
+    "consuming": Consuming,
+    "fifo": FIFO,
+    "mix_in": MixIn,
+    "prioritized_mix_in": PrioritizedMixIn,
+    "softmax": Softmax,
+    "staleness": Staleness,
+    "prompt_groups": PromptGroups,
+}

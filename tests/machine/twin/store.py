@@ -1,0 +1,93 @@
+"""The twin of a storage."""
+
+from tests.machine.environments import ENDS, Environments
+from tests.machine.storages import LISTS, SIZES
+
+
+class Store:
+    """Rows by slot. Each write begins a new *stay*, whose number tells late updates apart."""
+
+    def __init__(self, words, environments=Environments):
+        self.words = words
+        self.side, self.capacity = SIZES[min(words & SIZES.keys(), default="small")]
+        self.first_capacity = self.capacity
+        self.lanes = 3 if "ndim2" in words else 1
+        self.interleaved, self.ids = "interleaved" in words, "no_ids" not in words
+        self.has_schema = not words & LISTS.keys()
+        self.environments = environments(
+            3 if self.interleaved else self.lanes, lanes=self.lanes > 1, ids=self.ids
+        )
+        self.rows, self.stays, self.first_rows, self.buffers = [], [], [], []
+        self.slots = {}
+        """The slot of each stored stay, in the order of writing."""
+        self.times = []
+        """When each slot was written. The rows of one selective write are equally old."""
+        self.cursor = self.clock = 0
+
+    def put(self, slot, row, time=None):
+        """Begin a stay. The caller fills any slots that it passes over."""
+        self.clock += 1
+        while slot >= len(self.rows):
+            for each in (self.rows, self.stays, self.times):
+                each.append(None)
+            self.cursor = len(self.rows) % self.capacity
+        self.slots.pop(self.stays[slot], None)
+        self.rows[slot], self.stays[slot] = row, self.clock
+        self.times[slot] = time or self.clock
+        self.slots[self.clock] = slot
+        for buffer in self.buffers:
+            buffer.hear_of(self.clock)
+
+    def append(self, row):
+        slot = self.cursor
+        self.put(slot, row)
+        self.cursor = (slot + 1) % self.capacity
+        return slot
+
+    def edit(self, slot, changes):
+        self.rows[slot] = self.rows[slot] | changes
+
+    def truncate(self, length):
+        for stay in self.stays[length:]:
+            del self.slots[stay]
+            self.cursor = length
+        del self.rows[length:], self.stays[length:], self.times[length:]
+
+    def move(self, slots, capacity):
+        """Keep the rows in `slots`, in that order, in another capacity."""
+        self.rows, self.stays = ([each[s] for s in slots] for each in (self.rows, self.stays))
+        self.slots = {stay: slot for slot, stay in enumerate(self.stays)}
+        self.times = list(range(-len(slots), 0))
+        self.capacity, self.cursor = capacity, len(slots) % capacity
+
+    def assert_as_old(self, slots, wanted):
+        """Assert that distinct slots are the `wanted` ones, or others written with them."""
+        times = [[self.times[slot] for slot in each] for each in (slots, wanted)]
+        assert len(set(slots)) == len(slots) and times[0] == times[1], f"{slots} are not {wanted}"
+
+    def around_the_ring(self):
+        """Return the stored slots from the cursor on."""
+        return [*range(self.cursor, len(self.rows)), *range(self.cursor)]
+
+    def episodes(self, *, apart, flags):
+        """Return lists of slots. Ids are followed through other rows only if `apart`."""
+        found, latest = [], {}
+        for slot in self.around_the_ring():
+            episode = self.rows[slot].get("episode")
+            stream = slot % self.lanes, episode if apart else None
+            before = self.rows[latest[stream][-1]] if stream in latest else None
+            if before is None or before.get("episode") != episode or any(map(before.get, flags)):
+                found.append([])
+                latest[stream] = found[-1]
+            latest[stream].append(slot)
+        return found
+
+    def places(self, *, apart, flags=ENDS):
+        """Return each slot's episode, and its position there."""
+        episodes = self.episodes(apart=apart, flags=flags)
+        return {slot: (run, at) for run in episodes for at, slot in enumerate(run)}
+
+    def slots_of(self, index):
+        """Return the slots that an array of indices names. Others' coordinates may follow."""
+        index = index.reshape(len(index), -1)
+        return (index[:, 0] * self.lanes + (index[:, 1] if self.lanes > 1 else 0)).tolist()

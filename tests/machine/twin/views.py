@@ -1,0 +1,124 @@
+"""Twins of the views. A unit says which slots an anchor stands for; the others change rows."""
+
+import tensorreplay as tr
+from tests.machine.twin.slices import LENGTH, Slices
+from tests.machine.user_code import reached
+
+
+class Transition:
+    width = 1
+    """The rows that an anchor stands for."""
+
+    def build(self, store):
+        return tr.Transition()
+
+    def anchors(self, store, slots, arrays):
+        """Return each window's anchor, having checked the window."""
+        return slots
+
+
+class Sequence(Transition):
+    width = 4
+
+    def build(self, store):
+        return tr.Sequence(2, burn_in=1, bootstrap=1, fragmented=store.interleaved)
+
+    def places(self, store):
+        return store.places(apart=store.interleaved, flags=["next.done"])
+
+    def anchors(self, store, slots, arrays):
+        anchors, places = store.slots_of(arrays["anchor_index"]), self.places(store)
+        for first in range(0, len(slots), self.width):
+            window = slice(first, first + self.width)
+            assert len(set(anchors[window])) == 1, f"a window has the anchors {anchors[window]}"
+            shown = {
+                key: array[window].tolist() for key, array in arrays.items() if array.ndim == 1
+            }
+            self.check_window(*places[anchors[first]], slots[window], shown)
+        return anchors[:: self.width]
+
+    def check_window(self, run, at, slots, shown):
+        steps = range(at - 1, at + 3)
+        assert slots == [run[min(max(k, 0), len(run) - 1)] for k in steps], f"{slots} of {run}"
+        assert shown["validity_mask"] == [0 <= k < len(run) for k in steps], "another validity"
+        assert shown["learning_mask"] == [False, True, True, False], "other steps are learned"
+
+
+class Subgoals(Sequence):
+    def build(self, store):
+        return tr.SubgoalTriplet(goal_discount=0.5)
+
+    def places(self, store):
+        return store.places(apart=False, flags=["next.done"])
+
+    def check_window(self, run, at, slots, shown):
+        start = max(0, min(at, len(run) - 2))
+        state, subgoal, goal, policy_goal = offsets = shown["step_offset"]
+        assert slots == [run[start + offset] for offset in offsets], f"{slots} of {run}"
+        assert shown["validity_mask"] == [len(run) > 1] * 4, "another validity"
+        assert len(run) == 1 or (0 == state <= subgoal < goal and policy_goal > 0), offsets
+
+
+def _places(buffer):
+    """Hindsight and n-step returns follow ids through a flat storage, or else a slice sampler."""
+    store = buffer.store
+    sliced = isinstance(buffer.sampler, Slices)
+    return store.places(apart=store.interleaved if sliced else store.lanes == 1)
+
+
+def _with_goal(row, goal):
+    return row | {"desired_goal": goal, "next.reward": float(row["next.achieved_goal"] == goal)}
+
+
+class Hindsight:
+    def __init__(self, strategy):
+        self.strategy = strategy
+
+    def build(self, store):
+        return tr.Hindsight(reached, her_ratio=0.5, strategy=self.strategy)
+
+    def apply(self, buffer, slots, rows, arrays):
+        """Return rows as this view shows them."""
+        store, places, rows = buffer.store, _places(buffer), list(rows)
+        width = LENGTH if isinstance(buffer.sampler, Slices) else buffer.unit.width
+        width = 1 if isinstance(buffer.unit, Subgoals) else width
+        for first in range(0, len(rows) // width // 2 * width, width):
+            run, at = places[slots[first + width - 1]]
+            pool = {"future": run[at:], "final": run[-1:], "episode": run, "random": places}
+            goals = [store.rows[slot]["next.achieved_goal"] for slot in pool[self.strategy]]
+            goal = arrays["desired_goal"][first].item()
+            assert goal in goals, f"slot {slots[first]} has the goal {goal}, not one of {goals}"
+            rows[first : first + width] = [_with_goal(r, goal) for r in rows[first : first + width]]
+        return rows
+
+
+class NStep:
+    n, gamma = 3, 0.5
+
+    def build(self, store):
+        return tr.NStep(self.n, self.gamma)
+
+    def apply(self, buffer, slots, rows, arrays):
+        places = _places(buffer)
+        pairs = zip(rows, slots, strict=True)
+        return [self.transition(buffer.store, row, *places[slot]) for row, slot in pairs]
+
+    def transition(self, store, row, run, at):
+        steps = [store.rows[slot] for slot in run[at : at + self.n]]
+        if row["desired_goal"] != steps[0]["desired_goal"]:
+            steps = [_with_goal(step, row["desired_goal"]) for step in steps]
+        after = {key: value for key, value in steps[-1].items() if key.startswith("next.")}
+        after["next.reward"] = sum(self.gamma**k * s["next.reward"] for k, s in enumerate(steps))
+        discount = self.gamma ** len(steps) * (not after["next.terminated"])
+        return row | after | {"discount": discount, "steps_to_next_obs": len(steps)}
+
+
+UNITS = {"transition": Transition, "sequence": Sequence, "subgoals": Subgoals}
+VIEWS = {
+    "hindsight": lambda: Hindsight("future"),
+    "final_hindsight": lambda: Hindsight("final"),
+    "episode_hindsight": lambda: Hindsight("episode"),
+    "random_hindsight": lambda: Hindsight("random"),
+    "n_step": NStep,
+}
+"""In the order in which they run."""
