@@ -86,11 +86,9 @@ def explore(options, selection):
     return shortest
 
 
-def main():
+def main(words=None):
     arguments = parser()
-    options = arguments.parse_args()
-    faulthandler.enable()
-    torch.set_num_threads(1)
+    options = arguments.parse_args(words)
     if options.replay:
         configuration, steps = options.replay[0], list(map(Step.parse, options.replay[1:]))
         play(configuration, shorten(configuration, steps) if options.shorten else steps)
@@ -105,4 +103,6 @@ def main():
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
+    torch.set_num_threads(1)
     main()

@@ -15,7 +15,7 @@ import torch
 
 import tensorreplay as tr
 from tests.machine import interrupting, user_code
-from tests.machine.pictures import SERVED, assert_alike, differences, digest, files, picture
+from tests.machine.pictures import assert_alike, differences, digest, files, matches, picture
 
 
 class NotDone(Exception):
@@ -87,9 +87,9 @@ def ctrl_c(world, call):
     world.tally["interrupts", world.steps[-1].operation] += 1
     interrupting.on_another_thread(lambda: _take_every_lock(world))
     found = _seen(world, world.bench, call)
-    if _matches(found, before, after):
+    if matches(found, before, after):
         raise NotDone
-    if _matches(found, after, before):
+    if matches(found, after, before):
         return rehearsed.result
     if call.first_pieces is not None:
         result = call.first_pieces(world.bench)(untouched)
@@ -115,11 +115,6 @@ def _refusal(run, errors):
             return error
 
     return catching
-
-
-def _matches(found, wanted, other):
-    """A batch that was drawn and never handed over may count as served, or not."""
-    return all(key[1] == SERVED and found[key] == other[key] for key in differences(found, wanted))
 
 
 def _state(world, bench):

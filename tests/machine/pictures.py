@@ -34,9 +34,12 @@ def counts(real):
     return {"counts": stats, SERVED: served}
 
 
-def picture(twin, real):
-    """Return rows, counts and priorities, and what the next samples and writes would give."""
-    found, spare = {}, copy.deepcopy(real)
+def picture(twin, real, *, use_up=False):
+    """Return rows, counts and priorities, and what the next samples and writes would give.
+
+    With `use_up` those go to the buffer itself, whose stale caches a copy would make anew.
+    """
+    found, spare = {}, real if use_up else copy.deepcopy(real)
     for node, buffer in twin.beside(real):
         if not node.children:
             found[node.name, "rows"] = digest(buffer.storage[:]) if len(buffer.storage) else None
@@ -93,6 +96,11 @@ def files(folder):
 
 def differences(first, second):
     return sorted(key for key in first | second if first.get(key) != second.get(key))
+
+
+def matches(found, wanted, other):
+    """A batch that was drawn and never handed over may count as served, or not."""
+    return all(key[1] == SERVED and found[key] == other[key] for key in differences(found, wanted))
 
 
 def assert_alike(found, wanted, problem):

@@ -3,6 +3,7 @@
 import re
 
 from tests.machine.building import WORDS
+from tests.machine.drawing import SELECTIVE
 from tests.machine.manners import MANNERS
 from tests.machine.operations import OPERATIONS
 from tests.machine.twin.ensembles import ENSEMBLES
@@ -16,6 +17,7 @@ GROUPS = {
     "multi_agent": {"independent", "lockstep"},
     "any_slices": set(SLICE_SAMPLERS),
     "any_hindsight": {word for word in VIEWS if "hindsight" in word},
+    "selective": SELECTIVE,
     "runs_dry": {"fifo", "mix_in", "prioritized_mix_in", "consuming"},
 }
 """Names for any of several words."""

@@ -1,0 +1,91 @@
+"""The brief run. `python -m tests.machine` is the long one, and replays what fails here.
+
+TENSORREPLAY_WITHOUT takes the same features as its `--without`.
+"""
+
+import os
+import random
+import re
+import shlex
+
+import pytest
+import torch
+
+import tensorreplay as tr
+from tests.machine import __main__ as long_run
+from tests.machine.building import WORDS
+from tests.machine.configurations import BRIEF
+from tests.machine.manners import MANNERS
+from tests.machine.operations import OPERATIONS
+from tests.machine.programs import steps_for
+from tests.machine.selection import Selection
+from tests.machine.world import Step, World, play
+
+SELECTION = Selection(os.environ.get("TENSORREPLAY_WITHOUT", "").split())
+DEFAULTS = {"small", "uniform", "default_writer"}
+BACKBONE = ["fill", "extend", "sample", "save", "extend", "load_into_live", "extend", "sample"]
+"""Every program wraps around, saves, loads, and writes on."""
+LARGE = "atari|many|huge|giant"
+
+
+def program(configuration, selection=SELECTION):
+    """Return the backbone, with other operations after its first sample."""
+    dice = random.Random(configuration)
+    others = dice.sample(list(OPERATIONS), 4 if re.search(LARGE, configuration) else 16)
+    return steps_for([*BACKBONE[:3], *others, *BACKBONE[3:]], dice, configuration, selection)
+
+
+@pytest.mark.parametrize("configuration", [each for each in BRIEF if SELECTION.allows(each)])
+def test_a_buffer_agrees_with_its_twin(configuration):
+    play(configuration, program(configuration))
+
+
+def test_the_configurations_use_every_word():
+    assert set(re.findall(r"\w+", " ".join(BRIEF))) >= WORDS - DEFAULTS
+
+
+def test_the_configurations_use_every_public_part():
+    used = set()
+    for configuration in BRIEF:
+        world = World(configuration)
+        for node, real in world.twin.beside(world.root):
+            parts = [real]
+            if not node.children:
+                parts += [real.storage, real.sampler, real.writer]
+                parts += [view.build(node.store) for view in (node.unit, *node.views)]
+            used.update(kind for part in parts for kind in type(part).__mro__)
+        world.close()
+    public = [each for name in tr.__all__ if isinstance(each := getattr(tr, name), type)]
+    parts = {
+        each for each in public if issubclass(each, (tr.Storage, tr.Sampler, tr.Writer, tr.View))
+    }
+    composites = {
+        tr.ReplayBufferEnsemble,
+        tr.OfflineToOnlineReplayBuffer,
+        tr.MultiAgentReplayBuffer,
+    }
+    within_ensembles = {tr.StorageEnsemble, tr.SamplerEnsemble, tr.WriterEnsemble}
+    assert not (parts | composites) - within_ensembles - used
+
+
+def test_the_programs_use_every_operation_and_manner():
+    everything = Selection()
+    steps = [step for configuration in BRIEF for step in program(configuration, everything)]
+    assert {step.operation for step in steps} == OPERATIONS.keys()
+    assert {step.manner for step in steps} == MANNERS.keys()
+
+
+def test_a_lost_row_is_found_and_its_command_replays_it(monkeypatch):
+    extend = tr.TensorDictReplayBuffer.extend
+    steps = [Step("fill"), Step("sample", 1), Step("extend_oversized", 2), Step("sample", 3)]
+    play("plain", steps)
+
+    def losing_the_last(rb, data):
+        return extend(rb, torch.cat([data[:-1], data[:1]]) if len(rb) else data)
+
+    monkeypatch.setattr(tr.TensorDictReplayBuffer, "extend", losing_the_last)
+    with pytest.raises(AssertionError) as caught:
+        play("plain", steps)
+    command = caught.value.__notes__[-1].partition("python -m tests.machine")[2]
+    with pytest.raises(AssertionError, match="The row should be"):
+        long_run.main(shlex.split(command))
