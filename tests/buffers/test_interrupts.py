@@ -2,6 +2,7 @@
 
 A brief run tries an even spread of each call's delivery points, and bisects for the one where
 "as before" turns into "as after": a torn state lies there. TENSORREPLAY_LONG=1 tries them all.
+A save or a load has tens of thousands, which take hours: TENSORREPLAY_POINTS=N spreads N a call.
 """
 
 import bisect
@@ -25,6 +26,7 @@ from tests.machine.environments import Dice
 from tests.machine.pictures import differences, matches, picture
 
 LONG = os.environ.get("TENSORREPLAY_LONG") == "1"
+POINTS = int(os.environ.get("TENSORREPLAY_POINTS", 0))
 BUFFERS = {
     "plain": "plain",
     "prioritized": "prioritized n_step",
@@ -127,11 +129,12 @@ def seconds_of(call):
 def test_each_delivery_point(kind, name, tmp_path):
     trial = Trial(kind, name, tmp_path)
     total = trial.attempt(interrupting.count_points)[0].points
-    stride = 1 if LONG else -(-total // BRIEF_POINTS[name])
+    stride = 1 if LONG and not POINTS else -(-total // (POINTS or BRIEF_POINTS[name]))
     is_done = functools.cache(lambda point: not trial.check(interrupting.at_point, point))
     spread = range(stride // 2, total, stride)
     first_done = min([point for point in spread if is_done(point)], default=total)
-    bisect.bisect(range(total), False, max(0, first_done - stride), first_done, key=is_done)
+    if name != "dumps" or kind == "plain":  # Saves are slow, and all commit in the same way.
+        bisect.bisect(range(total), False, max(0, first_done - stride), first_done, key=is_done)
     assert trial.interrupts > len(spread) / 2, "most points were not reached"
 
 

@@ -93,7 +93,7 @@ class Buffer(Node):
     def wrote(self, offer, receipt, real):
         slots = self.take([row for _, row in offer], real)
         found = self.store.slots_of(
-            np.array(-1 if receipt is None else receipt).reshape(len(slots), -1)
+            np.asarray(-1 if receipt is None else receipt).reshape(len(slots), -1)
         )
         assert found == slots, f"rows were said to go to {found}, not {slots}"
 

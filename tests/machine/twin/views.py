@@ -1,6 +1,7 @@
 """Twins of the views. A unit says which slots an anchor stands for; the others change rows."""
 
 import tensorreplay as tr
+from tests.machine.environments import ENDS
 from tests.machine.twin.slices import LENGTH, Slices
 from tests.machine.user_code import reached
 
@@ -59,11 +60,11 @@ class Subgoals(Sequence):
         assert len(run) == 1 or (0 == state <= subgoal < goal and policy_goal > 0), offsets
 
 
-def _places(buffer):
+def _places(buffer, flags=ENDS):
     """Hindsight and n-step returns follow ids through a flat storage, or else a slice sampler."""
     store = buffer.store
     sliced = isinstance(buffer.sampler, Slices)
-    return store.places(apart=store.interleaved if sliced else store.lanes == 1)
+    return store.places(apart=store.interleaved if sliced else store.lanes == 1, flags=flags)
 
 
 def _with_goal(row, goal):
@@ -79,8 +80,9 @@ class Hindsight:
 
     def apply(self, buffer, slots, rows, arrays):
         """Return rows as this view shows them."""
-        store, places, rows = buffer.store, _places(buffer), list(rows)
-        width = LENGTH if isinstance(buffer.sampler, Slices) else buffer.unit.width
+        store, rows, sliced = buffer.store, list(rows), isinstance(buffer.sampler, Slices)
+        places = _places(buffer, () if sliced and store.ids else ENDS)  # As the sampler has them.
+        width = LENGTH if sliced else buffer.unit.width
         width = 1 if isinstance(buffer.unit, Subgoals) else width
         for first in range(0, len(rows) // width // 2 * width, width):
             run, at = places[slots[first + width - 1]]
