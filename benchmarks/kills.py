@@ -149,13 +149,13 @@ def stress(
             run.wait(chance.randrange(WRITERS * writes))
             run.replace(chance.randrange(WRITERS + READERS))
         run.wait(0)
-        space: Space = run.prioritized.storage._lock
+        space: Space = run.prioritized.storage.mutex
         crashes = space.crashes
     finally:
         run.stop()
 
     stored = run.prioritized[:]
-    run.prioritized.sampler._index.check()
+    run.prioritized.sampler.priority_index.check()
     serials = stored["serial"].numpy()
     sent = np.concatenate(list(map(np.arange, run.starts, run.reached)))
     acknowledged = np.setdiff1d(sent, run.unsure)

@@ -9,6 +9,7 @@ from typing import Any
 _collecting = gc.isenabled()
 gc.disable()
 try:
+    from tensorreplay import registry as _registry
     from tensorreplay.buffers import (
         PrioritizedReplayBuffer,
         ReplayBuffer,
@@ -17,20 +18,14 @@ try:
     )
     from tensorreplay.buffers.conditional import ConditionalUpdateResult
     from tensorreplay.buffers.dataset import ReplayBufferDataset
-    from tensorreplay.buffers.episodes import Episodes
-    from tensorreplay.buffers.hindsight import HERReplayBuffer
-    from tensorreplay.buffers.predicates import TrajectoryPredicate, traj
-    from tensorreplay.buffers.query import filter_trajectories
-    from tensorreplay.buffers.rate_limited import RateLimitedReplayBuffer
-    from tensorreplay.buffers.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
+    from tensorreplay.buffers.presets import HERReplayBuffer, RateLimitedReplayBuffer
     from tensorreplay.buffers.transfer import ToDevice
-    from tensorreplay.buffers.wiring import CONVERTERS as _CONVERTERS
-    from tensorreplay.checkpoint import FOREIGN_LOADERS as _FOREIGN_LOADERS
     from tensorreplay.checkpoint import CheckpointError, load
     from tensorreplay.checkpoint.checkpointers import (
         StorageCheckpointerBase,
         TensorStorageCheckpointer,
     )
+    from tensorreplay.compat import released as _released
     from tensorreplay.compat.checkpointers import (
         CompressedListStorageCheckpointer,
         Flat2TED,
@@ -45,7 +40,6 @@ try:
         TED2Flat,
         TED2Nested,
     )
-    from tensorreplay.compat.configs import accept_configs as _accept_configs
     from tensorreplay.compat.conversion import convert as _convert
     from tensorreplay.compat.foreign import adopt as _adopt
     from tensorreplay.compat.missing import explain_missing as _explain_missing
@@ -53,11 +47,8 @@ try:
     from tensorreplay.compat.utilities import find_start_stop_traj
     from tensorreplay.datasets.errors import DatasetError, DatasetWarning
     from tensorreplay.datasets.importing import import_dataset
+    from tensorreplay.datasets.importing import open_named as _open_named
     from tensorreplay.datasets.minari_export import export_minari
-    from tensorreplay.datasets.offline_to_online import (
-        OfflineToOnlineReplayBuffer,
-        prefill_replay_buffer,
-    )
     from tensorreplay.datasets.torchrl_import import load_foreign as _load_foreign
     from tensorreplay.ensemble import (
         ReplayBufferEnsemble,
@@ -66,11 +57,19 @@ try:
         WriterEnsemble,
     )
     from tensorreplay.ensemble.dense import dense_batch
-    from tensorreplay.ensemble.members import ADAPTERS as _ADAPTERS
+    from tensorreplay.ensemble.offline_to_online import (
+        OfflineToOnlineReplayBuffer,
+        prefill_replay_buffer,
+    )
+    from tensorreplay.episodes.listing import Episodes
+    from tensorreplay.episodes.predicates import TrajectoryPredicate, traj
+    from tensorreplay.episodes.query import filter_trajectories
+    from tensorreplay.episodes.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
     from tensorreplay.errors import CapacityError, LimitError, PriorityError, SchemaError
     from tensorreplay.multi_agent import MultiAgentReplayBuffer, PolicyReplayBuffer
     from tensorreplay.rate_limiter import RateLimiter
     from tensorreplay.remote import RayReplayBuffer, ShardedReplayBuffer, ShardError
+    from tensorreplay.remote import serve as _serve
     from tensorreplay.rollouts.buffer import RolloutStateBuffer
     from tensorreplay.samplers import (
         PrioritizedSampler,
@@ -228,11 +227,11 @@ __all__ = [
     "traj",
 ]
 
-# Lower layers cannot import what reads TorchRL's objects and folders, so it is plugged in here.
-_ADAPTERS.append(_adopt)
-_CONVERTERS.append(_convert)
-_FOREIGN_LOADERS.append(_load_foreign)
-_accept_configs(globals())
+_registry.adopt_buffer, _registry.convert_part = _adopt, _convert
+_registry.open_dataset, _registry.serve_on_ray = _open_named, _serve
+_registry.FOREIGN_LOADERS.append(_load_foreign)
+_registry.SAVED_CLASSES.update(_released.saved_classes(globals()))
+_released.keep_former_modules()
 _register_with_torchrl(globals())
 
 

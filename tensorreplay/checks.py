@@ -37,10 +37,18 @@ def non_negative(name: str, value: Any) -> float:
     return number
 
 
-def is_overridden(part: object, method: str) -> bool:
-    """Tell whether a class from outside tensorreplay supplies this method of `part`.
+def is_ours(kind: type) -> bool:
+    """Tell whether tensorreplay defines this class."""
+    return kind.__module__.partition(".")[0] == "tensorreplay"
+
+
+def is_overridden(part: object, *methods: str) -> bool:
+    """Tell whether a user's class supplies one of these methods, or one that wraps a user's object.
 
     Fast paths skip public methods, so they are only taken where this is false.
     """
-    owner = next((cls for cls in type(part).__mro__ if method in vars(cls)), None)
-    return owner is not None and owner.__module__.partition(".")[0] != "tensorreplay"
+    for method in methods:
+        owner = next((cls for cls in type(part).__mro__ if method in vars(cls)), None)
+        if owner is not None and (not is_ours(owner) or "_wraps_foreign" in vars(owner)):
+            return True
+    return False

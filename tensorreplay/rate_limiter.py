@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorreplay.arena import Part
 from tensorreplay.checks import non_negative, positive_int
@@ -27,7 +27,9 @@ class RateLimiter(Part):
     """
 
     _caches = ("_counts",)
-    _always_waits = True
+    _renamed: ClassVar[dict[str, str]] = {"_always_waits": "always_waits"}
+    always_waits = True
+    """Whether `sample` waits without being asked to."""
 
     def __init__(
         self,
@@ -68,12 +70,12 @@ class RateLimiter(Part):
 
     # The buffer calls what follows under its lock.
 
-    def _may_sample(self, rows: int, stored: int) -> bool:
+    def may_sample(self, rows: int, stored: int) -> bool:
         self._check_room(0, rows)
         self._counts[_BATCH] = rows
         return stored >= self.min_size and self.sample_budget >= rows
 
-    def _may_insert(self, rows: int, stored: int) -> bool:
+    def may_insert(self, rows: int, stored: int) -> bool:
         if self.tolerance is None or self.samples_per_insert is None or stored < self.min_size:
             return True
         if self.sample_budget + rows * self.samples_per_insert <= 2 * self.tolerance:
@@ -91,19 +93,19 @@ class RateLimiter(Part):
                     f"least {needed}, but it is {self.tolerance}"
                 )
 
-    def _inserted(self, rows: int) -> None:
+    def count_written(self, rows: int) -> None:
         self._counts[_INSERTED] += rows
 
-    def _sampled(self, rows: int) -> None:
+    def count_sampled(self, rows: int) -> None:
         self._counts[_SAMPLED] += rows
 
-    def _waited(self) -> None:
+    def count_wait(self) -> None:
         self._counts[_WAITS] += 1
 
     def _empty(self) -> None:
         self._counts[_INSERTED] = self._counts[_SAMPLED] = 0
 
-    def _stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         inserted, sampled, waits = self._counts[:3]
         return {
             "target_samples_per_insert": self.samples_per_insert,

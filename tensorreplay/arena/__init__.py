@@ -1,7 +1,7 @@
 """Named arrays that hold all mutable state, and the base class of the parts that own them."""
 
-from tensorreplay.arena.arena import Arena, ArraySpec, Role
-from tensorreplay.arena.memory import CPU, Files, Memory, Ram
+from tensorreplay.arena.arena import Arena
+from tensorreplay.arena.memory import CPU, ArraySpec, Files, Memory, Ram, Role
 from tensorreplay.arena.part import Part
 from tensorreplay.arena.random_stream import RandomStream
 

@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import enum
-import math
 from multiprocessing import context, reduction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from tensorreplay.arena import shared
-from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
-from tensorreplay.arena.memory import CPU, Memory, Ram, refuse_past
+from tensorreplay.arena.dtypes import carrier, for_keeps, to_array, to_tensor
+from tensorreplay.arena.memory import CPU, ArraySpec, Files, Memory, Ram, Role, Settle, refuse_past
+from tensorreplay.arena.shared import Shared
+from tensorreplay.arena.space import Space
+
+Array = np.ndarray | torch.Tensor
 
 
-class Role(enum.Enum):
-    """What an array is for, which decides how much of it a copy needs."""
+class Keeper(Protocol):
+    """A save that is reading an arena's `Role.ROWS` arrays without the lock."""
 
-    STATE = "state"
-    """Kept whole."""
-    ROWS = "rows"
-    """One entry per slot along the first dimension; entries past the length mean nothing."""
-    DERIVED = "derived"
-    """Recomputed by its owner's `_restored`."""
+    def keep(self, rows: np.ndarray | slice, names: tuple[str, ...] | None) -> None: ...
+    def wait(self) -> None: ...
 
 
-class ArraySpec(NamedTuple):
-    """An array's description. A `dtype` of None means Python objects."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None
-    role: Role = Role.STATE
-    device: torch.device = CPU
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * (8 if self.dtype is None else self.dtype.itemsize)
+class _Replaced(NamedTuple):
+    name: str
+    held: tuple[ArraySpec, Array] | None
+    settle: Settle
 
 
 class Arena:
@@ -50,14 +40,20 @@ class Arena:
     def __init__(self) -> None:
         self.memory: Memory = Ram()
         self.specs: dict[str, ArraySpec] = {}
-        self.arrays: dict[str, np.ndarray | torch.Tensor] = {}
+        self.arrays: dict[str, Array] = {}
         self.notes: dict[str, Any] = {}
         self.version = 0
         """Rises whenever an array or a note is added, replaced or dropped."""
         self.counted: set[str] = set()
         """The arrays that `counters` has handed out, and that so must never be replaced."""
-        self.keeper: Any = None
-        """A save that is reading the `Role.ROWS` arrays without the lock. See `changing`."""
+        self.keeper: Keeper | None = None
+        self._replaced: list[_Replaced] = []
+        self._marks = 0
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes see these arrays."""
+        return isinstance(self.memory, Shared)
 
     def __contains__(self, name: str) -> bool:
         return name in self.specs
@@ -65,7 +61,7 @@ class Arena:
     def changed(self) -> None:
         """Say that an array or a note was added, replaced or dropped."""
         self.version += 1
-        self.memory.changed(self)
+        self.memory.changed(self.specs, self.notes)
 
     def changing(self, rows: np.ndarray | slice, names: tuple[str, ...] | None = None) -> None:
         """Say that some rows of these `Role.ROWS` arrays, or of all, are about to be overwritten.
@@ -76,22 +72,50 @@ class Arena:
         if keeper is not None:
             keeper.keep(rows, names)
 
+    def mark(self) -> int:
+        """Keep what is replaced or dropped from now on, until `keep` or `roll_back`. Marks nest."""
+        self._marks += 1
+        return len(self._replaced)
+
+    def keep(self) -> None:
+        """End a mark, and with the last one let go of the old arrays."""
+        self._marks -= 1
+        while self._replaced and not self._marks:
+            self._replaced.pop().settle(False)
+
+    def roll_back(self, mark: int) -> None:
+        """End a mark, with the arrays as they were at it. The caller then says `changed`."""
+        while len(self._replaced) > mark:
+            name, held, settle = self._replaced.pop()
+            self.memory.set_aside(name)(False)
+            settle(True)
+            if held is not None:
+                self.specs[name], self.arrays[name] = held
+            elif name in self.specs:
+                del self.specs[name], self.arrays[name]
+        self.keep()
+
+    def _set_aside(self, name: str) -> None:
+        held = (self.specs[name], self.arrays[name]) if name in self.specs else None
+        self._replaced.append(_Replaced(name, held, self.memory.set_aside(name)))
+
     def allocate(self, specs: dict[str, ArraySpec]) -> None:
         """Add zeroed arrays, replacing any of the same name: all of them, or none."""
         self.memory.check_specs(specs)
         self._check_room(specs)
-        made: dict[str, np.ndarray | torch.Tensor] = {**self.memory.make_special(specs)}
+        mark = self.mark()
         try:
+            for name in specs:
+                self._set_aside(name)
+            made: dict[str, Array] = {**self.memory.make_special(specs)}
             for name, spec in specs.items():
-                if name not in made:
-                    made[name] = self._zeros(name, spec)
+                self.arrays[name] = made[name] if name in made else self._zeros(name, spec)
+                self.specs[name] = spec
+            self.changed()
         except BaseException:
-            for name in made.keys() - self.specs.keys():
-                self.memory.release(name)
+            self.roll_back(mark)
             raise
-        self.arrays.update(made)
-        self.specs.update(specs)
-        self.changed()
+        self.keep()
 
     def counters(
         self, name: str, count: int, dtype: torch.dtype = torch.int64, role: Role = Role.STATE
@@ -104,28 +128,24 @@ class Arena:
             self.changed()
         return self.array(name).data
 
-    def grow(self, name: str, length: int) -> None:
-        """Lengthen an array's first dimension, keeping its entries."""
-        old, spec = self.arrays[name], self.specs[name]
-        self.allocate({name: spec._replace(shape=(length, *spec.shape[1:]))})
-        self.arrays[name][: len(old)] = old  # type: ignore[assignment]
-
     def adopt(self, name: str, tensor: torch.Tensor, role: Role) -> None:
         """Hold a tensor that someone else allocated. A shared arena has to copy it."""
         spec = ArraySpec(tuple(tensor.shape), tensor.dtype, role, tensor.device)
-        if isinstance(self.memory, shared.Shared):
-            if name not in self or self.tensor(name).data_ptr() != tensor.data_ptr():
-                self.allocate({name: spec})
-                self.tensor(name).copy_(tensor)
-            return
-        self.specs[name] = spec
-        self.arrays[name] = tensor
-        self.changed()
+        if not self.is_shared:
+            self.put(name, (spec, tensor))
+        elif name not in self or self.tensor(name).data_ptr() != tensor.data_ptr():
+            self.allocate({name: spec})
+            self.tensor(name).copy_(tensor)
 
-    def drop(self, name: str) -> None:
-        """Remove an array."""
-        del self.specs[name], self.arrays[name]
-        self.memory.release(name)
+    def put(self, name: str, held: tuple[ArraySpec, Array] | None) -> None:
+        """Hold an array that lies outside this arena's memory, or with None drop one."""
+        self.mark()
+        self._set_aside(name)
+        if held is None:
+            del self.specs[name], self.arrays[name]
+        else:
+            self.specs[name], self.arrays[name] = held
+        self.keep()
         self.changed()
 
     def note(self, name: str, value: Any) -> None:
@@ -144,7 +164,37 @@ class Arena:
         if isinstance(held, torch.Tensor):
             return held
         assert dtype is not None
-        return to_tensor(held, dtype)
+        with for_keeps():
+            return to_tensor(held, dtype)
+
+    def move_to(self, space: Space, key: str | None = None) -> None:
+        """Move the arrays into `space`, whose lock is held. Memory-mapped ones stay put."""
+        memory = Shared(space, self.memory if isinstance(self.memory, Files) else None, key)
+        memory.check_specs(self.specs)
+        moving = {name: spec for name, spec in self.specs.items() if not memory.claim(name)}
+        memory.check_room(sum(spec.nbytes for spec in moving.values()))
+        arrays = {}
+        for name, spec in moving.items():
+            arrays[name] = memory.zeros(name, spec.shape, carrier(spec.dtype)[0])
+            arrays[name][...] = self.array(name)
+        self.arrays.update(arrays)
+        self.memory = memory
+        self.changed()
+
+    def attach(self, space: Space, files: Files | None, key: str) -> Arena:
+        """Make this empty arena the process's view of the shared one called `key`."""
+        self.memory = Shared(space, files, key)
+        space.peek(self.pull)
+        return self
+
+    def pull(self) -> bool:
+        """Take on what other processes made of a shared arena, and tell whether that is news."""
+        assert isinstance(self.memory, Shared)
+        news = self.memory.pull(self.specs, self.arrays)
+        if news is not None:
+            self.specs, self.arrays, self.notes = news
+            self.version += 1
+        return news is not None
 
     def _check_room(self, specs: dict[str, ArraySpec]) -> None:
         needed: dict[torch.device, int] = {}
@@ -158,12 +208,12 @@ class Arena:
                 free = torch.cuda.mem_get_info(device)[0] + cached
                 refuse_past(free, nbytes, str(device), "Lower max_size, or store on the CPU.")
 
-    def _zeros(self, name: str, spec: ArraySpec) -> np.ndarray | torch.Tensor:
+    def _zeros(self, name: str, spec: ArraySpec) -> Array:
         if spec.dtype is None:
             return np.empty(spec.shape, object)
         if spec.device == CPU:
             return self.memory.zeros(name, spec.shape, carrier(spec.dtype)[0])
-        with torch.inference_mode(False):
+        with for_keeps():
             return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -182,20 +232,21 @@ class Arena:
             spec = self.specs[name]
             array = np.require(array, requirements=["C", "W"])
             if spec.dtype is not None and spec.device != CPU:
-                array = to_tensor(array, spec.dtype).to(spec.device)
+                with for_keeps():
+                    array = to_tensor(array, spec.dtype).to(spec.device)
             self.arrays[name] = array
 
 
 def _for_another_process(arena: Arena) -> Any:
     """Send a shared arena as a handle. Any other pickle of it is a private copy."""
     memory = arena.memory
-    if isinstance(memory, shared.Shared):
+    if isinstance(memory, Shared):
         return _attached, (memory.space, memory.files, memory.key)
     return object.__reduce_ex__(arena, 2)
 
 
 def _attached(*handle: Any) -> Arena:
-    return shared.attach(Arena(), *handle)
+    return Arena().attach(*handle)
 
 
 reduction.ForkingPickler.register(Arena, _for_another_process)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from tensorreplay.arena.dtypes import carrier
-from tensorreplay.arena.memory import CPU, Ram
+from tensorreplay.arena.memory import CPU, ArraySpec, Ram
 
 _SMALL = 256
 """The most bytes per row that gain from sharing cache lines."""
@@ -22,7 +21,7 @@ class _BlockRam(Ram):
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
 
-    def _chosen(self, specs: dict[str, Any]) -> dict[str, Any]:
+    def _chosen(self, specs: dict[str, ArraySpec]) -> dict[str, ArraySpec]:
         return {
             name: spec
             for name, spec in specs.items()
@@ -34,7 +33,7 @@ class _BlockRam(Ram):
 class ConsolidatedRam(_BlockRam):
     """Lays whole arrays end to end."""
 
-    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    def make_special(self, specs: dict[str, ArraySpec]) -> dict[str, np.ndarray]:
         chosen = self._chosen(specs)
         sizes = [math.ceil(spec.nbytes / _LINE) * _LINE for spec in chosen.values()]
         block, made, start = self.zeros(self._prefix, (sum(sizes),), _BYTE), {}, 0
@@ -50,14 +49,15 @@ class InterleavedRam(_BlockRam):
     Reading a row then misses the cache and the address translation once, not once per leaf.
     """
 
-    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    def make_special(self, specs: dict[str, ArraySpec]) -> dict[str, np.ndarray]:
         chosen = self._chosen(specs).items()
         small = {name: spec for name, spec in chosen if spec.nbytes <= _SMALL * spec.shape[0]}
         if len(small) < 2 or len({spec.shape[0] for spec in small.values()}) > 1:
             return {}
         # Widest elements first, so that every field is aligned without padding.
-        names = sorted(small, key=lambda name: -small[name].dtype.itemsize)
-        rows, alignment = small[names[0]].shape[0], small[names[0]].dtype.itemsize
+        sizes = {name: carrier(spec.dtype)[0].itemsize for name, spec in small.items()}
+        names = sorted(small, key=lambda name: -sizes[name])
+        rows, alignment = small[names[0]].shape[0], sizes[names[0]]
         width = math.ceil(sum(spec.nbytes for spec in small.values()) / rows / alignment)
         block, made, start = self.zeros(self._prefix, (rows, width * alignment), _BYTE), {}, 0
         for name in names:
@@ -66,5 +66,5 @@ class InterleavedRam(_BlockRam):
         return made
 
 
-def _typed(raw: np.ndarray, spec: Any) -> np.ndarray:
+def _typed(raw: np.ndarray, spec: ArraySpec) -> np.ndarray:
     return raw.view(carrier(spec.dtype)[0]).reshape(spec.shape)

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+
+from tensorreplay.errors import SchemaError
+
+LOW_ADDRESS = 1 << 40
+"""A freed tensor's address is just its offset, so those below this are looked into."""
+_ALREADY = contextlib.nullcontext()
 
 
 @functools.cache
@@ -30,3 +38,42 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     """Return the carrier array of `tensor`: a view of a CPU tensor, a copy of any other."""
     twin = carrier(tensor.dtype)[1]
     return (tensor if twin is tensor.dtype else tensor.view(twin)).numpy(force=True)
+
+
+def for_keeps() -> contextlib.AbstractContextManager[object]:
+    """Return the context in which to make tensors that outlive the call.
+
+    Those made in inference mode can never be edited, or take part in autograd, outside it.
+    """
+    return _outside_inference() if torch.is_inference_mode_enabled() else _ALREADY
+
+
+@contextlib.contextmanager
+def _outside_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() and (1 + sum((n - 1) * step for n, step in steps)) * tensor.itemsize
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Tell whether two tensors share memory. Off the CPU, strided ones count with their gaps."""
+    if one.device != other.device or one.is_meta or not (one.numel() and other.numel()):
+        return False
+    gap = other.data_ptr() - one.data_ptr()
+    if not -extent(other) < gap < extent(one):
+        return False
+    return not one.is_cpu or np.shares_memory(to_array(one), to_array(other))
+
+
+def require_memory(tensors: Sequence[torch.Tensor], what: str) -> None:
+    """Refuse tensors that have less memory than their shapes say, before a kernel meets them."""
+    for tensor in tensors:
+        if tensor.is_cpu and tensor.numel():
+            memory, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+            if not tensor.data_ptr() or memory.nbytes() < start + extent(tensor):
+                raise SchemaError(f"{what} has no memory behind it: its storage has been freed")

@@ -1,34 +1,108 @@
-"""Hold the locks of several storages at once, without deadlock."""
+"""Locks that Ctrl-C cannot leave held, and that a fork waits for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import operator
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from tensorreplay.arena.space import Space, lock_order
+from tensorreplay.interrupts import interruptible, put_off, resume, wait
+
+_LIVE: weakref.WeakValueDictionary[int, Mutex] = weakref.WeakValueDictionary()
+_HELD_FOR_FORK = threading.local()
+_PATIENCE = 0.1
+_rank = operator.attrgetter("rank")
+
+
+class Lock(Protocol):
+    """A re-entrant lock for a `with`. Ctrl-C waits while it is held, but not while it is awaited."""
+
+    rank: int
+    """Its place in the one order in which every thread and process takes several."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None: ...
+
+
+class Mutex:
+    """A `Lock` among this process's threads. With `delays_forks`, no fork comes while it is held."""
+
+    __slots__ = ("__weakref__", "delays_forks", "rank", "threads")
+
+    def __init__(self, delays_forks: bool = True) -> None:
+        self.threads, self.rank, self.delays_forks = threading.RLock(), id(self), delays_forks
+        _LIVE[id(self)] = self
+
+    def __enter__(self) -> None:
+        put_off()
+        if not self.threads.acquire(False):
+            try:
+                wait(lambda seconds: self.threads.acquire(timeout=seconds))
+            except BaseException:
+                resume()
+                raise
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        try:
+            self.threads.release()
+        finally:
+            resume()
+
+
+class Lent:
+    """A lock in the hands of the user, whose own code under it stays interruptible."""
+
+    def __init__(self, lock: Lock) -> None:
+        self._lock, self._openings = lock, list[interruptible]()
+
+    def __enter__(self) -> None:
+        self._lock.__enter__()
+        self._openings.append(opening := interruptible())
+        try:
+            opening.__enter__()
+        except BaseException:
+            self.__exit__(None)
+            raise
+
+    def __exit__(self, *outcome: object) -> None:
+        try:
+            self._openings.pop().__exit__()
+        finally:
+            self._lock.__exit__(None)
+
+
+class Guarded(Protocol):
+    """A storage, as far as locking goes."""
+
+    @property
+    def mutex(self) -> Lock: ...
+    @property
+    def member_storages(self) -> Sequence[Guarded]: ...
 
 
 class Held:
-    """Holds the locks of `storages`, and of the storages within them, in one fixed order.
+    """Holds the locks of `storages`, and of the storages within them, without deadlock.
 
-    The order is the same in every thread and process. An ensemble comes before its members.
+    An ensemble comes before its members, and otherwise locks go by their rank.
     """
 
     __slots__ = ("_locks",)
 
-    def __init__(self, storages: Iterable[Any]) -> None:
+    def __init__(self, storages: Iterable[Guarded]) -> None:
         storages = list(storages)
-        locks = [storage._lock for storage in storages if not hasattr(storage, "_storages")]
-        if len(locks) == len(storages) and Space not in map(type, locks):
-            self._locks = sorted(locks, key=id)  # The same order, without ranking each.
-            return
-        ranked: list[tuple[int, int, Any]] = []
-        _rank(storages, ranked)
-        ranked.sort()
-        self._locks = [entry[2] for entry in ranked]
+        locks = [storage.mutex for storage in storages if not storage.member_storages]
+        if len(locks) == len(storages):
+            self._locks = sorted(locks, key=_rank)
+        else:
+            ranked: list[tuple[int, int, Lock]] = []
+            _list_by_height(storages, ranked)
+            self._locks = [entry[2] for entry in sorted(ranked)]
 
     def __enter__(self) -> None:
         taken = 0
+        put_off()
         try:
             for lock in self._locks:
                 lock.__enter__()
@@ -39,17 +113,50 @@ class Held:
             raise
 
     def __exit__(self, *outcome: object) -> None:
-        for lock in reversed(self._locks):
-            lock.__exit__(None, None, None)
+        try:
+            for lock in reversed(self._locks):
+                lock.__exit__(None)
+        finally:
+            resume()
 
 
-def _rank(storages: Iterable[Any], ranked: list[tuple[int, int, Any]]) -> int:
+def _list_by_height(storages: Iterable[Guarded], ranked: list[tuple[int, int, Lock]]) -> int:
     """List each lock behind what sorts it, and return how deeply the storages are nested."""
     depth = 0
     for storage in storages:
-        lock, inner, height = storage._lock, getattr(storage, "_storages", None), 0
-        if inner is not None:
-            height = 1 + _rank(inner, ranked)
-            depth = max(depth, height)
-        ranked.append((-height, lock_order(lock), lock))
+        inner = storage.member_storages
+        height = 1 + _list_by_height(inner, ranked) if inner else 0
+        depth = max(depth, height)
+        ranked.append((-height, storage.mutex.rank, storage.mutex))
     return depth
+
+
+def hold_for_fork() -> None:
+    """Take every lock, so that the child sees no step half done.
+
+    The user's code may nest locks in any order, so we let all go whenever one takes long.
+    """
+    held = _HELD_FOR_FORK.locks = []
+    while True:
+        for reference in _LIVE.valuerefs():
+            mutex = reference()
+            if mutex is not None and mutex.delays_forks:
+                if not mutex.threads.acquire(timeout=_PATIENCE):
+                    break
+                held.append(mutex.threads)
+        else:
+            return
+        release_after_fork()
+
+
+def release_after_fork() -> None:
+    """In the parent."""
+    while held := getattr(_HELD_FOR_FORK, "locks", None):
+        held.pop().release()
+
+
+def renew_after_fork() -> None:
+    """In the child, where no thread is left to release what it held."""
+    _HELD_FOR_FORK.locks = []
+    for mutex in list(_LIVE.values()):
+        mutex.threads = threading.RLock()

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import hashlib
 import math
 import mmap
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +34,34 @@ _PIECE = 1 << 16
 _SUFFIX = ".memmap"
 
 
+class Role(enum.Enum):
+    """What an array is for, which decides how much of it a copy needs."""
+
+    STATE = "state"
+    """Kept whole."""
+    ROWS = "rows"
+    """One entry per slot along the first dimension; entries past the length mean nothing."""
+    DERIVED = "derived"
+    """Recomputed by its owner's `_restored`."""
+
+
+class ArraySpec(NamedTuple):
+    """An array's description. A `dtype` of None means Python objects."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+    role: Role = Role.STATE
+    device: torch.device = CPU
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (8 if self.dtype is None else self.dtype.itemsize)
+
+
+Settle = Callable[[bool], None]
+"""Given True it puts an array that was set aside back in its place, and given False lets it go."""
+
+
 def refuse_past(free: int, needed: int, place: str, way_out: str) -> None:
     """Raise a `CapacityError` if `needed` bytes are more than the `free` ones."""
     if needed > free:
@@ -43,11 +73,11 @@ def refuse_past(free: int, needed: int, place: str, way_out: str) -> None:
 class Memory(ABC):
     """Hands out zeroed host arrays by name."""
 
-    def check_specs(self, specs: dict[str, Any]) -> None:  # noqa: B027
+    def check_specs(self, specs: dict[str, ArraySpec]) -> None:  # noqa: B027
         """Refuse arrays of a kind that cannot live here."""
 
-    def changed(self, arena: Any) -> None:  # noqa: B027
-        """Hear that the arena's arrays or notes changed."""
+    def changed(self, specs: dict[str, ArraySpec], notes: dict[str, Any]) -> None:  # noqa: B027
+        """Hear that the arena's arrays or notes are now these."""
 
     @abstractmethod
     def check_room(self, nbytes: int) -> None:
@@ -55,14 +85,19 @@ class Memory(ABC):
 
     @abstractmethod
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Return a new array. An older one of the same name stays valid for who holds it."""
+        """Return a new array, under a name that is free."""
 
-    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    def make_special(self, specs: dict[str, ArraySpec]) -> dict[str, np.ndarray]:
         """Return those of `specs` that this memory makes in a way of its own, not by `zeros`."""
         return {}
 
-    def release(self, name: str) -> None:  # noqa: B027
-        """Forget the array called `name`."""
+    def set_aside(self, name: str) -> Settle:
+        """Free a name. Any array that had it stays valid for whoever holds it."""
+        return _needs_no_settling
+
+
+def _needs_no_settling(back: bool) -> None:
+    pass
 
 
 class Ram(Memory):
@@ -161,12 +196,12 @@ class Files(Memory):
         self._existsok = True  # From here on, the files that we find are our own.
         refuse_past(shutil.disk_usage(folder).free, nbytes, str(folder), self.way_out)
 
-    def make_special(self, specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    def make_special(self, specs: dict[str, ArraySpec]) -> dict[str, np.ndarray]:
         return {
             name: np.zeros(spec.shape, carrier(spec.dtype)[0])
             for name, spec in specs.items()
             if name in self._minor and spec.nbytes <= _HUGE_PAGE // 4
-            if not (self._paths and self.holds(name))
+            if spec.dtype is not None
         }
 
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -174,8 +209,6 @@ class Files(Memory):
         if not nbytes:
             return np.zeros(shape, dtype)
         path = self.path(name)
-        # A new inode, so that whoever maps an older file of this name keeps their rows.
-        path.unlink(missing_ok=True)
         self._paths.add(path)
         with open(path, "x+b", buffering=0) as file:
             try:
@@ -186,17 +219,30 @@ class Files(Memory):
                 for start in range(0, nbytes if nbytes <= _SMALL_FILE else 0, _PIECE):
                     file.write(bytes(min(_PIECE, nbytes - start)))
             except OSError as error:
-                self.release(name)
+                self.set_aside(name)(False)
                 raise CapacityError(
                     f"{nbytes} bytes are needed in {path.parent}, where "
                     f"{shutil.disk_usage(path.parent).free} are free: {error}. {self.way_out}"
                 ) from error
             return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
 
-    def release(self, name: str) -> None:
-        path = self.path(name)
+    def set_aside(self, name: str) -> Settle:
+        if self._folder is None or not (path := self.path(name)).exists():
+            return _needs_no_settling
+        spare, ours = path.with_name(f"{secrets.token_hex(8)}{_SUFFIX}"), path in self._paths
+        path.rename(spare)
         self._paths.discard(path)
-        path.unlink(missing_ok=True)
+        self._paths.add(spare)
+
+        def settle(back: bool) -> None:
+            self._paths.discard(spare)
+            if not back:
+                spare.unlink(missing_ok=True)
+                return
+            spare.rename(path)
+            self._paths.update([path] if ours else [])
+
+        return settle
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_paths": set(), "_existsok": True, "_remove": False}

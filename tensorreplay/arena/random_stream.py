@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from tensorreplay.arena import pins
+from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.part import Part
 
 _MASK = 2**63 - 1
+LIVE: weakref.WeakSet[Pin] = weakref.WeakSet()
+_PLACE = slice(8, 24)
+"""Where a generator's state says how far it is from its last seeding."""
+_JUST_SEEDED = torch.Generator().manual_seed(0).get_state().numpy()[_PLACE].tobytes()
+_known_seeding: int | None = None
 
 
 class RandomStream(Part):
@@ -24,12 +30,12 @@ class RandomStream(Part):
     """
 
     _caches = ("_scratch",)
-    _pin: pins.Pin | None = None
+    _renamed: ClassVar[dict[str, str]] = {"_salt": "salt"}
+    _pin: Pin | None = None
+    generator: torch.Generator | None = None
+    salt = _children = 0
 
     def __init__(self) -> None:
-        self.generator: torch.Generator | None = None
-        self._salt = 0
-        self._children = 0
         self._bind()
 
     def _bind(self) -> None:
@@ -40,20 +46,20 @@ class RandomStream(Part):
         generator = self.generator
         if generator is not None and generator.device.type != "cpu":
             drawn = torch.randint(_MASK, (), generator=generator, device=generator.device)
-            return int(drawn) ^ self._salt
+            return int(drawn) ^ self.salt
         scratch = self._scratch
         if scratch is None:
-            with torch.inference_mode(False):
+            with for_keeps():
                 scratch = self._scratch = torch.zeros((), dtype=torch.int64, device="cpu")
         if generator is None:
             # Drawn even if pinned, so that a save changes nothing for the rest of the program.
             seed: Any = scratch.random_().item()
-            if pins.LIVE.data:  # type: ignore[attr-defined]
-                pins.notice_draw(seed)
+            if LIVE.data:  # type: ignore[attr-defined]
+                notice_draw(seed)
                 generator = self._pinned()
         if generator is not None:
             seed = scratch.random_(generator=generator).item()
-        return seed ^ self._salt
+        return seed ^ self.salt
 
     def numpy_generator(self) -> np.random.Generator:
         """Return a NumPy generator for one draw."""
@@ -62,9 +68,24 @@ class RandomStream(Part):
     def generator_on(self, device: torch.device) -> torch.Generator:
         """Return a generator for one draw with torch's own functions on `device`."""
         generator = self.generator
-        if generator is not None and generator.device.type == device.type and not self._salt:
+        if generator is not None and generator.device.type == device.type and not self.salt:
             return generator
         return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(self.seed())
+
+    def bookmark(self) -> Callable[[], object]:
+        """Return what takes back the draws that are made from now on."""
+        generators = [self.generator or torch.default_generator, self._pinned()]
+        states = [(each, each.get_state()) for each in generators if each is not None]
+        return lambda: [each.set_state(state) for each, state in states]
+
+    @classmethod
+    def pin(cls, streams: Iterable[RandomStream]) -> None:
+        """Make the streams that draw from the global generator draw from one copy of it."""
+        notice_seeding()
+        loose = [each for each in streams if each.generator is None and not cls._pinned(each)]
+        shared = Pin.of_global_generator() if loose else None
+        for stream in loose:
+            vars(stream)["_pin"] = shared
 
     def _pinned(self) -> torch.Generator | None:
         return None if self._pin is None else self._pin.generator
@@ -72,16 +93,20 @@ class RandomStream(Part):
     def _saved_state(self) -> dict[str, Any]:
         pinned = self.generator is None
         generator = self._pinned() if pinned else self.generator
-        return {"generator": generator, "pinned": pinned, "salt": self._salt}
+        return {"generator": generator, "pinned": pinned, "salt": self.salt}
 
     def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
         saved, own = state["generator"], self.generator
         if not isinstance(saved, torch.Generator) or not 0 <= state["salt"] <= _MASK:
             raise ValueError("a random stream has no generator")
-        on_failure(functools.partial(vars(self).update, {"_pin": None, **vars(self)}))
-        self._salt = self._salt or int(state["salt"])  # Workers stay apart after loading.
+        on_failure(
+            functools.partial(
+                vars(self).update, {"_pin": None, "salt": 0, "generator": None, **vars(self)}
+            )
+        )
+        self.salt = self.salt or int(state["salt"])  # Workers stay apart after loading.
         if own is None and state["pinned"]:
-            self._pin = pins.Pin(saved)
+            self._pin = Pin(saved)
         elif own is None:
             self.generator = saved
         elif own.device.type == saved.device.type:
@@ -89,13 +114,11 @@ class RandomStream(Part):
             own.set_state(saved.get_state())
 
     def _child_salt(self) -> int:
-        return ((self._salt * 31 + self._children) * 0x2545F4914F6CDD1D) & _MASK
+        return ((self.salt * 31 + self._children) * 0x2545F4914F6CDD1D) & _MASK
 
     def _forked(self, child: bool) -> None:
-        if not hasattr(self, "_salt"):
-            return
         if child:
-            self._salt, self._children = self._child_salt(), 0
+            self.salt, self._children = self._child_salt(), 0
         else:
             self._children += 1
 
@@ -103,15 +126,71 @@ class RandomStream(Part):
         state = super().__getstate__()
         if get_spawning_popen() is not None:
             self._children += 1
-            state.update(_salt=self._child_salt(), _children=0)
+            state.update(salt=self._child_salt(), _children=0)
         return state
 
 
-def pin(streams: Iterable[RandomStream]) -> None:
-    """Make the streams that draw from the global generator draw from one copy of it."""
-    pins.notice_seeding()
-    loose = [each for each in streams if each.generator is None and each._pinned() is None]
-    if loose:
-        shared = pins.Pin.of_global_generator()
-        for stream in loose:
-            stream._pin = shared
+class Pin:
+    """A private generator that stands in for the global one, until `torch.manual_seed`.
+
+    Loading a buffer must not move the global generator. So a save pins each stream that uses it
+    to a copy, which the checkpoint records: from then on the saved and the loaded buffer draw
+    alike, whatever else uses random numbers.
+    """
+
+    def __init__(self, generator: torch.Generator | None) -> None:
+        notice_seeding()
+        self.generator = generator
+        if generator is not None:
+            LIVE.add(self)
+
+    @classmethod
+    def of_global_generator(cls) -> Pin:
+        """Return a pin that goes on as the global generator would have."""
+        notice_seeding()
+        generator = torch.Generator().set_state(torch.default_generator.get_state())
+        taken = {_spelled(pin.generator) for pin in list(LIVE) if pin.generator is not None}
+        # Two buffers that are saved one after the other must not draw alike from then on.
+        while _spelled(generator) in taken:
+            generator.manual_seed(int(torch.randint(2**62, (), generator=generator, device="cpu")))
+        return cls(generator)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        notice_seeding()
+        return Pin, (self.generator,)
+
+
+def notice_seeding() -> None:
+    """Release every pin if the global generator has been seeded, and not used since."""
+    global _known_seeding
+    generator = torch.default_generator
+    fresh = generator.get_state().numpy()[_PLACE].tobytes() == _JUST_SEEDED
+    seeding = generator.initial_seed() if fresh else None
+    if fresh and seeding != _known_seeding:
+        _release()
+    _known_seeding = seeding
+
+
+def notice_draw(drawn: int) -> None:
+    """Do the same, at a fraction of the cost, given an int64 just drawn from that generator."""
+    global _known_seeding
+    seeding = torch.default_generator.initial_seed()
+    if drawn == _first_draw(seeding) and seeding != _known_seeding:
+        _release()
+    _known_seeding = None
+
+
+@functools.lru_cache(maxsize=1)
+def _first_draw(seeding: int) -> int:
+    scratch = torch.zeros((), dtype=torch.int64, device="cpu")
+    return int(scratch.random_(generator=torch.Generator().manual_seed(seeding)))
+
+
+def _release() -> None:
+    for pin in list(LIVE):
+        pin.generator = None
+    LIVE.clear()
+
+
+def _spelled(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()

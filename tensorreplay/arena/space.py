@@ -11,15 +11,16 @@ import shutil
 import socket
 import struct
 import tempfile
-import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import context, reduction
 from typing import Any
 
+from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.memory import refuse_past
 from tensorreplay.errors import CapacityError
+from tensorreplay.interrupts import interruptible
 
 with contextlib.suppress(ImportError):
     import fcntl
@@ -31,6 +32,8 @@ _WAY_OUT = (
     "Use a LazyMemmapStorage with a scratch_dir on disk, enlarge it (in Docker: --shm-size), "
     "or set TENSORREPLAY_SHARED_DIR to a larger folder."
 )
+_SPARE = 1 << 17
+"""Bytes kept free past the last block, so that a full space can still publish its catalog."""
 _OPEN: weakref.WeakValueDictionary[str, Space] = weakref.WeakValueDictionary()
 
 
@@ -42,9 +45,11 @@ class Space:
     `on_catalog` runs if the catalog changed, and `on_crash` if a holder died.
     """
 
-    def __init__(self, threads: Any, handles: tuple[str, str, int, int] | None = None) -> None:
-        self.threads, self._turn_threads, self._depth = threads, threading.RLock(), 0
+    def __init__(self, local: Mutex, handles: tuple[str, str, int, int] | None = None) -> None:
+        self.local, self._local_turn, self.depth = local, Mutex(delays_forks=False), 0
+        """What keeps this process's threads apart, as the kernel's lock does not."""
         self.name, self._folder, self._data, self._locks = handles or _new_handles()
+        self.rank, local.delays_forks = int(self.name, 16), False
         weakref.finalize(self, _close, self._data, self._locks).atexit = False
         _OPEN[self.name] = self
         if handles is None:
@@ -62,9 +67,9 @@ class Space:
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __enter__(self) -> None:
-        self.threads.acquire()
-        self._depth += 1
-        if self._depth > 1:
+        self.local.__enter__()
+        self.depth += 1
+        if self.depth > 1:
             return
         try:
             try:
@@ -81,15 +86,15 @@ class Space:
             control[_BUSY] = 1
         except BaseException:
             fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
-            self._depth -= 1
-            self.threads.release()
+            self.depth -= 1
+            self.local.__exit__(None)
             raise
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         try:
-            if self._depth == 1:
-                # Ctrl-C or a signal handler's exit can come at any line, so it counts as a death.
-                if kind is None or issubclass(kind, Exception):
+            if self.depth == 1:
+                # A signal handler's exit can come at any line, so it counts as a death.
+                if kind is None or issubclass(kind, (Exception, KeyboardInterrupt)):
                     if self.on_release is not None:
                         self.on_release()
                     while self._freed:
@@ -97,17 +102,17 @@ class Space:
                     self._control[_BUSY] = 0
                 fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
         finally:
-            self._depth -= 1
-            self.threads.release()
+            self.depth -= 1
+            self.local.__exit__(None)
 
     def peek(self, read: Callable[[], object]) -> None:
         """Call `read` on a current catalog. Unlike `with`, this leaves a crash to be seen later."""
-        with self.threads:
-            if self._depth:
+        with self.local:
+            if self.depth:
                 read()
                 return
-            self._wait_for(_MAIN)
             try:
+                self._wait_for(_MAIN)
                 self._load_catalog()
                 read()
             finally:
@@ -120,7 +125,8 @@ class Space:
     def _wait_for(self, byte: int) -> None:
         while True:
             try:
-                return fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, byte)
+                with interruptible():
+                    return fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, byte)
             except OSError as error:
                 # The kernel takes a process for one thread, and so sees deadlocks that are none.
                 if error.errno != errno.EDEADLK:
@@ -128,18 +134,17 @@ class Space:
                 os.sched_yield()
 
     def _queue_for(self, byte: int, queue: int) -> None:
-        self._wait_for(queue)
         try:
+            self._wait_for(queue)
             self._wait_for(byte)
         finally:
             fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, queue)
 
     def let_others_in(self) -> None:
         """Between two holds of the lock, wait until a process that is queuing has had it."""
-        with self.threads:
-            if not self._depth:
-                self._wait_for(_MAIN_QUEUE)
-                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN_QUEUE)
+        with self.local:
+            if not self.depth:
+                self._queue_for(_MAIN_QUEUE, _MAIN_QUEUE)
         os.sched_yield()
 
     @property
@@ -152,22 +157,18 @@ class Space:
         """Whether some writer may be in the middle of a `turn`."""
         return bool(self._control[_TURN_TAKEN])
 
-    @property
-    def held(self) -> bool:
-        """Whether this thread holds the lock, and so must not wait for a `turn`."""
-        with self.threads:
-            return self._depth > 0
-
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Keep other writers out over several holds of the lock. Readers still get in."""
-        with self._turn_threads:
-            self._queue_for(_TURN, _TURN_QUEUE)
+        with self._local_turn:
+            taken = False
             try:
-                self._control[_TURN_TAKEN] = 1
+                self._queue_for(_TURN, _TURN_QUEUE)
+                self._control[_TURN_TAKEN] = taken = True
                 yield
             finally:
-                self._control[_TURN_TAKEN] = 0
+                if taken:
+                    self._control[_TURN_TAKEN] = False
                 fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _TURN)
 
     def _recover(self) -> None:
@@ -179,8 +180,14 @@ class Space:
         self._seen_crashes = control[_CRASHES]
 
     def forked(self) -> None:
-        """In a new child: drop the thread locks, which a thread of the parent may have held."""
-        self.threads, self._turn_threads, self._depth = threading.RLock(), threading.RLock(), 0
+        """In a new child, which holds none of its parent's locks."""
+        self.depth = 0
+
+    def close_copies(self, *files: int) -> None:
+        """Close other descriptors of our files. That drops our locks, so none may be held."""
+        if files[0] != self._data:
+            with self._local_turn, self.local:
+                _close(*files)
 
     # Blocks. The caller holds the lock.
 
@@ -188,10 +195,10 @@ class Space:
         """Raise a `CapacityError` unless `nbytes` more bytes fit."""
         refuse_past(shutil.disk_usage(self._folder).free, nbytes, self._folder, _WAY_OUT)
 
-    def take(self, nbytes: int) -> int:
+    def take(self, nbytes: int, spare: int = _SPARE) -> int:
         """Return the offset of a new zeroed block."""
         start = self._control[_END]
-        self._reserve(start, nbytes)
+        self._reserve(start, nbytes + spare)
         self._control[_END] = start + -(-nbytes // 64) * 64
         return start
 
@@ -230,7 +237,7 @@ class Space:
         """Show `catalog` to the other processes, in one step."""
         # Only the processes that were handed this file can write to it.
         payload = pickle.dumps(self.catalog)
-        old, offset = self._control[_CATALOG], self.take(8 + len(payload))
+        old, offset = self._control[_CATALOG], self.take(8 + len(payload), 0)
         os.pwrite(self._data, struct.pack("q", len(payload)) + payload, offset)
         self._control[_CATALOG] = offset
         if old:
@@ -270,11 +277,6 @@ class _Parcel:
             return socket.recv_fds(carrier, 1, 1)[1][0]
 
 
-def lock_order(lock: object) -> int:
-    """Return a storage lock's place in the one order in which all processes take several."""
-    return int(lock.name, 16) if isinstance(lock, Space) else id(lock)
-
-
 def _new_handles() -> tuple[str, str, int, int]:
     if os.name != "posix":
         raise NotImplementedError("sharing a buffer between processes needs Linux or macOS")
@@ -297,8 +299,6 @@ def _reopen(name: str, folder: str, data: Any, locks: Any) -> Space:
     if space is None:
         for file in files:
             os.set_inheritable(file, False)
-        return Space(threading.RLock(), (name, folder, *files))
-    if files[0] != space._data:
-        with space._turn_threads, space.threads:
-            _close(*files)
+        return Space(Mutex(), (name, folder, *files))
+    space.close_copies(*files)
     return space

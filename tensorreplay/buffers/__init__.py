@@ -1,11 +1,11 @@
 """Buffers, which wire a storage, a writer, a sampler and views under one lock."""
 
 from tensorreplay.buffers.base import ReplayBuffer
-from tensorreplay.buffers.prioritized import (
+from tensorreplay.buffers.presets import (
     PrioritizedReplayBuffer,
     TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
 )
-from tensorreplay.buffers.tensordict import TensorDictReplayBuffer
 
 __all__ = [
     "PrioritizedReplayBuffer",

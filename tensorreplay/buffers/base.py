@@ -1,27 +1,72 @@
-"""The buffer: writes go in through the writer, and batches come out through the sampler."""
+"""The buffer's public face. Its `Port` has the plans that do the work."""
 
 from __future__ import annotations
 
-import math
+import contextlib
+import functools
+import sys
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from multiprocessing.context import get_spawning_popen
+from types import FunctionType
+from typing import Any, ClassVar, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase, is_tensor_collection
 
-from tensorreplay.buffers.access import transposed
-from tensorreplay.buffers.extras import Extras
-from tensorreplay.buffers.outputs import Outputs, check_out, copy_into
-from tensorreplay.buffers.persistence import Persistence
-from tensorreplay.buffers.sharing import Sharing
-from tensorreplay.checks import positive_int
+from tensorreplay import registry
+from tensorreplay.arena import Part, Role
+from tensorreplay.arena.locks import Lent
+from tensorreplay.arena.part import Arguments
+from tensorreplay.buffers import access
+from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
+from tensorreplay.buffers.dataset import ReplayBufferDataset, exported_rows
+from tensorreplay.buffers.gate import Event
+from tensorreplay.buffers.parts import (
+    SAMPLE_CALLS,
+    SAMPLED_ROWS,
+    BufferParts,
+    Collate,
+    Rules,
+    as_ours,
+    consuming_sampler,
+    made,
+)
+from tensorreplay.buffers.port import Port
+from tensorreplay.buffers.prefetch import Claim, Prefetcher
+from tensorreplay.buffers.reads import Sample
+from tensorreplay.buffers.transforms import (
+    Inverted,
+    Transform,
+    Transforms,
+    bare,
+    load_states,
+    saved_states,
+)
+from tensorreplay.checkpoint import CheckpointError, Persistent
+from tensorreplay.checks import is_ours, is_overridden, positive_int
+from tensorreplay.episodes.query import Predicate, query
+from tensorreplay.episodes.trajectory import Trajectory
+from tensorreplay.interrupts import atomic, interruptible
+from tensorreplay.journal import LENGTH
+from tensorreplay.rate_limiter import RateLimiter, check_timeout
+from tensorreplay.samplers import RandomSampler, Sampler
+from tensorreplay.schema import as_path
+from tensorreplay.schema.batches import pinned, transposed
 from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages.journal import LENGTH
+from tensorreplay.schema.private_api import untraced
+from tensorreplay.storages import ListStorage, Storage
+from tensorreplay.storages.base import share_all
+from tensorreplay.views import View
+from tensorreplay.writers import RoundRobinWriter, Writer
+
+_OPERATORS = ("__len__", "__iter__", "__getitem__", "__setitem__")
+_SWAPPED = {"_storage": "set_storage", "_sampler": "set_sampler", "_writer": "set_writer"}
+_PLANNED = ("_collate_fn", "_dim_extend", "_transform", "_pin_memory", "priority_key")
 
 
-class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
+class ReplayBuffer(Persistent):
     """A replay buffer for tensors, TensorDicts, tensorclasses, pytrees or any objects.
 
     Args:
@@ -50,7 +95,305 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
     (10, torch.Size([4, 3]))
     """
 
+    priority_key: Any = None
+    _part_kind = "buffer"
+    _is_tensordict = False
+    _default_writer: type[Writer] = RoundRobinWriter
+    _caches: ClassVar[tuple[str, ...]] = ("_own_port", "_closed", "_failed_update", "_iterator")
+    _own_port: Port
+    _storage: Storage
+    _sampler: Sampler
+    _writer: Writer
+    _transform: Transforms
+    _collate_fn: Collate | None
     _warned_of_batch_size = False
+    _iterator: Iterator[Any] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if kwargs.get("service_backend") == "ray":
+            return registry.serve_on_ray(cls, *args, **kwargs)
+        return super().__new__(cls, *args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if is_ours(cls):
+            _keep_from_compilers(cls)
+
+    def __init__(
+        self,
+        *,
+        storage: Storage | Callable[[], Storage] | None = None,
+        sampler: Sampler | Callable[[], Sampler] | None = None,
+        sample_unit: View | None = None,
+        writer: Writer | Callable[[], Writer] | None = None,
+        collate_fn: Collate | None = None,
+        pin_memory: bool = False,
+        prefetch: int | None = None,
+        transform: Transform | None = None,
+        transform_factory: Callable[[], Transform] | None = None,
+        batch_size: int | None = None,
+        dim_extend: int | None = None,
+        checkpointer: Any = None,
+        generator: torch.Generator | None = None,
+        consume_after_n_samples: int | None = None,
+        shared: bool = False,
+        compilable: bool | None = None,
+        delayed_init: bool | None = None,
+        service_backend: str = "direct",
+        service_backend_options: dict[str, Any] | None = None,
+        transport: str = "auto",
+        transport_options: dict[str, Any] | None = None,
+        rate_limiter: RateLimiter | None = None,
+        views: Sequence[View] = (),
+    ) -> None:
+        if transform is not None and transform_factory is not None:
+            raise TypeError("transform and transform_factory are mutually exclusive")
+        if prefetch and batch_size is None:
+            raise ValueError("prefetch needs a batch_size, given to the buffer's constructor")
+        if prefetch and shared:
+            raise ValueError("a shared buffer cannot prefetch: pass prefetch=0 or shared=False")
+        if dim_extend is not None and dim_extend < 0:
+            raise ValueError(f"dim_extend must not be negative, got {dim_extend}")
+        if pin_memory and not torch.accelerator.is_available():
+            raise RuntimeError("pin_memory=True needs an accelerator, and torch finds none")
+        if service_backend not in ("direct", None) or service_backend_options:
+            raise ValueError(f"service_backend must be 'direct' or 'ray', got {service_backend!r}")
+        if transport not in ("auto", "direct", None) or transport_options:
+            raise ValueError("only a remote buffer has a transport other than 'auto' or 'direct'")
+        if rate_limiter is not None and not isinstance(rate_limiter, RateLimiter):
+            raise TypeError(f"expected a RateLimiter, got {type(rate_limiter).__name__}")
+        if prefetch and rate_limiter is not None:
+            raise ValueError("a rate-limited buffer cannot prefetch: that would run ahead of it")
+        self._limiter = rate_limiter
+        self._consume_after_n_samples = consume_after_n_samples
+        sample_unit = None if sample_unit is None else as_ours(sample_unit)
+        self._views = (*(() if sample_unit is None else (sample_unit,)), *views)
+        for view in self._views:
+            if not isinstance(view, View):
+                raise TypeError(f"expected a sample unit or a View, got {type(view).__name__}")
+        self._sample_unit = sample_unit
+        self._batch_size = None if batch_size is None else positive_int("batch_size", batch_size)
+        self._prefetch = positive_int("prefetch", int(prefetch)) if prefetch else 0
+        self._pin_memory, self._compilable, self.shared = pin_memory, bool(compilable), shared
+        self._pending: dict[str, Any] | None = {
+            "storage": storage,
+            "sampler": sampler,
+            "writer": writer,
+            "collate_fn": collate_fn,
+            "transform": transform,
+            "transform_factory": transform_factory,
+            "dim_extend": dim_extend,
+            "checkpointer": checkpointer,
+            "generator": generator,
+        }
+        if not (transform_factory is not None if delayed_init is None else delayed_init):
+            self._init()
+
+    def _init(self) -> None:
+        """Make the parts. With `delayed_init`, the first use of any of them does."""
+        given, self._pending = self._pending, None
+        if given is None:
+            return
+        known = set(vars(self))
+        try:
+            self._assemble(**given)
+        except BaseException:
+            for name in vars(self).keys() - known:
+                delattr(self, name)
+            self._pending = given
+            raise
+
+    def _assemble(
+        self, storage: Any, sampler: Any, writer: Any, transform: Any, **rest: Any
+    ) -> None:
+        if "sample_unit" in self._arguments[1]:  # A checkpoint saves the converted one.
+            self._arguments[1]["sample_unit"] = self._sample_unit
+        self._storage = made(storage, Storage, lambda: ListStorage(1000))
+        self._sampler = made(sampler, Sampler, self._default_sampler)
+        if self._consume_after_n_samples is not None:
+            self._sampler = consuming_sampler(self._sampler, self._consume_after_n_samples)
+        self._writer = made(writer, Writer, self._default_writer)
+        if self._batch_size is None and getattr(self._sampler, "drop_last", False):
+            raise ValueError("drop_last=True needs a batch_size, given to the buffer's constructor")
+        factory, dim = rest["transform_factory"], rest["dim_extend"]
+        self._transform = Transforms(transform if factory is None else factory())
+        self._collate_fn = rest["collate_fn"]
+        self._dim_extend: int = self._storage.ndim - 1 if dim is None else dim
+        if rest["checkpointer"] is not None:
+            self._storage.checkpointer = rest["checkpointer"]
+        self._rng = rest["generator"]
+        self._connect()
+
+    def _default_sampler(self) -> Sampler:
+        return RandomSampler()
+
+    def __getattr__(self, name: str) -> Any:
+        if vars(self).get("_pending") is None or name.startswith("__"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._init()
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Take an assignment over a private part as a swap, as programs for TorchRL make them."""
+        built = "_own_port" in vars(self)
+        if built and name in _SWAPPED:
+            getattr(self, _SWAPPED[name])(value, *[self._collate_fn] * (name == "_storage"))
+            return
+        if name == "_transform" and not isinstance(value, Transforms):
+            value = Transforms(value)
+        object.__setattr__(self, name, value)
+        if built and name in _PLANNED:
+            self._changed()
+
+    # Planning.
+
+    def _connect(self) -> None:
+        """Introduce the parts to each other."""
+        storage, sampler = self._storage, self._sampler
+        if self._prefetch and sampler.consumption_index is not None:
+            raise ValueError("Prefetching is not supported with a ConsumingSampler")
+        self._writer.refill_from(sampler.consumption_index)
+        with storage.mutex:
+            sampler.use_storage(storage)
+            self._writer.register_storage(storage)
+            self._bind()
+            parts = self._own_port.parts
+            for view in self._views:
+                view.join_buffer(parts)
+            if self._is_tensordict:
+                storage.optional_keys |= set(map(as_path, (self.priority_key, *parts.added_keys)))
+                storage.show_index()
+            if self._rng is not None:
+                self.set_rng(self._rng)
+        if self.shared or storage.is_shared or storage.shared_init:
+            self.share()
+
+    def _bind(self) -> None:
+        if self._pending is None:
+            self._closed = self._arena.counters("closed", 1, role=Role.DERIVED)
+            self._replan()
+
+    def _replan(self) -> None:
+        """Make the port anew, from the parts as they are now."""
+        old, storage = vars(self).get("_own_port"), self._storage
+        if (
+            self._collate_fn is None
+            and is_overridden(self, "_sample")
+            and not storage.member_storages
+        ):
+            vars(self)["_collate_fn"] = storage.default_collate or _unchanged  # It may call that.
+        parts = BufferParts(
+            *(storage, self._sampler, self._writer, self._views, self._transform, self._limiter),
+            *(self._collate_fn, self._pin_memory, self._is_tensordict, self.priority_key),
+            *(self._dim_extend, self._arena.counters("counts", 2), self._closed, self._rules()),
+        )
+        prefetcher = (
+            old.prefetcher if old else Prefetcher(self._prefetch) if self._prefetch else None
+        )
+        with atomic:
+            vars(self)["_own_port"] = self._make_port(parts, prefetcher)
+            self._transform.watch(self._changed)
+            if old is not None:
+                old.expire()
+
+    def _make_port(self, parts: BufferParts, prefetcher: Prefetcher | None) -> Port:
+        return Port(self, parts, prefetcher)
+
+    def _rules(self) -> Rules | None:
+        return None
+
+    def _changed(self) -> None:
+        """Replan after a change that the prefetched batches do not show."""
+        self._replan()
+        self._queue_batches(())
+
+    def _parts(self) -> dict[str, Part]:
+        views: dict[str, Part] = {f"view{number}": view for number, view in enumerate(self._views)}
+        if self._limiter is not None:
+            views["limiter"] = self._limiter
+        return {"storage": self._storage, "sampler": self._sampler, "writer": self._writer, **views}
+
+    # The parts.
+
+    @property
+    def initialized(self) -> bool:
+        """Whether the parts exist, which only `delayed_init` puts off."""
+        return self._pending is None
+
+    @property
+    def storage(self) -> Storage:
+        """The part that holds the rows."""
+        return self._storage
+
+    @property
+    def sampler(self) -> Sampler:
+        """The part that chooses rows to read."""
+        return self._sampler
+
+    @property
+    def writer(self) -> Writer:
+        """The part that chooses slots to write."""
+        return self._writer
+
+    @property
+    def transform(self) -> Transforms:
+        """The transforms, as a sequence."""
+        return self._transform
+
+    @property
+    def batch_size(self) -> int | None:
+        """The batch size of iteration, and of `sample` without one."""
+        return self._batch_size
+
+    @property
+    def dim_extend(self) -> int:
+        """The dimension of written data that counts rows, or time steps with `ndim=2`."""
+        return self._dim_extend
+
+    @property
+    def rate_limiter(self) -> RateLimiter | None:
+        """What keeps sampling in step with writing, if anything does."""
+        return self._limiter
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        """Draw with `generator`, or with None from torch's global generator."""
+        self._rng = self._sampler._rng = self._writer._rng = self._storage._rng = generator
+
+    def set_storage(self, storage: Storage, collate_fn: Collate | None = None) -> Any:
+        """Use another storage, and return the old one."""
+        return self._swap(_storage=made(storage, Storage), _collate_fn=collate_fn)
+
+    def set_sampler(self, sampler: Sampler) -> Any:
+        """Use another sampler, and return the old one."""
+        return self._swap(_sampler=made(sampler, Sampler))
+
+    def set_writer(self, writer: Writer) -> Any:
+        """Use another writer, and return the old one."""
+        return self._swap(_writer=made(writer, Writer))
+
+    def _swap(self, **new: Any) -> Any:
+        old = {name: getattr(self, name) for name in new}
+        with atomic:
+            try:
+                vars(self).update(new)
+                self._connect()
+            except BaseException:
+                vars(self).update(old)
+                self._connect()
+                raise
+            self._queue_batches(())
+        return next(iter(old.values()))
+
+    def append_transform(self, transform: Transform, *, invert: bool = False) -> Self:
+        """Add a last transform. With `invert`, its call runs on write."""
+        return self.insert_transform(len(self._transform), transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Transform, *, invert: bool = False) -> Self:
+        """Add a transform before position `index`. With `invert`, its call runs on write."""
+        self._transform.insert(index, transform, invert=invert)
+        return self
+
+    # Writing.
 
     @property
     def write_count(self) -> int:
@@ -59,21 +402,7 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
 
     def add(self, data: Any) -> Any:
         """Write one row, and return its index."""
-        if self._transform.writes:
-            data = self._inverse_of_one(data)
-        if data is None:
-            return self._nothing()
-        if self._gated:
-            return self._gated_write(data, False, True)
-        if not (self._prioritized or self._hears):
-            return self._writer.add(data)
-        return self._write(data, False, True)
-
-    def _inverse_of_one(self, data: Any) -> Any:
-        if self._is_tensordict or not is_tensor_collection(data):
-            return self._transform.inv(data)
-        data = self._transform.inv(data.unsqueeze(-1))  # Transforms expect a time dimension.
-        return None if data is None else data.squeeze(-1)
+        return self._own_port.writes.write(data, False)
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         """Write a batch of rows, and return their indices. A refused write changes nothing.
@@ -84,57 +413,143 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
             raise NotImplementedError(
                 "update_priority needs the priority_key of a TensorDict buffer"
             )
-        if self._transform.writes:
-            data = self._transform.inv(data)
-        if data is None:
-            return self._nothing()
-        if self._dim_extend:
-            data = transposed(data, self._dim_extend)
-        if self._gated:
-            return self._gated_write(data, True, update_priority is not False)
-        if not (self._prioritized or self._hears):
-            return self._writer.extend(data)
-        return self._write(data, True, update_priority is not False)
+        return self._own_port.writes.write(data, True, update_priority is not False)
 
-    def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
-        storage, priorities = self._storage, None
-        with storage._lock:
-            if with_priorities and self._prioritized and self._brings_priorities(data):
-                rows = math.prod(leading_shape(data, storage.ndim - 1 + batched))
-                priorities = self._given_priorities(data, rows)
-            index: Any = self._writer.extend(data) if batched else self._writer.add(data)
-            if self._hears:
-                (self._sampler.extend if batched else self._sampler.add)(index)
-            if priorities is not None:
-                self._prioritize(index, priorities)
-        return index
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Overwrite rows, or one key of all rows. The length stays."""
+        if access.is_key(index):
+            self.set_(
+                index, transposed(value, self._dim_extend if getattr(value, "ndim", 0) else 0)
+            )
+            return
+        value = self._transform.inv(value) if self._transform.writes else value
+        if value is not None or not self._transform.writes:
+            index, swap = access.storage_index(index, self._dim_extend, self._storage.ndim)
+            self._own_port.writes.overwrite(index, transposed(value, swap))
 
-    def _brings_priorities(self, data: Any) -> bool:
-        key = self.priority_key
-        if type(data) is TensorDict or isinstance(data, TensorDictBase):
-            return key is not None and get_entry(data, key) is not None
-        return False
+    def set_(self, key: Any, value: Any) -> Self:
+        """Overwrite one key of all rows, given in the storage's own layout."""
+        return self.set_at_(key, value, slice(None))
 
-    def _nothing(self) -> torch.Tensor:
-        return torch.zeros(0, self._storage.ndim, dtype=torch.int64)
+    def set_at_(self, key: Any, value: Any, index: Any) -> Self:
+        """Overwrite one key of the rows at `index`, given in the storage's own layout."""
+        self._edit({as_path(key): value}, index)
+        return self
+
+    def update_(
+        self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Any = None
+    ) -> Self:
+        """Overwrite some keys of all rows. Values are always copied, whatever `clone` says."""
+        data = input_dict_or_td
+        if keys_to_update is None:
+            keys_to_update = data.keys(True, True) if isinstance(data, TensorDictBase) else data
+        self._edit({as_path(key): data[key] for key in keys_to_update}, slice(None))
+        return self
+
+    def _edit(self, values: dict[Any, Any], index: Any) -> None:
+        with self._storage.mutex:
+            self._storage.prepare_edit(values, index).commit()
+
+    def update_if_present(
+        self,
+        *,
+        index: torch.Tensor,
+        generation: torch.Tensor,
+        patch: Mapping[Any, torch.Tensor] | TensorDictBase,
+        version_key: Any = None,
+        version: int | torch.Tensor | None = None,
+        require_newer: bool = False,
+    ) -> ConditionalUpdateResult:
+        """Write the keys in `patch` to those sampled rows that have not been overwritten since.
+
+        `index` and `generation` are a sample's `index` and `index_generation`. With a
+        `version_key`, a row is only patched if `version` is at least the stored one, or with
+        `require_newer` above it, and the version is stored too. A refused patch changes nothing.
+
+        >>> writer = TensorDictRoundRobinWriter(track_generations=True)
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(2), writer=writer)
+        >>> index = rb.extend(TensorDict(value=torch.zeros(2), batch_size=[2]))
+        >>> generation = rb.writer.generations_of(index)
+        >>> _ = rb.add(TensorDict(value=5.0))
+        >>> patch = {"value": torch.ones(2)}
+        >>> rb.update_if_present(index=index, generation=generation, patch=patch).updated
+        tensor([False,  True])
+        >>> rb["value"]
+        tensor([5., 1.])
+        """
+        if not (self._writer.tracks_generations or self._sampler.draw_traits.generations):
+            raise RuntimeError(
+                "Conditional updates are not supported by this buffer, as its samples carry no "
+                "generation: give it a writer with track_generations=True"
+            )
+        storage = self._storage
+        with storage.mutex:
+            return (
+                check_patch(storage, index, generation, patch, version_key, version, require_newer)
+                .prepare()
+                .commit()
+            )
+
+    def submit_update_if_present(
+        self,
+        *,
+        index: torch.Tensor,
+        generation: torch.Tensor,
+        patch: Mapping[Any, torch.Tensor] | TensorDictBase,
+        version_key: Any = None,
+        version: int | torch.Tensor | None = None,
+        require_newer: bool = False,
+    ) -> Future[ConditionalUpdateResult]:
+        """Like `update_if_present`, with the result or the error in a future.
+
+        The update runs at once, so the future is done on return.
+        """
+        if self._closed[0]:
+            raise RuntimeError("A shut down replay buffer cannot accept updates.")
+        future: Future[ConditionalUpdateResult] = Future()
+        try:
+            result = self.update_if_present(
+                index=index,
+                generation=generation,
+                patch=patch,
+                version_key=version_key,
+                version=version,
+                require_newer=require_newer,
+            )
+        except Exception as error:
+            vars(self).setdefault("_failed_update", error)
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+        return future
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget every row, and keep the allocation."""
         storage = self._storage
-        with storage._lock:
-            storage._settle()  # First, as a read-only storage refuses here.
+        with storage.mutex, atomic:
+            storage.begin_write()  # First, as a read-only storage refuses here.
             self._writer._empty(empty_write_count=empty_write_count)
             self._sampler._empty()
             storage._empty()
             if self._limiter is not None:
                 self._limiter._empty()
-            if storage._header[LENGTH]:  # A user's `_empty` that does not call ours.
-                storage._journal.clear()
+            if storage.journal.header[LENGTH]:  # A user's `_empty` that does not call ours.
+                storage.journal.clear()
+
+    # Reading.
+
+    def __len__(self) -> int:
+        return self._sampler.live_length(self._storage)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Return rows, transformed, or one key of all rows. Ints and slices give live views."""
+        return access.read(self._own_port.parts, index)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Tell whether `sample` would succeed."""
-        with self._storage._lock:
-            return self.is_alive and self._may_sample(self._size_of(batch_size))
+        port, size = self._own_port, self._size_of(batch_size)
+        with self._storage.mutex:
+            return port.gate.allows(size) and port.reads.can_sample(size)
 
     def sample(
         self,
@@ -144,7 +559,7 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
         *,
         wait: bool = False,
         timeout: float | None = None,
-        cancel_event: Any = None,
+        cancel_event: Event | None = None,
         out: Any = None,
     ) -> Any:
         """Return a batch that is the caller's own, and with `return_info` its metadata.
@@ -156,25 +571,38 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
         were added to it are left as they are.
         With `include_info=False`, a TensorDict carries no metadata apart from its `index`.
         """
-        size = self._batch_size
+        port, size = self._own_port, self._batch_size
         if size is None or (batch_size is not None and batch_size != size):
             size = self._size_of(batch_size)
             self._warn_of_batch_size(size)
-        if out is not None:
-            check_out(out)
-        if wait or self._gated or self._closed[0]:
-            drawn = self._gated_sample(size, wait, timeout, cancel_event)
+        if wait or self._limiter is not None or self._closed[0] or port.prefetcher is not None:
+            take = functools.partial(self._queued_sample, size, wait, timeout, cancel_event)
+            drawn = take() if out is None else port.copy_sample(out, take)
+        elif out is None:
+            drawn = port.reads.sample(size)
         else:
-            if self._prefetcher is not None:
-                drawn = self._next_batch(size)
-            else:
-                drawn = self._sample(size) if out is None else self._sample_into(out, size)
-            self._count(drawn[1])
-        if out is not None and drawn[0] is not out:
-            drawn = copy_into(out, drawn[0]), drawn[1]
+            drawn = port.reads.sample_into(out, size) or port.copy_sample(
+                out, functools.partial(port.reads.sample, size)
+            )
         if include_info is False:
-            drawn = self._without_info(*drawn)
+            drawn = port.reads.without_info(drawn[0]), drawn[1]
         return drawn if return_info else drawn[0]
+
+    def _queued_sample(
+        self, size: int, wait: bool, timeout: float | None, cancel: Event | None
+    ) -> Sample:
+        """Return a batch that has to wait its turn: for rows, the limiter or the prefetcher."""
+        port = self._own_port
+        port.gate.refuse_if_closed()
+        if self._limiter is not None or (wait and not port.prefetcher):
+            return port.gate.sample(
+                port.reads, size, self.can_sample, wait, check_timeout(timeout), cancel
+            )
+        return port.next_batch(size) if size == self._batch_size else port.reads.sample(size)
+
+    def _sample(self, batch_size: int) -> Sample:
+        """Return a batch and its info. As in TorchRL, a subclass may override this."""
+        return self._own_port.own_reads.sample(batch_size, False)
 
     def sample_many(self, count: int, batch_size: int | None = None) -> list[Any]:
         """Return `count` batches, as that many calls of `sample` in a row would.
@@ -182,18 +610,19 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
         Uniform and prioritized batches without transforms are drawn and copied in one go, so
         they are parts of the same arrays.
         """
-        count, size = positive_int("count", count), self._size_of(batch_size)
-        waits = self._gated or self._closed[0] or type(self).sample is not ReplayBuffer.sample
-        batches = None if waits else self._sample_together(count, size)
+        port, count, size = self._own_port, positive_int("count", count), self._size_of(batch_size)
+        waits = self._limiter is not None or self._closed[0] or port.prefetcher is not None
+        apart = waits or self.shared or type(self).sample is not ReplayBuffer.sample
+        batches = None if apart else port.reads.sample_together(count, size)
         return batches or [self.sample(batch_size) for _ in range(count)]
 
     def __iter__(self) -> Iterator[Any]:
         """Yield batches until the sampler's epoch ends, or for ever if it has none."""
         if self._batch_size is None:
             raise RuntimeError("iteration needs a batch_size, given to the buffer's constructor")
-        if self._sampler.ran_out and not self._prefetcher:
+        if self._sampler.ran_out and not self._own_port.prefetcher:
             self._sampler.ran_out = False  # type: ignore[misc]
-        while not self._sampler.ran_out or self._prefetcher:
+        while not self._sampler.ran_out or self._own_port.prefetcher:
             yield self.sample()
 
     def _size_of(self, batch_size: int | None) -> int:
@@ -215,3 +644,349 @@ class ReplayBuffer(Extras, Persistence, Sharing, Outputs):
                 "sample(). The one given to sample() is used.",
                 stacklevel=3,
             )
+
+    def synchronize(self) -> None:
+        """Wait for prefetched batches, and raise any error from them or a submitted update."""
+        self._prefetched()
+        error = vars(self).pop("_failed_update", None)
+        if error is not None:
+            raise error
+
+    def as_dataset(self, *, num_batches: int | None = None) -> ReplayBufferDataset:
+        """Return this buffer's batches as a dataset, for a `DataLoader` with `batch_size=None`."""
+        return ReplayBufferDataset(self, num_batches=num_batches)
+
+    def query(
+        self, predicate: Predicate | None = None, *, trajectory_key: Any = None
+    ) -> list[Trajectory]:
+        """Return copies of the stored episodes, transformed, that pass `predicate`, oldest first.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8))
+        >>> steps = {"episode": torch.tensor([0, 0, 1]), "reward": torch.tensor([1.0, 2.0, 2.0])}
+        >>> _ = rb.extend(TensorDict(steps, batch_size=[3]))
+        >>> [found.reward for found in rb.query(traj.reward.sum() > 2)]
+        [tensor([1., 2.])]
+        """
+        with self._storage.mutex:
+            return query(
+                self._storage,
+                self._transform if self._transform.reads else None,
+                predicate,
+                trajectory_key,
+            )
+
+    def export(self, exporter: Any, /, *, trajectory_key: Any = None, step_key: Any = None) -> Any:
+        """Return `exporter.to_external(dataset)` of the stored rows, while no write can happen.
+
+        Rows are not transformed. With the two keys, they come by episode and then by step.
+        """
+        with self._storage.mutex:
+            rows = exported_rows(self._storage, trajectory_key, step_key)
+            with interruptible():
+                return exporter.to_external(rows)
+
+    @property
+    def service_backend(self) -> str:
+        """Where the rows are: "direct", for in this process."""
+        return "direct"
+
+    def client(self) -> Self:
+        """Return what a worker should be handed, which for a local buffer is the buffer."""
+        return self
+
+    def stats(self) -> dict[str, int | float | bool]:
+        """Return sizes and counters for logging. A delayed buffer is not built for this."""
+        pending = self._pending
+        size = stored = written = calls = rows = queued = 0
+        if pending is not None:
+            capacity = getattr(pending["storage"], "max_size", None)
+        else:
+            queued = len(self._own_port.prefetcher or ())
+            with self._storage.mutex:
+                size, stored, capacity = len(self), len(self._storage), self._storage.max_size
+                written = self._writer._write_count
+                counts = self._own_port.parts.counts
+                calls, rows = counts[SAMPLE_CALLS], counts[SAMPLED_ROWS]
+        found: dict[str, int | float | bool] = {
+            "size": size,
+            "storage_size": stored,
+            "sampleable_size": size,
+            "write_count": written,
+            "sample_calls": calls,
+            "samples_returned": rows,
+            "prefetch_queue_size": queued,
+            "initialized": pending is None,
+        }
+        if capacity is not None:
+            found.update(capacity=capacity, utilization=stored / capacity)
+        return found
+
+    # Priorities.
+
+    @property
+    def dropped_updates(self) -> int:
+        """How many priority updates were dropped because their row had been overwritten."""
+        index = self._sampler.priority_index
+        return 0 if index is None else index.dropped
+
+    def update_priority(self, index: Any, priority: Any = None) -> None:
+        """Set priorities, all or none. A buffer without priorities ignores this.
+
+        `index` may be a sample, or the info that came with one. Then updates for rows that have
+        been overwritten since are dropped, and `priority` defaults to the sample's priority key.
+        """
+        priorities = self._own_port.priorities
+        if not priorities.active:
+            return
+        bare_index = isinstance(index, torch.Tensor)
+        is_sample = not bare_index and (isinstance(index, Mapping) or is_tensor_collection(index))
+        if priority is None and not is_sample:
+            raise TypeError("update_priority needs priorities, unless it is given a sample")
+        with self._storage.mutex:
+            if is_sample:
+                priorities.apply(priorities.of_sample(index, priority))
+            else:
+                priorities.set_at(index, priority)
+
+    def mark_update(self, index: Any) -> None:
+        """Say that rows were edited through a live view.
+
+        Every buffer on the storage rereads them and gives them the default priority.
+        """
+        self._own_port.mark_update(index)
+
+    # Processes.
+
+    def share(self, shared: bool = True) -> Self:
+        """Move all state into shared memory, for the processes that this buffer is then given to.
+
+        Other buffers on the same storage move with it. Sharing cannot be undone.
+        """
+        if not shared:
+            if self.shared:
+                raise ValueError("sharing cannot be undone; copy.deepcopy gives a private buffer")
+            return self
+        share_all(self)
+        return self
+
+    @property
+    def _shared_but_delayed(self) -> bool:
+        """Whether a hand-over must end a `delayed_init`, lest each process build its own parts."""
+        pending = vars(self).get("_pending")
+        storage = None if pending is None else pending["storage"]
+        shared_rows = isinstance(storage, Storage) and (storage.shared_init or storage.is_shared)
+        return pending is not None and (self.shared or shared_rows)
+
+    def _forked(self, child: bool) -> None:
+        if not child and self._shared_but_delayed:
+            self._init()
+            for _, part in self._walk():  # These were made too late to hear of the fork.
+                part._forked(child)
+        port = vars(self).get("_own_port")
+        if child and port is not None and port.prefetcher is not None:
+            port.prefetcher = Prefetcher(self._prefetch)  # The threads are gone.
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether `shutdown` has not been called."""
+        return not self._closed[0]
+
+    def start(self) -> Self:
+        """Return the buffer, which needs no starting."""
+        self._own_port.gate.refuse_if_closed()
+        return self
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """End all sampling and all waiting, in every process. This never waits itself."""
+        check_timeout(timeout)
+        self._closed[0] = 1
+
+    def wait_until_sampleable(
+        self,
+        min_items: int | None = None,
+        timeout: float | None = None,
+        cancel_event: Event | None = None,
+    ) -> bool:
+        """Wait until a batch of `min_items` can be drawn. False on a timeout or `cancel_event`."""
+        size = self._size_of(None) if min_items is None else positive_int("min_items", min_items)
+        return self._own_port.gate.wait(
+            lambda: self.can_sample(size), check_timeout(timeout), cancel_event
+        )
+
+    # Checkpoints and copies. Beside its arenas, a buffer has its transforms and prefetched batches.
+
+    def register_save_hook(self, hook: Callable[..., Any]) -> None:
+        """Have `dumps` save `hook(rows, path=folder)` in place of the stored rows."""
+        self._storage.register_save_hook(hook)
+
+    def register_load_hook(self, hook: Callable[..., Any]) -> None:
+        """Have `loads` take the rows from `hook(saved, out=None)`."""
+        self._storage.register_load_hook(hook)
+
+    def _paused(self) -> contextlib.AbstractContextManager[object]:
+        prefetcher = self._own_port.prefetcher
+        return super()._paused() if prefetcher is None else prefetcher.paused()
+
+    def _recipe(self) -> Arguments:
+        """Return the arguments that make this buffer as it is now, after any swaps."""
+        args, kwargs = self._arguments[0], dict(self._arguments[1])
+        for name in ("storage", "sampler", "writer"):
+            if name in kwargs:
+                kwargs[name] = getattr(self, f"_{name}")
+        for name in ("transform", "transform_factory", "collate_fn", "checkpointer"):
+            kwargs.pop(name, None)
+        if self._collate_fn is not None:
+            kwargs["collate_fn"] = self._collate_fn
+        if self._transform:
+            kwargs["transform"] = [bare(step) for step in self._transform]
+        return args, kwargs
+
+    def _recipe_details(self) -> Any:
+        return {"inverted": [isinstance(step, Inverted) for step in self._transform]}
+
+    @classmethod
+    def _remake(cls, args: list[Any], kwargs: dict[str, Any], details: Any) -> Self:
+        """Undo `_recipe`. Transforms are given as one, or as a list of them in order."""
+        given, inverted = kwargs.pop("transform", []), details["inverted"]
+        given = list(given) if isinstance(given, (list, tuple, Transforms)) else [given]
+        buffer = cls(*args, **kwargs)
+        for transform in given:
+            invert = inverted[len(buffer.transform) :][:1] == [True]
+            buffer.append_transform(bare(transform) if invert else transform, invert=invert)
+        if len(buffer.transform) != len(inverted):
+            raise CheckpointError(
+                f"the buffer was saved with {len(inverted)} transform(s), and load got "
+                f"{len(buffer.transform)}. Pass them all, in order, as transform=[...]."
+            )
+        return buffer
+
+    def _chains(self) -> list[Transforms]:
+        """Return the transforms whose state is this buffer's to save."""
+        return [self._transform]
+
+    def _saved_state(self) -> dict[str, Any] | None:
+        transforms, batches = saved_states(self._chains()), self._prefetched()
+        return {"transforms": transforms, "batches": batches} if transforms or batches else None
+
+    def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
+        load_states(self._chains(), state["transforms"], on_failure)
+        self._loaded_batches = [(batch, info) for batch, info in state["batches"]]
+        on_failure(lambda: vars(self).pop("_loaded_batches"))
+
+    def _after_load(self, exact: bool) -> None:
+        self._rng = self._writer._rng = self._sampler._rng
+        batches = vars(self).pop("_loaded_batches", ())
+        self._queue_batches(batches if exact else ())
+
+    def _prefetched(self) -> list[Sample]:
+        port = vars(self).get("_own_port")
+        return [] if port is None or port.prefetcher is None else port.prefetcher.ready()
+
+    def _queue_batches(self, batches: Sequence[Sample]) -> None:
+        port = self._own_port
+        if port.prefetcher is not None:
+            storages = [part for _, part in self._walk() if isinstance(part, Storage)]
+            finish = pinned if self._pin_memory else _unchanged
+            port.prefetcher.refill(
+                [
+                    Claim(functools.partial(finish, b), port.reads.rows_in(b[1]), storages)
+                    for b in batches
+                ]
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._shared_but_delayed:
+            self._init()
+        if get_spawning_popen() is not None and self.initialized and not self.shared:
+            # As with TorchRL, a new process sees the same rows where that is possible.
+            with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+                self.share()
+        state, batches = super().__getstate__(), self._prefetched()
+        return {**state, "_loaded_batches": batches} if batches else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.initialized:
+            self.shared = self._arena.is_shared
+            self._queue_batches(vars(self).pop("_loaded_batches", ()))
+
+    def __repr__(self) -> str:
+        if not self.initialized:
+            return f"{type(self).__name__}(delayed_init=True, not built yet)"
+        shown = {
+            "storage": self._storage,
+            "sampler": self._sampler,
+            "writer": self._writer,
+            "views": self._views or None,
+            "transform": self._transform or None,
+            "batch_size": self._batch_size,
+            "prefetch": self._prefetch or None,
+            "collate_fn": self._collate_fn,
+        }
+        lines = (
+            f"{name}={value!r},".replace("\n", "\n    ")
+            for name, value in shown.items()
+            if value is not None
+        )
+        return "\n    ".join([f"{type(self).__name__}(", *lines]) + "\n)"
+
+    # What TorchRL's own code, and programs written for it, also use.
+
+    def next(self) -> Any:
+        """Return the next batch of an iteration that the buffer keeps, or None when it ends."""
+        iterator, self._iterator = self._iterator or iter(self), None
+        batch: Any = next(iterator, None)
+        if batch is not None:
+            self._iterator = iterator
+        return batch.clear_device_() if is_tensor_collection(batch) else batch
+
+    def read_all_in_order(self, end: int | None = None) -> Any:
+        """Return `rb[:end]`: the rows in the order of their slots."""
+        return self[:end]
+
+    def write_all(self, data: Any, end: int | None = None) -> None:
+        """Overwrite `rb[:end]`, by default as many rows as `data` has."""
+        if end is None:
+            end = len(data) if isinstance(data, list) else leading_shape(data, 1)[0]
+        self[:end] = data
+
+    @classmethod
+    def as_remote(cls, remote_config: dict[str, Any] | None = None) -> Any:
+        """Return this class as a Ray actor class. `RayReplayBuffer` is the easier way."""
+        import ray
+
+        return ray.remote(**remote_config)(cls) if remote_config else ray.remote(cls)
+
+    _initialized = initialized
+
+    @property
+    def _prefetch_cap(self) -> int:
+        return self._prefetch
+
+    @property
+    def _replay_lock(self) -> Lent:
+        return Lent(self._storage.mutex)
+
+    @property
+    def _service_cls(self) -> type | None:
+        """TorchRL's class of the same name. Its `isinstance` checks then accept this buffer."""
+        theirs = sys.modules.get("torchrl.data.replay_buffers")
+        twins = (getattr(theirs, kind.__name__, None) for kind in type(self).__mro__)
+        return next(filter(None, twins), None)
+
+
+def _unchanged(rows: Any) -> Any:
+    return rows
+
+
+def _keep_from_compilers(kind: type) -> None:
+    """Keep a class's public methods out of compiled graphs, as kernels cannot be traced."""
+    for name, member in list(vars(kind).items()):
+        if name in _OPERATORS or not name.startswith("_"):
+            if isinstance(member, FunctionType):
+                setattr(kind, name, untraced(member))
+            elif isinstance(member, property) and member.fget is not None:
+                setattr(kind, name, member.getter(untraced(member.fget)))
+
+
+_keep_from_compilers(ReplayBuffer)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.buffers.trajectory import Record
+from tensorreplay.episodes.trajectory import Record
 from tensorreplay.schema import Path, as_path, show_key
-from tensorreplay.storages import Storage, TensorStorage, indexing
+from tensorreplay.storages import Storage, indexing
+from tensorreplay.transaction import Pending
 
 
 class ConditionalUpdateResult(Record):
@@ -44,7 +45,7 @@ class ConditionalUpdateResult(Record):
 
 
 class Patch(NamedTuple):
-    """A conditional update that has passed every check and changed nothing yet."""
+    """A conditional update that is well formed."""
 
     storage: Storage
     slots: np.ndarray
@@ -53,28 +54,32 @@ class Patch(NamedTuple):
     version_key: Path | None
     require_newer: bool
 
-    def apply(self) -> ConditionalUpdateResult:
-        """Write the records that qualify. The caller holds the storage's lock."""
+    def prepare(self) -> Pending[ConditionalUpdateResult]:
+        """Prepare to write the records that qualify. The caller holds the storage's lock."""
         storage, slots = self.storage, self.slots
         live = (slots >= 0) & (slots < len(storage))
-        live[live] = storage._journal.writes[slots[live]] - 1 == self.generations[live]
+        live[live] = storage.journal.writes[slots[live]] - 1 == self.generations[live]
         kept = np.flatnonzero(live)
         if self.version_key is not None and len(kept):
             kept = self._newest(kept, self.version_key)
-        if len(kept) and self.values:
-            values = {path: value[kept] for path, value in self.values.items()}
-            storage._edit(values, storage._index_of(torch.from_numpy(slots[kept])))
         updated = np.zeros_like(live)
         updated[kept] = True
         rejected = None if self.version_key is None else torch.from_numpy(live & ~updated)
-        return ConditionalUpdateResult(
+        result = ConditionalUpdateResult(
             updated=torch.from_numpy(updated), version_rejected=rejected, batch_size=[len(live)]
         )
+        if not (len(kept) and self.values):
+            return Pending(lambda: result)
+        values = {path: value[kept] for path, value in self.values.items()}
+        index = storage.grid.index_of(torch.from_numpy(slots[kept]))
+        return storage.prepare_edit(values, index).then(lambda _: result)
 
     def _newest(self, records: np.ndarray, key: Path) -> np.ndarray:
         """Return, for each slot, its last record of the highest version, if that is new enough."""
         offered = self.values[key][records].reshape(-1).cpu()
-        stored = self.storage._column(key, torch.from_numpy(self.slots[records])).reshape(-1).cpu()
+        stored = (
+            self.storage.read_column(key, torch.from_numpy(self.slots[records])).reshape(-1).cpu()
+        )
         passed = offered > stored if self.require_newer else offered >= stored
         ranked = records[passed.numpy()][offered[passed].argsort(stable=True).numpy()]
         last = indexing.last_of_each(self.slots[ranked])
@@ -91,12 +96,12 @@ def check_patch(
     require_newer: bool = False,
 ) -> Patch:
     """Check the arguments of `update_if_present`. The caller holds the storage's lock."""
-    if not isinstance(storage, TensorStorage):
+    if not storage.supports_conditional_update:
         raise RuntimeError(
             f"Conditional updates are not supported by {type(storage).__name__}: "
             "use a LazyTensorStorage or a LazyMemmapStorage"
         )
-    if not storage.initialized:
+    if storage.current_columns() is None:
         raise RuntimeError("Conditional updates need an initialized storage: write to it first")
     slots, generations = _slots(storage, index), indexing.as_array(generation).reshape(-1)
     if len(slots) != len(generations):
@@ -123,7 +128,7 @@ def _slots(storage: Storage, index: Any) -> np.ndarray:
     """Return one slot per record: -1 where the index is outside the storage."""
     if isinstance(index, tuple):
         index = np.stack([indexing.as_array(part) for part in index], -1)
-    array, grid = indexing.as_array(index), storage._grid
+    array, grid = indexing.as_array(index), storage.grid.shape
     if array.dtype.kind == "b":
         raise TypeError("index must hold the rows' positions, not a mask")
     if len(grid) > 1 and array.shape[-1:] != (len(grid),):
@@ -134,7 +139,7 @@ def _slots(storage: Storage, index: Any) -> np.ndarray:
 
 
 def _no_rows(storage: Storage, path: Path) -> torch.Tensor:
-    return storage._column(path, torch.zeros(0, dtype=torch.int64))
+    return storage.read_column(path, torch.zeros(0, dtype=torch.int64))
 
 
 def _versions(storage: Storage, path: Path, version: Any, count: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A buffer's batches as a dataset for `DataLoader` workers and torch.distributed ranks."""
+"""A buffer as a torch dataset: its batches for workers and ranks, or its rows for an exporter."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 import torch.distributed
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
 from tensorreplay.arena import RandomStream
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import LimitError
-from tensorreplay.samplers import SamplerWithoutReplacement
+from tensorreplay.schema import as_path, show_key
 from tensorreplay.storages import Storage
+from tensorreplay.storages.dataset import StorageDataset
 
 _MAX_WORKERS = 128
 
@@ -60,7 +61,7 @@ class ReplayBufferDataset(IterableDataset[Any]):
             self._place = rank, world_size
         self.replay_buffer, self.num_batches = replay_buffer, num_batches
         self._seed = None if seed is None else operator.index(seed)
-        self._own_seed = replay_buffer.sampler._stream.seed() if self._has_epochs else 0
+        self._own_seed = replay_buffer.sampler.random_stream.seed() if self._has_epochs else 0
         # Workers are copies, so each counts its passes where its successor will find them.
         self._passes = torch.zeros(_MAX_WORKERS + 1, _MAX_WORKERS, dtype=torch.int64, device="cpu")
         self._passes.share_memory_()
@@ -69,9 +70,7 @@ class ReplayBufferDataset(IterableDataset[Any]):
 
     @property
     def _has_epochs(self) -> bool:
-        sampler = self.replay_buffer.sampler
-        mix = getattr(sampler, "mix", None)
-        return isinstance(sampler, SamplerWithoutReplacement) or mix == "epoch"
+        return self.replay_buffer.sampler.draw_traits.epochs
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass the one numbered `epoch`, as when resuming."""
@@ -88,7 +87,7 @@ class ReplayBufferDataset(IterableDataset[Any]):
             raise LimitError(f"{workers} workers are past the limit of {_MAX_WORKERS}")
         if workers:
             self._refuse_private_state()
-            buffer._prefetch, buffer._prefetcher = 0, None  # The loader prefetches.
+            _stop_prefetching(buffer)  # The loader prefetches.
         rank, ranks = self._place or _place_in_group() or (0, 1)
         epoch = int(self._passes[workers, number])
         self._passes[workers, number] += 1
@@ -101,7 +100,7 @@ class ReplayBufferDataset(IterableDataset[Any]):
         if worker is not None or ranks > 1 or self._seed is not None:
             salt = hash((self._seed or 0, rank, 0 if worker is None else worker.seed)) % 2**63
             for stream in _streams(buffer):
-                stream._salt = salt
+                stream.salt = salt
         return itertools.islice(_until_drained(buffer), count)
 
     def _refuse_private_state(self) -> None:
@@ -123,6 +122,11 @@ def _place_in_group() -> tuple[int, int] | None:
     return None
 
 
+def _stop_prefetching(buffer: Any) -> None:
+    if (prefetcher := buffer._own_port.prefetcher) is not None:
+        prefetcher.stop()
+
+
 def _streams(buffer: Any) -> list[RandomStream]:
     return [part for _, part in buffer._walk() if isinstance(part, RandomStream)]
 
@@ -138,14 +142,14 @@ def _until_drained(buffer: Any) -> Iterator[Any]:
 def _with_own_epoch(buffer: Any, seed: int) -> Any:
     """Return a buffer over the same rows, whose sampler starts the epoch that `seed` stands for."""
     parts = [part for _, part in buffer._walk()]
-    kept = [part for part in parts if isinstance(part, Storage) and not hasattr(part, "_storages")]
-    kept += [buffer._arena, buffer._limiter, buffer._transform]
+    kept = [part for part in parts if isinstance(part, Storage) and not part.member_storages]
+    kept += [buffer._arena, buffer.rate_limiter, buffer.transform]
     twin = copy.deepcopy(buffer, {id(each): each for each in kept})
-    twin._prefetch, twin._prefetcher = 0, None
+    _stop_prefetching(twin)
     twin.sampler._empty()
     generator = torch.Generator().manual_seed(seed)
     for stream in _streams(twin):
-        stream.generator, stream._salt = generator, 0
+        stream.generator, stream.salt = generator, 0
     return twin
 
 
@@ -161,6 +165,33 @@ def _dealt(twin: Any, rank: int, ranks: int, worker: int, workers: int) -> Itera
             if other == rank and turn % workers == worker:
                 own.append(twin.sample())
             else:
-                with storage._lock:
+                with storage.mutex:
                     sampler.sample(storage, twin.batch_size)
         yield from own
+
+
+def exported_rows(storage: Storage, trajectory_key: Any, step_key: Any) -> Dataset[Any]:
+    """Return the rows by slot, or with the two keys by episode and then step. Hold the lock."""
+    if (trajectory_key is None) != (step_key is None):
+        raise ValueError("Supply trajectory_key and step_key together.")
+    if not len(storage):
+        return Subset((), [])  # type: ignore[arg-type]
+    dataset = StorageDataset(storage.flatten(), share_memory=False)
+    if trajectory_key is None:
+        return dataset
+    ids, steps = _integers(storage, trajectory_key), _integers(storage, step_key)
+    order = steps.argsort(stable=True)
+    order = order[ids[order].argsort(stable=True)]
+    if ((ids[order].diff() == 0) & (steps[order].diff() == 0)).any():
+        raise RuntimeError("Found duplicate records: two rows share a trajectory and a step")
+    return Subset(dataset, order.tolist())
+
+
+def _integers(storage: Storage, key: Any) -> torch.Tensor:
+    path = as_path(key)
+    values = storage.read_column(path, torch.arange(len(storage))).cpu()
+    if values.numel() != len(values):
+        raise RuntimeError(f"{show_key(path)}: expected scalars, got {list(values.shape[1:])}")
+    if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
+        raise TypeError(f"{show_key(path)}: expected integers, got {values.dtype}")
+    return values.reshape(-1)

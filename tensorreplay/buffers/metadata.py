@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from tensorreplay.samplers.base import Info
-from tensorreplay.schema.private_api import get_entry, set_entry
-from tensorreplay.storages.labels import spread
+from tensorreplay.schema.private_api import get_entry, is_tensordict, set_entry
+from tensorreplay.storages.indexing import Grid
+from tensorreplay.storages.labels import INDEX, spread
 
 
 def attach(
@@ -48,6 +49,33 @@ def attach(
             set_entry(holder, name, value)
         else:
             batch.set(key, value)
+
+
+def attach_to_sample(batch: Any, info: Info, places: torch.Tensor | None, dims: int) -> None:
+    """Attach, or refuse a batch that has no keys. A tensorclass has no room, and goes without."""
+    if is_tensordict(batch):
+        attach(batch, info, places, dims)
+    elif not is_tensor_collection(batch):
+        raise RuntimeError(
+            "a TensorDictReplayBuffer puts metadata in its samples, and cannot in a "
+            f"{type(batch).__name__}. Use a ReplayBuffer with return_info=True."
+        )
+
+
+def places_in(
+    batch: TensorDictBase, info: Info, before: torch.Size, grid: Grid, dims: int
+) -> torch.Tensor | None:
+    """Return the `places` of a transformed batch, or None if its rows are where they were."""
+    drawn, after = grid.slots_of(info[INDEX]), batch.batch_size
+    carried: Any = batch.get(INDEX, None)
+    if isinstance(carried, torch.Tensor) and carried.shape == (*after, grid.ndim):
+        carried = grid.slots_of(carried)
+    # Off the host, comparing them would wait for the device.
+    on_host = isinstance(carried, torch.Tensor) and carried.is_cpu and drawn.is_cpu
+    same = carried is None or (len(after) == 1 and on_host and torch.equal(carried, drawn))
+    if before == after and same:
+        return None
+    return trace(drawn if dims > 1 else drawn.reshape(-1), carried, before, after)
 
 
 def placed(value: torch.Tensor, dims: int, places: torch.Tensor) -> torch.Tensor:

@@ -1,81 +1,57 @@
-"""Two ways to spend less on a sample's tensors: reuse old ones, or make many at once."""
+"""Put a batch into the tensors of an earlier one, where that is safe."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
-from torch.autograd.graph import increment_version
+from tensordict import is_tensor_collection
 
-from tensorreplay.buffers.reading import Reading
-from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
+from tensorreplay.arena.dtypes import overlap, require_memory
 from tensorreplay.errors import SchemaError
-from tensorreplay.samplers import SamplerWithoutReplacement
+from tensorreplay.interrupts import atomic
 from tensorreplay.schema import show_key
-from tensorreplay.schema.flatten import flatten
-from tensorreplay.schema.private_api import one_level, set_flat_entries
-from tensorreplay.storages.columns import Columns
-from tensorreplay.storages.journal import LENGTH
-from tensorreplay.storages.labels import INDEX
+from tensorreplay.schema.batches import walk_leaves
+from tensorreplay.schema.private_api import one_level
+from tensorreplay.storages import Storage
+
+_address = torch.Tensor.data_ptr
 
 
-class Outputs(Reading):
-    """The short ways behind `sample(out=...)` and `sample_many`."""
+class Reuse:
+    """Checks the tensors of an `out`, unless they are the ones that it passed last."""
 
-    def _direct_columns(self) -> Columns | None:
-        """Return the columns if a batch is just a copy of their rows, with flat metadata."""
-        usual = self._plain and not self._transform.reads and type(self)._sample is Reading._sample
-        return self._storage._direct_columns() if usual else None
+    def __init__(self) -> None:
+        self._passed: list[int] = []
+        self._apart = True
 
-    def _sample_into(self, out: Any, size: int) -> tuple[Any, Any]:
-        """Return a batch and its metadata. The batch is `out` if rows can go straight into it."""
-        storage = self._storage
-        with storage._lock:
-            columns = self._direct_columns()
-            leaves = None if columns is None else columns.reusable(out, size)
-            if columns is not None and leaves is not None:
-                info = self._draw(size)
-                if info[INDEX].numel() != size:  # The end of an epoch.
-                    return self._finish(self._fetch(info), info)
-                columns.mover.gather_into(leaves, 0, info[INDEX], storage._header[LENGTH])
-                increment_version(leaves)  # So that autograd refuses a graph over the old rows.
-                if out.is_locked or not set_flat_entries(out, info):
-                    copy_into(out, info)
-                return out, info
-        return self._sample(size)
-
-    def _sample_together(self, count: int, size: int) -> list[Any] | None:
-        """Return `count` batches from one draw, or None if they would differ from single ones."""
-        if self._prefetcher is not None or isinstance(self._sampler, SamplerWithoutReplacement):
-            return None
-        with self._storage._lock:
-            columns = self._direct_columns()
-            if columns is None:
-                return None
-            info = self._draw(count * size)
-            batches = columns.gather_batches(info[INDEX], count, len(self._storage))
-            self._counts[SAMPLE_CALLS] += count
-            self._counts[SAMPLED_ROWS] += count * size
-        parts = zip(*(value.view(count, size).unbind() for value in info.values()), strict=True)
-        for batch, values in zip(batches, parts, strict=True):
-            labels = dict(zip(info, values, strict=True))
-            if not set_flat_entries(batch, labels):
-                batch.update(labels)
-        return batches
+    def allows(self, leaves: Sequence[torch.Tensor], storage: Storage) -> bool:
+        """Refuse tensors that are freed or lie in the stored rows. Tell whether all lie apart."""
+        addresses = list(map(_address, leaves))
+        if addresses != self._passed:
+            require_memory(leaves, "a tensor of out")
+            if storage.overlaps_rows(leaves):
+                raise SchemaError(
+                    "out overlaps the stored rows, as a live view such as rb[:n] does"
+                )
+            self._apart = not any(itertools.starmap(overlap, itertools.combinations(leaves, 2)))
+            self._passed = addresses
+        return self._apart
 
 
-def check_out(out: Any) -> None:
-    """Refuse an `out` that cannot be an earlier sample."""
-    known = type(out) is TensorDict or isinstance(out, torch.Tensor) or is_tensor_collection(out)
-    if not (known or one_level(out)[0]):
+def tensors_of(out: Any) -> list[torch.Tensor]:
+    """Return the tensors of an `out`, or refuse one that cannot be an earlier sample."""
+    if not (isinstance(out, torch.Tensor) or is_tensor_collection(out) or one_level(out)[0]):
         raise TypeError(f"out must be an earlier sample, got {type(out).__name__}")
+    leaves = (leaf for _, leaf in walk_leaves(out) if isinstance(leaf, torch.Tensor))
+    return [leaf for leaf in leaves if leaf.layout is torch.strided and not leaf.is_nested]
 
 
-def copy_into(out: Any, batch: Any) -> Any:
+def copy_into(out: Any, batch: Any, apart: bool) -> Any:
     """Overwrite the tensors of `out` with those of `batch`, all or none, and return it."""
-    pairs: list[tuple[Any, torch.Tensor]] = []
-    targets, sources = _tensors(out), _tensors(batch)
+    targets, sources = dict(walk_leaves(out)), dict(walk_leaves(batch))
     for path, source in sources.items():
         target = targets.get(path)
         if not isinstance(source, torch.Tensor):
@@ -84,23 +60,14 @@ def copy_into(out: Any, batch: Any) -> Any:
             raise SchemaError(
                 f"{show_key(path)}: the sample has {_form(source)}, and out has {_form(target)}"
             )
-        pairs.append((target, source))
-    for target, source in pairs:
-        target.copy_(source)
+    for one, other in () if apart else itertools.combinations(sources, 2):
+        # A transform may show one tensor under two keys, in every sample alike.
+        if sources[one] is not sources[other] and overlap(targets[one], targets[other]):
+            raise SchemaError(f"{show_key(one)} and {show_key(other)} of out share their memory")
+    with atomic:
+        for path, source in sources.items():
+            targets[path].copy_(source)
     return out
-
-
-def _tensors(data: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
-    """Return the live leaves of `data`. Those of a lazy stack are in its members."""
-    if isinstance(data, TensorDictBase):
-        members = getattr(data, "tensordicts", None)
-        pairs = data.items() if members is None else enumerate(members)
-        return {
-            found: leaf
-            for key, value in pairs
-            for found, leaf in _tensors(value, (*path, key)).items()
-        }
-    return {(*path, *key): leaf for key, leaf in flatten(data, 0)[1].items()}
 
 
 def _fits(target: Any, source: torch.Tensor) -> bool:

@@ -7,21 +7,33 @@ Only copying, collating, transforms and pinning run in the background.
 from __future__ import annotations
 
 import collections
-import threading
-from collections.abc import Callable, Sequence
+import concurrent.futures
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from tensorreplay import interrupts
+from tensorreplay.arena.dtypes import for_keeps
+from tensorreplay.arena.locks import Mutex
+from tensorreplay.journal import CLEARED
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import CLEARED
 
 
-class Ahead(NamedTuple):
-    """A batch whose slots are drawn."""
+class Claim(NamedTuple):
+    """A batch whose rows are fixed."""
 
     finish: Callable[[], tuple[Any, Any]]
-    """Returns the batch and its info."""
+    """Returns the batch and its info. It needs no lock."""
+    rows: int
     storages: Sequence[Storage]
+
+
+class _Queued(NamedTuple):
+    batch: Future[tuple[Any, Any]]
+    rows: int
+    emptied: list[tuple[Storage, int]]
+    """When each storage had last been emptied at the draw."""
 
 
 def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
@@ -29,76 +41,102 @@ def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
 
     The read happens at that call, or just before the storage's next write if that comes first.
     """
-    outcome: Future[Any] = Future()
+    outcome: list[Any] = [None, RuntimeError("the read of a prefetched batch was cut short")]
 
     def run() -> None:
         try:
-            outcome.set_result(read())
+            with interrupts.atomic, for_keeps():
+                outcome[:] = read(), None
         except Exception as error:
-            outcome.set_exception(error)
+            outcome[1] = error
 
     def result() -> Any:
-        with storage._lock:
-            if run in storage._deferred:
-                storage._deferred.remove(run)
-                run()
-        return outcome.result()
+        with storage.mutex:
+            storage.run_early(run)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
 
-    if storage._undo is None:
-        storage._deferred.append(run)
-    else:  # Other processes write without telling us.
-        run()
+    storage.before_next_write(run)
     return result
 
 
 class Prefetcher:
-    """A queue of up to `depth` batches."""
+    """A queue of up to `depth` batches. Its lock comes before any storage's."""
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self._queue: collections.deque[tuple[Future[Any], list[tuple[Storage, int]]]]
-        self._queue = collections.deque()
-        self._lock = threading.RLock()
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._mutex = Mutex(delays_forks=False)
         self._pool = ThreadPoolExecutor(depth, thread_name_prefix="tensorreplay-prefetch")
 
     def __len__(self) -> int:
-        with self._lock:
+        with self._mutex:
             self._drop_emptied()
             return len(self._queue)
 
-    def take(self, draw: Callable[[], Ahead], more: Callable[[], bool]) -> tuple[Any, Any]:
-        """Return the oldest batch, and top the queue up while `more` says to."""
-        with self._lock:
+    def take(
+        self, draw: Callable[[], Claim], more: Callable[[], bool], count: Callable[[int], None]
+    ) -> tuple[Any, Any]:
+        """Return the oldest batch, having `count`ed its rows. Top up while `more` says to."""
+        with self._mutex:
             self._drop_emptied()
-            finish = self._queue.popleft()[0].result if self._queue else draw().finish
-            while len(self._queue) < self.depth and more():
-                try:
-                    ahead = draw()
-                except Exception:  # The caller meets it once the queue is empty.
-                    break
-                self._push(self._pool.submit(ahead.finish), ahead.storages)
-        return finish()
+            own = None if self._queue else draw()
+            with interrupts.atomic, for_keeps():
+                first = own or self._queue.popleft()
+                count(first.rows)
+                while len(self._queue) < self.depth and more():
+                    try:
+                        claim = draw()
+                    except Exception:  # The caller meets it once the queue is empty.
+                        break
+                    self._push(self._pool.submit(claim.finish), claim.rows, claim.storages)
+        return first.finish() if isinstance(first, Claim) else _result(first.batch)
 
     def ready(self) -> list[tuple[Any, Any]]:
         """Wait for the queued batches and return them. They stay queued."""
-        with self._lock:
+        with self._mutex:
             self._drop_emptied()
-            return [future.result() for future, _ in self._queue]
+            return [_result(queued.batch) for queued in self._queue]
 
-    def refill(self, batches: Sequence[tuple[Any, Any]], storages: Sequence[Storage]) -> None:
-        """Replace the queue with finished `batches` of rows from `storages`."""
-        with self._lock:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the threads finish, as they need the locks that a save holds, and start no others."""
+        with self._mutex:
+            for queued in self._queue:
+                _wait_for(queued.batch)
+            yield
+
+    def refill(self, claims: Sequence[Claim] = ()) -> None:
+        """Replace the queue with batches that are finished already."""
+        with self._mutex:
             self._queue.clear()
-            for batch in batches:
-                future: Future[Any] = Future()
-                future.set_result(batch)
-                self._push(future, storages)
+            for claim in claims:
+                future: Future[tuple[Any, Any]] = Future()
+                future.set_result(claim.finish())
+                self._push(future, claim.rows, claim.storages)
 
-    def _push(self, future: Future[Any], storages: Sequence[Storage]) -> None:
-        self._queue.append((future, [(storage, storage._header[CLEARED]) for storage in storages]))
+    def stop(self) -> None:
+        """Drop the queue, and prepare no more."""
+        self.depth = 0
+        self.refill()
+
+    def _push(self, batch: Future[tuple[Any, Any]], rows: int, storages: Sequence[Storage]) -> None:
+        self._queue.append(_Queued(batch, rows, [(s, s.journal.header[CLEARED]) for s in storages]))
 
     def _drop_emptied(self) -> None:
-        for _, ticks in self._queue:
-            if any(storage._header[CLEARED] != tick for storage, tick in ticks):
-                self._queue.clear()
-                return
+        ticks = (pair for queued in self._queue for pair in queued.emptied)
+        if any(storage.journal.header[CLEARED] != tick for storage, tick in ticks):
+            self._queue.clear()
+
+
+def _wait_for(future: Future[Any]) -> None:
+    interrupts.wait(
+        lambda seconds: future.done() or concurrent.futures.wait([future], seconds).done
+    )
+
+
+def _result(future: Future[tuple[Any, Any]]) -> tuple[Any, Any]:
+    with interrupts.deferred:  # A future's own lock is not safe from Ctrl-C.
+        _wait_for(future)
+        return future.result()

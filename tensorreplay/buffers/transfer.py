@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
-from tensordict.utils import is_non_tensor
 
-from tensorreplay.schema.private_api import entries, make_tensordict, one_level, pytree
+from tensorreplay.schema.batches import map_tensors
 
 
 class ToDevice:
@@ -39,11 +36,13 @@ class ToDevice:
                 groups.setdefault(leaf.dtype, {})[id(leaf)] = leaf
             return leaf
 
-        _mapped(batch, gather, None)
+        map_tensors(gather, batch)
         moved: dict[int, torch.Tensor] = {}
         for group in groups.values():
             moved.update(zip(group, self._send(list(group.values())), strict=True))
-        return _mapped(batch, lambda leaf: moved.get(id(leaf), leaf).to(self.device), self.device)
+        return map_tensors(
+            lambda leaf: moved.get(id(leaf), leaf).to(self.device), batch, self.device
+        )
 
     def _send(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
         sizes = [leaf.numel() for leaf in leaves]
@@ -55,25 +54,3 @@ class ToDevice:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.device)!r})"
-
-
-def _mapped(data: Any, move: Callable[[torch.Tensor], Any], device: torch.device | None) -> Any:
-    """Return `data` with `move` applied to its tensors, in containers that say `device`."""
-    if isinstance(data, torch.Tensor):
-        return move(data)
-    if type(data) is TensorDict:
-        source = {key: _mapped(value, move, device) for key, value in entries(data).items()}
-        names = data.names if data.batch_size and any(data.names) else None
-        return make_tensordict(source, data.batch_size, device, names)
-    if is_non_tensor(data):
-        return data if device is None else data.to(device)
-    if isinstance(data, LazyStackedTensorDict):
-        members = (_mapped(member, move, device) for member in data.tensordicts)
-        name = data.names[data.stack_dim]
-        return LazyStackedTensorDict(*members, stack_dim=data.stack_dim, stack_dim_name=name)
-    if is_tensor_collection(data):
-        return data.apply(move) if device is None else data.apply(move, device=device)
-    children, spec = one_level(data)
-    if not children:
-        return data
-    return pytree.tree_unflatten([_mapped(child, move, device) for child in children], spec)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
+import torch
 from tensordict import is_tensor_collection
 
-from tensorreplay.schema.private_api import pytree, without_dispatch
+from tensorreplay.checkpoint import CheckpointError
+from tensorreplay.interrupts import interruptible
+from tensorreplay.schema.batches import shallow_copy
+from tensorreplay.schema.private_api import without_dispatch
 
 Transform = Callable[[Any], Any]
 
@@ -30,6 +37,8 @@ class Inverted:
 
 class Transforms:
     """Calls run first to last on read, and `inv` methods last to first on write."""
+
+    _watchers: tuple[weakref.WeakMethod[Callable[[], None]], ...] = ()
 
     def __init__(self, transform: Transform | None = None) -> None:
         self.transforms: list[Any] = []
@@ -58,12 +67,57 @@ class Transforms:
         elif isinstance(transform, Transforms) or _is_compose(transform):
             steps = list(transform.transforms)  # type: ignore[attr-defined]
         self.transforms[index:index] = steps
+        self._edited()
+
+    def pop(self, index: int = -1) -> Transform:
+        """Remove a transform, and return it."""
+        removed = self.transforms.pop(index)
+        self._edited()
+        return removed
+
+    def __delitem__(self, index: int) -> None:
+        self.pop(index)
+
+    def __setitem__(self, index: int, transform: Transform) -> None:
+        place = range(len(self))[index]
+        self.insert(place + 1, transform)
+        self.pop(place)
+
+    def train(self, mode: bool = True) -> Self:
+        """Put the transforms that are modules in training mode, or take them out of it."""
+        for step in map(bare, self):
+            if isinstance(step, torch.nn.Module):
+                step.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+    def watch(self, method: Callable[[], None]) -> None:
+        """Call a bound method after every edit, for as long as its object lives."""
+        others = (each for each in self._watchers if each() not in (None, method))
+        self._watchers = (*others, weakref.WeakMethod(method))
+
+    def followed_by(self, *steps: Transform) -> Transforms:
+        """Return transforms for reading only, which call `steps` after these."""
+        joined = Transforms()
+        joined.reads = [*self.reads, *steps]
+        return joined
+
+    def _edited(self) -> None:
         self.writes = [step for step in reversed(self.transforms) if hasattr(step, "inv")]
         self.reads = [
             step
             for step in self.transforms
             if not isinstance(step, Inverted) or hasattr(step.transform, "inv")
         ]
+        for watcher in self._watchers:
+            if (method := watcher()) is not None:
+                method()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_watchers": ()}
 
     def __call__(self, data: Any) -> Any:
         for step in self.reads:
@@ -72,7 +126,7 @@ class Transforms:
 
     def inv(self, data: Any) -> Any:
         """Return what to write for `data`, or None. The caller's containers are left alone."""
-        data = data.copy() if is_tensor_collection(data) else pytree.tree_map(_shallow, data)
+        data = shallow_copy(data)
         for step in self.writes:
             if data is None:
                 break
@@ -101,12 +155,45 @@ def _is_compose(transform: Any) -> bool:
     return kind.__name__ == "Compose" and kind.__module__.startswith("torchrl.")
 
 
-def _shallow(value: Any) -> Any:
-    return value
+def bare(step: Any) -> Any:
+    """Return a transform as the user gave it."""
+    return step.transform if isinstance(step, Inverted) else step
 
 
 def _call(function: Transform, data: Any) -> Any:
-    if is_tensor_collection(data):
-        return function(data)
-    with without_dispatch():
-        return function(data)
+    with interruptible():
+        if is_tensor_collection(data):
+            return function(data)
+        with without_dispatch():
+            return function(data)
+
+
+def saved_states(chains: Sequence[Transforms]) -> dict[str, tuple[str, Any]]:
+    """Return the class and the state of each transform that has any, by its position."""
+    return {
+        key: (type(step).__name__, state)
+        for key, step in _by_position(chains).items()
+        if hasattr(step, "state_dict") and (state := step.state_dict())
+    }
+
+
+def load_states(
+    chains: Sequence[Transforms], states: dict[str, Any], on_failure: Callable[[Any], None]
+) -> None:
+    """Undo `saved_states`, and give `on_failure` what takes that back."""
+    steps = _by_position(chains)
+    for key, (kind, saved) in states.items():
+        step: Any = steps.get(key)
+        if not hasattr(step, "load_state_dict"):
+            raise CheckpointError(
+                f"the checkpoint holds the state of a {kind} transform, at position "
+                f"{key.partition('.')[2]}, which this buffer lacks"
+            )
+        on_failure(functools.partial(step.load_state_dict, copy.deepcopy(step.state_dict())))
+        step.load_state_dict(saved)
+
+
+def _by_position(chains: Sequence[Transforms]) -> dict[str, Any]:
+    return {
+        f"{n}.{at}": bare(step) for n, chain in enumerate(chains) for at, step in enumerate(chain)
+    }

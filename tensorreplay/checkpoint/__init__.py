@@ -2,8 +2,9 @@
 
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.inspection import Contents, contents, verify
-from tensorreplay.checkpoint.loading import FOREIGN_LOADERS, load
+from tensorreplay.checkpoint.loading import load
 from tensorreplay.checkpoint.persistent import Persistent, PersistentStorage
+from tensorreplay.registry import FOREIGN_LOADERS
 
 __all__ = [
     "FOREIGN_LOADERS",

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena import Arena, ArraySpec, Ram, Role
+from tensorreplay.arena import Arena, ArraySpec, Role
+from tensorreplay.arena.part import Part, Savepoint
 from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.arrays import Stored
 from tensorreplay.checkpoint.decoding import Decoder, unpack
@@ -22,19 +23,12 @@ _BACKUP_BYTES = 1 << 26
 _ALWAYS_BACKED_UP = 1 << 12
 
 
-class Change:
-    """The changes of one load.
+class Backup:
+    """What it takes to put parts back as they were. End it with `roll_back` or `finish`."""
 
-    An array whose description stays is overwritten where it is, as other processes and the
-    user may hold it. One that is too large to keep a copy of waits for `finish`, which runs
-    when nothing can refuse the load any more.
-    """
-
-    def __init__(self, image: Image, decoder: Decoder) -> None:
-        self._image, self._decoder = image, decoder
+    def __init__(self) -> None:
         self._undo: list[Callable[[], Any]] = []
-        self._later: list[Callable[[], Any]] = []
-        self._budget = _BACKUP_BYTES
+        self._savepoints: list[Savepoint] = []
 
     def on_failure(self, undo: Callable[[], Any]) -> None:
         """Have `roll_back` make this call, before those that were given earlier."""
@@ -45,8 +39,39 @@ class Change:
         while self._undo:
             self._undo.pop()()
 
+    def keep(self, array: Any) -> None:
+        """Keep a copy of an array that is about to be overwritten."""
+        old = array.clone() if isinstance(array, torch.Tensor) else array.copy()
+        self.on_failure(lambda: array.__setitem__(..., old))
+
+    def remember(self, part: Part) -> None:
+        """Keep a part's arrays and attributes, before any is replaced or dropped."""
+        self._savepoints.append(savepoint := Savepoint(part))
+        self.on_failure(savepoint.roll_back)
+
     def finish(self) -> None:
-        """Overwrite the large arrays."""
+        """Let the old arrays go."""
+        while self._savepoints:
+            self._savepoints.pop().keep()
+
+
+class Change(Backup):
+    """The changes of one load.
+
+    An array whose description stays is overwritten where it is, as other processes and the
+    user may hold it. One that is too large to keep a copy of waits for `finish`, which runs
+    when nothing can refuse the load any more.
+    """
+
+    def __init__(self, image: Image, decoder: Decoder) -> None:
+        super().__init__()
+        self._image, self._decoder = image, decoder
+        self._later: list[Callable[[], Any]] = []
+        self._budget = _BACKUP_BYTES
+
+    def finish(self) -> None:
+        """Let the old arrays go, and overwrite the large ones."""
+        super().finish()
         while self._later:
             self._later.pop()()
 
@@ -76,14 +101,14 @@ class Change:
             require(name not in arena.counted, f"{name!r} of {record['path']!r} has another form")
             bounded = is_storage or spec.role is Role.STATE or spec.shape[0] <= self._image.slots
             require(bounded, f"{name!r} of {record['path']!r} is larger than any storage")
-        self.remember(arena)
+        self.remember(part)
         for name in arena.specs.keys() - specs.keys() - arena.counted:
             if is_storage or arena.specs[name].role is not Role.DERIVED:
-                arena.drop(name)
+                arena.put(name, None)
         for name in new.keys() & saved.keys() if mmap else ():
             spec, source = saved[name]
             if isinstance(source, Stored) and spec.dtype is not None:
-                arena.specs[name], arena.arrays[name] = spec, mapped(source, spec.shape)
+                arena.put(name, (spec, mapped(source, spec.shape)))
                 del new[name], saved[name]
         if new:
             arena.allocate(new)
@@ -131,25 +156,6 @@ class Change:
         else:
             self._later.append(write)
 
-    def keep(self, array: Any) -> None:
-        """Keep a copy of an array that is about to be overwritten."""
-        old = array.clone() if isinstance(array, torch.Tensor) else array.copy()
-        self.on_failure(lambda: array.__setitem__(..., old))
-
-    def remember(self, arena: Arena) -> None:
-        """Keep an arena's arrays, before any is replaced or dropped."""
-        specs, arrays, notes = dict(arena.specs), dict(arena.arrays), dict(arena.notes)
-
-        def put_back() -> None:
-            for name in arena.specs.keys() - specs.keys():
-                arena.drop(name)
-            for name, spec in specs.items():
-                if arena.arrays.get(name) is not arrays[name]:
-                    _reinstate(arena, name, spec, arrays[name])
-            _set_notes(arena, notes)
-
-        self.on_failure(put_back)
-
     def keep_counters(self, arena: Arena) -> None:
         """Keep a copy of the few numbers that a part holds on to."""
         for name in arena.counted:
@@ -159,9 +165,9 @@ class Change:
         """Leave a part with nothing but its counters and these notes, as before its first use."""
         arena = part._arena
         self.keep_counters(arena)
-        self.remember(arena)
+        self.remember(part)
         for name in arena.specs.keys() - arena.counted:
-            arena.drop(name)
+            arena.put(name, None)
         _set_notes(arena, notes or {})
 
 
@@ -169,11 +175,3 @@ def _set_notes(arena: Arena, notes: dict[str, Any]) -> None:
     arena.notes.clear()
     arena.notes.update(notes)
     arena.changed()
-
-
-def _reinstate(arena: Arena, name: str, spec: ArraySpec, array: Any) -> None:
-    if isinstance(arena.memory, Ram) or isinstance(array, torch.Tensor):
-        arena.specs[name], arena.arrays[name] = spec, array
-    else:  # Its file is gone.
-        arena.allocate({name: spec})
-        arena.arrays[name][...] = array

@@ -6,7 +6,9 @@ for each block that it holds: its number, its length and its checksum.
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import re
 import stat
 from collections.abc import Iterator
@@ -17,13 +19,15 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from tensorreplay.checkpoint.errors import CheckpointError, MissingFileError, require
-from tensorreplay.checkpoint.sources import BYTE, Source
+from tensorreplay.checkpoint.sources import BYTE, PIECE, Source
+from tensorreplay.interrupts import poll
 
 NUMBER, LENGTH, CHECKSUM = range(3)
 MIN_BLOCK, MAX_BLOCK = 1 << 16, 1 << 24
 MAX_LAYERS = 64
 FILE_NAME = re.compile(r"[0-9a-f]{12}-[0-9]+-[A-Za-z0-9_]*(\.npy)?")
 _PAGE = 4096
+_DAMAGED: set[str] = set()
 
 
 def npy_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
@@ -85,11 +89,24 @@ class Layer(NamedTuple):
         scratch = memoryview(bytearray(min(block, self.nbytes)))
         with open(self.path, "rb", buffering=0) as file:
             if file.read(len(self.header)) != self.header:
-                raise CheckpointError(f"{self.path} is damaged: its header has changed")
+                raise self._damaged("its header has changed")
             for _, length, expected in self.blocks.tolist():
+                poll()
                 piece = scratch[:length]
                 if file.readinto(piece) != length or checksum(piece) != expected:
-                    raise CheckpointError(f"{self.path} is damaged: its checksum does not match")
+                    raise self._damaged("its checksum does not match")
+
+    def _damaged(self, how: str) -> CheckpointError:
+        """Return the error, having seen to it that no save builds on this file."""
+        _DAMAGED.add(self.path.name)
+        with contextlib.suppress(OSError):  # Which tells other processes too.
+            os.utime(self.path)
+        return CheckpointError(f"{self.path} is damaged: {how}")
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the file was touched since it was written, or was found damaged."""
+        return self.path.name in _DAMAGED or self.path.stat().st_mtime_ns != self.modified
 
 
 class Stored(Source):
@@ -157,8 +174,11 @@ class Stored(Source):
         for path, offset, begin, end in self.runs(start, start + len(out)):
             with open(path, "rb") as file:
                 file.seek(offset)
-                if file.readinto(out[begin - start : end - start].data) != end - begin:
-                    raise CheckpointError(f"{path} was cut short while it was read")
+                for first in range(begin - start, end - start, PIECE):
+                    poll()
+                    piece = out[first : min(first + PIECE, end - start)]
+                    if file.readinto(piece.data) != len(piece):
+                        raise CheckpointError(f"{path} was cut short while it was read")
 
 
 def lengths(nbytes: int, block: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.checkpoint.image import HEAP, Image, Record
+from tensorreplay.interrupts import interruptible
 
 
 class Need(NamedTuple):
@@ -135,7 +136,6 @@ class Builder:
                 )
             return part
         kind = names.own_class(record["class"], part=True)
-        require(getattr(kind, "_loadable", True), f"a {kind.__name__} cannot be made from a file")
         require(not LOCAL_ARGUMENTS & record["kwargs"].keys(), "it says where to make a part")
         replaced = self._replaced(kind, record)
         args = [self._argument(number, f"argument{i}", n) for i, n in enumerate(record["args"])]
@@ -147,10 +147,8 @@ class Builder:
             for name, node in record["kwargs"].items()
             if name not in replaced
         }
-        if hasattr(kind, "_remake"):
-            part = kind._remake(args, kwargs | replaced, record["recipe"])
-        else:
-            part = kind(*args, **kwargs, **replaced)
+        with interruptible():
+            part = kind._remake(args, kwargs | replaced, record.get("recipe"))
         if "length" in record and "max_size" not in replaced and not record["parts"]:
             require(part.max_size <= record["max_size"], "the capacities disagree")
         if "compact_but" in record:

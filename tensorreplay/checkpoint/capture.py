@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Part, RandomStream, Role, locks
-from tensorreplay.arena.random_stream import pin
 from tensorreplay.checkpoint import compaction, custom, hooks, indexes, journal, names
 from tensorreplay.checkpoint.checkpointers import Compacting, hooks_of
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError, dtype_name, to_json
 from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.sources import Held, Source, packed
+from tensorreplay.checks import is_ours
+from tensorreplay.journal import LENGTH
 
 LOCAL_ARGUMENTS = frozenset(
     {"scratch_dir", "existsok", "auto_cleanup", "generator", "delayed_init"}
@@ -37,11 +38,13 @@ def standing_still(root: Part) -> Iterator[Parts]:
     with contextlib.ExitStack() as stack:
         parts: Parts = list(root._walk())
         for _, part in reversed(parts):
-            if hasattr(type(part), "_paused"):
-                stack.enter_context(part._paused())
+            stack.enter_context(part._paused())
         storages = (journal.storage_of(part) for _, part in parts)
         stack.enter_context(locks.Held({id(s): s for s in storages if s is not None}.values()))
-        yield list(root._walk())
+        parts = list(root._walk())
+        for storage in (part for _, part in parts if journal.is_storage(part)):
+            storage.current_columns()  # The user may have swapped or moved a leaf.
+        yield parts
 
 
 class Live(NamedTuple):
@@ -92,11 +95,9 @@ class Capture:
         self.owners: dict[str, tuple[Any, str]] = {}
         """The part that holds each live array, and the array's name there."""
         self.successions: list[compaction.Succession] = []
-        pin([part for _, part in parts if isinstance(part, RandomStream)])
+        RandomStream.pin([part for _, part in parts if isinstance(part, RandomStream)])
         for _, part in parts:
-            if getattr(part, "_adopted", None) is not None:
-                part._current()  # Its owner may have swapped a leaf.
-            elif journal.is_index(part):
+            if journal.is_index(part):
                 indexes.prepare(part)
         # A part comes after its own parts, so going backwards meets a mention before the part.
         self.records = [self._record(path, part) for path, part in reversed(parts)][::-1]
@@ -124,17 +125,17 @@ class Capture:
         record: Record = {"path": path, "class": names.nearest_ours(part)}
         if kind := names.kind_of(part):
             record["kind"] = kind
-        if not names.is_ours(type(part)):
+        if not is_ours(type(part)):
             record["user_class"] = type(part).__name__
         elif kind or part is self._root or self._numbers[id(part)] in self._encode.mentioned:
             record["args"], record["kwargs"] = self._arguments(part)
-            if hasattr(type(part), "_recipe_details"):
-                record["recipe"] = part._recipe_details()
+            if (details := part._recipe_details()) is not None:
+                record["recipe"] = details
         record["parts"] = {name: self._numbers[id(child)] for name, child in part._parts().items()}
         storage, values = journal.storage_of(part), {}
         if storage is part:
-            record |= {"length": part._header[journal.LENGTH], "max_size": part.max_size}
-            record |= {"ndim": part.ndim, "keeps_rows_as": journal.family(part)}
+            record |= {"length": part.journal.header[LENGTH], "max_size": part.max_size}
+            record |= {"ndim": part.ndim, "keeps_rows_as": part.keeps_rows_as}
             if record["keeps_rows_as"] == journal.PACKED:
                 record["whole_chains"] = True
             if self._folder is not None:
@@ -149,8 +150,7 @@ class Capture:
         values["own_state"], folders = custom.save(part, part is self._root, self._add_folder)
         if folders:
             record["folders"] = folders
-        if hasattr(type(part), "_saved_state"):
-            values["state"] = part._saved_state()
+        values["state"] = part._saved_state()
         for key, value in values.items():
             if value is not None:
                 record[key] = self._encode.span(to_json(self._encode(value)))
@@ -206,12 +206,22 @@ class Capture:
 
 def arguments_of(part: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the arguments that make a part as it is now, by name where they have one."""
-    args, kwargs = part._recipe() if hasattr(type(part), "_recipe") else part._arguments
+    args, kwargs = part._recipe()
+    args, kwargs = tuple(map(_plain, args)), {name: _plain(each) for name, each in kwargs.items()}
     kind: Any = type(part)
     positional = _positional(kind)
     if len(args) <= len(positional):
         args, kwargs = (), {**dict(zip(positional, args, strict=False)), **kwargs}
     return args, {name: value for name, value in kwargs.items() if name not in LOCAL_ARGUMENTS}
+
+
+def _plain(value: Any) -> Any:
+    """Return a Hydra config's container as a dict or a list."""
+    if not type(value).__module__.startswith("omegaconf."):
+        return value
+    if isinstance(value, Mapping):
+        return {name: _plain(entry) for name, entry in value.items()}
+    return list(map(_plain, value))
 
 
 @functools.cache

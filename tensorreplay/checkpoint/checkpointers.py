@@ -108,7 +108,7 @@ def hooks_of(storage: Any, *, saving: bool) -> Iterator[Hook]:
 
 def require_columns(storage: Any) -> None:
     """Refuse hooks on a storage that has no columns to pass to them."""
-    if journal.family(storage) != journal.COLUMNS:
+    if storage.keeps_rows_as != journal.COLUMNS:
         raise NotImplementedError(
             "save and load hooks, and compact checkpointers, need a tensor storage without "
             f"deduplicate, compress or dtypes, and this is a {type(storage).__name__}. In an "

@@ -14,6 +14,7 @@ from tensorreplay.checkpoint.arrays import file_in
 from tensorreplay.checkpoint.checkpointers import has_own_files
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checks import is_overridden
+from tensorreplay.interrupts import interruptible
 
 _CALLED: contextvars.ContextVar[Any] = contextvars.ContextVar("called", default=None)
 
@@ -52,7 +53,7 @@ def save(part: Any, is_root: bool, add_folder: Any) -> tuple[Any, dict[str, Any]
             with contextlib.suppress(NotImplementedError):
                 folders[name] = add_folder(writer)
         if own_state and not running:
-            with contextlib.suppress(NotImplementedError):
+            with contextlib.suppress(NotImplementedError), interruptible():
                 state = part.state_dict()
     has_rows = journal.is_storage(part) and names.nearest_ours(part) == "Storage" and len(part)
     if has_rows and not (running or state or any(each["files"] for each in folders.values())):
@@ -84,7 +85,9 @@ def check(part: Any, record: Any) -> None:
 
 def load(part: Any, record: Any, state: Callable[[], Any], folder: Path | None) -> None:
     """Undo `save`."""
-    with _calling(part):
+    if "own_state" not in record and "folders" not in record:
+        return
+    with _calling(part), interruptible():
         for name, entry in record.get("folders", {}).items() if folder is not None else ():
             assert folder is not None
             if name == "checkpointer":

@@ -20,6 +20,7 @@ from tensorreplay.checkpoint import names
 from tensorreplay.checkpoint.encoding import COLLECTIONS, MAPPINGS
 from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.errors import MAX_LEAVES
+from tensorreplay.interrupts import poll
 from tensorreplay.schema.private_api import pytree
 from tensorreplay.schema.tree import Branch, Kind
 
@@ -218,6 +219,7 @@ def unpack(source: Any, out: np.ndarray, trust: Trust) -> None:
         return window[end - count - first : end - first]
 
     for place in range(len(out)):
+        poll()
         text_size, heap_size = take(16).view("<u8").tolist()
         node = json.loads(take(text_size).tobytes())
         out[place] = Decoder(take(heap_size), trust)(node)

@@ -30,7 +30,9 @@ from tensorreplay.arena import Part
 from tensorreplay.arena.dtypes import to_array
 from tensorreplay.checkpoint import names
 from tensorreplay.checkpoint.errors import CheckpointError
+from tensorreplay.checks import is_ours
 from tensorreplay.errors import MAX_DEPTH, LimitError
+from tensorreplay.registry import SAVED_CLASSES
 from tensorreplay.schema.private_api import pytree, tensorclass_fields
 
 MAX_NESTING = 2 * MAX_DEPTH + 8
@@ -160,7 +162,7 @@ class Encoder:
             return None
         if isinstance(value, tuple):
             return "record", [self(kind), pairs(zip(kind._fields, value, strict=True))]
-        if self.allow_pickle and not names.is_ours(kind):
+        if self.allow_pickle and not is_ours(kind):
             return None
         fields = [field.name for field in dataclasses.fields(value)]
         return "record", [self(kind), pairs((name, getattr(value, name)) for name in fields)]
@@ -194,8 +196,9 @@ class Encoder:
             return "standard_type", value.__name__
         if not isinstance(value, type):
             return None
-        if names.is_ours(value):
-            return ("own_type", value.__name__) if names.is_record(value) else None
+        if is_ours(value):
+            known = SAVED_CLASSES.get(value.__name__) is value and names.is_record(value)
+            return ("own_type", value.__name__) if known else None
         of_data = names.is_record(value) or is_tensorclass(value) or value in pytree.SUPPORTED_NODES
         if not (of_data and self._user_types):
             return None

@@ -14,17 +14,19 @@ from typing import Any
 
 import numpy as np
 
+from tensorreplay import interrupts
 from tensorreplay.arena import Arena
-from tensorreplay.checkpoint import journal, names
+from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.sources import BYTE, PIECE, Source
+from tensorreplay.checks import is_ours
 
 _GROUP_BYTES = 1 << 17
 
 
 def tells_of_writes(part: Any) -> bool:
     """Tell whether every write to a part's rows is announced by `Arena.changing`."""
-    plain = journal.is_storage(part) and journal.family(part) == journal.COLUMNS
-    return plain and names.is_ours(type(part)) and part._undo is None
+    plain = journal.is_storage(part) and part.keeps_rows_as == journal.COLUMNS
+    return plain and is_ours(type(part)) and not part.is_shared
 
 
 def wait_for_saves(parts: list[tuple[str, Any]]) -> None:
@@ -83,7 +85,7 @@ class Keeper:
     def wait(self) -> None:
         """Return once the save is done with the arrays."""
         if os.getpid() == self._process:
-            self._closed.wait()
+            interrupts.wait(self._closed.wait)
 
     def close(self) -> None:
         """Let the arrays go. Raises if a row could not be kept."""

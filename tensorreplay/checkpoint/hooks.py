@@ -13,13 +13,9 @@ from tensorreplay.checkpoint.checkpointers import hooks_of
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.checkpoint.sources import Held, packed
+from tensorreplay.interrupts import interruptible
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.tree import leaves_of, show_key
-
-
-def stored_rows(storage: Any) -> Any:
-    """Return a live view of the rows, without any metadata."""
-    return storage._current().view(storage._live_shape())
 
 
 def on_save(storage: Any, folder: Path) -> Any:
@@ -27,10 +23,10 @@ def on_save(storage: Any, folder: Path) -> Any:
     hooks = list(hooks_of(storage, saving=True))
     if not hooks or not len(storage):
         return None
-    rows = data = stored_rows(storage)
+    rows = data = storage.live_rows()
     before = flatten(rows, storage.ndim)[1]
     for hook in hooks:
-        data = _returned(hook, hook(data, path=folder))
+        data = _through(hook, data, path=folder)
     if data is rows:
         after = flatten(rows, storage.ndim)[1]
         if after.keys() == before.keys() and all(_same(before[k], after[k]) for k in before):
@@ -60,7 +56,7 @@ def on_load(
         raise CheckpointError("load hooks need the checkpoint of a plain tensor storage")
     data, count = saved(), record["length"]
     for hook in hooks:
-        data = _returned(hook, hook(data, out=None))
+        data = _through(hook, data, out=None)
     found = flatten(data, len(layout.grid))[1]
     for path, leaf in leaves_of(layout.root):
         shape, rows = (count, *leaf.shape), found.get(path)
@@ -83,7 +79,9 @@ def on_load(
     record.pop("hooked", None)
 
 
-def _returned(hook: Any, data: Any) -> Any:
+def _through(hook: Callable[..., Any], data: Any, **options: Any) -> Any:
+    with interruptible():
+        data = hook(data, **options)
     if data is None:
         raise CheckpointError(f"a hook must return the rows, and {hook!r} returned None")
     return data

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorreplay import interrupts
 from tensorreplay.checkpoint.building import needs_of
 from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.errors import blaming
@@ -47,7 +48,7 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
     (tensor([0, 1, 2]), {'transform': 'neg'})
     """
     trust = Trust({}, on_cpu=True, lenient=True)
-    with opened(path, verify=verify) as image, blaming(image.origin):
+    with interrupts.deferred, opened(path, verify=verify) as image, blaming(image.origin):
         decode, storages = Decoder(image.arrays[HEAP].copy(), trust), {}
         priorities: dict[str, torch.Tensor] = {}
         for number, record in enumerate(image.parts):
@@ -78,7 +79,7 @@ def verify(path: PathLike) -> None:
     ...     ReplayBuffer().dumps(folder)
     ...     tensorreplay.checkpoint.verify(folder)
     """
-    with opened(path) as image, blaming(image.origin):
+    with interrupts.deferred, opened(path) as image, blaming(image.origin):
         for number, record in enumerate(image.parts):
             if _holds_rows(record) and not _has_own_codec(record):
                 decode_rows(image, number)

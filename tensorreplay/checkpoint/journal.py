@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorreplay.arena import ArraySpec, Part, Role
-from tensorreplay.checkpoint import names
-from tensorreplay.checkpoint.errors import CheckpointError, require
+from tensorreplay.checkpoint.errors import require
+from tensorreplay.journal import APPENDED, CLEARED, CLOCK, CURSOR, FLOOR, LAST, LENGTH
 from tensorreplay.schema.tree import Path, leaves_of
 
-LENGTH, CURSOR, CLOCK, FLOOR, CLEARED, APPENDED, LAST = range(7)
-"""Positions in a storage's `header`, which format 1 fixes."""
 ARRAYS = ("writes", "stamps")
 """The journal's arrays that are saved. Its log is not: indexes catch up before a save."""
 LOG = "log"
@@ -27,30 +25,18 @@ _FAR = 1 << 56
 
 def is_storage(part: Part) -> bool:
     """Tell whether a part holds rows."""
-    return "_journal" in vars(part)
+    return part._part_kind == "storage"
 
 
 def is_index(part: Part) -> bool:
     """Tell whether a part catches up from a storage's journal."""
-    return hasattr(type(part), "catch_up")
+    return part._part_kind == "index"
 
 
 def storage_of(part: Part) -> Any:
     """Return the storage whose slots a part's `Role.ROWS` arrays go by, or None."""
-    if is_storage(part):
-        return part
-    found = (vars(part).get(name) for name in ("storage", "_storage", "_source"))
-    return next((each for each in found if isinstance(each, Part) and is_storage(each)), None)
-
-
-def family(storage: Any) -> str:
-    """Name the way in which a storage keeps its rows. Those of one family have the same arrays."""
-    bases = names.own_bases(storage)
-    if "TensorStorage" in bases:
-        return PACKED if storage._packs else COLUMNS
-    if "ListStorage" in bases:
-        return COMPRESSED if "CompressedListStorage" in bases else OBJECTS
-    return MEMBERS if "StorageEnsemble" in bases else OWN
+    found = part._slot_owner()
+    return found if isinstance(found, Part) else None  # A user's writer may hold anything.
 
 
 def column_name(path: Path) -> str:
@@ -60,7 +46,7 @@ def column_name(path: Path) -> str:
 
 def extents(storage: Any) -> tuple[int, int]:
     """Return how many slots hold rows, counting any past a gap, and how many ever did."""
-    header, journal = storage._header, storage._journal
+    header, journal = storage.journal.header, storage.journal
     rows = ever = header[LENGTH]
     for start in range(rows, journal.size, _SCAN):
         writes = journal.writes[start : start + _SCAN]
@@ -97,16 +83,16 @@ def check_specs(record: Any, specs: dict[str, ArraySpec], layout: Any) -> None:
 
 def check(storage: Any, record: Any) -> None:
     """Refuse a loaded journal that would lead a kernel out of bounds."""
-    header, size = storage._header, storage._journal.size
+    header, size = storage.journal.header, storage.journal.size
     require(header[LENGTH] == record["length"], "the lengths disagree")
     require(0 <= header[CURSOR] <= header[LENGTH] <= size <= storage.max_size, "bad length")
     require(header[CURSOR] < storage.max_size and 0 <= header[LAST] <= size, "bad cursor")
     require(header[CLEARED] >= 0 and 0 <= header[CLOCK] - header[CLEARED] < 2**62, "bad tick")
     require(0 <= header[APPENDED] < 2**62, "bad count of rows")
     if record["keeps_rows_as"] in (COLUMNS, PACKED):
-        width = math.prod(storage._grid[1:])
+        width = storage.grid.width
         require(header[LENGTH] % width == header[CURSOR] % width == 0, "bad length")
-    for name, spec in storage._journal.specs(size).items() if size else ():
+    for name, spec in storage.journal.specs(size).items() if size else ():
         require(storage._arena.specs[name] == spec, "bad journal")
 
 
@@ -117,31 +103,16 @@ def follow_on(storage: Any, indexes: list[Any], clock: int) -> None:
     filled again, and rebuilds itself. Only the ticks since the saved storage was last emptied
     are kept, so that a clock does not compound over loads.
     """
-    header, cleared = storage._header, storage._header[CLEARED]
+    header, cleared = storage.journal.header, storage.journal.header[CLEARED]
     if not clock and header[CLOCK] < _FAR:
         return
     ticks, ever = clock + 1 - cleared, extents(storage)[1]
     for start in range(0, ever, _SCAN):
-        stamps = storage._journal.stamps[start : min(ever, start + _SCAN)]
+        stamps = storage.journal.stamps[start : min(ever, start + _SCAN)]
         np.maximum(stamps, cleared, out=stamps)
         stamps += ticks
     for tick in (CLOCK, FLOOR, CLEARED):
         header[tick] = max(header[tick], cleared) + ticks
     for index in indexes:
-        if index._seen[0] >= 0:
-            index._seen[0] = max(-1, index._seen[0] + ticks)
-
-
-class ReadOnly:
-    """Sits among the calls that a storage makes before any row changes, and refuses."""
-
-    def __init__(self, storage: Any, origin: Any) -> None:
-        self._pending, self._origin = storage._deferred, origin
-        self._pending.append(self)
-
-    def __call__(self) -> None:
-        self._pending.append(self)
-        raise CheckpointError(
-            f"this buffer is read-only, as it maps {self._origin}. "
-            "To write, load it without mmap=True."
-        )
+        if index.seen[0] >= 0:
+            index.seen[0] = max(-1, index.seen[0] + ticks)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tensorreplay import interrupts
+from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.checkpoint import names
 from tensorreplay.checkpoint.building import Builder, match, needs_of
 from tensorreplay.checkpoint.decoding import Trust
@@ -15,13 +17,7 @@ from tensorreplay.checkpoint.errors import blaming, require
 from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
 from tensorreplay.checkpoint.restore import restore
 from tensorreplay.checks import row_count
-
-FOREIGN_LOADERS: list[Callable[..., Any]] = []
-"""Readers of other libraries' folders, asked in turn about a folder that has no manifest.
-
-Each takes the folder, and the part to load it into, or None and the options given to `load`. It
-returns what it loaded, or None if the folder is not of its kind.
-"""
+from tensorreplay.registry import FOREIGN_LOADERS
 
 
 def load_foreign(path: PathLike, part: Any, **options: Any) -> Any:
@@ -91,14 +87,16 @@ def load(
     foreign = load_foreign(path, None, **({"mmap": True} if mmap else {}), **placement, **code)
     if foreign is not None:
         return foreign
-    with opened(path, verify=verify) as image:
+    with interrupts.deferred, for_keeps(), opened(path, verify=verify) as image:
         with blaming(image.origin):
             needs = needs_of(image)
         given = match(needs, code)
         with blaming(image.origin):
             builder = Builder(image, trust, given, {"device": "cpu"} if mmap else placement, mmap)
             root = builder.part(len(image.parts) - 1)
-            require(hasattr(root, "loads"), "it is not of a buffer or one of its parts")
+            require(
+                callable(getattr(root, "loads", None)), "it is not of a buffer or one of its parts"
+            )
         for name in placement.keys() - builder.used:
             raise ValueError(f"no storage that the checkpoint rebuilds takes a {name}")
         restore(root, image, trust, mmap=mmap)

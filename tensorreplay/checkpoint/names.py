@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-import sys
 import weakref
 from typing import Any
 
@@ -13,6 +12,8 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.checkpoint.errors import CheckpointError
+from tensorreplay.checks import is_ours
+from tensorreplay.registry import SAVED_CLASSES
 
 STANDARD: dict[str, Any] = {
     kind.__name__: kind
@@ -24,14 +25,6 @@ STANDARD: dict[str, Any] = {
 }
 SAVED_TYPES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 """The user's row types that this process has saved, and so need not be told of again."""
-
-_KINDS = {"ReplayBuffer": "buffer", "Storage": "storage", "Sampler": "sampler", "Writer": "writer"}
-_FOUND: dict[str, type] = {}
-
-
-def is_ours(kind: type) -> bool:
-    """Tell whether tensorreplay defines this class."""
-    return kind.__module__.partition(".")[0] == "tensorreplay"
 
 
 def is_record(kind: type) -> bool:
@@ -52,23 +45,14 @@ def own_bases(part: Part) -> set[str]:
 
 def kind_of(part: Part) -> str | None:
     """Return "buffer", "storage", "sampler" or "writer", or None for any other part."""
-    bases = own_bases(part)
-    return next((kind for base, kind in _KINDS.items() if base in bases), None)
+    return None if part._part_kind == "index" else part._part_kind
 
 
 def own_class(name: str, *, part: bool) -> Any:
-    """Return one of tensorreplay's parts, or else one of its records, by its bare name."""
-    key = f"{part}:{name}"
-    if key not in _FOUND:
-        for module_name, module in sorted(sys.modules.copy().items()):
-            if module_name.startswith("tensorreplay.") and module is not None:
-                kind: Any = vars(module).get(name)
-                defined_here = isinstance(kind, type) and kind.__module__ == module_name
-                if defined_here and (issubclass(kind, Part) if part else is_record(kind)):
-                    _FOUND[key] = kind
-                    break
-        else:
-            raise CheckpointError(
-                f"the manifest names {name[:80]!r}, which this release of tensorreplay lacks"
-            )
-    return _FOUND[key]
+    """Return one of tensorreplay's parts, or else one of its records, by its name in manifests."""
+    kind = SAVED_CLASSES.get(name)
+    if kind is None or issubclass(kind, Part) != part:
+        raise CheckpointError(
+            f"the manifest names {name[:80]!r}, which this release of tensorreplay lacks"
+        )
+    return kind

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
+from tensorreplay import interrupts
 from tensorreplay.arena import Part
 from tensorreplay.checkpoint.capture import Capture, standing_still
 from tensorreplay.checkpoint.checkpointers import (
@@ -17,6 +18,7 @@ from tensorreplay.checkpoint.checkpointers import (
 from tensorreplay.checkpoint.custom import is_covered
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.image import Image
+from tensorreplay.checkpoint.journal import OWN
 from tensorreplay.checkpoint.loading import load_foreign, trusting
 from tensorreplay.checkpoint.reading import PathLike, opened
 from tensorreplay.checkpoint.restore import restore
@@ -26,13 +28,22 @@ from tensorreplay.checkpoint.saving import save
 class Persistent(Part):
     """A part that users can save and load."""
 
-    def dumps(self, path: PathLike, *, background: bool = False, allow_pickle: bool = False) -> Any:
+    def dumps(
+        self,
+        path: PathLike,
+        *,
+        background: bool = False,
+        allow_pickle: bool = False,
+        full: bool = False,
+    ) -> Any:
         """Save to a folder, atomically. Saving there again writes only what has changed.
 
         With `background`, returns a `concurrent.futures.Future` at once, and saves the state as
-        of this call. `allow_pickle` lets rows hold objects that only pickle can save.
+        of this call. `allow_pickle` lets rows hold objects that only pickle can save. With
+        `full`, every file is written anew.
         """
-        return None if is_covered(self) else save(self, path, background, allow_pickle)
+        with interrupts.deferred:
+            return None if is_covered(self) else save(self, path, background, allow_pickle, full)
 
     def loads(
         self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False
@@ -42,7 +53,7 @@ class Persistent(Part):
         Into another capacity, the newest rows are loaded. `tensorreplay.load` explains the rest.
         """
         if not is_covered(self) and load_foreign(path, self) is None:
-            with opened(path) as image:
+            with interrupts.deferred, opened(path) as image:
                 _load(self, image, types, allow_pickle)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +72,7 @@ class Persistent(Part):
         """Return a snapshot that `torch.load(weights_only=True)` accepts."""
         if is_covered(self):
             return {}
-        with standing_still(self) as parts:
+        with interrupts.deferred, standing_still(self) as parts:
             return Capture(parts, allow_pickle).image().to_state_dict()
 
     def load_state_dict(
@@ -77,7 +88,20 @@ class Persistent(Part):
 
 
 class PersistentStorage(Persistent):
-    """A storage's checkpointer and hooks."""
+    """A storage as checkpoints see it, with its checkpointer and hooks."""
+
+    _part_kind = "storage"
+
+    @property
+    def keeps_rows_as(self) -> str:
+        """The way in which it keeps its rows. Storages of one way have the same arrays."""
+        return OWN
+
+    def decode_rows(self) -> None:
+        """Decode whatever is stored encoded, and raise if that cannot be done."""
+
+    def _slot_owner(self) -> Self:
+        return self
 
     @property
     def checkpointer(self) -> StorageCheckpointerBase:

@@ -18,6 +18,7 @@ from tensorreplay.checkpoint.errors import CheckpointError, MissingFileError, bl
 from tensorreplay.checkpoint.image import HEAP, Image
 from tensorreplay.checkpoint.migration import version_of
 from tensorreplay.checkpoint.sources import PIECE, Source
+from tensorreplay.interrupts import interruptible, poll
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20
@@ -37,7 +38,10 @@ def locked(folder: Path, *, writing: bool) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     _LOCKS.add(descriptor)
     try:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+        with (
+            contextlib.suppress(OSError),
+            interruptible(),
+        ):  # Some network file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
         yield
     finally:
@@ -112,6 +116,7 @@ def file_checksum(path: Path) -> str:
     digest = xxhash.xxh3_64()
     with open(path, "rb") as file:
         while piece := file.read(1 << 20):
+            poll()
             digest.update(piece)
     return digest.hexdigest()
 

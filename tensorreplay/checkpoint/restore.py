@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
-from tensorreplay.arena import CPU
+from tensorreplay import interrupts
+from tensorreplay.arena import CPU, Part, Role
+from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.checkpoint import custom, hooks, indexes, journal, moving, names
-from tensorreplay.checkpoint.arenas import Change
+from tensorreplay.checkpoint.arenas import Backup, Change
 from tensorreplay.checkpoint.building import Builder
 from tensorreplay.checkpoint.capture import standing_still
 from tensorreplay.checkpoint.decoding import Decoder, Trust
@@ -18,24 +22,49 @@ from tensorreplay.checkpoint.errors import CheckpointError, blaming, require
 from tensorreplay.checkpoint.frozen import wait_for_saves
 from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.pairing import pair
-
-_SETTINGS = ("max_size", "device", "_adopted")
-"""What binding a storage to other arrays overwrites."""
+from tensorreplay.journal import APPENDED, CLOCK, FLOOR, LENGTH
 
 
 def restore(
     root: Any, image: Image, trust: Trust, *, mmap: bool = False, number: int | None = None
 ) -> None:
     """Load `image`, or its part of this `number`, into `root`."""
-    with blaming(image.origin):
-        for saved, record in enumerate(image.parts if image.verified else ()):
-            chained = any(name.endswith("/links") for name in record["arrays"])
-            if chained and not record.get("whole_chains"):
-                decode_rows(image, saved)
-    wait_for_saves(list(root._walk()))
-    with standing_still(root) as parts, blaming(image.origin):
+    with interrupts.deferred, for_keeps():
+        with blaming(image.origin):
+            for saved, record in enumerate(image.parts if image.verified else ()):
+                chained = any(name.endswith("/links") for name in record["arrays"])
+                if chained and not record.get("whole_chains"):
+                    decode_rows(image, saved)
+        wait_for_saves(list(root._walk()))
+        with standing_still(root) as parts, blaming(image.origin):
+            wait_for_saves(parts)
+            _Load(image, trust, pair(image, root, number), mmap).run()
+
+
+@contextlib.contextmanager
+def undone_on_failure(root: Part) -> Iterator[None]:
+    """Hold the locks below `root` and a copy of its state, for a load that goes by writes."""
+    backup = Backup()
+    with interrupts.deferred, for_keeps(), standing_still(root) as parts:
         wait_for_saves(parts)
-        _Load(image, trust, pair(image, root, number), mmap).run()
+        storages = [part for _, part in parts if journal.is_storage(part)]
+        try:
+            for _, part in parts:
+                backup.remember(part)
+                stored = journal.extents(part)[0] if journal.is_storage(part) else None
+                for name, array in part._arena.arrays.items():
+                    whole = part._arena.specs[name].role is not Role.ROWS or name in journal.ARRAYS
+                    backup.keep(array if whole else array[:stored])
+            yield
+        except BaseException:
+            with interrupts.atomic:
+                backup.roll_back()
+                for _, part in parts:
+                    part._bind()
+                for storage in storages:
+                    storage._restored()
+            raise
+        backup.finish()
 
 
 def open_storage(image: Image, number: int, trust: Trust) -> Any:
@@ -83,24 +112,22 @@ class _Load:
         self._change = Change(image, self._decode)
         self._moved: dict[int, moving.Spans] = {}
         """For each storage that is written anew, by id, where its rows come from."""
-        self._clocks = {id(each): each._header[journal.CLOCK] for each, _ in self._storages}
+        self._clocks = {id(each): each.journal.header[CLOCK] for each, _ in self._storages}
 
     def run(self) -> None:
-        settings = []
         for storage, _ in self._storages:
-            storage._settle()
-            settings.append({name: v for name, v in vars(storage).items() if name in _SETTINGS})
+            storage.begin_write()
         try:
             self._stage()
         except BaseException:
-            self._change.roll_back()
-            for part, _ in self._pairs:
-                _bind(part)
-            for (storage, _), known in zip(self._storages, settings, strict=True):
-                vars(storage).update(known)
+            with interrupts.atomic:
+                self._change.roll_back()
+                for part, _ in self._pairs:
+                    part._bind()
             raise
-        self._change.finish()
-        self._complete()
+        with interrupts.atomic:
+            self._change.finish()
+            self._complete()
 
     def _stage(self) -> None:
         """Do all that can fail."""
@@ -116,11 +143,10 @@ class _Load:
                 indexes.load(self._change, part, record, spans, apart)
             elif not journal.is_storage(part):
                 self._change.install(part, record)
-                _bind(part)
-            if hasattr(type(part), "_check_loaded"):
-                part._check_loaded()
+                part._bind()
+            part._check_loaded()
         for part, record in own:
-            if "state" in record and hasattr(type(part), "_load_state"):
+            if "state" in record:
                 part._load_state(self._value(record["state"]), self._change.on_failure)
         for part, record in own:
             self._load_own(part, record)
@@ -136,20 +162,20 @@ class _Load:
             hooks.on_load(storage, self._image, record, layout, rows)
         if not (self._rows_only or self._mmap or _fits(storage, record, layout)):
             return self._move(storage, record, number)
-        log = storage._journal.specs(specs["writes"].shape[0]) if "writes" in specs else {}
+        log = storage.journal.specs(specs["writes"].shape[0]) if "writes" in specs else {}
         log = {name: spec for name, spec in log.items() if name not in journal.ARRAYS}
         self._change.install(storage, record, decode, log, mmap=self._mmap)
         storage._bind()
-        storage._header[journal.FLOOR] = storage._header[journal.CLOCK]
+        storage.journal.header[FLOOR] = storage.journal.header[CLOCK]
         journal.check(storage, record)
 
     def _saved_rows(self, record: Record, number: int) -> Any:
         if "hooked" in record:
             return self._value(record["hooked"])
-        return hooks.stored_rows(open_storage(self._image, number, self._trust))
+        return open_storage(self._image, number, self._trust).live_rows()
 
     def _move(self, storage: Any, record: Record, number: int) -> None:
-        if journal.OWN in (journal.family(storage), record["keeps_rows_as"]) and (
+        if journal.OWN in (storage.keeps_rows_as, record["keeps_rows_as"]) and (
             "own_state" in record or "folders" in record
         ):
             raise CheckpointError(
@@ -158,27 +184,27 @@ class _Load:
             )
         saved = open_storage(self._image, number, self._trust)
         writers = [r for r in self._image.parts if r.get("storage") == number and _is_writer(r)]
-        ring = all("RoundRobin" in r["class"] or "Immutable" in r["class"] for r in writers)
+        ring = all(names.own_class(r["class"], part=True).follows_ring for r in writers)
         ours = (p for p, r in self._pairs if _is_writer(r) and journal.storage_of(p) is storage)
         self._moved[id(storage)] = spans = moving.newest(saved, storage, ring, next(ours, None))
         self._change.reset(storage, _settings(storage._arena.notes))
-        storage._header[journal.LENGTH] = 0
+        storage.journal.header[LENGTH] = 0
         storage._bind()
         storage._empty()
         moving.move_rows(saved, storage, spans)
-        storage._header[journal.APPENDED] = saved._header[journal.APPENDED]
+        storage.journal.header[APPENDED] = saved.journal.header[APPENDED]
 
     def _load_own(self, part: Any, record: Record) -> None:
         """Run the user's methods. If they write rows, that is no news to the journal."""
         installed = journal.is_storage(part) and id(part) not in self._moved
-        clock = part._header[journal.CLOCK] if installed else None
+        clock = part.journal.header[CLOCK] if installed else None
         state = functools.partial(self._value, record.get("own_state"))
         custom.load(part, record, state, self._image.folder)
-        if installed and part._header[journal.CLOCK] != clock:
+        if installed and part.journal.header[CLOCK] != clock:
             for name, (_, source) in self._change.saved(record).items():
                 if name in ("header", *journal.ARRAYS):
                     self._change.fill(part._arena, name, source, source.shape[0], clear=True)
-            part._header[journal.FLOOR] = clock
+            part.journal.header[FLOOR] = clock
 
     def _complete(self) -> None:
         loaded = [part for part, _ in self._pairs if journal.is_index(part)]
@@ -187,13 +213,12 @@ class _Load:
                 own = [index for index in loaded if journal.storage_of(index) is storage]
                 journal.follow_on(storage, own, self._clocks[id(storage)])
         for part, _ in self._pairs:
-            if not (journal.is_index(part) and indexes.awaits_rows(part)):
+            if not (journal.is_index(part) and part.awaits_rows):
                 part._restored()
         for part, _ in self._pairs:
-            if hasattr(type(part), "_after_load"):
-                part._after_load(exact=not self._moved)
+            part._after_load(exact=not self._moved)
         for storage, _ in self._storages if self._mmap else ():
-            journal.ReadOnly(storage, self._image.folder)
+            storage.mapped_from = self._image.folder
 
     def _value(self, span: Any) -> Any:
         return self._decode(json.loads(self._decode.span(span).tobytes()))
@@ -201,7 +226,7 @@ class _Load:
 
 def _fits(storage: Any, record: Record, layout: Any) -> bool:
     """Tell whether a storage can take the saved arrays as they are."""
-    kind = journal.family(storage)
+    kind = storage.keeps_rows_as
     if journal.MEMBERS in (kind, record["keeps_rows_as"]):
         require(kind == record["keeps_rows_as"], "only one of the two is an ensemble")
         return True
@@ -220,13 +245,6 @@ def _fits(storage: Any, record: Record, layout: Any) -> bool:
 def _settings(notes: dict[str, Any]) -> dict[str, Any]:
     """Return the notes that a storage's constructor makes."""
     return {name: note for name, note in notes.items() if name != "layout"}
-
-
-def _bind(part: Any) -> None:
-    # A buffer's counters never move, and binding it would drop its prefetched batches.
-    arena = part._arena
-    if names.kind_of(part) != "buffer" or arena.specs.keys() - arena.counted:
-        part._bind()
 
 
 def _is_writer(record: Record) -> bool:

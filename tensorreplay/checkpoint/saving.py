@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from tensorreplay.arena import Arena, Role, shared
+from tensorreplay.arena import Arena, Role
 from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.capture import Capture, live_arrays, standing_still
 from tensorreplay.checkpoint.frozen import Keeper, tells_of_writes, wait_for_saves
@@ -21,13 +21,15 @@ _COPIED_BYTES = 1 << 26
 """How much a snapshot copies of the arrays that it cannot freeze."""
 
 
-def save(root: Any, path: PathLike, background: bool, allow_pickle: bool) -> Future[None] | None:
+def save(
+    root: Any, path: PathLike, background: bool, allow_pickle: bool, full: bool
+) -> Future[None] | None:
     """Save `root` as it is now. With `background`, a thread does most of the writing."""
     with contextlib.ExitStack() as stack:
-        draft = stack.enter_context(drafting(path))
+        draft = stack.enter_context(drafting(path, full))
         keepers = stack.enter_context(contextlib.ExitStack())
         wait_for_saves(list(root._walk()))
-        if background or any(isinstance(p._arena.memory, shared.Shared) for _, p in root._walk()):
+        if background or any(p._arena.is_shared for _, p in root._walk()):
             _write_ahead(root, draft)
         with standing_still(root) as parts:
             wait_for_saves(parts)

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
 from tensorreplay.checkpoint.encoding import pack
+from tensorreplay.interrupts import poll
 
 BYTE = np.dtype(np.uint8)
 PIECE = 1 << 23
@@ -42,6 +43,7 @@ class Source(ABC):
     def read_into(self, out: np.ndarray, start: int) -> None:
         """Fill the bytes `out` from `start` on."""
         for done in range(0, len(out), PIECE):
+            poll()
             stop = min(len(out), done + PIECE)
             out[done:stop] = self.read(start + done, start + stop)
 
@@ -115,6 +117,7 @@ def spooled(pieces: Iterable[bytes], folder: Path | None) -> np.ndarray:
     limit = 0 if folder is None else PIECE
     with tempfile.SpooledTemporaryFile(limit, dir=None if folder is None else str(folder)) as file:
         for piece in pieces:
+            poll()
             file.write(piece)
         size = file.tell()
         file.seek(0)

@@ -28,18 +28,21 @@ from tensorreplay.checkpoint.migration import FORMAT
 from tensorreplay.checkpoint.reading import MANIFEST, TABLE_DTYPE
 from tensorreplay.checkpoint.sources import BYTE, Source, checksums
 from tensorreplay.errors import LimitError
+from tensorreplay.interrupts import interruptible, poll
 
 _PIECE = 1 << 20
 _MOST_BLOCKS = 1 << 17
 _LARGE = 1 << 25
 """From this size on, blocks are large enough for xxhash to release the GIL, and threads help."""
 _MOST_THREADS = 4
+_AT_ONCE = 1 << 29
+"""How many bytes are summed between two looks for Ctrl-C."""
 
 
 class Draft:
     """A checkpoint being written. Until `commit`, the folder's last one is what loads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, full: bool) -> None:
         self.folder = folder
         self._prefix, self._numbers = secrets.token_hex(6), itertools.count()
         self._made: list[Path] = []
@@ -51,7 +54,10 @@ class Draft:
         except CheckpointError:
             _refuse_to_replace_a_stranger(folder / MANIFEST)
         else:
-            self._previous = last.arrays
+            # A check ends at the first damage that it finds, so one suspect file condemns all.
+            stored = [each for each in last.arrays.values() if isinstance(each, Stored)]
+            if not (full or any(layer.is_suspect for each in stored for layer in each.layers)):
+                self._previous = last.arrays
             self._sweep(last.parts, last.arrays, keep_tables=True)
 
     def add(self, name: str, source: Source) -> None:
@@ -77,7 +83,8 @@ class Draft:
         """Have a user's own `dumps` fill a subfolder, and return its entry for the manifest."""
         folder = self._new("own", "")
         folder.mkdir()
-        fill(folder)
+        with interruptible():
+            fill(folder)
         found = sorted(folder.rglob("*"))
         self._made += found
         files = {
@@ -106,9 +113,10 @@ class Draft:
         pending = self._new("manifest", "")
         pending.write_bytes(text)
         for path in (*self._made, self.folder):
+            poll()
             sync(path)
-        self._committed = True  # First, as an interrupt must not delete what the rename names.
         os.replace(pending, self.folder / MANIFEST)
+        self._committed = True
         sync(self.folder)
         self._sweep(parts, self._arrays, table_path.name)
 
@@ -152,7 +160,7 @@ class Draft:
 
 
 @contextlib.contextmanager
-def drafting(path: reading.PathLike) -> Iterator[Draft]:
+def drafting(path: reading.PathLike, full: bool = False) -> Iterator[Draft]:
     """Yield a draft in a folder, which is made if need be and is locked meanwhile."""
     folder = Path(path).absolute()
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
@@ -160,7 +168,7 @@ def drafting(path: reading.PathLike) -> Iterator[Draft]:
     for each in missing:
         sync(each.parent)
     with reading.locked(folder, writing=True):
-        draft = Draft(folder)
+        draft = Draft(folder, full)
         try:
             yield draft
         finally:
@@ -183,9 +191,6 @@ def _changed_blocks(old: Stored | None, source: Source) -> np.ndarray | None:
     Content is compared, and not the journal, because live views edit rows behind its back.
     """
     if old is None or (old.dtype, old.shape[1:]) != (source.dtype, source.shape[1:]):
-        return None
-    # A file that was touched since it was written is not built upon.
-    if any(layer.path.stat().st_mtime_ns != layer.modified for layer in old.layers):
         return None
     sizes = arrays.lengths(source.nbytes, old.block)
     common = min(len(sizes), len(old.blocks))
@@ -212,8 +217,13 @@ def _first_checksums(source: Source, block: int, count: int) -> list[int]:
     if block > arrays.MIN_BLOCK and threads > 1:
         # A pool refuses work once the interpreter is exiting, when a save may still be under way.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
-            shares = pool.map(of, np.array_split(np.arange(count), threads))
-            return list(itertools.chain.from_iterable(shares))
+            sums: list[int] = []
+            for numbers in np.array_split(np.arange(count), 1 + count * block // _AT_ONCE):
+                poll()
+                sums += itertools.chain.from_iterable(
+                    pool.map(of, np.array_split(numbers, threads))
+                )
+            return sums
     return of(np.arange(count))
 
 
@@ -224,6 +234,7 @@ def _stretches(numbers: np.ndarray, block: int, nbytes: int) -> Iterator[tuple[i
         if len(run):
             end = min(nbytes, (int(run[-1]) + 1) * block)
             for start in range(int(run[0]) * block, end, step):
+                poll()
                 yield start, min(end, start + step)
 
 

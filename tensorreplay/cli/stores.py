@@ -70,7 +70,7 @@ def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
         return (np.asarray(priorities[a:b]) for a, b in spans(0, len(priorities), 8))
 
     capacity = storage.max_size if storage.max_size <= 2**40 else None
-    lanes = math.prod(storage._grid[1:])
+    lanes = storage.grid.width
     return Store(
         name, len(storage), capacity, lanes, leaves, pieces, None if priorities is None else weights
     )

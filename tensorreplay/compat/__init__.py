@@ -1,3 +1,1 @@
-"""What exists only for TorchRL's sake. No layer below this one relies on any of it."""
-
-from tensorreplay.compat import grafts, hosted  # noqa: F401
+"""What exists only for the sake of TorchRL, and of earlier releases. No layer below needs it."""

@@ -11,12 +11,11 @@ import warnings
 import weakref
 from typing import Any
 
-from tensorreplay.compat.foreign_storage import take_cursor
-from tensorreplay.compat.grafts.storages import set_length
 from tensorreplay.compat.registration import THEIRS, twin_of
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.storages import ListStorage, Storage, TensorStorage
+from tensorreplay.storages.foreign import take_cursor
 from tensorreplay.views import View
 from tensorreplay.writers import Writer
 
@@ -83,7 +82,7 @@ def _storage(original: Any, ours: type[Storage]) -> Storage:
         return converted
     if issubclass(ours, TensorStorage) and original.initialized:
         converted = TensorStorage(original._storage, device="auto", ndim=original.ndim)
-        set_length(converted, len(original))
+        converted.set_length(len(original))
     else:
         converted = ours(**_settings(original, ours))
         if isinstance(converted, ListStorage) and len(original):

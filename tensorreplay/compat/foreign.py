@@ -5,19 +5,18 @@ Nothing is copied: its own storage, sampler, writer and transforms do the work, 
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import Any
 
 import torch
 
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
-from tensorreplay.compat.foreign_storage import ForeignStorage
 from tensorreplay.compat.registration import THEIRS
-from tensorreplay.samplers.base import Info, Sampler
+from tensorreplay.journal import CURSOR, LENGTH
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import CURSOR, LENGTH
+from tensorreplay.storages.foreign import ForeignStorage
 from tensorreplay.writers import Writer
 
 
@@ -41,16 +40,16 @@ class MemberStorage(ForeignStorage):
         super().__init__(buffer.storage)
         self._buffer, self._counted = buffer, 0
 
-    def _original(self) -> Any:
+    def original(self) -> Any:
         return self._buffer.storage
 
     def follow(self) -> None:
-        journal, written = self._journal, getattr(self._buffer.writer, "_write_count", 0)
+        journal, written = self.journal, getattr(self._buffer.writer, "_write_count", 0)
         if written < self._counted or len(self) < journal.header[LENGTH]:
             journal.clear()
             self._counted = 0
         length, grown = len(self), len(self) - journal.header[LENGTH]
-        overwritten = (written - self._counted) * math.prod(self._grid[1:]) - grown
+        overwritten = (written - self._counted) * self.grid.width - grown
         self._counted = written
         super().follow()
         if overwritten > 0 and length == self.max_size:
@@ -61,9 +60,15 @@ class MemberStorage(ForeignStorage):
 class ForeignSampler(Sampler):
     """Draws with a TorchRL buffer's sampler."""
 
+    _wraps_foreign = True
+
     def __init__(self, buffer: Any, prioritized: bool) -> None:
         self._buffer, self._needs_generations = buffer, prioritized
         self.reduction = getattr(buffer.sampler, "reduction", "max")
+
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return DrawTraits(generations=self._needs_generations)
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, Info]:
         buffer = self._buffer
@@ -77,7 +82,7 @@ class ForeignSampler(Sampler):
         return bool(self._buffer.can_sample(batch_size))
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        if len(index):
+        if self._needs_generations and len(index):
             self._buffer.update_priority(index, priority)
 
     @property
@@ -118,6 +123,7 @@ class ForeignBuffer(TensorDictReplayBuffer):
     """What `adopt` returns. `original` is TorchRL's buffer."""
 
     _storage: MemberStorage
+    _wraps_foreign = True
 
     def __init__(self, original: Any, prioritized: bool) -> None:
         self.original, self._is_tensordict = original, original._is_tensordict
@@ -131,11 +137,6 @@ class ForeignBuffer(TensorDictReplayBuffer):
             dim_extend=original.dim_extend,
             priority_key=getattr(original, "priority_key", None),
         )
-
-    def _bind(self) -> None:
-        super()._bind()
-        self._own_draws = self._own_reads = False
-        self._prioritized = self._custom_updates = self._sampler._needs_generations
 
     def _transformed(self, data: Any) -> Any:
         transform = self.original.transform
@@ -158,7 +159,3 @@ class ForeignBuffer(TensorDictReplayBuffer):
     def set_rng(self, generator: torch.Generator | None) -> None:
         super().set_rng(generator)
         self.original.set_rng(generator)
-
-    def _as_arguments(self, update: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        self._storage.follow()
-        return super()._as_arguments(update)

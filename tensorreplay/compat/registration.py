@@ -9,14 +9,12 @@ from __future__ import annotations
 import abc
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 THEIRS = "torchrl.data.replay_buffers"
-ON_REGISTRATION: list[Callable[[type], None]] = []
-"""Each is called with every class of ours that TorchRL's buffers have come to accept."""
 _ours: dict[str, type] = {}
 
 
@@ -39,8 +37,6 @@ def _register(module: ModuleType) -> None:
         ours = twin_of(theirs) if isinstance(theirs, abc.ABCMeta) else None
         if ours is not None:
             abc.ABCMeta.register(theirs, ours)
-            for prepare in ON_REGISTRATION:
-                prepare(ours)
     # Its trainer anneals only an instance of this plain class, all of whose methods ours replaces.
     plain = getattr(module, "OfflineToOnlineReplayBuffer", None)
     if plain is not None and not issubclass(twin := _ours[plain.__name__], plain):

@@ -137,10 +137,20 @@ def _unused_episode(buffer: Any) -> int:
     if not isinstance(buffer, ReplayBuffer):  # Its rows are elsewhere. No episode is empty.
         return int(buffer.write_count)
     storage, highest = buffer.storage, -1
-    with storage._lock:
+    with storage.mutex:
         for start, stop in spans(0, len(storage), 1 << 12):
             ids = column(storage, EPISODE, np.arange(start, stop))
             if ids is None:
                 return 0
             highest = max(highest, int(ids.max()))
     return highest + 1
+
+
+def open_named(name: str, **options: Any) -> Any:
+    """Import the dataset that a path, or one of TorchRL's ids such as "minari:ID", names."""
+    if name.startswith("d4rl:"):
+        raise DatasetError(
+            f"{name} would have to be downloaded: give the path of its HDF5 file, or a dataset "
+            "from torchrl.data.datasets"
+        )
+    return import_dataset(name.removeprefix("minari:"), **options)

@@ -67,7 +67,7 @@ class EpisodePieces:
 
     def _rows(self, slots: np.ndarray) -> TensorDictBase:
         storage = self._storage
-        rows = storage.get(storage._index_of(torch.from_numpy(slots)))
+        rows = storage.get(storage.grid.index_of(torch.from_numpy(slots)))
         if isinstance(rows, list) and all(hasattr(row, "to_tensordict") for row in rows):
             rows = torch.stack(rows)
         if not hasattr(rows, "to_tensordict"):
@@ -129,7 +129,7 @@ def _by_episode(storage: Storage, row_bytes: int, path: Path) -> tuple[np.ndarra
     """Return the slots episode by episode, mapped from a new file, and where each one starts."""
 
     def numbered() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        numbering = stored.Numbering(int(np.prod(storage._grid[1:])))
+        numbering = stored.Numbering(storage.grid.width)
         for slots, columns in stored.in_time_order(storage, row_bytes):
             found = numbering(columns)
             if found is None:

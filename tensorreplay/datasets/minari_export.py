@@ -57,7 +57,7 @@ def export_minari(
         env.close()
     given = {"observation": observation_space, "action": action_space}
     spaces = {n: getattr(env, f"{n}_space", None) if s is None else s for n, s in given.items()}
-    with storage._lock:
+    with storage.mutex:
         pieces = EpisodePieces(storage, observation_key, action_key, spaces)
         with appearing(folder) as draft, progress_bar(len(storage), "exporting", progress) as bar:
             draft.mkdir()

@@ -16,11 +16,11 @@ import torch
 from tensorreplay.datasets.streaming import OBJECT_BYTES, spans
 from tensorreplay.datasets.tables.arrays import Key
 from tensorreplay.datasets.tables.steps import EPISODE, FLAGS
+from tensorreplay.journal import CURSOR
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.tree import leaves_of
 from tensorreplay.storages import Storage, TensorStorage
-from tensorreplay.storages.journal import CURSOR
 
 ID_KEYS: tuple[Key, ...] = (("collector", "traj_ids"), EPISODE)
 MARK_KEYS = (*ID_KEYS, *(("next", name) for name in FLAGS))
@@ -92,7 +92,7 @@ def as_column(values: Any, count: int) -> np.ndarray | None:
 def column(storage: Storage, key: Key, slots: np.ndarray) -> np.ndarray | None:
     """Read one key of the rows in `slots`, as `Columns` do."""
     try:
-        return as_column(storage._column(key, torch.from_numpy(slots)), len(slots))
+        return as_column(storage.read_column(key, torch.from_numpy(slots)), len(slots))
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         # Other storages' rows may be anything, and differ from each other.
         if isinstance(storage, TensorStorage) and not isinstance(error, KeyError):
@@ -121,8 +121,8 @@ def first_row(storage: Storage) -> Any:
 
 def in_time_order(storage: Storage, row_bytes: int) -> Iterator[tuple[np.ndarray, Columns]]:
     """Yield the slots in pieces of whole time steps, oldest first, and a way to their columns."""
-    length, lanes = len(storage), math.prod(storage._grid[1:])
+    length, lanes = len(storage), storage.grid.width
     read_bytes = 1 << 8 if isinstance(storage, TensorStorage) else row_bytes
     for start, stop in spans(0, length // lanes, read_bytes * lanes):
-        slots = (storage._header[CURSOR] + np.arange(start * lanes, stop * lanes)) % length
+        slots = (storage.journal.header[CURSOR] + np.arange(start * lanes, stop * lanes)) % length
         yield slots, functools.partial(column, storage, slots=slots)

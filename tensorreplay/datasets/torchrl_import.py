@@ -17,9 +17,9 @@ from tensorreplay.datasets.tables.reading import Reading
 from tensorreplay.datasets.torchrl_dump import Dump, is_dump, open_dump
 from tensorreplay.datasets.torchrl_restore import restore
 from tensorreplay.ensemble import ReplayBufferEnsemble
+from tensorreplay.journal import CURSOR, LAST, LENGTH
 from tensorreplay.samplers import PrioritizedSampler, SamplerWithoutReplacement
 from tensorreplay.storages import LazyMemmapStorage, LazyTensorStorage, Storage, TensorStorage
-from tensorreplay.storages.journal import CURSOR, LAST, LENGTH
 from tensorreplay.storages.labels import INDEX, RESERVED
 from tensorreplay.writers import ImmutableDatasetWriter, RoundRobinWriter, TensorDictMaxValueWriter
 
@@ -140,9 +140,9 @@ def _mapped(dump: Dump, labelled: bool) -> TensorStorage:
     assert dump.rows is not None
     rows = memmaps.mapped(dump.rows)
     storage = TensorStorage(rows.exclude(*RESERVED) if labelled else rows, ndim=1 + len(dump.lanes))
-    width, header = math.prod(dump.lanes), storage._header
+    width, header = math.prod(dump.lanes), storage.journal.header
     header[LENGTH] = dump.steps * width
     header[LAST] = (dump.cursor or dump.steps) * width
     header[CURSOR] = header[LAST] % storage.max_size
-    storage._journal.edit_all()
+    storage.journal.edit_all()
     return storage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import zipfile
 from collections.abc import Iterator
@@ -11,22 +12,24 @@ from typing import Any
 import torch
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.buffers.wiring import SAMPLE_CALLS, SAMPLED_ROWS
+from tensorreplay.buffers.parts import SAMPLE_CALLS, SAMPLED_ROWS
+from tensorreplay.checkpoint.restore import undone_on_failure
 from tensorreplay.datasets.errors import DatasetError, blaming, warn
 from tensorreplay.datasets.streaming import progress_bar, spans
 from tensorreplay.datasets.torchrl_dump import Dump
 from tensorreplay.indexes.priority import PriorityIndex
+from tensorreplay.interrupts import poll
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS
 from tensorreplay.samplers import PrioritizedSampler
 from tensorreplay.storages import TensorStorage
-from tensorreplay.writers import ImmutableDatasetWriter, RoundRobinWriter
+from tensorreplay.writers import ImmutableDatasetWriter
 
 _Pair = tuple[ReplayBuffer, Dump]
 _Run = tuple[int, int]
 
 
 def restore(buffer: Any, dump: Dump, progress: bool | None, *, mapped: bool = False) -> None:
-    """Replace the buffer's contents. All is checked first, so that an error changes nothing.
+    """Replace the buffer's contents, or on an error change nothing.
 
     A `mapped` buffer has its rows already.
     """
@@ -39,15 +42,17 @@ def restore(buffer: Any, dump: Dump, progress: bool | None, *, mapped: bool = Fa
     _report_transforms(dump)
     plans = [(pairs, [] if mapped else _runs(*pairs[0])) for pairs in by_storage.values()]
     total = sum(stop - start for _, runs in plans for start, stop in runs)
-    with progress_bar(total, "importing", False if mapped else progress) as bar:
+    guard = contextlib.nullcontext() if mapped else undone_on_failure(buffer)
+    with progress_bar(total, "importing", False if mapped else progress) as bar, guard:
         for pairs, runs in plans:
-            with pairs[0][0].storage._lock:
+            with pairs[0][0].storage.mutex:
                 _refill(pairs, None if mapped else runs, bar)
-    if buffer._prefetcher is not None:
-        buffer._prefetcher.refill((), ())
-    buffer._batch_size = dump.settings.get("batch_size") or buffer._batch_size
-    buffer._counts[SAMPLE_CALLS] = dump.settings.get("sample_calls") or 0
-    buffer._counts[SAMPLED_ROWS] = dump.settings.get("sampled_items") or 0
+    port = buffer._own_port
+    if port.prefetcher is not None:
+        port.prefetcher.refill()
+    buffer._batch_size = dump.settings.get("batch_size") or buffer.batch_size
+    port.parts.counts[SAMPLE_CALLS] = dump.settings.get("sample_calls") or 0
+    port.parts.counts[SAMPLED_ROWS] = dump.settings.get("sampled_items") or 0
     if dump.generator is not None:
         buffer.set_rng(dump.generator)
 
@@ -65,7 +70,7 @@ def _pairs(buffer: ReplayBuffer, dump: Dump) -> list[_Pair]:
 
 
 def _check(buffer: ReplayBuffer, dump: Dump) -> None:
-    """Raise what writing would, and warn of what the buffer cannot take over."""
+    """Refuse rows of another layout, and warn of what the buffer cannot take over."""
     storage = buffer.storage
     if dump.rows is None:
         return
@@ -74,14 +79,15 @@ def _check(buffer: ReplayBuffer, dump: Dump) -> None:
         raise DatasetError(
             f"{dump.folder} has ndim={1 + len(dump.lanes)}, but this storage has {storage.ndim}"
         )
-    if isinstance(storage, TensorStorage) and storage.initialized:
-        if storage._grid[1:] != lanes:
-            raise DatasetError(
-                f"{dump.folder} has {list(lanes)} environments, but this storage has "
-                f"{list(storage._grid[1:])}"
-            )
-        with storage._lock:
-            storage._check(dump.rows.read(0, 1), (1, *lanes), storage._grid)
+    if (
+        isinstance(storage, TensorStorage)
+        and storage.initialized
+        and storage.grid.shape[1:] != lanes
+    ):
+        raise DatasetError(
+            f"{dump.folder} has {list(lanes)} environments, but this storage has "
+            f"{list(storage.grid.shape[1:])}"
+        )
     if dump.sampler and not isinstance(buffer.sampler, PrioritizedSampler):
         warn(f"{dump.sampler_folder} holds priorities, which this buffer's sampler does not use.")
     elif not dump.sampler and any(dump.sampler_folder.glob("*")):
@@ -106,7 +112,7 @@ def _runs(buffer: ReplayBuffer, dump: Dump) -> list[_Run]:
     """Return the runs of saved slots to write, oldest first."""
     room = -(-buffer.storage.max_size // math.prod(dump.lanes))
     cursor, steps = dump.cursor, dump.steps
-    if not _is_ring(buffer):
+    if not buffer.writer.follows_ring:
         return [(cursor, steps), (0, cursor)]
     if room == steps:
         # Going round once more leaves each row in its old slot, with the cursor where it was.
@@ -118,10 +124,6 @@ def _runs(buffer: ReplayBuffer, dump: Dump) -> list[_Run]:
             f"{room}, give this buffer a TensorDictMaxValueWriter."
         )
     return [(min(cursor + lost, steps), steps), (max(cursor + lost - steps, 0), cursor)]
-
-
-def _is_ring(buffer: ReplayBuffer) -> bool:
-    return isinstance(buffer.writer, (RoundRobinWriter, ImmutableDatasetWriter))
 
 
 def _refill(pairs: list[_Pair], runs: list[_Run] | None, bar: Any) -> None:
@@ -138,18 +140,18 @@ def _refill(pairs: list[_Pair], runs: list[_Run] | None, bar: Any) -> None:
             if dump.masses is not None:
                 index.update(slots, dump.priorities(start, stop))
         bar.update(stop - start)
+        poll()
     for index, dump in indexes:
-        if (tree := index.current()) is not None:
-            tree.highest.clamp_(min=dump.highest)
+        index.raise_highest(dump.highest)
     for buffer, dump in pairs:
         buffer.writer._write_count = dump.write_count or dump.steps
 
 
 def _tuned(buffer: ReplayBuffer, dump: Dump) -> PriorityIndex | None:
     """Return the buffer's priorities, set to the saved exponents, if both sides have some."""
-    if not (dump.sampler and isinstance(buffer.sampler, PrioritizedSampler)):
+    index = buffer.sampler.priority_index
+    if not dump.sampler or index is None:
         return None
-    index = buffer.sampler._index
     for place, name in ((ALPHA, "alpha"), (BETA, "beta"), (EPS, "eps")):
         index.settings[place] = dump.sampler[name]
     return index
@@ -162,8 +164,8 @@ def _written(
     storage = buffer.storage
     for run in runs if dump.steps else ():
         for start, stop, rows in dump.chunks(*run):
-            if _is_ring(buffer):
-                first, count = storage._append(rows, True)
+            if buffer.writer.follows_ring:
+                first, count = storage.append_rows(rows, True)
                 yield start, stop, torch.arange(first, first + count) % storage.max_size
             else:
                 yield start, stop, buffer.writer.extend(rows)

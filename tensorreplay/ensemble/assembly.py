@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict
+from tensordict import LazyStackedTensorDict, TensorDict
 
 from tensorreplay.buffers import metadata
-from tensorreplay.buffers.access import pinned
-from tensorreplay.ensemble import dense, stacking
+from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.reads import ReadPlan
+from tensorreplay.ensemble import dense
 from tensorreplay.ensemble.labels import COMMON, Labels
 from tensorreplay.ensemble.members import Member
-from tensorreplay.ensemble.membership import Membership
-from tensorreplay.ensemble.stacking import is_tensordict
 from tensorreplay.samplers.base import Info
-from tensorreplay.schema.batches import copy_row
+from tensorreplay.schema.batches import join_rows, stack_alike, stack_rows
+from tensorreplay.schema.private_api import is_tensordict, lazy_stack
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import INDEX
 
@@ -29,25 +29,15 @@ class OwnRows(NamedTuple):
     """A part that a plain member reads in its own way."""
 
     member: Member
+    plan: ReadPlan
     info: Info
     fetch: Callable[[], Any]
 
     def finish(self) -> Finished:
-        member, info, buffer = self.member, self.info, self.member.buffer
-        part, dims = self.fetch(), buffer._sampler._batch_dims
-        if member.collate_fn is not None:
-            part = member.collate_fn(copy_row(part))
-        elif not buffer._views:
-            part = buffer._collate(part)
-        if dims > 1:
-            part = buffer._sampler._shaped(part, info[INDEX][0].shape)
-        before = part.batch_size if is_tensordict(part) else None
-        part = member.transform(buffer._transform(part))
+        info, dims = self.info, self.plan.traits.dims
+        part, places = self.plan.transformed(self.fetch(), info, True)
         if not is_tensordict(part):
             return part, None
-        places = None
-        if before is not None and (member.transform.reads or buffer._transform.reads):
-            places = buffer._trace(part, info, before)
         if places is None and dims > 1:
             drawn = info[INDEX][0]
             places = torch.arange(drawn.numel()).view(drawn.shape)
@@ -61,11 +51,11 @@ class InnerRows(NamedTuple):
     """A part that a nested ensemble has read."""
 
     member: Member
+    assembly: Assembly
     read: Read
 
     def finish(self) -> Finished:
-        inner: Any = self.member.buffer
-        part = inner._assembled(self.read)
+        part = self.assembly.assembled(self.read)
         before = part.batch_size if is_tensordict(part) else None
         part = self.member.transform(part)
         if before is None or not is_tensordict(part):
@@ -93,25 +83,23 @@ class Read:
     pending: Sequence[OwnRows | InnerRows] = ()
 
 
-class Assembly(Membership):
-    """Part of `ReplayBufferEnsemble`. Nothing here needs a lock."""
+class Assembly:
+    """How one ensemble joins its parts. Nothing here needs a lock."""
 
-    _lazy: bool
-    _dense: str | None
+    def __init__(self, parts: BufferParts, lazy: bool, keys: str | None) -> None:
+        self._collate_fn, self._transform = parts.collate_fn, parts.transforms
+        self.lazy, self.dense = lazy, keys
 
-    def _result(self, read: Read) -> tuple[Any, Any]:
-        result = self._assembled(read), read.labels.as_info()
-        return pinned(result) if self._pin_memory else result
-
-    def _assembled(self, read: Read) -> Any:
+    def assembled(self, read: Read) -> Any:
+        """Return the batch, labelled and transformed."""
         labels = read.labels
         if read.together:
             batch = read.copies[0]
             labels.put(batch)
         else:
-            lead, parts = labels.shape, self._labelled_parts(read)
+            lead, parts = labels.shape, self.labelled_parts(read)
             # Copies are only kept apart if they differ, or were asked to be.
-            batch = self._joined(parts, len(lead) > 1, bool(read.copies), read.examples)
+            batch = self.joined(parts, len(lead) > 1, bool(read.copies), read.examples)
             unlabelled = self._collate_fn and is_tensordict(batch) and INDEX not in batch
             if unlabelled and batch.batch_size[: len(lead)] == lead:
                 labels.put(batch)
@@ -125,7 +113,7 @@ class Assembly(Membership):
             _relabel(batch, labels.common(), labels.places_in(batch, before))
         return batch
 
-    def _labelled_parts(self, read: Read) -> list[Any]:
+    def labelled_parts(self, read: Read) -> list[Any]:
         """Return each part, collated and transformed, with its rows' metadata."""
         if read.copies:
             read.labels.put_each(read.copies, read.counts)
@@ -139,23 +127,38 @@ class Assembly(Membership):
             parts.append(part)
         return parts
 
-    def _joined(
+    def joined(
         self, parts: list[Any], stacked: bool, unlike: bool = False, examples: Sequence[Any] = ()
     ) -> Any:
+        """Return the parts stacked, or else end to end."""
         if self._collate_fn is not None:
             return self._collate_fn(parts)
         if not stacked:
-            return self._chained(parts, examples)
-        if not (self._dense and all(map(is_tensordict, parts))):
-            return stacking.stack_parts(parts, self._lazy or unlike)
+            return self.chained(parts, examples)
+        if not (self.dense and all(map(is_tensordict, parts))):
+            return _stack_parts(parts, self.lazy or unlike)
         if not parts[0].ndim or len({part.batch_size[:1] for part in parts}) > 1:
-            return dense.join([part.unsqueeze(0) for part in parts], self._dense)
-        return dense.join(parts, self._dense, examples, stacked=True)
+            return dense.join([part.unsqueeze(0) for part in parts], self.dense)
+        return dense.join(parts, self.dense, examples, stacked=True)
 
-    def _chained(self, parts: list[Any], examples: Sequence[Any] = ()) -> Any:
+    def chained(self, parts: list[Any], examples: Sequence[Any] = ()) -> Any:
+        """Return the parts end to end, padded where they differ."""
         if all(map(is_tensordict, parts)):
-            return dense.join(parts, self._dense or "union", examples)
-        return stacking.chain(parts)
+            return dense.join(parts, self.dense or "union", examples)
+        return join_rows(parts)
+
+
+def _stack_parts(parts: Sequence[Any], lazy: bool) -> Any:
+    """Stack densely if the parts agree in keys and shapes and `lazy` is off, else lazily."""
+    if not all(map(is_tensordict, parts)):
+        return stack_rows(parts)
+    if len({part.device for part in parts}) > 1:
+        parts = [part.copy().clear_device_() for part in parts]
+    dense = None if lazy else stack_alike(parts)
+    if dense is not None:
+        return dense
+    alike = len({part.batch_size for part in parts}) == 1
+    return lazy_stack(parts) if alike else LazyStackedTensorDict(*parts)
 
 
 def _relabel(batch: Any, labels: Labels, places: torch.Tensor | None) -> None:

@@ -2,30 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, cast
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
+from tensorreplay.arena import ArraySpec, Part
+from tensorreplay.arena.locks import Held
+from tensorreplay.arena.part import Arguments
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.buffers.access import pinned
+from tensorreplay.buffers.conditional import ConditionalUpdateResult
+from tensorreplay.buffers.parts import BufferParts, Collate
+from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
+from tensorreplay.ensemble import access, edits, routing
 from tensorreplay.ensemble import dense as padding
-from tensorreplay.ensemble import routing
-from tensorreplay.ensemble.access import Access
-from tensorreplay.ensemble.members import Member, as_member
-from tensorreplay.ensemble.membership import PARTS, ROWS, Collate
-from tensorreplay.ensemble.parts import StorageEnsemble, WriterEnsemble, members_of
-from tensorreplay.ensemble.patching import Patching
-from tensorreplay.ensemble.reading import Request
-from tensorreplay.ensemble.sampler import SamplerEnsemble
+from tensorreplay.ensemble.assembly import Assembly
+from tensorreplay.ensemble.members import PARTS, ROWS, Member, Roster, as_member
+from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
+from tensorreplay.ensemble.priorities import update_priorities
+from tensorreplay.ensemble.reading import EnsemblePort, EnsembleReads, Request
+from tensorreplay.ensemble.sampler import SamplerEnsemble, checked_labels
 from tensorreplay.ensemble.splitting import group_rows
-from tensorreplay.ensemble.write_back import WriteBack
-from tensorreplay.ensemble.writing import Writing
+from tensorreplay.ensemble.writing import check_routed, write_routed
+from tensorreplay.interrupts import atomic
+from tensorreplay.schema import as_key
+from tensorreplay.schema.batches import pinned
+from tensorreplay.storages import indexing
+
+_REMADE = frozenset(
+    {"storages", "samplers", "writers", "transforms", "collate_fns", "p", "schedule", "temperature"}
+)
+"""Arguments that a checkpoint takes from the ensemble as it is, not as it was made."""
+REFUSED = (
+    *("set_", "set_at_", "update_", "write_all", "mark_update"),
+    *("query", "export", "read_all_in_order", "register_save_hook", "register_load_hook"),
+)
+"""The methods of a buffer that are about its own rows, of which an ensemble has none."""
 
 
-class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
+class ReplayBufferEnsemble(ReplayBuffer):
     """One batch from several buffers, which may differ in keys and shapes.
 
     Give either the member buffers, or `storages`, `samplers` and `writers`. Rows pass through
@@ -61,6 +80,10 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
     >>> ReplayBufferEnsemble(*members, mix="exact", p=[1, 3]).sample(4)["index", "buffer_ids"]
     tensor([0, 1, 1, 1])
     """
+
+    _storage: StorageEnsemble
+    _sampler: SamplerEnsemble
+    _writer: WriterEnsemble
 
     def __init__(
         self,
@@ -121,20 +144,20 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
             rbs = _members_from(storages, samplers, writers)
         rbs = members_of(ReplayBuffer, list(map(as_member, rbs)))
         if samplers is None:
-            samplers = SamplerEnsemble(*(rb._sampler for rb in rbs), **mixing)
+            samplers = SamplerEnsemble(*(rb.sampler for rb in rbs), **mixing)
         if storages is None:
-            own = [rb._transform for rb in rbs]
-            storages = StorageEnsemble(*(rb._storage for rb in rbs), transforms=own)
+            own = [rb.transform for rb in rbs]
+            storages = StorageEnsemble(*(rb.storage for rb in rbs), transforms=own)
         self._lazy, self._dense = _checked_layout(lazy, dense, samplers.mix, collate_fn)
-        self.routing_key, self.routing_dim = routing_key, routing_dim
-        self.priority_key = priority_key
-        members = _seated(rbs, samplers._settings()["names"], transforms, collate_fns)
+        self.routing_key, self.routing_dim = as_key(routing_key), routing_dim
+        self.priority_key = as_key(priority_key)
+        members = _seated(rbs, samplers.arguments()["names"], transforms, collate_fns)
         self._seat(members, [(number, 0, 0) for number in range(len(rbs))])
         self._arena.counters("next_id", 1)[0] = len(rbs)
         super().__init__(
             storage=storages,
             sampler=samplers,
-            writer=WriterEnsemble(*(rb._writer for rb in rbs)) if writers is None else writers,
+            writer=WriterEnsemble(*(rb.writer for rb in rbs)) if writers is None else writers,
             transform=transform,
             batch_size=batch_size,
             collate_fn=collate_fn,
@@ -142,6 +165,280 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
             shared=shared,
             **kwargs,
         )
+
+    # Planning.
+
+    def _seat(self, members: list[Member], lines: Any) -> None:
+        self._members = members
+        self._arena.allocate({"roster": ArraySpec((len(members), 3), torch.int64)})
+        self._arena.array("roster")[:] = lines
+
+    def _parts(self) -> dict[str, Part]:
+        members = {f"member{place}": each.buffer for place, each in enumerate(self._members)}
+        return {**members, **super()._parts()}
+
+    @property
+    def _own_port(self) -> EnsemblePort:  # type: ignore[override]
+        """The port, made again first if a member has changed."""
+        port: EnsemblePort | None = vars(self).get("_own_port")
+        if port is None:
+            raise AttributeError("_own_port")  # For `delayed_init` to make it.
+        if port.outdated:
+            with self._storage.mutex:
+                self._replan()
+        return vars(self)["_own_port"]
+
+    @property
+    def _roster(self) -> Roster:
+        return self._own_port.roster
+
+    def _make_port(self, parts: BufferParts, prefetcher: Prefetcher | None) -> EnsemblePort:
+        roster, sampler = Roster(self._members, self._arena), self._sampler
+        sampler.member_labels = labels = [member.label for member in self._members]
+        storages, samplers, writers, _, transforms = zip(
+            *(p.parts[:5] for p in roster.ports), strict=True
+        )
+        held = (
+            *self._storage.member_storages,
+            *sampler.member_samplers,
+            *self._writer.member_writers,
+        )
+        if list(map(id, held)) != list(map(id, (*storages, *samplers, *writers))):
+            sampler.mixer.admit(samplers, labels)
+            self._storage.reseat(storages, transforms)
+            sampler.reseat(samplers, labels)
+            self._writer.reseat(writers)
+            kept = {key: value for key, value in self._arguments[1].items() if key not in _REMADE}
+            self._arguments = ((), kept)  # So that nothing keeps a former member alive.
+        reads = EnsembleReads(parts, roster, Assembly(parts, self._lazy, self._dense))
+        return EnsemblePort(self, reads, prefetcher, roster)
+
+    def _swap(self, **new: Any) -> Any:
+        """Take an ensemble of parts, and give each member its own of them."""
+        name, given = next(iter(new.items()))
+        kind = {
+            "_storage": StorageEnsemble,
+            "_sampler": SamplerEnsemble,
+            "_writer": WriterEnsemble,
+        }[name]
+        if not isinstance(given, kind) or len(given) != len(self):
+            raise TypeError(
+                f"an ensemble's set{name} takes a {kind.__name__} of {len(self)}, got {given!r}. "
+                f"For one member, use rb[i].set{name}."
+            )
+        with atomic, contextlib.ExitStack() as undo:
+            for place, buffer in enumerate(self._rbs):
+                if (old := getattr(buffer, name)) is not given[place]:
+                    setattr(buffer, name, given[place])
+                    undo.callback(setattr, buffer, name, old)
+            old = super()._swap(**new)
+            undo.pop_all()
+        return old
+
+    def _recipe(self) -> Arguments:
+        kwargs = {key: value for key, value in super()._recipe()[1].items() if key not in _REMADE}
+        kwargs.update(_member_options(self._members))
+        if type(self._sampler) is SamplerEnsemble:
+            return self._rbs, {**kwargs, **self._sampler.arguments()}
+        parts = {"storages": self._storage, "samplers": self._sampler, "writers": self._writer}
+        return (), {**kwargs, **parts}
+
+    def _chains(self) -> list[Transforms]:
+        return [self._transform, *(member.transform for member in self._members)]
+
+    # Members.
+
+    @property
+    def _rbs(self) -> tuple[ReplayBuffer, ...]:
+        return tuple(member.buffer for member in self._members)
+
+    @property
+    def members(self) -> dict[str | int, ReplayBuffer]:
+        """The members in order, each under its name, or under its id if it has none."""
+        return {member.label: member.buffer for member in self._roster.members}
+
+    def id_of(self, member: str | int) -> int:
+        """Return the number that stands for a member in `buffer_ids`."""
+        return self._members[self._roster.place_of(member)].id
+
+    def add_member(
+        self,
+        buffer: ReplayBuffer,
+        *,
+        name: str | None = None,
+        weight: float | None = None,
+        transform: Transform | None = None,
+        collate_fn: Collate | None = None,
+    ) -> int:
+        """Add a last member, and return its id.
+
+        `weight` is in the units that `p` was given in, and by default the mean of the others.
+        """
+        self._check_changeable()
+        buffer, sampler, roster = as_member(buffer), self._sampler, self._roster
+        if any(part is self for _, part in buffer._walk()):
+            raise ValueError("an ensemble cannot be a member of itself")
+        with self._storage.mutex, atomic:
+            member = Member(buffer, name, Transforms(transform), collate_fn, roster.next_id[0])
+            members = [*self._members, member]
+            checked_labels([each.name for each in members], len(members))
+            sampler.mixer.admit([buffer.sampler], [member.label])
+            if weight is not None:
+                sampler.refuse_weights("weight")
+            sampler.member_weights.append(weight, member.label)
+            roster.next_id[0] += 1
+            if self._rng is not None:
+                buffer.set_rng(self._rng)
+            self._reseat(members, np.vstack([self._arena.array("roster"), [member.id, 0, 0]]))
+        return member.id
+
+    def remove_member(self, member: str | int) -> ReplayBuffer:
+        """Take out a member, by name or id, and return it. The others keep their ids."""
+        self._check_changeable()
+        with self._storage.mutex, atomic:
+            gone = self._members[self._roster.place_of(member)]
+            kept = [place for place, each in enumerate(self._members) if each is not gone]
+            if not kept:
+                raise ValueError("an ensemble needs at least one member")
+            self._sampler.member_weights.take(self._sampler.member_weights, kept)
+            self._reseat(
+                [self._members[place] for place in kept], self._arena.array("roster")[kept]
+            )
+        self._queue_batches(())
+        return gone.buffer
+
+    def _check_changeable(self) -> None:
+        if self.shared:
+            raise RuntimeError(
+                "the members of a shared ensemble are fixed, as other processes use it"
+            )
+
+    def _reseat(self, members: list[Member], lines: np.ndarray) -> None:
+        self._seat(members, lines)
+        self._sampler.mixer.resize(len(members))
+        self._replan()
+
+    def __getitem__(self, index: Any) -> Any:
+        """Return a member by id or name, an ensemble of several, or with two indices their rows.
+
+        One-dimensional `rb[ids, index]` reads `index` from each of `ids`, as stored. A sample's
+        `index` entry, or its [parts, rows] metadata, reads the rows as the sample showed them.
+        """
+        port, members = self._own_port, self._members
+        if isinstance(index, TensorDictBase):
+            return access.read_again(port, routing.address_of(index))
+        index, *rest = index if isinstance(index, tuple) else (index,)
+        if rest and access.rank(index) > 1:
+            ids, slots = indexing.as_array(index), indexing.as_array(rest[0])
+            if len(rest) > 1 or slots.shape[: ids.ndim] != ids.shape:
+                raise IndexError(f"member ids of shape {ids.shape} do not pair with {slots.shape}")
+            return access.read_again(port, routing.Address(ids, slots, None))
+        chosen = access.chosen_members(port.roster, index)
+        if isinstance(chosen, int):
+            return members[chosen].buffer[tuple(rest)] if rest else members[chosen].buffer
+        if not rest:
+            return self if chosen is None else self._subset(chosen)
+        rows, places = rest[0] if len(rest) == 1 else tuple(rest), chosen or range(len(members))
+        return port.assembly.joined([access.stored_rows(members[at], rows) for at in places], True)
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        super().set_rng(generator)
+        for member in self._members:
+            member.buffer.set_rng(generator)
+
+    # Writing.
+
+    def add(self, data: Any) -> Any:
+        """Write one row to the member under its `routing_key`, and return its metadata."""
+        if self.routing_dim is not None:
+            raise RuntimeError("with a routing_dim, write with extend()")
+        check_routed(self, data)
+        if data.ndim:
+            raise ValueError(f"add() takes one row, got the batch size {list(data.batch_size)}")
+        written = self.extend(data.unsqueeze(0))
+        return written[0] if len(written) else written
+
+    def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
+        """Send each row to its member, and return the rows' `buffer_ids` and `index`.
+
+        All members check their rows before any writes, so a refused write changes none.
+        """
+        return write_routed(self._own_port, data, update_priority)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(UNROUTED)
+
+    def update_if_present(
+        self,
+        *,
+        index: TensorDictBase,
+        generation: torch.Tensor,
+        patch: Mapping[Any, torch.Tensor] | TensorDictBase,
+        version_key: Any = None,
+        version: int | torch.Tensor | None = None,
+        require_newer: bool = False,
+    ) -> ConditionalUpdateResult:
+        """Patch the rows at a sample's `index`, or a routed write's, that are still stored.
+
+        It works as a member's own method does. A patch that one member refuses changes none.
+        """
+        with self._storage.mutex:
+            return edits.update_if_present(
+                self._roster, index, generation, patch, version_key, version, require_newer
+            )
+
+    def end_streams(
+        self,
+        *,
+        end_key: Any = ("next", "done"),
+        terminated_key: Any = ("next", "terminated"),
+        truncated_key: Any = ("next", "truncated"),
+    ) -> None:
+        """End the episode that each member is recording, so that no slice joins it to the next.
+
+        Its last row gets `end_key`, and `truncated_key` unless it had ended already.
+        """
+        leaves = [leaf.port.parts for leaf in self._roster.leaves()]
+        with Held([self._storage]):
+            edits.end_streams(leaves, end_key, terminated_key, truncated_key)
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Empty every member, or none if one holds a dataset that refuses."""
+        leaves = self._roster.leaves()
+        with Held([self._storage]), atomic:
+            for leaf in leaves:
+                leaf.buffer.writer.check_writable()
+                leaf.buffer.storage.begin_write()
+            for buffer in self._rbs:
+                buffer.empty(empty_write_count)
+            self._sampler._empty()
+
+    # Priorities.
+
+    @property
+    def dropped_updates(self) -> int:
+        """How many priority updates came too late: the row was overwritten, or its member left."""
+        roster = self._roster
+        return roster.orphans[0] + sum(leaf.buffer.dropped_updates for leaf in roster.leaves())
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Set the priorities of a sample's rows from the priority key."""
+        self.update_priority(data)
+
+    def update_priority(self, index: Any, priority: Any = None) -> None:
+        """Set priorities in the members that have any: all of them, or none.
+
+        `index` is a sample, its info, its parts, its `index` entry, or a pair (buffer_ids, index).
+        With the first three, updates for rows that have been overwritten since are dropped, and
+        `priority` defaults to the priority key.
+        """
+        roster, pooled = self._roster, self._sampler.mix == "priority"
+        with Held([self._storage]) if pooled else self._storage.mutex:
+            update_priorities(roster, index, priority, self.priority_key)
+            if pooled:
+                self._sampler.sources_over(self._storage).pool_highest()
+
+    # Reading.
 
     @property
     def p(self) -> Any:
@@ -157,22 +454,17 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
 
         The ensemble's `transform` runs on each. `update_priority` takes one part, or all.
         """
-        self._refuse_if_closed()
-        read = self._read(self._size_of(batch_size), Request(apart=True))
+        port = self._own_port
+        port.gate.refuse_if_closed()
+        read = port.own_reads.read(self._size_of(batch_size), Request(apart=True), True)
         grouped: dict[str | int, list[Any]] = {}
-        for number, part in zip(read.ids, self._labelled_parts(read), strict=True):
-            grouped.setdefault(self._label_of(number), []).append(part)
-        with self._storage._lock:
-            self._count(read.labels.as_info())
+        for number, part in zip(read.ids, port.assembly.labelled_parts(read), strict=True):
+            grouped.setdefault(port.roster.label_of(number), []).append(part)
         parts = {
-            label: self._transform(own[0] if len(own) == 1 else self._chained(own))
+            label: self._transform(own[0] if len(own) == 1 else port.assembly.chained(own))
             for label, own in grouped.items()
         }
         return pinned(parts) if self._pin_memory else parts
-
-    def _label_of(self, number: int) -> str | int:
-        place = self._places.get(number)
-        return number if place is None else self._members[place].label
 
     def split(self, sample: TensorDictBase) -> dict[str | int, TensorDictBase]:
         """Return each member's rows of a sample, less the keys and the padding that it lacks."""
@@ -186,7 +478,7 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
                 rows, ids = rows.reshape(-1), ids.reshape(-1, 1)
             for number, positions in group_rows(ids[:, 0]):
                 own = padding.unpadded(rows[positions])
-                grouped.setdefault(self._label_of(number), []).append(own)
+                grouped.setdefault(self._roster.label_of(number), []).append(own)
         lazy = isinstance(sample, LazyStackedTensorDict)
         return {
             label: padding.join(own, "union") if lazy else own[0] for label, own in grouped.items()
@@ -196,7 +488,7 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
         """Return sizes and counters for logging, summed over the members."""
         found = super().stats()
         if self.initialized:
-            own = [leaf.stats() for leaf in self._leaves()]
+            own = [leaf.buffer.stats() for leaf in self._roster.leaves()]
             for key in ("size", "storage_size", "sampleable_size", "write_count", "capacity"):
                 found[key] = sum(each[key] for each in own)
             found["utilization"] = found["storage_size"] / found["capacity"]
@@ -205,16 +497,17 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
     def member_stats(self) -> dict[str | int, dict[str, int | float]]:
         """Return each member's size and counters, and the `share` of a batch that it can expect."""
         found: dict[str | int, dict[str, int | float]] = {}
-        with self._storage._lock, self._all_held():
-            members, sources = self._members, self._sampler._over(self._storage)
-            shares = self._sampler._mix.shares(sources, self._batch_size or sources.unit())
+        lines = self._roster.lines
+        with Held([self._storage]):
+            members, sources = self._members, self._sampler.sources_over(self._storage)
+            shares = self._sampler.mixer.shares(sources, self._batch_size or sources.unit())
             for place, member in enumerate(members):
                 mass = sources.mass(place)
                 found[member.label] = {
                     "id": member.id,
                     "share": float(shares[place]),
-                    "times_drawn": self._roster[place, PARTS],
-                    "rows_sampled": self._roster[place, ROWS],
+                    "times_drawn": lines[place, PARTS],
+                    "rows_sampled": lines[place, ROWS],
                     "dropped_updates": member.buffer.dropped_updates,
                     **({} if mass is None else {"priority_mass": mass.total}),
                 }
@@ -234,10 +527,12 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
             lazy=self._lazy,
             dense=self._dense or False,
             priority_key=self.priority_key,
-            **self._member_options(members),
-            **self._sampler._options(places),
+            **_member_options(members),
+            **self._sampler.arguments_for(places),
         )
-        subset._sampler._weights.take(self._sampler._weights, places)
+        cast(SamplerEnsemble, subset.sampler).member_weights.take(
+            self._sampler.member_weights, places
+        )
         return subset
 
     def __repr__(self) -> str:
@@ -247,6 +542,28 @@ class ReplayBufferEnsemble(Access, Writing, WriteBack, Patching):
         lines += [f"sampler={self._sampler!r},", f"batch_size={self._batch_size},"]
         lines += [f"transform={self._transform!r},"] if self._transform else []
         return f"{type(self).__name__}(\n    " + "\n".join(lines).replace("\n", "\n    ") + "\n)"
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: ReplayBufferEnsemble, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"an ensemble has no rows of its own: call {name} on each member, as in rb[i].{name}"
+        )
+
+    refuse.__name__, refuse.__doc__ = name, "Refuse: call this on a member."
+    return refuse
+
+
+for _name in REFUSED:
+    setattr(ReplayBufferEnsemble, _name, _refusal(_name))
+
+
+def _member_options(members: Sequence[Member]) -> dict[str, Any]:
+    given: dict[str, list[Any]] = {
+        "transforms": [member.transform or None for member in members],
+        "collate_fns": [member.collate_fn for member in members],
+    }
+    return {key: values if any(values) else None for key, values in given.items()}
 
 
 def _given(mixing: dict[str, Any]) -> list[str]:
@@ -291,7 +608,7 @@ def _members_from(
             storage=storage,
             sampler=None if samplers is None else samplers[number],
             writer=None if writers is None else writers[number],
-            transform=None if storages._transforms is None else storages._transforms[number],
+            transform=storages.member_transforms[number],
         )
         for number, storage in enumerate(storages._storages)
     )

@@ -13,13 +13,11 @@ from tensordict import TensorDict
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, RandomStream
-from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.reads import ReadPlan, Reads
 from tensorreplay.checks import is_overridden
-from tensorreplay.ensemble.members import Member
 from tensorreplay.kernels import portable
-from tensorreplay.samplers import PrioritizedSampler, RandomSampler, SamplerWithoutReplacement
-from tensorreplay.schema.tree import Kind, Leaf, Node
-from tensorreplay.storages import TensorStorage
+from tensorreplay.schema.tree import Branch, Kind, Leaf, Node
+from tensorreplay.storages import Storage
 from tensorreplay.storages.columns import Columns
 
 
@@ -115,31 +113,30 @@ def read_in_turn(
 
 
 class Directory:
-    """Each member's `Direct`, made anew when the member changes in any way that it depends on."""
+    """Each member's `Direct`, made anew when its columns or its generator change."""
 
-    def __init__(self, members: Sequence[Member], stream: RandomStream) -> None:
-        self._members, self._stream = members, stream
-        self._states: list[Any] = [None] * len(members)
-        self._directs: list[Direct | None] = [None] * len(members)
+    def __init__(self, plans: Sequence[Reads], stream: RandomStream) -> None:
+        self._plans = [plan if isinstance(plan, ReadPlan) else None for plan in plans]
+        self._stream = stream
+        self._states: list[Any] = [None] * len(plans)
+        self._directs: list[Direct | None] = [None] * len(plans)
         self._examples: dict[Form, TensorDict] | None = None
-        self._unwritten: list[TensorStorage] = []
+        self._unwritten: list[Storage] = []
         self.surveyed = False
 
     def look_up(self, places: Sequence[int]) -> list[Any]:
         """Return the `Direct` of the members at `places`, or None for those that have none."""
-        members, states, directs = self._members, self._states, self._directs
+        plans, states, directs = self._plans, self._states, self._directs
         generator = self._stream.generator
         for place in places:
-            buffer = members[place].buffer
-            storage: Any = buffer._storage
-            sampler, columns = buffer._sampler, getattr(storage, "_columns", None)
-            columns = columns and storage._current()
-            own_draws = sampler._stream.generator is not generator
-            state = (columns, sampler, own_draws, buffer._transform.reads, buffer._collate_fn)
-            if state != states[place]:
-                states[place], directs[place], self._examples = state, None, None
-                if columns is not None and _only_copies(members[place], columns):
-                    directs[place] = Direct(columns, not own_draws and _is_uniform(buffer))
+            if (plan := plans[place]) is not None:
+                state = plan.columns(), plan.parts.sampler.random_stream.generator is generator
+                if state != states[place]:
+                    states[place], directs[place], self._examples = (
+                        state,
+                        _direct(plan, *state),
+                        None,
+                    )
         return [directs[place] for place in places]
 
     def examples(self, drawn: Sequence[Direct | None]) -> list[TensorDict]:
@@ -147,7 +144,7 @@ class Directory:
 
         They give a dense batch the same keys and shapes whoever is drawn.
         """
-        if self._unwritten and any(storage._columns is not None for storage in self._unwritten):
+        if self._unwritten and any(storage.current_columns() for storage in self._unwritten):
             self._examples = None
         examples = self.survey() if self._examples is None else self._examples
         if len(examples) == 1 and drawn[0] and drawn[0].form in examples:
@@ -157,13 +154,11 @@ class Directory:
 
     def survey(self) -> dict[Form, TensorDict]:
         """Look up every member, so that no later draw has to. Returns an example of each form."""
-        storages = [member.buffer._storage for member in self._members]
-        self._unwritten = [
-            each for each in storages if isinstance(each, TensorStorage) and each._columns is None
-        ]
+        storages = (plan.parts.storage for plan in self._plans if plan and plan.steps.copies)
+        self._unwritten = [storage for storage in storages if storage.current_columns() is None]
         found: dict[Form, TensorDict] = {}
-        for member, direct in zip(self._members, self.look_up(range(len(storages))), strict=True):
-            if direct and direct.form not in found and type(member.buffer._sampler) in _ADD_NO_KEYS:
+        for plan, direct in zip(self._plans, self.look_up(range(len(self._plans))), strict=True):
+            if plan and direct and direct.form not in found and plan.traits.flat_info:
                 columns = direct.columns
                 leaves = [columns.column(path)[:0].clone() for path in columns.schema.paths]
                 found[direct.form] = direct.build(leaves, (0,))
@@ -171,25 +166,9 @@ class Directory:
         return found
 
 
-_ADD_NO_KEYS = (RandomSampler, PrioritizedSampler, SamplerWithoutReplacement)
-
-
-def _only_copies(member: Member, columns: Columns) -> bool:
-    buffer = member.buffer
-    if columns.form is None or not buffer._own_reads:
-        return False
-    root = columns.layout.root
-    return (
-        not isinstance(root, Leaf)
-        and root.kind is Kind.TENSORDICT
-        and type(buffer._storage)._gather is TensorStorage._gather
-        and buffer._sampler._batch_dims == 1
-        and not is_overridden(buffer._storage, "__len__")
-        and not (buffer._views or buffer._transform.reads or member.transform.reads)
-        and buffer._collate_fn is None
-        and member.collate_fn is None
-    )
-
-
-def _is_uniform(buffer: ReplayBuffer) -> bool:
-    return type(buffer._sampler) is RandomSampler and type(buffer)._draw is ReplayBuffer._draw
+def _direct(plan: ReadPlan, columns: Columns | None, same_generator: bool) -> Direct | None:
+    root = None if columns is None else columns.layout.root
+    keyed = isinstance(root, Branch) and root.kind is Kind.TENSORDICT
+    if columns is None or not keyed or is_overridden(plan.parts.storage, "__len__"):
+        return None
+    return Direct(columns, same_generator and plan.traits.uniform and plan.parts.rules is None)

@@ -10,7 +10,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.buffers import metadata
-from tensorreplay.ensemble.membership import Needs
+from tensorreplay.ensemble.members import Needs
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.private_api import get_entry, make_tensordict, set_entry
 from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT, spread

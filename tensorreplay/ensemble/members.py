@@ -1,30 +1,32 @@
-"""What may be a member of an ensemble, and what the ensemble keeps for each."""
+"""An ensemble's members: what may be one, and how names, ids and ports lead to each."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from tensorreplay import registry
+from tensorreplay.arena import Arena
 from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.transforms import Transforms
 
-ADAPTERS: list[Callable[[Any], ReplayBuffer | None]] = []
-"""Each turns some foreign object into a buffer of ours, and returns None for anything else."""
+ID, PARTS, ROWS = range(3)
+"""The columns of the roster's array, which has a line for each member: its id, and what it served."""
 
 
 def as_member(candidate: Any) -> ReplayBuffer:
     """Return `candidate` if it is one of our buffers, or else what an adapter makes of it."""
     if isinstance(candidate, ReplayBuffer):
-        if candidate._limiter is not None:
+        if candidate.rate_limiter is not None:
             raise ValueError(
                 "a rate-limited buffer cannot be a member: an ensemble's draws would bypass it"
             )
         return candidate
-    for adapter in ADAPTERS:
-        adapted = adapter(candidate)
-        if adapted is not None:
-            return adapted
+    if (adopted := registry.adopt_buffer(candidate)) is not None:
+        return adopted
     raise TypeError(f"expected a tensorreplay ReplayBuffer, got {type(candidate).__name__}")
 
 
@@ -43,21 +45,25 @@ class Member:
     def label(self) -> str | int:
         return self.id if self.name is None else self.name
 
-    def blamed(self) -> Blame:
-        """Return a context that names this member in any error."""
-        return Blame(self)
+    @property
+    def port(self) -> Port:
+        return self.buffer._own_port
+
+    def blamed(self, given: Any = None) -> Blame:
+        """Return a context that names this member in any error, and that gives `given`."""
+        return Blame(self, given)
 
 
 class Blame:
     """Adds a member's label to the error that passes, which keeps its type and its traceback."""
 
-    __slots__ = ("_member",)
+    __slots__ = ("_given", "_member")
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, member: Member, given: Any) -> None:
+        self._member, self._given = member, given
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Any:
+        return self._given
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
@@ -70,3 +76,65 @@ class Blame:
             error.args = (f"{args[0]} ({where})",)
         else:
             error.add_note(where)
+
+
+class Needs(NamedTuple):
+    """The metadata that every row of a sample must carry, because some member's rows do."""
+
+    weights: bool
+    generations: bool
+    width: int
+    """The most coordinates that a row's index has."""
+    depth: int
+    """How many levels of ensembles lie below."""
+
+
+class Roster:
+    """The members as of one plan. Inside an ensemble, a member is known by its place here."""
+
+    def __init__(self, members: Sequence[Member], arena: Arena) -> None:
+        self.members, self.ports = members, [member.port for member in members]
+        self.inner: list[Roster | None] = [port.roster for port in self.ports]
+        """The roster of each member that is an ensemble itself."""
+        self.lines = arena.array("roster").data
+        self.next_id, self.orphans = arena.counters("next_id", 1), arena.counters("orphans", 1)
+        self.places: dict[str | int, int] = {}
+        for place, member in enumerate(members):
+            member.id = self.lines[place, ID]
+            self.places[member.id] = self.places[member.label] = place
+        weights, generations, width, depth = zip(*map(_needs_of, self.ports), strict=True)
+        self.needs = Needs(any(weights), any(generations), max(width), max(depth))
+
+    def place_of(self, member: Any) -> int:
+        """Return the place of a name or an id. A negative number counts from the last member."""
+        if not isinstance(member, str):
+            member = operator.index(member)
+            if -len(self.members) <= member < 0:
+                return int(member + len(self.members))
+        if member not in self.places:
+            error = KeyError if isinstance(member, str) else IndexError
+            labels = [each.label for each in self.members]
+            raise error(f"the ensemble has no member {member!r}; they are {labels}")
+        return self.places[member]
+
+    def label_of(self, number: int) -> str | int:
+        """Return the label of an id, which stands for itself if its member has left."""
+        place = self.places.get(number)
+        return number if place is None else self.members[place].label
+
+    def leaves(self) -> list[Member]:
+        """Return a seat of each buffer that holds rows, however deeply it is nested."""
+        found = {}
+        for member, inner in zip(self.members, self.inner, strict=True):
+            found.update(
+                {id(leaf.buffer): leaf for leaf in (inner.leaves() if inner else [member])}
+            )
+        return list(found.values())
+
+
+def _needs_of(port: Port) -> Needs:
+    if port.roster is not None:
+        return port.roster.needs._replace(depth=port.roster.needs.depth + 1)
+    storage, sampler, writer = port.parts[:3]
+    generations = sampler.draw_traits.generations or writer.tracks_generations
+    return Needs(sampler.priority_index is not None, generations, storage.ndim, 0)

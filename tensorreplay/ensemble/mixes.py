@@ -5,18 +5,64 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Part
 from tensorreplay.ensemble import splitting
-from tensorreplay.ensemble.plans import Plan, plan_rows
 from tensorreplay.ensemble.sources import Sources
 from tensorreplay.ensemble.weights import SAMPLEABLE, Label
-from tensorreplay.samplers import PrioritizedSampler, RandomSampler, SamplerWithoutReplacement
+from tensorreplay.samplers import (
+    Sampler,
+)
+from tensorreplay.samplers.base import traits_of
 from tensorreplay.samplers.epoch import Epoch
+
+
+class Plan(NamedTuple):
+    """The parts of one batch: for each, its member's place and its number of rows."""
+
+    places: list[int]
+    counts: list[int]
+    shares: np.ndarray | None = None
+    """The fixed shares that the batch was split by."""
+    scales: list[float] | None = None
+    """What each part's importance weights are multiplied by."""
+    picks: list[torch.Tensor] | None = None
+    """Each part's slots, if its member's sampler is not to choose them."""
+    said: list[dict[Any, Any]] | None = None
+    """Metadata that comes with the `picks`."""
+    owed: list[float] | None = None
+    """The fractions of a row that each member is owed after this batch, if they change."""
+
+
+def plan_rows(sizes: np.ndarray, rows: np.ndarray) -> Plan:
+    """Plan to read `rows`, which count through all members' rows, one member after another."""
+    ends = sizes.cumsum()
+    groups = splitting.group_rows(ends.searchsorted(rows, side="right"))
+    picks = [torch.from_numpy(rows[at] - (ends[place] - sizes[place])) for place, at in groups]
+    return Plan([place for place, _ in groups], list(map(len, picks)), picks=picks)
+
+
+def plan_drawn(sources: Sources, index: Any, info: Any) -> Plan:
+    """Plan to read what a user's subclass of `SamplerEnsemble` drew."""
+    places, rows = index["buffer_ids"].tolist(), index["index"]
+    if rows.ndim == 1:
+        raise NotImplementedError("an override of SamplerEnsemble.sample needs mix='parts'")
+    picks = []
+    for place, line in zip(places, rows, strict=True):
+        if not 0 <= place < len(sources.storages):
+            raise IndexError(f"the sampler drew member {place}, which the ensemble does not have")
+        storage = sources.storages[place]
+        slots = storage.grid.slots_of(line).reshape(-1).clone()
+        if not ((slots >= 0) & (slots < len(storage))).all():
+            raise IndexError(f"the sampler drew rows that member {place} does not have")
+        picks.append(slots)
+    lines = info.unbind(0) if getattr(info, "ndim", 0) else ()
+    said = [dict(line.items(True, True)) for line in lines]
+    return Plan(places, list(map(len, picks)), picks=picks, said=said)
 
 
 def _runs(counts: list[int], unit: int) -> tuple[list[int], list[int]]:
@@ -46,7 +92,7 @@ class Mix(Part, ABC):
     def restart(self) -> None:
         """Hear that the members were emptied."""
 
-    def admit(self, samplers: Sequence[Any], labels: Sequence[Label]) -> None:
+    def admit(self, samplers: Sequence[Sampler], labels: Sequence[Label]) -> None:
         """Refuse members that this mix cannot draw from."""
 
     @abstractmethod
@@ -55,7 +101,7 @@ class Mix(Part, ABC):
 
     def commit(self, sources: Sources, plan: Plan) -> None:
         """Hear that the plan was carried out."""
-        sources.owner._weights.advance()
+        sources.owner.member_weights.advance()
 
     @abstractmethod
     def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
@@ -90,10 +136,10 @@ class Exact(Mix):
 
     def shares(self, sources: Sources, size: int) -> np.ndarray:
         owner = sources.owner
-        if owner._weights.constant and owner.on_short == "raise":
-            return owner._weights.shares()
+        if owner.member_weights.constant and owner.on_short == "raise":
+            return owner.member_weights.shares()
         shares = sources.shares(sources.unit())
-        skips = owner.on_short == "skip" or owner._weights.kind == SAMPLEABLE
+        skips = owner.on_short == "skip" or owner.member_weights.kind == SAMPLEABLE
         while skips and (short := self._short(sources, shares, size)).any():
             shares = np.where(short, 0.0, shares)  # The others must now serve more, so ask again.
             shares = shares / (shares.sum() or 1)
@@ -119,7 +165,7 @@ class Exact(Mix):
         return last[2](self._owed)
 
     def commit(self, sources: Sources, plan: Plan) -> None:
-        sources.owner._weights.advance()
+        sources.owner.member_weights.advance()
         if plan.owed is not None:
             self._owed[:] = plan.owed
 
@@ -152,23 +198,23 @@ class Parts(Exact):
         owner = sources.owner
         if owner.sample_from_all:
             return self._all(sources, size)
-        parts, weights = owner.num_buffer_sampled, owner._weights
+        parts, weights = owner.num_buffer_sampled, owner.member_weights
         rows = _divided(size, parts)
         if weights.constant:  # Nothing here visits every member, unless one turns out short.
-            places = splitting.draw_sources(owner._stream, weights.bounds, parts).tolist()
+            places = splitting.draw_sources(owner.random_stream, weights.bounds, parts).tolist()
             if owner.on_short == "raise" or not any(sources.fault(at, rows) for at in places):
                 return Plan(places, [rows] * parts, weights.shares())
         shares = self._chances(sources, rows)
         if not shares.any():
             raise _nobody()
-        places = splitting.draw_sources(owner._stream, shares.cumsum(), parts).tolist()
+        places = splitting.draw_sources(owner.random_stream, shares.cumsum(), parts).tolist()
         return Plan(places, [rows] * parts, shares)
 
     def _all(self, sources: Sources, size: int) -> Plan:
         """Take each member once. The parts of those that are skipped go to the others in turn."""
         parts = len(sources.samplers)
         places, rows = list(range(parts)), _divided(size, parts)
-        shares = sources.owner._weights.shares()
+        shares = sources.owner.member_weights.shares()
         if sources.owner.on_short == "skip":
             shares = self._chances(sources, rows)
             counts, owed = self._split(shares, parts)
@@ -199,17 +245,14 @@ class ByPriority(Mix):
 
     weighted = False
 
-    def admit(self, samplers: Sequence[Any], labels: Sequence[Label]) -> None:
+    def admit(self, samplers: Sequence[Sampler], labels: Sequence[Label]) -> None:
         for sampler, label in zip(samplers, labels, strict=True):
-            if (
-                not isinstance(sampler, PrioritizedSampler)
-                and getattr(sampler, "mix", 0) != "priority"
-            ):
+            if not sampler.draws_by_priority:
                 raise ValueError(
                     f"mix='priority' needs members that draw by priority, but member {label!r} "
                     f"has a {sampler!r}"
                 )
-            if getattr(sampler, "num_slices", None):
+            if sampler.draw_traits.fixed_count:
                 raise ValueError(
                     f"with mix='priority' a member's rows vary, so member {label!r} needs a "
                     "slice_len in place of num_slices"
@@ -222,7 +265,9 @@ class ByPriority(Mix):
     def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         units, unit = _units(sources, size)
         masses = sources.masses()
-        counts = splitting.split_by_mass(sources.owner._stream, [m.total for m in masses], units)
+        counts = splitting.split_by_mass(
+            sources.owner.random_stream, [m.total for m in masses], units
+        )
         places, rows = _runs(counts, unit)
         scales = splitting.global_scales(masses)
         return Plan(places, rows, scales=[scales[place] for place in places])
@@ -261,13 +306,9 @@ class Epochs(Mix):
     def ran_out(self, value: bool) -> None:
         self._epoch.ran_out = value
 
-    def admit(self, samplers: Sequence[Any], labels: Sequence[Label]) -> None:
+    def admit(self, samplers: Sequence[Sampler], labels: Sequence[Label]) -> None:
         for sampler, label in zip(samplers, labels, strict=True):
-            if type(sampler) is SamplerWithoutReplacement:
-                fits = sampler.shuffle and not sampler.drop_last
-            else:
-                fits = type(sampler) is RandomSampler or getattr(sampler, "mix", 0) == "epoch"
-            if not fits:
+            if not traits_of(sampler).shuffles:
                 raise ValueError(
                     f"mix='epoch' shuffles all rows itself, so it cannot honour the {sampler!r} "
                     f"of member {label!r}"
@@ -292,7 +333,7 @@ class Epochs(Mix):
             sources.require(stored, [1] * len(stored))
             known[:] = sizes
             self._epoch.restart()
-        stream, total = sources.owner._stream, int(sizes.sum())
+        stream, total = sources.owner.random_stream, int(sizes.sum())
         take = functools.partial(self._epoch.take, stream, total, shuffle=True, drop_last=False)
         rows = take(size, CPU)
         while nested and len(rows) < size:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from tensorreplay.arena import Part
+from tensorreplay.arena.part import Arguments
 from tensorreplay.buffers.transforms import Transform
-from tensorreplay.ensemble.selection import select
 from tensorreplay.schema.batches import copy_row
-from tensorreplay.storages import Storage
+from tensorreplay.storages import Storage, indexing
 from tensorreplay.writers import Writer
 
 UNROUTED = (
@@ -30,6 +30,22 @@ def members_of(kind: type, parts: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(parts)
 
 
+def select(index: Any, count: int) -> int | list[int] | None:
+    """Return the member that `index` names, or a list of several, or None for `:` and `...`."""
+    if isinstance(index, tuple):
+        if len(index) != 1:
+            raise IndexError(f"expected one index of members, got {len(index)}")
+        index = index[0]
+    if index is Ellipsis or (isinstance(index, slice) and index == slice(None)):
+        return None
+    chosen = indexing.positions(index, count, count)
+    if chosen.ndim > 1:
+        raise RuntimeError(f"an index of members has at most one dimension, got {chosen.ndim}")
+    if not chosen.size:
+        raise IndexError(f"{index!r} selects no member")
+    return chosen.tolist()
+
+
 class StorageEnsemble(Storage):
     """Several storages, each with an optional transform for reads. Its length counts them.
 
@@ -46,12 +62,30 @@ class StorageEnsemble(Storage):
             raise TypeError(f"got {len(transforms)} transforms for {len(storages)} storages")
         self._transforms = transforms
         super().__init__(1)
-        self.max_size = sum(storage.max_size for storage in storages)
+        vars(self)["max_size"] = sum(storage.max_size for storage in storages)
 
-    def _replace(self, storages: Sequence[Storage], transforms: Sequence[Transform]) -> None:
+    @property
+    def member_storages(self) -> tuple[Storage, ...]:  # type: ignore[override]
+        return self._storages
+
+    @property
+    def member_transforms(self) -> Sequence[Transform | None]:
+        """The transform for each member's reads, or None."""
+        return self._transforms or [None] * len(self)
+
+    @property
+    def keeps_rows_as(self) -> str:
+        return "members"
+
+    def reseat(self, storages: Sequence[Storage], transforms: Sequence[Transform]) -> None:
+        """Be made of these storages from now on."""
         self._storages, self._transforms = tuple(storages), transforms
-        self.max_size = sum(storage.max_size for storage in storages)
+        vars(self)["max_size"] = sum(storage.max_size for storage in storages)
+        vars(self).pop("grid", None)
         self._arguments = (self._storages, {})
+
+    def _recipe(self) -> Arguments:
+        return self._arguments
 
     def _parts(self) -> dict[str, Part]:
         return {str(number): storage for number, storage in enumerate(self._storages)}
@@ -60,7 +94,7 @@ class StorageEnsemble(Storage):
         return len(self._storages)
 
     def attach(self, buffer: Any) -> None:
-        if not hasattr(buffer, "_on_write"):
+        if not isinstance(buffer, Part):
             raise TypeError("attach to a member's storage: an ensemble has no rows of its own")
 
     def get(self, item: Any) -> list[tuple[int, Any]]:
@@ -69,7 +103,7 @@ class StorageEnsemble(Storage):
         for member, rows in zip(item.get("buffer_ids").tolist(), item.get("index"), strict=True):
             storage = self._storages[member]
             data = storage.get(rows if storage.ndim == 1 else rows.unbind(-1))
-            transform = None if self._transforms is None else self._transforms[member]
+            transform = self.member_transforms[member]
             found.append((member, transform(copy_row(data)) if transform else data))
         return found
 
@@ -119,7 +153,13 @@ class WriterEnsemble(Writer):
     def _parts(self) -> dict[str, Part]:
         return {str(number): writer for number, writer in enumerate(self._writers)}
 
-    def _replace(self, writers: Sequence[Writer]) -> None:
+    @property
+    def member_writers(self) -> tuple[Writer, ...]:
+        """The members' writers, in order."""
+        return self._writers
+
+    def reseat(self, writers: Sequence[Writer]) -> None:
+        """Be made of these writers from now on."""
         self._writers = tuple(writers)
         self._arguments = (self._writers, {})
 

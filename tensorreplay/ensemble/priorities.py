@@ -1,25 +1,67 @@
-"""Cut the priorities for a sample into one checked update for each member."""
+"""The way back from an ensemble's sample to the priorities in its members."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tensordict import TensorDict, TensorDictBase
 
-from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.buffers.write_back import Update
+from tensorreplay.arena.locks import Held
 from tensorreplay.ensemble import routing
-from tensorreplay.ensemble.members import Member
+from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.ensemble.routing import Address
 from tensorreplay.errors import PriorityError
+from tensorreplay.indexes import updates
 from tensorreplay.kernels import contract
-from tensorreplay.samplers import PrioritizedSampler, updates
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages import ListStorage
+from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.transaction import Pending, Step, carry_out
+
+_USUAL_KEY = "td_error"
+
+
+def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> None:
+    """Do an ensemble's `update_priority`, under its lock. `key` is its own priority key, if any."""
+    steps, storages, orphans = [], [], 0
+    for sample, given in _pieces(index, priority):
+        piece = Piece(sample, given)
+        for member, rows in routing.route(roster, piece.ids, piece.inner):
+            if member is None:
+                orphans += len(piece.ids[rows])
+            elif (port := member.port).priorities.active:
+                own_key = key or port.parts.priority_key or _USUAL_KEY
+                steps.append(Step(functools.partial(piece.prepare, member, rows, own_key)))
+                storages.append(port.parts.storage)
+    with Held(storages):
+        carry_out(steps)
+    roster.orphans[0] += orphans
+
+
+def _pieces(index: Any, priority: Any) -> Iterator[tuple[Any, torch.Tensor | None]]:
+    if type(index) is TensorDict or not _is_parts(index):
+        return routing.pieces(index, None if priority is None else updates.as_values(priority))
+    keys = list(index) if isinstance(index, Mapping) else range(len(index))
+    if priority is None:
+        return (piece for key in keys for piece in _pieces(index[key], None))
+    if type(priority) is not type(index) or len(priority) != len(keys):
+        raise PriorityError("the priorities for several parts must come as the parts do")
+    return (piece for key in keys for piece in _pieces(index[key], priority[key]))
+
+
+def _is_parts(index: Any) -> bool:
+    if type(index) not in (dict, list) or not index:
+        return False
+    parts = index.values() if type(index) is dict else index
+    return all(
+        isinstance(part, TensorDictBase) and routing.is_container(part.get(INDEX, None))
+        for part in parts
+    )
 
 
 class Values(NamedTuple):
@@ -45,36 +87,28 @@ class Piece:
         self._values: dict[Any, Values | None] = {}
         self._entries: dict[Any, np.ndarray | None] = {}
 
-    def update_for(self, member: Member, rows: Any, key: Any) -> Update:
-        """Return the update of a member's `rows`, having raised whatever applying it would."""
-        buffer, values = member.buffer, self._given or self._under(key)
-        sampler, capacity = buffer._sampler, buffer._storage.max_size
+    def prepare(self, member: Member, rows: Any, key: Any) -> Pending[None]:
+        """Check the update of a member's `rows`."""
+        values, priorities = self._given or self._under(key), member.port.priorities
         with member.blamed():
             sample, priority = self._own_sample(member, rows, values)
-            update = buffer._read_update(sample, priority)
+            update = priorities.of_sample(sample, priority)
             # What holds for the whole piece need not be looked for again in an untouched part.
-            sound = update.slots is sample[INDEX] and self._highest_index < capacity
-            if not sound and (slot := _highest(update.slots.numpy(force=True))) >= capacity:
-                raise contract.slot_error(slot, capacity)
-            if values is not None and isinstance(sampler, PrioritizedSampler):
-                index = sampler._index
-                if not (update.values is priority and index._fits(values.highest, sampler.alpha)):
-                    index.validate(update.values)
-        return update
+            slot = self._highest_index if update.slots is sample[INDEX] else math.inf
+            value = values.highest if values is not None and update.values is priority else math.inf
+            return priorities.prepare(update, (slot, value))
 
     def _own_sample(self, member: Member, rows: Any, values: Values | None) -> tuple[Any, Any]:
         """Return a member's `rows` as a sample of its own, and their priorities."""
-        index, buffer = routing.own_index(member, self._index[rows]), member.buffer
-        arrays, names = {INDEX: index}, [GENERATION]
-        for view in buffer._views:
-            names += view._metadata_keys
-        for name in names:
+        index, parts = routing.own_index(member, self._index[rows]), member.port.parts
+        arrays = {INDEX: index}
+        for name in (GENERATION, *(key for view in parts.views for key in view.added_keys)):
             if (entry := self._entry(name)) is not None:
                 arrays[name] = entry[rows]
-        width = _elements_per_row(buffer, index)
+        width = _elements_per_row(parts.storage, index)
         sample = {name: _tensor(array[::width]) for name, array in arrays.items()}
         if values is None:
-            return sample, buffer._sampler.default_priority
+            return sample, parts.sampler.default_priority
         lines = values.lines[rows]
         if width > 1:
             lines = lines[::width] if values.repeated else lines.reshape(len(index) // width, -1)
@@ -132,10 +166,10 @@ def _row_counts(address: Address) -> Iterator[int]:
         yield math.prod(index.shape[:-1])
 
 
-def _elements_per_row(buffer: ReplayBuffer, index: np.ndarray) -> int:
+def _elements_per_row(storage: Storage, index: np.ndarray) -> int:
     """Return how many neighbouring elements each stored row, such as a whole trajectory, fills."""
-    storage, shape = buffer._storage, ()
-    if (columns := getattr(storage, "_columns", None)) is not None:
+    shape: tuple[int, ...] = ()
+    if (columns := storage.current_columns()) is not None:
         shape = columns.layout.root.shape
     elif isinstance(storage, ListStorage) and len(storage):
         shape = getattr(storage.get(0), "batch_size", ())

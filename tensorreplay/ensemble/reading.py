@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from tensorreplay.arena.locks import Held
-from tensorreplay.buffers.prefetch import Ahead, defer
-from tensorreplay.buffers.reading import _WORTH_A_THREAD
+from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.port import Port
+from tensorreplay.buffers.prefetch import Claim, Prefetcher
+from tensorreplay.buffers.reads import WORTH_A_THREAD, ReadPlan, Reads, Sample
 from tensorreplay.checks import is_overridden
-from tensorreplay.ensemble import drawing, labels
+from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
 from tensorreplay.ensemble.direct import Direct, Directory, read_at_once, read_in_turn
 from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
-from tensorreplay.ensemble.members import Member
-from tensorreplay.ensemble.plans import Plan, plan_drawn, plan_rows
+from tensorreplay.ensemble.members import PARTS, ROWS, Member, Needs, Roster
+from tensorreplay.ensemble.mixes import Plan, plan_drawn, plan_rows
+from tensorreplay.ensemble.sampler import SamplerEnsemble
 from tensorreplay.samplers.base import Info
+from tensorreplay.schema.batches import join_rows, pinned, take_rows
+from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import INDEX
+from tensorreplay.storages.labels import DONE, GENERATION, INDEX, WEIGHT
 
 
 class Request(NamedTuple):
@@ -40,61 +45,82 @@ class Request(NamedTuple):
 _USUAL = Request()
 
 
-class Reading(Assembly):
-    """Part of `ReplayBufferEnsemble`."""
+class EnsembleReads(Reads):
+    """An ensemble's read plan, over those of its members."""
 
-    _caches: ClassVar[tuple[str, ...]] = ("_directory", "_own_plans")
+    def __init__(self, parts: BufferParts, roster: Roster, assembly: Assembly) -> None:
+        assert isinstance(parts.sampler, SamplerEnsemble)
+        self.parts, self.assembly, self._roster = parts, assembly, roster
+        self._storage, self._sampler = parts.storage, parts.sampler
+        self.plans: list[Any] = [
+            port.plan_within(member.collate_fn, member.transform)
+            if inner is None
+            else port.own_reads
+            for member, port, inner in zip(roster.members, roster.ports, roster.inner, strict=True)
+        ]
+        """A `ReadPlan` for each member that holds rows, and an `EnsembleReads` for any other."""
+        self._directory = Directory(self.plans, parts.sampler.random_stream)
+        self._own_plans = not is_overridden(parts.sampler, "sample")
+        self._plain = roster.needs == Needs(False, False, 1, 0)
+        """Whether a member's id and a slot are all there is to say of a row."""
 
-    def _bind(self) -> None:
-        super()._bind()
-        if self._pending is None:
-            self._directory = Directory(self._members, self._sampler._stream)
-            self._own_plans = not is_overridden(self._sampler, "sample")
+    def sample(self, size: int, counted: bool = True) -> Sample:
+        return self._result(self.read(size, _USUAL, counted))
 
-    def _rows_in(self, info: Any) -> int:
+    def claim(self, size: int, ahead: bool) -> Claim:
+        read = self.read(size, Request(ahead=ahead))
+        return Claim(
+            functools.partial(self._result, read), read.labels.shape.numel(), read.storages
+        )
+
+    def _result(self, read: Read) -> Sample:
+        result = self.assembly.assembled(read), read.labels.as_info()
+        return pinned(result) if self.parts.pin_memory else result
+
+    def can_sample(self, size: int) -> bool:
+        with Held(self._storage.member_storages):
+            return super().can_sample(size)
+
+    def rows_in(self, info: Any) -> int:
         return info.batch_size.numel()
 
-    def _sample(self, batch_size: int) -> tuple[Any, Any]:
-        return self._result(self._read(batch_size, _USUAL))
+    def without_info(self, batch: Any) -> Any:
+        keys = [key for leaf in self._roster.leaves() for key in leaf.port.parts.added_keys]
+        return (
+            batch.exclude(WEIGHT, GENERATION, *keys, inplace=True)
+            if is_tensordict(batch)
+            else batch
+        )
 
-    def _draw_ahead(self, batch_size: int) -> Ahead:
-        if is_overridden(self, "_sample"):
-            return super()._draw_ahead(batch_size)
-        read = self._read(batch_size, Request(ahead=True))
-        return Ahead(functools.partial(self._result, read), read.storages)
-
-    def _may_sample(self, size: int) -> bool:
-        with self._all_held():
-            return super()._may_sample(size)
-
-    def _read(self, size: int, request: Request) -> Read:
-        with self._storage._lock:
+    def read(self, size: int, request: Request, counted: bool = False) -> Read:
+        """Draw and copy a batch's rows."""
+        storages, sampler = self._storage.member_storages, self._sampler
+        with self._storage.mutex:
             if not self._directory.surveyed:
-                with self._all_held():
+                with Held(storages):
                     self._directory.survey()
-            sampler, needs = self._sampler, self._needed()
-            comparable = needs.weights and (request.comparable or sampler.comparable_weights)
-            if comparable or not (sampler._mix.weighted and self._own_plans):
-                with self._all_held():
+            weighted = self._roster.needs.weights
+            comparable = weighted and (request.comparable or sampler.comparable_weights)
+            if comparable or not (sampler.mixer.weighted and self._own_plans):
+                with Held(storages):
                     request = request._replace(comparable=comparable)
-                    return self._carry_out(self._plan(size, request), request)
-            # Otherwise only the members that are drawn are visited, however many there are.
-            if sampler.on_short == "skip" or not sampler._weights.constant:
-                self._follow()
-            plan = self._plan(size, request)
-            if self._follow(plan.places):
-                return self._read(size, request)
-            with Held(map(self._storage._storages.__getitem__, plan.places)):
-                return self._carry_out(plan, request)
+                    read = self._carry_out(self._plan(size, request), request)
+            else:  # Only the members that are drawn are visited, however many there are.
+                plan = self._plan(size, request)
+                with Held(map(storages.__getitem__, plan.places)):
+                    read = self._carry_out(plan, request)
+            if counted:
+                self.count(sum(read.counts))
+        return read
 
     def _plan(self, size: int, request: Request) -> Plan:
         sampler = self._sampler
-        sources = sampler._over(self._storage)
+        sources = sampler.sources_over(self._storage)
         if request.picks is not None:
             return plan_rows(sources.sizes(), request.picks.numpy())
         if not self._own_plans:
             return plan_drawn(sources, *sampler.sample(self._storage, size))
-        plan = sampler._mix.plan(sources, size, request.nested)
+        plan = sampler.mixer.plan(sources, size, request.nested)
         if not request.comparable or plan.shares is None:
             return plan
         ceilings = sources.ceilings(plan.shares, request.comparable == "union")
@@ -104,21 +130,21 @@ class Reading(Assembly):
     def _carry_out(self, plan: Plan, request: Request) -> Read:
         """Draw and copy. The locks of the members in the plan are held."""
         sampler, places = self._sampler, plan.places
-        sources, directs = sampler._over(self._storage), self._directory.look_up(places)
+        sources, directs = sampler.sources_over(self._storage), self._directory.look_up(places)
         storages = [sources.storages[place] for place in places]
         stacked = sampler.mix == "parts" and not request.nested
-        padded = not request.apart and (self._dense or not stacked)
+        padded = not request.apart and (self.assembly.dense or not stacked)
         examples = self._directory.examples(directs) if padded else ()
 
         direct = None not in directs
         if direct and request.ahead:
-            direct = directs[0].columns.row_bytes * sum(plan.counts) < _WORTH_A_THREAD
+            direct = directs[0].columns.row_bytes * sum(plan.counts) < WORTH_A_THREAD
         together = (
             direct
-            and not (request.apart or self._lazy or self._collate_fn or examples)
+            and not (request.apart or self.assembly.lazy or self.parts.collate_fn or examples)
             and len({each.form for each in directs}) == 1
         )
-        plain = direct and self._needed().plain and not (request.generations or plan.picks)
+        plain = direct and self._plain and not (request.generations or plan.picks)
         if plain and all([each.uniform for each in directs]):
             read = self._read_uniform(plan, storages, directs, stacked, together)
         else:
@@ -128,8 +154,11 @@ class Reading(Assembly):
             read = self._read_each(plan, storages, request, stacked, together, directs)
         read.examples = examples
         if self._own_plans:
-            sampler._mix.commit(sources, plan)
-        self._count_parts(places, read.counts)
+            sampler.mixer.commit(sources, plan)
+        lines = self._roster.lines
+        for place, count in zip(places, read.counts, strict=True):
+            lines[place, PARTS] += 1
+            lines[place, ROWS] += count
         return read
 
     def _read_uniform(
@@ -143,11 +172,11 @@ class Reading(Assembly):
         """Let one draw from the ensemble's own stream stand for those of all members."""
         sampler, counts, lengths = self._sampler, plan.counts, list(map(len, storages))
         if min(lengths) < sampler.min_rows:
-            sampler._over(self._storage).require(plan.places, counts)
-        ids = [self._members[place].id for place in plan.places]
+            sampler.sources_over(self._storage).require(plan.places, counts)
+        ids = [self._roster.members[place].id for place in plan.places]
         lead = (len(counts), counts[0]) if stacked else (sum(counts),)
         owners, slots, copies = read_at_once(
-            sampler._stream.seed(), ids, directs, counts, lengths, lead if together else None
+            sampler.random_stream.seed(), ids, directs, counts, lengths, lead if together else None
         )
         index = {
             BUFFER_IDS: torch.from_numpy(owners.reshape(lead)),
@@ -165,21 +194,27 @@ class Reading(Assembly):
         directs: Sequence[Direct],
     ) -> Read:
         """Have each member draw for itself. With `directs`, their rows need only be copied."""
-        needs, members = self._needed(), [self._members[place] for place in plan.places]
-        generations = request.generations or needs.generations
+        needs, members = self._roster.needs, [self._roster.members[at] for at in plan.places]
+        readers, generations = (
+            [self.plans[at] for at in plan.places],
+            request.generations or needs.generations,
+        )
         inner = Request(True, False, request.ahead, generations, request.comparable)
-        draws = [_draw(member, plan, part, inner) for part, member in enumerate(members)]
+        draws = []
+        for part, (member, reader) in enumerate(zip(members, readers, strict=True)):
+            with member.blamed():
+                draws.append(_draw(reader, plan, part, inner))
         own = [
-            draw.labels
-            if isinstance(draw, Read)
-            else Labels.of_draw(draw, member.buffer._sampler._batch_dims)
-            for member, draw in zip(members, draws, strict=True)
+            draw.labels if isinstance(draw, Read) else Labels.of_draw(draw, reader.traits.dims)
+            for reader, draw in zip(readers, draws, strict=True)
         ]
         ids = [member.id for member in members]
         joined, counts = labels.joined(ids, own, needs, plan.scales, stacked)
         read = Read(ids, counts, storages, joined)
         if not directs or any(part.rest.keys() - joined.rest.keys() for part in own):
-            read.pending = list(map(functools.partial(_pending, request.ahead), members, draws))
+            read.pending = list(
+                map(functools.partial(_pending, request.ahead), members, readers, draws)
+            )
             for draw in draws:
                 read.storages += draw.storages if isinstance(draw, Read) else ()
             return read
@@ -189,32 +224,74 @@ class Reading(Assembly):
             read.copies = read_at_once(chosen, ids, directs, counts, lengths, lead)[2]
         else:
             pairs = zip(storages, own, strict=True)
-            slots = [storage._slots_of(part.index[INDEX]).contiguous() for storage, part in pairs]
+            slots = [
+                storage.grid.slots_of(part.index[INDEX]).contiguous() for storage, part in pairs
+            ]
             read.copies = read_in_turn(slots, directs, lengths, lead)
         read.together = together
         return read
 
 
-def _draw(member: Member, plan: Plan, part: int, request: Request) -> Info | Read:
-    buffer, count = member.buffer, plan.counts[part]
-    picks = plan.picks[part] if plan.picks else None
-    with member.blamed():
-        if isinstance(buffer, Reading):
-            return buffer._read(count, request._replace(picks=picks))
-        if picks is None:
-            return drawing.draw_exactly(buffer, count, request.generations)
-        said = plan.said[part] if plan.said else {}
-        return drawing.picked(buffer, picks, said, request.generations)
+class EnsemblePort(Port):
+    """Its ensemble plans again at its next use once this is `outdated`."""
+
+    outdated = False
+    roster: Roster
+    own_reads: EnsembleReads
+
+    def __init__(
+        self, buffer: Any, reads: EnsembleReads, prefetcher: Prefetcher | None, roster: Roster
+    ) -> None:
+        super().__init__(buffer, reads.parts, prefetcher, reads)
+        self.roster, self.assembly = roster, reads.assembly
+        for port in roster.ports:
+            port.dependents.add(self)
+            self.outdated |= port.expired
+
+    def outdate(self) -> None:
+        self.outdated = True
+        for dependent in list(self.dependents):
+            dependent.outdate()
 
 
-def _pending(ahead: bool, member: Member, draw: Info | Read) -> OwnRows | InnerRows:
+def _draw(reader: ReadPlan | EnsembleReads, plan: Plan, part: int, request: Request) -> Info | Read:
+    count, picks = plan.counts[part], plan.picks[part] if plan.picks else None
+    if isinstance(reader, EnsembleReads):
+        return reader.read(count, request._replace(picks=picks))
+    if picks is not None:  # As if the member's sampler had chosen them.
+        grid, said = reader.parts.storage.grid, plan.said[part] if plan.said else {}
+        return reader.expand(grid.index_of(picks.to(grid.device)), said, request.generations)
+    index, info = reader.draw_anchors(count)
+    info[INDEX] = index
+    if reader.rows_in(info) < count:
+        info = _filled(reader, info, count)
+    return reader.expand(info.pop(INDEX), info, request.generations)
+
+
+def _filled(reader: ReadPlan, info: Info, count: int) -> Info:
+    """Draw on until there are `count` rows, although an epoch has ended or slices were short."""
+    sampler = reader.parts.sampler
+    traits = sampler.draw_traits
+    while (missing := count - reader.rows_in(info)) > 0:
+        whole = count if traits.fixed_count else -(-missing // traits.unit) * traits.unit
+        index, more = reader.draw_anchors(whole)
+        more[INDEX] = index
+        if not (rows := reader.rows_in(more)):
+            raise RuntimeError(f"{type(sampler).__name__} drew no rows")
+        most = missing if traits.dims == 1 else missing // index[0].shape[1]
+        info = join_rows([dict(info), take_rows({key: more[key] for key in info}, slice(most))])
+        if rows > missing and traits.dims == 1:  # The last slice was cut, so it ends here.
+            for key in {getattr(sampler, "truncated_key", None), DONE} & info.keys():
+                info[key][-1] = True
+    return info
+
+
+def _pending(ahead: bool, member: Member, reader: Any, draw: Info | Read) -> OwnRows | InnerRows:
     """Return a part whose rows are those of now: copied, or if `ahead`, set to be."""
     if isinstance(draw, Read):
-        return InnerRows(member, draw)
-    seen = member.transform.reads or member.collate_fn is not None
-    fetch: Callable[[], Any] = functools.partial(member.buffer._fetch, draw, True if seen else None)
+        return InnerRows(member, reader.assembly, draw)
     if ahead:
-        return OwnRows(member, draw, defer(member.buffer._storage, fetch))
+        return OwnRows(member, reader, draw, reader.fetch_later(draw))
     with member.blamed():
-        rows = fetch()
-    return OwnRows(member, draw, lambda: rows)
+        rows = reader.fetch(draw)
+    return OwnRows(member, reader, draw, lambda: rows)

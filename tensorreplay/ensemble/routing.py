@@ -9,8 +9,7 @@ import numpy as np
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
 from tensorreplay.ensemble.labels import BUFFER_IDS, INNER_IDS
-from tensorreplay.ensemble.members import Member
-from tensorreplay.ensemble.membership import Membership
+from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.errors import PriorityError
 from tensorreplay.schema.private_api import get_entry
@@ -84,22 +83,22 @@ def pieces(sample: Any, values: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def route(
-    ensemble: Membership, ids: np.ndarray, inner: np.ndarray | None
+    roster: Roster, ids: np.ndarray, inner: np.ndarray | None
 ) -> Iterator[tuple[Member | None, Any]]:
     """Yield each buffer that the flat `ids` lead to, with the positions of its rows.
 
     The member is None if it has left the ensemble. Rows with the id -1 are padding, and skipped.
     """
     for number, rows in group_rows(ids):
-        place = ensemble._places.get(number)
+        place = roster.places.get(number)
         if place is None:
-            if not -1 <= number < ensemble._next_id[0]:
+            if not -1 <= number < roster.next_id[0]:
                 raise UnknownMemberError(f"the ensemble has never had a member with id {number}")
             if number >= 0:
                 yield None, rows
             continue
-        member = ensemble._members[place]
-        if not isinstance(member.buffer, Membership):
+        member, nested = roster.members[place], roster.inner[place]
+        if nested is None:
             yield member, rows
             continue
         if inner is None or not inner.shape[1]:
@@ -107,7 +106,7 @@ def route(
                 f"member {member.label!r} is an ensemble, so its rows need {INNER_IDS!r}"
             )
         positions, path = np.arange(len(ids))[rows], inner[rows]
-        for leaf, within in route(member.buffer, path[:, 0], path[:, 1:]):
+        for leaf, within in route(nested, path[:, 0], path[:, 1:]):
             yield leaf, positions[within]
 
 
@@ -124,7 +123,7 @@ def own_index(member: Member, index: np.ndarray) -> np.ndarray:
     """Return a flat index without the coordinates that only other members have."""
     if index.ndim == 1:
         return index
-    width = member.buffer._storage.ndim
+    width = member.buffer.storage.ndim
     return index[:, 0] if width == 1 else index[:, :width]
 
 

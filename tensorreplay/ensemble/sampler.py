@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,17 +15,18 @@ from tensorreplay.arena.locks import Held
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
-from tensorreplay.ensemble.parts import StorageEnsemble, members_of
-from tensorreplay.ensemble.selection import select
+from tensorreplay.ensemble.parts import StorageEnsemble, members_of, select
 from tensorreplay.ensemble.sources import Sources
 from tensorreplay.ensemble.weights import EQUAL, Label, Weights
 from tensorreplay.samplers import Sampler
+from tensorreplay.samplers.base import DrawTraits, Mass
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import WEIGHT
 
 
 def _of_members(name: str) -> property:
     def having(self: SamplerEnsemble) -> list[Sampler]:
-        found = [sampler for sampler in self._samplers if hasattr(sampler, name)]
+        found = [sampler for sampler in self.member_samplers if hasattr(sampler, name)]
         if not found:
             raise AttributeError(f"no member of the ensemble has {name!r}")
         return found
@@ -51,7 +51,11 @@ class SamplerEnsemble(Sampler):
     alpha, beta = _of_members("alpha"), _of_members("beta")
     _caches = ("_sources",)
     _sources: Sources | None = None
-    _source: Storage | None = None
+    _renamed: ClassVar[dict[str, str]] = {
+        "_weights": "member_weights",
+        "_mix": "mixer",
+        "_labels": "member_labels",
+    }
 
     def __init__(
         self,
@@ -88,35 +92,53 @@ class SamplerEnsemble(Sampler):
             mix in ("exact", "priority") if comparable_weights is None else comparable_weights
         )
         self.num_buffer_sampled = num_buffer_sampled
-        self._labels: list[Label] = checked_labels(names, len(samplers))
-        self._weights, self._mix = Weights(len(samplers)), mixes.MIXES[mix](len(samplers))
-        self._mix.admit(self._samplers, self._labels)
+        self.member_labels: list[Label] = checked_labels(names, len(samplers))
+        self.member_weights, self.mixer = Weights(len(samplers)), mixes.MIXES[mix](len(samplers))
+        self.mixer.admit(self._samplers, self.member_labels)
         self.p, self.temperature = p, temperature
         if schedule is not None:
             self.set_schedule(schedule)
 
     def _parts(self) -> dict[str, Part]:
         members = {str(number): sampler for number, sampler in enumerate(self._samplers)}
-        return {**super()._parts(), "weights": self._weights, "mix": self._mix, **members}
+        return {**super()._parts(), "weights": self.member_weights, "mix": self.mixer, **members}
 
-    def _attach(self, storage: Storage) -> None:
+    def use_storage(self, storage: Storage) -> None:
         self._source = storage
 
     @property
-    def _lock(self) -> Any:
-        return contextlib.nullcontext() if self._source is None else self._source._lock
+    def member_samplers(self) -> tuple[Sampler, ...]:
+        """The members' samplers, in order."""
+        return self._samplers
+
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return DrawTraits(epochs=self.mix == "epoch", shuffles=self.mix == "epoch")
+
+    @property
+    def draws_by_priority(self) -> bool:
+        return self.mix == "priority"
+
+    def priority_mass(self, storage: Storage, length: int | None = None) -> Mass | None:
+        if not self.draws_by_priority:
+            return None
+        masses = [mass for mass in self.sources_over(storage).masses() if mass.total]
+        if not masses:
+            return Mass()
+        totals, leasts, rows, betas = zip(*masses, strict=True)
+        return Mass(sum(totals), min(leasts), sum(rows), betas[0])
 
     def _saved_state(self) -> dict[str, Any]:
-        return {"names": self._settings()["names"]}
+        return {"names": self.arguments()["names"]}
 
     def _load_state(self, state: Any, on_failure: Any) -> None:
-        for saved, own in zip(state["names"], self._labels, strict=False):
+        for saved, own in zip(state["names"], self.member_labels, strict=False):
             if isinstance(saved, str) and isinstance(own, str) and saved != own:
                 raise CheckpointError(
                     f"the checkpoint has the member {saved!r} where this ensemble has {own!r}"
                 )
 
-    def _settings(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         """Return the arguments that are not state."""
         return {
             "sample_from_all": self.sample_from_all,
@@ -125,12 +147,13 @@ class SamplerEnsemble(Sampler):
             "on_short": self.on_short,
             "min_rows": self.min_rows,
             "comparable_weights": self.comparable_weights,
-            "names": [label if isinstance(label, str) else None for label in self._labels],
+            "names": [label if isinstance(label, str) else None for label in self.member_labels],
         }
 
-    def _replace(self, samplers: Sequence[Sampler], labels: Sequence[Label]) -> None:
-        self._samplers, self._labels, self._sources = tuple(samplers), list(labels), None
-        self._arguments = (self._samplers, self._settings())
+    def reseat(self, samplers: Sequence[Sampler], labels: Sequence[Label]) -> None:
+        """Be made of these samplers from now on."""
+        self._samplers, self.member_labels, self._sources = tuple(samplers), list(labels), None
+        self._arguments = (self._samplers, self.arguments())
 
     @property
     def num_buffer_sampled(self) -> int:
@@ -149,8 +172,8 @@ class SamplerEnsemble(Sampler):
     @property
     def p(self) -> Any:
         """Each member's share now, or None for equal ones, or the name of the rule they follow."""
-        with self._lock:
-            weights = self._weights
+        with self._locked():
+            weights = self.member_weights
             if weights.kind == EQUAL or weights.rule:
                 return weights.rule
             return torch.tensor(weights.shares(), dtype=torch.float32)
@@ -158,63 +181,64 @@ class SamplerEnsemble(Sampler):
     @p.setter
     def p(self, value: Any) -> None:
         if value is not None:
-            self._refuse_weights("p")
-        with self._lock:
-            self._weights.set(value, self._labels)
+            self.refuse_weights("p")
+        with self._locked():
+            self.member_weights.set(value, self.member_labels)
 
     @property
     def temperature(self) -> float:
         """Shares go by weight ** (1 / temperature), so a higher one evens them out."""
-        return self._weights.temperature
+        return self.member_weights.temperature
 
     @temperature.setter
     def temperature(self, value: float) -> None:
         if value != 1:
-            self._refuse_weights("temperature")
-        with self._lock:
-            self._weights.temperature = value
+            self.refuse_weights("temperature")
+        with self._locked():
+            self.member_weights.temperature = value
 
     def set_schedule(self, schedule: Any) -> None:
         """Follow (step, weights) pairs, in a line from each to the next. A step is one batch."""
-        self._refuse_weights("schedule")
-        with self._lock:
-            self._weights.schedule(schedule, self._labels)
+        self.refuse_weights("schedule")
+        with self._locked():
+            self.member_weights.schedule(schedule, self.member_labels)
 
     @property
     def schedule_step(self) -> int:
         """The batches drawn since the schedule began. Set it to move along the schedule."""
-        return self._weights.step
+        return self.member_weights.step
 
     @schedule_step.setter
     def schedule_step(self, value: int) -> None:
         if operator.index(value) < 0:
             raise ValueError(f"schedule_step must not be negative, got {value}")
-        with self._lock:
-            self._weights.step = int(value)
+        with self._locked():
+            self.member_weights.step = int(value)
 
-    def _refuse_weights(self, name: str) -> None:
+    def refuse_weights(self, name: str) -> None:
+        """Refuse the argument `name` if the mix takes no weights."""
         if self.sample_from_all:
             raise RuntimeError(f"{name} cannot be given along with sample_from_all=True")
-        if not self._mix.weighted:
+        if not self.mixer.weighted:
             raise ValueError(
                 f"mix={self.mix!r} sets the members' shares itself, and takes no {name}"
             )
 
     @property
     def ran_out(self) -> bool:
-        return self._mix.ran_out
+        return self.mixer.ran_out
 
     @ran_out.setter
     def ran_out(self, value: bool) -> None:
-        self._mix.ran_out = value
+        self.mixer.ran_out = value
 
     def _empty(self) -> None:
-        self._mix.restart()
+        self.mixer.restart()
 
-    def _over(self, storage: Storage) -> Sources:
+    def sources_over(self, storage: Storage) -> Sources:
         """Return the members' samplers paired with the storages in `storage`."""
         sources = self._sources
-        if sources is None or sources.storages is not getattr(storage, "_storages", None):
+        if sources is None or sources.storages is not storage.member_storages:
             if not isinstance(storage, StorageEnsemble):
                 raise TypeError(f"expected a StorageEnsemble, got {type(storage).__name__}")
             sources = self._sources = Sources(self, storage)
@@ -222,22 +246,22 @@ class SamplerEnsemble(Sampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Any]:
         """Return TensorDicts of the drawn `index` and `buffer_ids`, and of the samplers' info."""
-        sources = self._over(storage)
-        with storage._lock, Held(sources.storages):
-            plan = self._mix.plan(sources, batch_size, nested=False)
+        sources = self.sources_over(storage)
+        with storage.mutex, Held(sources.storages):
+            plan = self.mixer.plan(sources, batch_size, nested=False)
             sources.require(plan.places, plan.counts)
             drawn = [
-                (sources.storages[place]._index_of(plan.picks[part]), {})
+                (sources.storages[place].grid.index_of(plan.picks[part]), {})
                 if plan.picks
                 else self._samplers[place].sample(sources.storages[place], count)
                 for part, (place, count) in enumerate(zip(plan.places, plan.counts, strict=True))
             ]
-            self._mix.commit(sources, plan)
+            self.mixer.commit(sources, plan)
         rows = [torch.stack(index, -1) if isinstance(index, tuple) else index for index, _ in drawn]
         infos, ids = [TensorDict(info) for _, info in drawn], torch.tensor(plan.places)
         for info, scale in zip(infos, plan.scales or (), strict=False):
-            if "priority_weight" in info:
-                info["priority_weight"] = info["priority_weight"] * scale
+            if WEIGHT in info:
+                info[WEIGHT] = info[WEIGHT] * scale
         if self.mix == "parts":
             index = TensorDict(index=torch.stack(rows), buffer_ids=ids, batch_size=[len(rows)])
             return index, TensorDict.maybe_dense_stack(infos)
@@ -248,11 +272,11 @@ class SamplerEnsemble(Sampler):
         return index, TensorDict(joined, batch_size=ids.shape)
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
-        sources = self._over(storage)
-        return self._mix.can_fill(sources, batch_size, nested=False)
+        sources = self.sources_over(storage)
+        return self.mixer.can_fill(sources, batch_size, nested=False)
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
-        return int(np.sum(self._over(storage).sampleable(batch_size)))
+        return int(np.sum(self.sources_over(storage).sampleable(batch_size)))
 
     def __len__(self) -> int:
         return len(self._samplers)
@@ -263,13 +287,13 @@ class SamplerEnsemble(Sampler):
             return self._samplers[chosen]
         if chosen is None:
             return self
-        subset = SamplerEnsemble(*(self._samplers[i] for i in chosen), **self._options(chosen))
-        subset._weights.take(self._weights, chosen)
+        subset = SamplerEnsemble(*(self._samplers[i] for i in chosen), **self.arguments_for(chosen))
+        subset.member_weights.take(self.member_weights, chosen)
         return subset
 
-    def _options(self, chosen: list[int]) -> dict[str, Any]:
+    def arguments_for(self, chosen: list[int]) -> dict[str, Any]:
         """Return the settings for an ensemble of the `chosen` members."""
-        settings = self._settings()
+        settings = self.arguments()
         names = [settings["names"][place] for place in chosen]
         settings["names"] = names if len(set(chosen)) == len(chosen) else None
         if self.mix == "parts" and not self.sample_from_all:
@@ -278,7 +302,7 @@ class SamplerEnsemble(Sampler):
 
     def __repr__(self) -> str:
         shown = [f"{len(self)} members", f"mix={self.mix!r}"]
-        if self._mix.weighted:
+        if self.mixer.weighted:
             shown.append("sample_from_all=True" if self.sample_from_all else f"p={self.p!r}")
         if self.mix == "parts":
             shown.append(f"num_buffer_sampled={self.num_buffer_sampled}")

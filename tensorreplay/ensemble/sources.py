@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from tensorreplay.ensemble.parts import StorageEnsemble
-from tensorreplay.ensemble.splitting import NO_MASS, Mass
 from tensorreplay.ensemble.weights import SAMPLEABLE, SIZE, tempered
 from tensorreplay.indexes import PriorityIndex
-from tensorreplay.kernels.contract import ALPHA
-from tensorreplay.samplers import PrioritizedSampler, RandomSampler
-from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
+from tensorreplay.samplers.base import Mass, traits_of
 
 
 class Sources:
@@ -23,22 +20,26 @@ class Sources:
     def __init__(self, owner: Any, storage: StorageEnsemble) -> None:
         if len(owner) != len(storage):
             raise ValueError(f"got {len(owner)} samplers for {len(storage)} storages")
-        self.owner, self.samplers, self.storages = owner, owner._samplers, storage._storages
-        self.nested = [
-            place for place, each in enumerate(self.storages) if isinstance(each, StorageEnsemble)
-        ]
-        self._slicers = [sampler for sampler in self.samplers if hasattr(sampler, "slice_len")]
+        self.owner, self.samplers, self.storages = (
+            owner,
+            owner.member_samplers,
+            storage.member_storages,
+        )
+        self.nested = [place for place, each in enumerate(self.storages) if each.member_storages]
+        traits = list(map(traits_of, self.samplers))
+        self._uniform = [each.uniform for each in traits]
+        self._slicers = [s for s, each in zip(self.samplers, traits, strict=True) if each.slices]
 
     def inner(self, place: int) -> Sources:
         """Return the sources of a member that is itself an ensemble."""
-        return self.samplers[place]._over(self.storages[place])
+        return self.samplers[place].sources_over(self.storages[place])
 
     def unit(self) -> int:
         """Return the fewest rows that are whole slices for every member."""
         if not (self._slicers or self.nested):
             return 1
         inner = (self.inner(place).unit() for place in self.nested)
-        return math.lcm(*map(slice_unit, self._slicers), *inner)
+        return math.lcm(*(sampler.draw_traits.unit for sampler in self._slicers), *inner)
 
     def sizes(self) -> np.ndarray:
         """Return how many rows each member stores."""
@@ -50,9 +51,9 @@ class Sources:
     def fault(self, place: int, count: int) -> str | None:
         """Say why a member cannot serve `count` rows, or return None if it can."""
         sampler, storage, least = self.samplers[place], self.storages[place], self.owner.min_rows
-        if type(sampler) is RandomSampler and len(storage) >= least:
+        if self._uniform[place] and len(storage) >= least:
             return None
-        with storage._lock:
+        with storage.mutex:
             inner = self.inner(place) if place in self.nested else None
             size = len(storage) if inner is None else int(inner.sizes().sum())
             if not size:
@@ -60,7 +61,7 @@ class Sources:
             if size < least:
                 return f"has {size} rows, and min_rows is {least}"
             if inner is not None:
-                ready = sampler._mix.can_fill(inner, count, nested=True)
+                ready = sampler.mixer.can_fill(inner, count, nested=True)
             else:
                 ready = sampler.can_sample(storage, count)
         return None if ready else f"cannot serve {count} rows from the {size} that it has"
@@ -71,7 +72,7 @@ class Sources:
             fault = self.fault(place, count)
             if fault is not None:
                 raise RuntimeError(
-                    f"Cannot sample: member {self.owner._labels[place]!r} {fault}. "
+                    f"Cannot sample: member {self.owner.member_labels[place]!r} {fault}. "
                     "With on_short='skip' the ensemble goes on without it."
                 )
 
@@ -86,14 +87,14 @@ class Sources:
         """Return how many rows or slices each member chooses among, or 0 if it is short."""
         found = np.zeros(len(self.samplers))
         for place, (sampler, storage) in enumerate(zip(self.samplers, self.storages, strict=True)):
-            with storage._lock:
+            with storage.mutex:
                 if self.fault(place, count) is None:
                     found[place] = sampler._sampleable_count(storage, count)
         return found
 
     def shares(self, count: int) -> np.ndarray:
         """Return each member's share by the weights, if it would be asked for `count` rows."""
-        weights = self.owner._weights
+        weights = self.owner.member_weights
         if weights.kind == SIZE:
             return tempered(self.sizes(), weights.temperature)
         if weights.kind == SAMPLEABLE:
@@ -102,33 +103,15 @@ class Sources:
 
     def mass(self, place: int) -> Mass | None:
         """Return a member's priority mass, or None unless it draws by one. Needs its lock."""
-        sampler, storage = self.samplers[place], self.storages[place]
-        if place in self.nested:
-            if sampler.mix != "priority":
-                return None
-            masses = [mass for mass in self.inner(place).masses() if mass.total]
-            if not masses:
-                return NO_MASS
-            totals, leasts, rows, betas = zip(*masses, strict=True)
-            return Mass(sum(totals), min(leasts), sum(rows), betas[0])
-        if not isinstance(sampler, PrioritizedSampler):
-            return None
-        if sampler._source is not storage:
-            sampler._attach(storage)
-        tree = sampler._index.current()
-        if tree is None or not len(storage):
-            return NO_MASS
-        nodes, root = sampler._index._arena.arrays["nodes"], tree.levels[-2]
-        return Mass(float(nodes[0, root]), float(nodes[1, root]), len(storage), sampler.beta)
+        return self.samplers[place].priority_mass(self.storages[place])
 
     def masses(self) -> list[Mass]:
         """Return the mass that each member draws from, if all have one. Short ones have none."""
         skips, unit, found = self.owner.on_short == "skip", self.unit(), []
-        for place, sampler in enumerate(self.samplers):
-            mass = NO_MASS if skips and self.fault(place, unit) else self.mass(place) or NO_MASS
-            if self._slicers and isinstance(sampler, PrioritizedSliceSampler) and mass.total:
-                mass = mass._replace(total=sampler._mass_of_starts(slice_unit(sampler)))
-            found.append(mass)
+        for place, (sampler, storage) in enumerate(zip(self.samplers, self.storages, strict=True)):
+            length = sampler.draw_traits.unit if self._slicers else None
+            short = skips and self.fault(place, unit)
+            found.append((None if short else sampler.priority_mass(storage, length)) or Mass())
         return found
 
     def ceilings(self, shares: np.ndarray, union: bool) -> list[float]:
@@ -155,21 +138,17 @@ class Sources:
 
     def pool_highest(self) -> None:
         """Have a new row in any member start at the highest priority that one of them has seen."""
-        indexes = [(index, tree) for index in self._indexes() if (tree := index.current())]
-        marks = [float(tree.highest) for _, tree in indexes]
+        indexes = list(self.priority_indexes())
+        marks = [index.raise_highest(0.0) for index in indexes]
         top = max(marks, default=0.0)
-        for (index, tree), mark in zip(indexes, marks, strict=True):
-            if mark < top and index._fits(top, index.settings[ALPHA]):
-                tree.highest.fill_(top)
+        for index, mark in zip(indexes, marks, strict=True):
+            if mark < top:
+                index.raise_highest(top)
 
-    def _indexes(self) -> Iterator[PriorityIndex]:
+    def priority_indexes(self) -> Iterator[PriorityIndex]:
+        """Yield the priorities of every member that has any, however deeply it is nested."""
         for place, sampler in enumerate(self.samplers):
             if place in self.nested:
-                yield from self.inner(place)._indexes()
-            else:
-                yield sampler._index
-
-
-def slice_unit(sampler: Any) -> int:
-    """Return the number that a sampler's batch sizes must be multiples of."""
-    return getattr(sampler, "slice_len", None) or getattr(sampler, "num_slices", None) or 1
+                yield from self.inner(place).priority_indexes()
+            elif sampler.priority_index is not None:
+                yield sampler.priority_index

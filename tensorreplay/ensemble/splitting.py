@@ -3,33 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, RandomStream
+from tensorreplay.samplers.base import Mass
 
 _TICKETS = 2**48
 _ROUNDING = 1e-9
-
-
-class Mass(NamedTuple):
-    """What a prioritized source says of itself: enough to weigh it against others."""
-
-    total: float
-    least: float
-    """The least positive mass of a row, or 0 if there is none."""
-    rows: int
-    beta: float
-
-    @property
-    def ceiling(self) -> float:
-        """The largest (rows * chance) ** -beta, by which the source's own weights are divided."""
-        return (self.rows * self.least / self.total) ** -self.beta if self.total else 0.0
-
-
-NO_MASS = Mass(0.0, 0.0, 0, 0.0)
 
 
 def draw_sources(stream: RandomStream, bounds: np.ndarray, count: int) -> np.ndarray:

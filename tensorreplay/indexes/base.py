@@ -7,48 +7,72 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, Role
+from tensorreplay.interrupts import atomic
+from tensorreplay.journal import CLOCK
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import CLOCK
 
 
 class Index(Part, ABC):
     """State derived from a storage's rows. Call `catch_up` under its lock before each use."""
 
-    storage: Storage
-    _caches: ClassVar[tuple[str, ...]] = ("_seen",)
-    _carried: ClassVar[tuple[str, ...]] = ()
+    storage: Storage = None  # type: ignore[assignment]
+    """What it follows. None until it is told."""
+    carried: ClassVar[tuple[str, ...]] = ()
     """Arrays that cannot be worked out from the rows. A load into other slots carries them over."""
+    _part_kind = "index"
+    _caches: ClassVar[tuple[str, ...]] = ("seen", "_early")
 
     def __init__(self) -> None:
         self._bind()
-        self._seen[0] = -1
+        self.seen[0] = -1
 
     def _bind(self) -> None:
-        self._seen = self._arena.counters("seen", 1)
-        """The journal's tick that this index reflects, or -1, or -2 - tick while it awaits rows."""
+        self.seen = self._arena.counters("seen", 1)
+        """The journal's tick that this index reflects, or -1 for none."""
+        self._early = self._arena.counters("early", 1, role=Role.DERIVED)
+        if self.seen[0] < -1:
+            self.await_rows(self.seen[0])
+
+    def _slot_owner(self) -> Storage | None:
+        return self.storage
 
     def follow(self, storage: Storage) -> None:
         """Index `storage` from now on, starting afresh if it is another one."""
-        if getattr(self, "storage", storage) is not storage:
-            self._seen[0] = -1
+        if self.storage is not None and self.storage is not storage:
+            self.seen[0], self._early[0] = -1, False
         self.storage = storage
+
+    def await_rows(self, tick: int) -> None:
+        """Hear that the state was loaded before its storage's rows, which it saw up to `tick`."""
+        self.seen[0] = max(tick, -2 - tick)  # Release 0.1.0 stored -2 - tick for such a state.
+        self._early[0] = self.seen[0] >= 0
+
+    @property
+    def awaits_rows(self) -> bool:
+        """Whether a loaded index has to wait for a storage, or for its rows."""
+        return self.storage is None or bool(self._early[0])
+
+    def make_room(self, slots: int) -> bool:
+        """Allocate the `carried` arrays without a storage, and tell whether that is possible."""
+        return False
 
     def catch_up(self) -> None:
         """Take in every write since the last call."""
-        journal, seen = self.storage._journal, self._seen[0]
+        journal = self.storage.journal
         clock = journal.header[CLOCK]
-        if seen != clock:
-            if seen < -1:
+        if self.seen[0] == clock and not self._early[0]:
+            return
+        with atomic:
+            if self._early[0]:
                 if not len(self.storage):
                     return
-                self._seen[0] = min(-2 - seen, clock)
+                self.seen[0], self._early[0] = min(self.seen[0], clock), False
                 self._restored()
-                seen = self._seen[0]
-            entries = journal.since(seen)
+            entries = journal.since(self.seen[0])
             if entries is None or not self.apply(entries):
                 self.rebuild()
-            self._seen[0] = clock
+            self.seen[0] = clock
 
     @abstractmethod
     def apply(self, entries: np.ndarray) -> bool:
@@ -56,7 +80,7 @@ class Index(Part, ABC):
 
     @abstractmethod
     def rebuild(self) -> None:
-        """Recompute everything from the storage. `_seen` still holds the old tick."""
+        """Recompute everything from the storage. `seen` still holds the old tick."""
 
     @abstractmethod
     def check(self) -> None:

@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import is_tensor_collection
 
 from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, NUMBERED
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema import Path, as_key, as_path, show_key
+from tensorreplay.schema.batches import walk_leaves
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import DONE, END_NAMES, EPISODE_IDS
 from tensorreplay.storages.lookup import copied_column, live_numbers
 
-DONE: Path = ("next", "done")
 STEP: Path = ("step_count",)
-_USUAL_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
 _FIRST_ROW = np.zeros(1, np.int64)
 _NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.bool_)
-
-
-def as_key(key: Any) -> Any:
-    """Return a key as TensorDicts spell it. Configuration files give nested ones as lists."""
-    if key is None or isinstance(key, str):
-        return key
-    path = as_path(list(key) if isinstance(key, Sequence) else key)
-    return path[0] if len(path) == 1 else path
 
 
 class Source(NamedTuple):
@@ -70,7 +61,7 @@ class Boundaries(NamedTuple):
             path = as_path(traj_key)
             return cls((path,), (), False, (path, *named), fragmented, step)
         if end_key is None and end_keys is None:
-            return cls(_USUAL_IDS, (DONE,), False, named, fragmented, step)
+            return cls(EPISODE_IDS, (DONE,), False, named, fragmented, step)
         ends = (as_path(end_key),) if end_keys is None else tuple(map(as_path, end_keys))
         if not ends:
             raise ValueError("end_keys must name at least one key")
@@ -81,9 +72,9 @@ class Boundaries(NamedTuple):
         cls, traj_key: Any, done_key: Any, fragmented: bool | None, siblings: bool = True
     ) -> Boundaries:
         """Ids and end flags together. `siblings` adds `terminated` and `truncated`."""
-        ids = _USUAL_IDS if traj_key is None else (as_path(traj_key),)
+        ids = EPISODE_IDS if traj_key is None else (as_path(traj_key),)
         done = as_path(done_key)
-        others = [(*done[:-1], name) for name in ("terminated", "truncated") if siblings]
+        others = [(*done[:-1], name) for name in END_NAMES[1:] if siblings]
         required = (*(() if traj_key is None else ids), *(() if done == DONE else (done,)))
         return cls(ids, (done, *others), True, required, fragmented)
 
@@ -119,7 +110,7 @@ class MissingKeyError(KeyError, RuntimeError):
 def holds(storage: Storage, path: Path) -> bool:
     """Tell whether the rows of a storage, which has some, have a tensor under `path`."""
     try:
-        storage._column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+        storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
     except (KeyError, TypeError, IndexError):
         return False
     return True
@@ -140,12 +131,7 @@ def missing(storage: Storage, *paths: Path) -> MissingKeyError:
 
 
 def _stored_keys(storage: Storage) -> list[Any]:
-    def below(value: Any, path: Path) -> list[Any]:
-        if isinstance(value, Mapping) or (is_tensor_collection(value) and value.keys()):
-            return [key for name, child in value.items() for key in below(child, (*path, name))]
-        return [path[0] if len(path) == 1 else path] if path else []
-
-    return below(storage.get(0), ())
+    return [as_key(path) for path, _ in walk_leaves(storage.get(0)) if path]
 
 
 class Reader:

@@ -7,7 +7,7 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
-from tensorreplay.storages.journal import CLEARED
+from tensorreplay.journal import CLEARED
 
 _LIVE, _HEAD, _TAIL = range(3)
 _ARRAYS = ("uses", "places", "pool", "queue")
@@ -70,7 +70,7 @@ class ConsumptionIndex(Index):
         return True
 
     def rebuild(self) -> None:
-        journal, seen = self.storage._journal, self._seen[0]
+        journal, seen = self.storage.journal, self.seen[0]
         self._allocate()
         if seen < journal.header[CLEARED]:
             self._places[:] = self._arena.array("state")[:] = 0
@@ -78,7 +78,7 @@ class ConsumptionIndex(Index):
         self.revive(journal.written_since(seen))
 
     def _allocate(self) -> None:
-        size = self.storage._journal.size
+        size = self.storage.journal.size
         if size > len(self._uses):
             old = self._uses, self._places, self._pool, self._queue
             rows = ArraySpec((size,), torch.int64, Role.ROWS)

@@ -8,20 +8,37 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.indexes.boundaries import Boundaries
-from tensorreplay.indexes.episode_upkeep import EVICTIONS, FLOOR, ORIGIN, EpisodeUpkeep
-from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.indexes.base import Index
+from tensorreplay.indexes.boundaries import Boundaries, Reader, as_ids
+from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH
+from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes import table as layout
-from tensorreplay.kernels.episodes.table import ROWS, TICK, TIERS, Table
+from tensorreplay.kernels.episodes.editing import DONE
+from tensorreplay.kernels.episodes.table import (
+    ADJACENT,
+    ARRIVAL,
+    MODE,
+    OTHER_SEAM,
+    ROWS,
+    SEAM,
+    TICK,
+    TIERS,
+    WIDTH,
+    Table,
+)
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import LENGTH
-from tensorreplay.storages.lookup import on_device
+from tensorreplay.storages.lookup import Lookup, on_device
 
 Array = np.ndarray
+ORIGIN, _KEYS, FLOOR, EVICTIONS = range(TICK + 1, TICK + 5)
+"""More positions in the table's head: the oldest slot, a checksum of the keys in use, the tick
+before which the log says nothing, and how many tiers have given way to another."""
+_CHUNK = 1 << 16
 _SHARED: weakref.WeakValueDictionary[Any, EpisodeIndex] = weakref.WeakValueDictionary()
 
 
-class EpisodeIndex(EpisodeUpkeep):
+class EpisodeIndex(Index):
     """The episodes of a storage: runs of rows in time order, within one lane, that stop at the
     write cursor. Answers depend only on the rows and the cursor, never on how they came about.
 
@@ -29,6 +46,150 @@ class EpisodeIndex(EpisodeUpkeep):
     Slots are flat int64 NumPy arrays. `ids` or `ends` give one fixed value per slot, in place of
     stored keys.
     """
+
+    _caches = ("table", "_head", "_reader")
+    table: Table
+    """Only there once the storage has had rows."""
+    _head: memoryview[Any]
+
+    def __init__(
+        self,
+        boundaries: Boundaries,
+        *,
+        ids: torch.Tensor | None = None,
+        ends: torch.Tensor | None = None,
+    ) -> None:
+        self.boundaries = boundaries
+        self._fixed_ids = None if ids is None else as_ids(ids.reshape(-1).numpy(force=True))
+        self._fixed_ends = None if ends is None else ends.reshape(-1).bool().numpy(force=True)
+        super().__init__()
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._reader: Lookup[Reader] = Lookup()
+        if all(name in self._arena for name in Table._fields):
+            self.table = Table(*map(self._arena.array, Table._fields))
+            self._head = self.table.head.data
+        else:
+            self.seen[0] = -1
+
+    def _restored(self) -> None:
+        self.seen[0] = -1
+
+    def catch_up(self) -> None:
+        storage = self.storage
+        header = storage.journal.header
+        if not header[LENGTH]:
+            return
+        checksum = self._reader.get(storage, self._find_keys).checksum
+        seen = self.seen[0]
+        usable = seen >= 0 and self._head[_KEYS] == checksum
+        if usable and seen == header[CLOCK] and self._head[SEAM] == header[CURSOR] % header[LENGTH]:
+            return
+        self.seen[0] = -1  # Whoever comes after an error or a killed process starts afresh.
+        entries = storage.journal.since(seen) if usable else None
+        if entries is None or not self.apply(entries):
+            self.rebuild()
+        self.seen[0] = header[CLOCK]
+
+    def _find_keys(self, storage: Storage) -> Reader:
+        """A write may have brought a better key, and a load other rows."""
+        if self._reader.was_used:
+            self.seen[0] = -1
+        return Reader(self.boundaries.find(storage), storage)
+
+    def _seams(self) -> tuple[int, int, int]:
+        """Return two seams and the oldest slot. A user's writer moves `LAST`, not the cursor."""
+        header = self.storage.journal.header
+        rows, cursor = header[LENGTH], header[CURSOR]
+        if rows < self.storage.max_size:
+            return cursor % rows, 0, 0
+        width = self._head[WIDTH]
+        last = -(-header[LAST] // width) * width % rows
+        return cursor, last, cursor or last
+
+    def apply(self, entries: np.ndarray) -> bool:
+        head, rows = self._head, self.storage.journal.header[LENGTH]
+        seam, other, origin = self._seams()
+        if not head[ROWS] <= rows <= len(self.table.owner) or 2 * len(entries) > rows + 64:
+            return False
+        slots = np.empty(len(entries), np.int64)
+        slots = slots[: episode_kernels().stored_slots(entries, rows, slots)]
+        fresh = 0
+        if head[MODE] == ARRIVAL:
+            if head[ROWS] < min(rows, origin):
+                return False
+            passed = np.arange(head[ORIGIN], origin + rows * (origin < head[ORIGIN])) % rows
+            fresh = rows - head[ROWS] + len(passed)
+            slots = np.concatenate([np.arange(head[ROWS], rows), passed, slots])
+        head[ROWS], head[ORIGIN] = rows, origin
+        return self._take_in(slots, fresh, (seam, other))
+
+    def rebuild(self) -> None:
+        storage = self.storage
+        reader = self._reader.get(storage, self._find_keys)
+        self._reset(reader.mode)
+        head, rows = self._head, storage.journal.header[LENGTH]
+        head[MODE], head[WIDTH], head[ROWS] = reader.mode, storage.grid.width, rows
+        head[SEAM], head[OTHER_SEAM], head[ORIGIN] = seam, other, origin = self._seams()
+        for first, end in ((origin, rows), (0, origin)):
+            for start in range(first, end, _CHUNK):
+                self._take_in(np.arange(start, min(start + _CHUNK, end)), -1, (seam, other))
+        head[TICK] += 1
+        head[_KEYS], head[FLOOR] = reader.checksum, head[TICK]
+
+    def _reset(self, mode: int) -> None:
+        size = max(self.storage.journal.size, self.storage.journal.header[LENGTH])
+        apart, number = size * (mode != ADJACENT), torch.int32 if size < 2**31 - 1 else torch.int64
+        shapes = {
+            "head": ((EVICTIONS + 1,), torch.int64),
+            "ids": ((size,), torch.int64),
+            "ends": ((size,), torch.bool),
+            "steps": ((apart or 1,), torch.int64),
+            "cells": ((3 * apart + 1,), number),
+            "owner": ((size,), number),
+            "records": ((size + 2, 3), torch.int64),
+            "tiers": ((layout.MAX_TIERS, 3), torch.int64),
+            "marks": ((size,), torch.uint8),
+            "counts": ((layout.MAX_TIERS, size // layout.BLOCK + 2), torch.int64),
+            "log": ((max(4096, size // 16),), torch.int64),
+        }
+        specs = {name: ArraySpec(*form, Role.DERIVED) for name, form in shapes.items()}
+        old = self.table if "head" in self._arena else None
+        if old is None or any(self._arena.specs[name] != specs[name] for name in specs):
+            tick = 0 if old is None else self._head[TICK]
+            self._arena.allocate(specs)
+            self._bind()
+            self._head[TICK] = tick
+            return
+        head = self._head
+        # Only what was used, so that the rest of a large capacity stays untouched.
+        old.records[: head[layout.USED] + 2] = old.owner[: head[ROWS]] = 0
+        old.marks[np.flatnonzero(old.marks)] = old.cells[:] = old.counts[: head[TIERS]] = 0
+        head[layout.USED] = head[layout.FREE] = head[TIERS] = 0
+
+    def _take_in(self, slots: np.ndarray, fresh: int, seams: tuple[int, int]) -> bool:
+        ids, ends, steps = self._reader.get(self.storage, self._find_keys).read(slots)
+        if self._fixed_ids is not None:
+            ids = self._fixed(self._fixed_ids)[slots]
+        if self._fixed_ends is not None:
+            ends = self._fixed(self._fixed_ends)[slots]
+        outcome = episode_kernels().update(self.table, slots, ids, ends, steps, fresh, seams)
+        if outcome >= 0:
+            raise RuntimeError(
+                f"Found duplicate records for trajectory {ids[outcome]} at step {steps[outcome]}: "
+                "with fragmented=True, no two stored rows may share both"
+            )
+        return outcome == DONE
+
+    def _fixed(self, values: np.ndarray) -> np.ndarray:
+        if len(values) < self._head[ROWS]:
+            raise RuntimeError(
+                f"the given boundaries cover {len(values)} rows, but {self._head[ROWS]} are stored"
+            )
+        return values
+
+    # Queries.
 
     def count(self, least: int = 1) -> int:
         """Return how many episodes have at least `least` rows."""
@@ -39,7 +200,7 @@ class EpisodeIndex(EpisodeUpkeep):
         return self._tally(length, layout.WINDOWS)
 
     def _tally(self, least: int, column: int) -> int:
-        if not self.storage._header[LENGTH]:
+        if not self.storage.journal.header[LENGTH]:
             return 0
         tier = self.tier(least)
         return int(self.table.tiers[tier, column])
@@ -106,7 +267,7 @@ class EpisodeIndex(EpisodeUpkeep):
 
     def current(self) -> Table:
         """Return the table, caught up. The storage must have rows."""
-        if not self.storage._header[LENGTH]:
+        if not self.storage.journal.header[LENGTH]:
             raise IndexError("an index is out of range: the storage is empty")
         self.catch_up()
         return self.table
@@ -117,18 +278,20 @@ class EpisodeIndex(EpisodeUpkeep):
         for tier in range(head[TIERS]):
             if table.tiers.item(tier, layout.LEAST) == least:
                 return tier
-        seen, self._seen[0] = self._seen[0], -1
+        seen, self.seen[0] = self.seen[0], -1
         if head[TIERS] < layout.MAX_TIERS:
             tier, head[TIERS] = head[TIERS], head[TIERS] + 1
         else:
             tier, head[EVICTIONS] = head[EVICTIONS] % layout.MAX_TIERS, head[EVICTIONS] + 1
         episode_kernels().recount(table, tier, least)
-        self._seen[0] = seen
+        self.seen[0] = seen
         return tier
 
     def check(self) -> None:
-        fresh = EpisodeIndex(self.boundaries)
-        fresh._fixed_ids, fresh._fixed_ends = self._fixed_ids, self._fixed_ends
+        ids, ends = (
+            None if a is None else torch.tensor(a) for a in (self._fixed_ids, self._fixed_ends)
+        )
+        fresh = EpisodeIndex(self.boundaries, ids=ids, ends=ends)
         fresh.follow(self.storage)
         for least in (1, 2, 3):
             assert np.array_equal(self.select(least=least), fresh.select(least=least))
@@ -150,10 +313,10 @@ def shared_table(storage: Storage, boundaries: Boundaries) -> EpisodeIndex:
 
 def flat_slots(storage: Storage, index: Any) -> Array:
     """Return a sampler's index as flat slots on the host."""
-    slots = storage._slots_of(index if isinstance(index, tuple) else torch.as_tensor(index))
+    slots = storage.grid.slots_of(index if isinstance(index, tuple) else torch.as_tensor(index))
     return slots.numpy(force=True).astype(np.int64, copy=False).reshape(-1)
 
 
 def as_index(storage: Storage, slots: Array) -> Any:
     """Undo `flat_slots`."""
-    return storage._index_of(on_device(slots, storage._slot_device))
+    return storage.grid.index_of(on_device(slots, storage.grid.device))

@@ -33,7 +33,7 @@ class GroupIndex(Index):
         self._bind()
 
     def _bind(self) -> None:
-        self._seen = [-1]  # type: ignore[assignment]
+        self.seen, self._early = (np.array([value]).data for value in (-1, 0))
         self.members: dict[Hashable, np.ndarray] = {}
         self.values: list[Any] = []
         """The keys of `members`, in an order that does not depend on how they came."""
@@ -41,6 +41,10 @@ class GroupIndex(Index):
         self._summary: tuple[np.ndarray, np.ndarray] | None = None
 
     def _restored(self) -> None:
+        self._bind()
+
+    def reread(self) -> None:
+        """Read every row again at the next use, as live views may have changed some."""
         self._bind()
 
     def numbers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -109,9 +113,9 @@ def row_values(storage: Storage, key: Path, slots: np.ndarray) -> list[Any]:
     index = torch.from_numpy(slots)
     if isinstance(storage, TensorStorage):
         try:
-            column = storage._column(key, index).reshape(len(slots), -1)
+            column = storage.read_column(key, index).reshape(len(slots), -1)
         except KeyError:
-            entry = storage.get(storage._index_of(index)).get(key, None)
+            entry = storage.get(storage.grid.index_of(index)).get(key, None)
             if entry is None:
                 raise
             return [_hashable(value) for value in entry.tolist()]

@@ -10,12 +10,15 @@ import torch
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, ArraySpec, RandomStream, Role
+from tensorreplay.arena.dtypes import LOW_ADDRESS
+from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import non_negative
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes.base import Index
+from tensorreplay.journal import CLEARED, LENGTH
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, MAX_MASS
-from tensorreplay.storages.journal import CLEARED, LENGTH
+from tensorreplay.schema.conform import with_memory
 
 _TREE = ("priorities", "masses", "nodes", "highest")
 _INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
@@ -25,7 +28,9 @@ class PriorityIndex(Index):
     """A new row gets the highest priority ever seen, or with `within_buffer` the highest stored."""
 
     _caches: ClassVar[tuple[str, ...]] = ("tree", "settings", "_dropped")
-    _carried: ClassVar[tuple[str, ...]] = ("priorities", "highest", "settings", "dropped")
+    carried: ClassVar[tuple[str, ...]] = ("priorities", "highest", "settings", "dropped")
+
+    _renamed: ClassVar[dict[str, str]] = {"_within_buffer": "within_buffer"}
 
     def __init__(
         self,
@@ -35,7 +40,7 @@ class PriorityIndex(Index):
         within_buffer: bool = False,
         device: torch.device | None = None,
     ) -> None:
-        self._within_buffer, self._device = within_buffer, device
+        self.within_buffer, self._device = within_buffer, device
         super().__init__()
         self.settings[ALPHA] = non_negative("alpha", alpha)
         self.settings[BETA] = non_negative("beta", beta)
@@ -60,14 +65,14 @@ class PriorityIndex(Index):
     def _restored(self) -> None:
         if self.tree is not None:
             self.tree.highest.clamp_(min=1.0)
-            self.tree.rebuild(self.storage._header[LENGTH])
+            self.tree.rebuild(self.storage.journal.header[LENGTH])
 
     @property
     def device(self) -> torch.device:
         """Where the tree lives: with the storage's rows, unless another device was asked for."""
         if self._device is not None:
             return self._device
-        device = self.storage._slot_device if hasattr(self, "storage") else CPU
+        device = CPU if self.storage is None else self.storage.grid.device
         return CPU if device.type == "mps" else device  # Apple's GPUs have no float64.
 
     @property
@@ -78,20 +83,54 @@ class PriorityIndex(Index):
 
     def current(self) -> kernels.PriorityTree | None:
         """Return the tree, caught up, or None if the storage has never held a row."""
+        if self.storage is None:
+            return None
         self.catch_up()
         return self.tree
 
+    def count_dropped(self, count: int) -> None:
+        """Count late updates that the caller has left out itself."""
+        self._dropped[0] += count
+
+    def reserve(self) -> Savepoint | None:
+        """Make the tree as large as the storage, so that no update has to. None if it is."""
+        if self.tree is not None and len(self.tree.masses) >= self.storage.journal.size:
+            return None
+        savepoint = Savepoint(self)
+        try:
+            self.make_room(self.storage.journal.size)
+        except BaseException:
+            savepoint.roll_back()
+            raise
+        return savepoint
+
+    def sums(self) -> tuple[float, float]:
+        """Return the total mass, and the least that is not 0."""
+        tree = self.current()
+        if tree is None:
+            return 0.0, 0.0
+        nodes, root = self._arena.arrays["nodes"], tree.levels[-2]
+        return float(nodes[0, root]), float(nodes[1, root])
+
+    def raise_highest(self, priority: float) -> float:
+        """Count `priority` as seen, if its mass fits. Return the highest seen, or 0 without rows."""
+        tree = self.current()
+        highest = 0.0 if tree is None else float(tree.highest)
+        if tree is not None and highest < priority and self.fits(priority):
+            tree.highest.fill_(highest := priority)
+        return highest
+
     def apply(self, entries: np.ndarray) -> bool:
         tree = self.tree
-        if tree is None or len(tree.masses) < self.storage._journal.size:
+        if tree is None or len(tree.masses) < self.storage.journal.size:
             return False
-        stored = entries[(entries >= 0) & (entries < self.storage._header[LENGTH])]
+        stored = entries[(entries >= 0) & (entries < self.storage.journal.header[LENGTH])]
         tree.renew(torch.from_numpy(stored).to(tree.masses.device, non_blocking=True))
         return True
 
     def rebuild(self) -> None:
-        journal, seen = self.storage._journal, self._seen[0]
-        self._allocate(journal.size)
+        journal, seen = self.storage.journal, self.seen[0]
+        self.make_room(journal.size)
         tree = self.tree
         if tree is None:
             return
@@ -103,11 +142,11 @@ class PriorityIndex(Index):
         fresh = torch.from_numpy(journal.written_since(seen)).to(tree.masses.device)
         tree.renew(fresh)
 
-    def _allocate(self, slots: int) -> None:
+    def make_room(self, slots: int) -> bool:
         size, old, device = contract.padded(slots), self.tree, self.device
         if size <= (0 if old is None else len(old.masses)):
-            return
-        nodes = (3 if self._within_buffer else 2, contract.tree_levels(size)[-1])
+            return True
+        nodes = (3 if self.within_buffer else 2, contract.tree_levels(size)[-1])
         self._arena.allocate(
             {
                 "priorities": ArraySpec((size,), torch.float64, Role.ROWS, device),
@@ -123,20 +162,23 @@ class PriorityIndex(Index):
         else:
             self.tree.highest.copy_(old.highest)
             self.tree.priorities[: len(old.priorities)] = old.priorities
-            self.tree.rebuild(min(len(old.priorities), self.storage._header[LENGTH]))
+            self.tree.rebuild(min(len(old.priorities), self.storage.journal.header[LENGTH]))
+        return True
 
     def validate(self, values: torch.Tensor) -> None:
         """Raise the error that `update` would for these priorities, and change nothing."""
         if values.numel():
             for value in map(float, values.aminmax()):
-                if not (0 <= value < math.inf and self._fits(value, self.settings[ALPHA])):
+                if not (0 <= value < math.inf and self.fits(value)):
                     raise contract.priority_error(value)
 
     def _check_slots(self, slots: torch.Tensor) -> None:
         if slots.numel() and slots.max() >= self.storage.max_size:
             raise contract.slot_error(int(slots.max()), self.storage.max_size)
 
-    def _fits(self, priority: float, alpha: float) -> bool:
+    def fits(self, priority: float, alpha: float | None = None) -> bool:
+        """Tell whether a priority's mass is small enough, under `alpha` or the present one."""
+        alpha = self.settings[ALPHA] if alpha is None else alpha
         return alpha * math.log(max(priority + self.settings[EPS], 1.0)) <= math.log(MAX_MASS)
 
     def update(
@@ -156,9 +198,9 @@ class PriorityIndex(Index):
                 self._check_slots(slots)
         slots, pair = _dense(slots, count, device, _INTEGERS), None
         if generations is not None:
-            pair = _dense(generations, count, device, _INTEGERS), storage._journal.writes_on(device)
+            pair = _dense(generations, count, device, _INTEGERS), storage.journal.writes_on(device)
         values = _dense(values, count, device, _FLOATS)
-        stale = tree.update(slots, values, storage._header[LENGTH], storage.max_size, pair)
+        stale = tree.update(slots, values, storage.journal.header[LENGTH], storage.max_size, pair)
         if isinstance(stale, int) or stale.is_cpu:
             self._dropped[0] += int(stale)
         else:  # Counted where it is, as reading it would wait for the device.
@@ -176,7 +218,7 @@ class PriorityIndex(Index):
 
     def default(self) -> float:
         """Return the priority that a new row would get."""
-        tree = self.current() if hasattr(self, "storage") else None
+        tree = self.current()
         return 1.0 if tree is None else float(tree.default())
 
     def set_alpha(self, alpha: float) -> None:
@@ -184,8 +226,8 @@ class PriorityIndex(Index):
         alpha = non_negative("alpha", alpha)
         if alpha == self.settings[ALPHA]:
             return
-        tree = self.current() if hasattr(self, "storage") else None
-        if tree is not None and not self._fits(float(tree.highest), alpha):
+        tree = self.current()
+        if tree is not None and not self.fits(float(tree.highest), alpha):
             raise ValueError(f"with alpha={alpha}, the mass of a stored priority would overflow")
         self.settings[ALPHA] = alpha
         self._restored()
@@ -212,6 +254,8 @@ def _dense(
         raise PriorityError(f"expected {count} entries, got shape {list(vector.shape)}")
     there = vector.is_cpu if device is CPU else vector.device == device
     if there and vector.dtype in dtypes and vector.is_contiguous():
+        if device is CPU and vector.data_ptr() < LOW_ADDRESS:
+            return with_memory(vector, "an index or a priority")
         return vector.resolve_neg() if vector.is_neg() else vector
     # From pageable memory, a non-blocking copy has read its source when it returns.
     ahead = vector.is_cpu and device.type != "cpu" and not vector.is_pinned()

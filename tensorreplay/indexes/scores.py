@@ -12,11 +12,12 @@ from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
+from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels import scores as trees
 from tensorreplay.reductions import check_reduction, reduce_masked, reduce_rows
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages import ListStorage, Storage, TensorStorage
+from tensorreplay.storages import ListStorage, Storage
 
 _CHUNK = 1 << 16
 
@@ -37,7 +38,7 @@ def given_rows(data: Any, batched: bool) -> list[Reader]:
         raise RuntimeError("extend() needs a batch dimension. Use add() for one row.")
 
     def read(path: Path) -> torch.Tensor:
-        values = get_entry(data, path[0] if len(path) == 1 else path)
+        values = get_entry(data, as_key(path))
         if not isinstance(values, torch.Tensor):
             raise KeyError(f"the {show_key(path)} is missing from the data, or is not a tensor")
         return values if batched else values[None]
@@ -50,15 +51,14 @@ def rows_at(storage: Storage, slots: np.ndarray) -> list[Reader]:
     if isinstance(storage, ListStorage):
         return [given_rows(storage.get(slot), False)[0] for slot in slots.tolist()]
     index = torch.from_numpy(slots)
-    return [lambda path: storage._column(path, index)]
+    return [lambda path: storage.read_column(path, index)]
 
 
 def all_rows(storage: Storage) -> list[Reader]:
     """Return readers for every stored row, without a copy where the storage has columns."""
     length = len(storage)
-    if length and isinstance(storage, TensorStorage):
-        column = storage._current().column
-        return [lambda path: column(path)[:length]]
+    if length and (columns := storage.current_columns()) is not None:
+        return [lambda path: columns.column(path)[:length]]
     return rows_at(storage, np.arange(length)) if length else []
 
 
@@ -100,7 +100,7 @@ class ScoreIndex(Index):
         self._starts = trees.level_starts(self._slots)
 
     def _restored(self) -> None:
-        self._seen[0] = -1
+        self.seen[0] = -1
 
     def scores_of(self, readers: list[Reader]) -> np.ndarray:
         """Return the float64 scores of some rows. One without a valid step scores -inf."""
@@ -134,28 +134,28 @@ class ScoreIndex(Index):
         self.catch_up()
         if not self._slots:
             return np.zeros(0), np.zeros(0, np.int64)
-        return trees.fastest().lowest(self._tree, self._starts, count)
+        return score_kernels().lowest(self._tree, self._starts, count)
 
     def admit(self, scores: np.ndarray) -> tuple[np.ndarray, int]:
         """Return where new scores would go to keep the highest, and how many would get in."""
         length, size = len(self.storage), self.storage.max_size
         if length + len(scores) > size:
             self.catch_up()
-        return trees.fastest().admit(self._tree, self._starts, scores, length, size)
+        return score_kernels().admit(self._tree, self._starts, scores, length, size)
 
     def apply(self, entries: np.ndarray) -> bool:
-        if self._slots < self.storage._journal.size:
+        if self._slots < self.storage.journal.size:
             return False
         column, length = self._plain_column(), len(self.storage)
         if column is None:
             slots = np.maximum(entries, ~entries)
             self._read(slots[slots < length])
         else:
-            self._write(*trees.fastest().changed_scores(column, entries, length))
+            self._write(*score_kernels().changed_scores(column, entries, length))
         return True
 
     def rebuild(self) -> None:
-        size, length = self.storage._journal.size, len(self.storage)
+        size, length = self.storage.journal.size, len(self.storage)
         if not size:
             return
         if self._slots != size:
@@ -172,7 +172,7 @@ class ScoreIndex(Index):
             self._write(slots, self._stored_scores(slots))
 
     def _write(self, slots: np.ndarray, scores: np.ndarray) -> None:
-        trees.fastest().set_minima(self._tree, self._starts, slots, scores)
+        score_kernels().set_minima(self._tree, self._starts, slots, scores)
 
     def _stored_scores(self, slots: np.ndarray) -> np.ndarray:
         """A NaN, which only a write that passed no ranking writer can bring, counts as -inf."""
@@ -180,12 +180,9 @@ class ScoreIndex(Index):
 
     def _plain_column(self) -> np.ndarray | None:
         """Return the live scores by slot, if they are stored as they are, one number a row."""
-        storage = self.storage
-        if not isinstance(storage, TensorStorage) or storage._packs or self.mask_key is not None:
-            return None
-        column = storage._current().column(self.key)
-        plain = column.ndim == 1 and column.is_cpu and column.itemsize >= 4
-        return as_numbers(column) if plain else None
+        columns = self.storage.current_columns() if self.mask_key is None else None
+        numbers = None if columns is None else columns.live_numbers(self.key)
+        return numbers if numbers is not None and numbers.itemsize >= 4 else None
 
     def check(self) -> None:
         scores = self.scores()

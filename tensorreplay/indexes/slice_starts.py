@@ -11,9 +11,9 @@ from tensorreplay import kernels
 from tensorreplay.arena import CPU, ArraySpec, RandomStream, Role
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.indexes.priority import PriorityIndex
+from tensorreplay.journal import LENGTH
+from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.contract import BETA
-from tensorreplay.kernels.episodes import episode_kernels
-from tensorreplay.storages.journal import LENGTH
 
 _VALID, _TICK, _LEAST, _HEADS = range(4)
 _CHUNK = 1 << 16
@@ -61,7 +61,7 @@ class SliceStarts(PriorityIndex):
     def update(
         self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None
     ) -> None:
-        if self.storage._slot_device != CPU:
+        if self.storage.grid.device != CPU:
             slots, values = _on_host(slots), _on_host(values)
             generations = None if generations is None else _on_host(generations)
         valid, self._synced[_VALID] = self._synced[_VALID], 0
@@ -81,7 +81,7 @@ class SliceStarts(PriorityIndex):
         A start has `least` rows left in its episode or, with `heads`, is its episode's first row.
         """
         self.catch_up()
-        synced, rows = self._synced, self.storage._header[LENGTH]
+        synced, rows = self._synced, self.storage.journal.header[LENGTH]
         slots, tick = episodes.changes_since(synced[_TICK])
         alike = synced[_VALID] and (synced[_LEAST], synced[_HEADS]) == (least, heads)
         synced[_VALID] = 0
@@ -99,7 +99,7 @@ class SliceStarts(PriorityIndex):
         return float(self._start_nodes.item(0, self._starts_tree.levels[-2]))
 
     def _mark_all(self, episodes: EpisodeIndex, least: int, heads: bool) -> None:
-        specs, rows = self._arena.specs, self.storage._header[LENGTH]
+        specs, rows = self._arena.specs, self.storage.journal.header[LENGTH]
         if specs.get("start_masses") != specs["masses"]:
             nodes = specs["nodes"]._replace(shape=(2, specs["nodes"].shape[1]))
             allowed = ArraySpec(specs["masses"].shape, torch.bool, Role.DERIVED)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorreplay.indexes.scores import ScoreIndex
-from tensorreplay.kernels import scores as trees
+from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels.scores import FAN_OUT, SHARE
 
 
@@ -37,7 +37,7 @@ class SoftmaxIndex(ScoreIndex):
         if not 0 < float(value) < math.inf:
             raise ValueError(f"temperature must be finite and above 0, got {value!r}")
         if float(value) != self._heat[0]:
-            self._heat[0], self._seen[0] = float(value), -1
+            self._heat[0], self.seen[0] = float(value), -1
 
     def has_mass(self) -> bool:
         """Tell whether any stored row scores above -inf."""
@@ -46,10 +46,10 @@ class SoftmaxIndex(ScoreIndex):
 
     def draw(self, seed: int, count: int) -> np.ndarray:
         """Return `count` slots, once `has_mass` has said that there are any."""
-        return trees.fastest().draw_softmax(self._tree, self._starts, seed, count)
+        return score_kernels().draw_softmax(self._tree, self._starts, seed, count)
 
     def _write(self, slots: np.ndarray, scores: np.ndarray) -> None:
-        trees.fastest().set_softmax(self._tree, self._starts, slots, scores, self._heat[0])
+        score_kernels().set_softmax(self._tree, self._starts, slots, scores, self._heat[0])
 
     def probabilities(self) -> np.ndarray:
         """Return each stored row's chance, by following its path through the tree."""

@@ -7,7 +7,7 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
-from tensorreplay.storages.journal import CLEARED, CLOCK, LENGTH
+from tensorreplay.journal import CLEARED, CLOCK, LENGTH
 
 _HEAD, _TAIL, _COUNT = range(3)
 _SLOT, _STAMP = range(2)
@@ -21,7 +21,7 @@ class UnseenIndex(Index):
     """
 
     _caches = ("_ends", "_waiting", "_queue")
-    _carried = ("waiting",)
+    carried = ("waiting",)
 
     def _bind(self) -> None:
         super()._bind()
@@ -32,7 +32,7 @@ class UnseenIndex(Index):
         self._queue = arena.array("queue") if known else np.zeros((0, 2), np.int64)
 
     def _restored(self) -> None:
-        self._requeue(self._seen[0])
+        self._requeue(self.seen[0])
 
     def count(self) -> int:
         """Return how many rows are unseen."""
@@ -56,15 +56,15 @@ class UnseenIndex(Index):
         return np.concatenate(found)
 
     def _is_live(self, pairs: np.ndarray) -> np.ndarray:
-        live: np.ndarray = self.storage._journal.stamps[pairs[:, _SLOT]] == pairs[:, _STAMP]
+        live: np.ndarray = self.storage.journal.stamps[pairs[:, _SLOT]] == pairs[:, _STAMP]
         return live
 
     def apply(self, entries: np.ndarray) -> bool:
-        journal, ends = self.storage._journal, self._ends
+        journal, ends = self.storage.journal, self._ends
         if len(self._waiting) < journal.size:
             return False
         # An entry's tick is its row's stamp, unless a later entry has replaced that row.
-        ticks = np.arange(self._seen[0] + 1, self._seen[0] + 1 + len(entries))
+        ticks = np.arange(self.seen[0] + 1, self.seen[0] + 1 + len(entries))
         current = (entries >= 0) & (entries < journal.header[LENGTH])
         current &= journal.stamps.take(entries, mode="clip") == ticks
         slots, stamps = entries[current], ticks[current]
@@ -79,7 +79,7 @@ class UnseenIndex(Index):
         return True
 
     def rebuild(self) -> None:
-        journal, old = self.storage._journal, self._waiting
+        journal, old = self.storage.journal, self._waiting
         if len(old) < journal.size:
             # The spare quarter spreads the cost of `_requeue` over that many writes.
             room = journal.size + journal.size // 4 + 64
@@ -91,17 +91,17 @@ class UnseenIndex(Index):
             )
             self._bind()
             self._waiting[: len(old)] = old
-        if self._seen[0] < journal.header[CLEARED]:
+        if self.seen[0] < journal.header[CLEARED]:
             self._waiting[:] = False
-        self._waiting[journal.written_since(self._seen[0])] = True
+        self._waiting[journal.written_since(self.seen[0])] = True
         self._requeue(journal.header[CLOCK])
 
     def _requeue(self, tick: int) -> None:
         """Queue the unseen rows written up to `tick`. Catching up brings in the later ones."""
         slots = self._waiting.nonzero()[0]
         if len(slots):
-            stamps = self.storage._journal.stamps
-            slots = slots[slots < self.storage._header[LENGTH]]
+            stamps = self.storage.journal.stamps
+            slots = slots[slots < self.storage.journal.header[LENGTH]]
             slots = slots[stamps[slots] <= tick]
             slots = slots[stamps[slots].argsort(kind="stable")]
             self._waiting[:] = False

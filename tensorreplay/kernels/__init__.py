@@ -12,7 +12,8 @@ import warnings
 
 import torch
 
-from tensorreplay.kernels import portable
+from tensorreplay.arena import CPU
+from tensorreplay.kernels import episodes, frames, portable, scores
 from tensorreplay.kernels.contract import Backend, PriorityTree, RowMover
 
 __all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover"]
@@ -20,7 +21,7 @@ __all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover"]
 
 @functools.cache
 def backend_for(device: torch.device) -> Backend:
-    """Return the fastest back end for `device`. Numba is only imported here."""
+    """Return the fastest back end for `device`. Numba is not imported before."""
     choice = os.environ.get("TENSORREPLAY_KERNELS", "numba")
     if choice not in ("numba", "torch"):
         raise ValueError(f"TENSORREPLAY_KERNELS must be 'numba' or 'torch', got {choice!r}")
@@ -39,3 +40,33 @@ def row_mover(columns: list[torch.Tensor], device: torch.device) -> RowMover:
     if all(column.is_cpu and column[:1].is_contiguous() for column in columns):
         return backend_for(device).RowMover(columns)
     return portable.BACKEND.RowMover(columns)
+
+
+@functools.cache
+def episode_kernels() -> episodes.EpisodeKernels:
+    """Return the episode table's loops, compiled if Numba is in use."""
+    if backend_for(CPU) is portable.BACKEND:
+        return episodes.PLAIN
+    from tensorreplay.kernels.cpu.episodes import COMPILED
+
+    return COMPILED
+
+
+@functools.cache
+def frame_kernels() -> frames.FrameKernels:
+    """Return the loops of deduplication, likewise."""
+    if backend_for(CPU) is portable.BACKEND:
+        return frames.PORTABLE
+    from tensorreplay.kernels.cpu.frames import Blocks, match
+
+    return frames.FrameKernels(Blocks, match)
+
+
+@functools.cache
+def score_kernels() -> scores.Kernels:
+    """Return the loops over scores, likewise."""
+    if backend_for(CPU) is portable.BACKEND:
+        return scores.KERNELS
+    from tensorreplay.kernels.cpu.scores import KERNELS
+
+    return KERNELS

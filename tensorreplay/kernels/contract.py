@@ -26,8 +26,8 @@ class RowMover(ABC):
     """Copies rows into and out of columns, which all have one row per slot.
 
     Leaves given to it must already have their column's dtype, device and row shape, and be
-    contiguous. They may overlap the columns. A slot out of range raises IndexError before
-    anything is written.
+    contiguous. They may overlap the columns. A slot out of range, or a leaf whose memory has
+    been freed, raises before anything is written.
     """
 
     def __init__(self, columns: list[torch.Tensor]) -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorreplay.arena import CPU
-from tensorreplay.kernels import backend_for, contract, portable
+from tensorreplay.kernels import contract
 
 UNSHIFTED, DISCONTINUOUS = 1, 2
 """Bits of a row's entry in the flaws that `match` returns."""
@@ -98,13 +96,3 @@ class FrameKernels(NamedTuple):
 
 
 PORTABLE = FrameKernels(Blocks, match)
-
-
-@functools.cache
-def frame_kernels() -> FrameKernels:
-    """Return the kernels that go with the CPU's back end."""
-    if backend_for(CPU) is portable.BACKEND:
-        return PORTABLE
-    from tensorreplay.kernels.cpu import frames
-
-    return FrameKernels(frames.Blocks, frames.match)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import RandomStream
+from tensorreplay.arena.dtypes import require_memory
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
 from tensorreplay.kernels.verdicts import Verdicts
@@ -68,6 +69,7 @@ class RowMover(contract.RowMover):
 
     def _rows(self, count: int, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Shape leaves as `count` rows, copying those that share memory with a column."""
+        require_memory(leaves, "a written tensor")
         spans = [_span(column) for column in self.columns]
         shaped = []
         for column, leaf in zip(self.columns, leaves, strict=True):

@@ -6,16 +6,12 @@ NaN marks an empty place.
 
 from __future__ import annotations
 
-import functools
 import heapq
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
-
-from tensorreplay.kernels import backend_for, portable
 
 Array = np.ndarray
 FAN_OUT = 16
@@ -39,16 +35,6 @@ class Kernels(NamedTuple):
     set_softmax: Callable[[Array, Array, Array, Array, float], None]
     draw_softmax: Callable[[Array, Array, int, int], Array]
     within: Callable[[Array, Array, float, float], Array]
-
-
-@functools.cache
-def fastest() -> Kernels:
-    """Return the Numba versions, or these if Numba cannot be used."""
-    if backend_for(torch.device("cpu")) is portable.BACKEND:
-        return KERNELS
-    from tensorreplay.kernels.cpu import scores
-
-    return scores.KERNELS
 
 
 def level_starts(slots: int) -> Array:

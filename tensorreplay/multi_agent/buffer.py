@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
@@ -12,16 +13,19 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part
-from tensorreplay.buffers.write_back import Update
+from tensorreplay.arena.locks import Held, Mutex
+from tensorreplay.buffers.writes import empty_all
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.errors import SchemaError
+from tensorreplay.interrupts import atomic
 from tensorreplay.multi_agent import joint
 from tensorreplay.multi_agent.policy import PolicyReplayBuffer
 from tensorreplay.multi_agent.streams import Unfinished
-from tensorreplay.multi_agent.units import NEXT
 from tensorreplay.multi_agent.writes import JOINT, Write
-from tensorreplay.samplers import PrioritizedSampler
 from tensorreplay.schema.private_api import make_tensordict
+from tensorreplay.storages.base import share_all
+from tensorreplay.storages.labels import NEXT
+from tensorreplay.transaction import Pending, Step, carry_out
 
 
 class MultiAgentReplayBuffer(Persistent):
@@ -47,6 +51,7 @@ class MultiAgentReplayBuffer(Persistent):
     """
 
     _caches = ("_lock",)
+    _lock: Mutex
 
     def __init__(
         self,
@@ -74,11 +79,7 @@ class MultiAgentReplayBuffer(Persistent):
         self._bind()
 
     def _bind(self) -> None:
-        vars(self).setdefault("_lock", threading.RLock())
-
-    def _forked(self, child: bool) -> None:
-        if child:
-            self._lock = threading.RLock()
+        vars(self).setdefault("_lock", Mutex(delays_forks=False))  # A child has its own streams.
 
     def _paused(self) -> AbstractContextManager[Any]:
         """Keep a save from falling between the parts of one write."""
@@ -186,10 +187,11 @@ class MultiAgentReplayBuffer(Persistent):
             return batch if policy in (None, JOINT) else self._only(batch, policy)
         if policy is not None:
             return self[policy].sample(batch_size)
-        with self._lock:
+        limited = any(buffer.rate_limiter is not None for buffer in self._buffers.values())
+        with self._lock, contextlib.nullcontext() if limited else atomic:
             # Asked first, or one policy's failure would use up another's unseen rows.
             for name, buffer in self._buffers.items():
-                if not (buffer._prefetcher or buffer.can_sample(batch_size)):
+                if not (buffer._own_port.prefetcher or buffer.can_sample(batch_size)):
                     raise RuntimeError(
                         f"cannot sample for {name!r}: its buffer is empty, has served its rows, "
                         "or has not reached learning_starts"
@@ -220,17 +222,17 @@ class MultiAgentReplayBuffer(Persistent):
             raise TypeError("this is the batch of one policy: name it with policy=")
         if isinstance(errors, (torch.Tensor, np.ndarray, list, float)):
             raise TypeError("errors must map policies to their errors")
-        updates: list[tuple[PolicyReplayBuffer, Update]] = []
-        for name in (sample if errors is None else errors).keys():  # noqa: SIM118
-            buffer = self[name]
-            if buffer._prioritized:
-                update = buffer._read_update(sample[name], None if errors is None else errors[name])
-                if isinstance(buffer.sampler, PrioritizedSampler) and updates:
-                    buffer.sampler._index.validate(update.values)
-                updates.append((buffer, update))
-        for buffer, update in updates:
-            with buffer._storage._lock:
-                buffer._apply(update)
+        ports = {
+            name: self[name]._own_port for name in (sample if errors is None else errors).keys()
+        }
+
+        def prepare(name: str) -> Pending[None]:
+            priorities, given = ports[name].priorities, None if errors is None else errors[name]
+            return priorities.prepare(priorities.of_sample(sample[name], given))
+
+        active = [name for name, port in ports.items() if port.priorities.active]
+        with Held([ports[name].parts.storage for name in active]):
+            carry_out([Step(functools.partial(prepare, name)) for name in active])
 
     def stats(self) -> dict[str, dict[str, int | float | bool]]:
         """Return each buffer's `stats`, by policy, or in lockstep under "joint"."""
@@ -239,14 +241,12 @@ class MultiAgentReplayBuffer(Persistent):
     def empty(self) -> None:
         """Forget every row and every unfinished episode."""
         with self._lock:
+            empty_all(list(self._buffers.values()))
             self._unfinished.streams.clear()
-            for buffer in self._buffers.values():
-                buffer.empty()
 
     def share(self) -> Self:
         """Share every policy's buffer between processes. Unfinished episodes stay in theirs."""
-        for buffer in self._buffers.values():
-            buffer.share()
+        share_all(self)
         return self
 
     def __repr__(self) -> str:

@@ -10,9 +10,9 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from tensorreplay.errors import SchemaError
-from tensorreplay.multi_agent.units import MASK, NEXT
+from tensorreplay.multi_agent.units import MASK
 from tensorreplay.schema.private_api import entries, make_tensordict
-from tensorreplay.storages.labels import RESERVED
+from tensorreplay.storages.labels import NEXT, RESERVED
 
 
 class Entry(NamedTuple):

@@ -2,26 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
-from tensordict import TensorDictBase
 
 from tensorreplay.buffers import TensorDictReplayBuffer
-from tensorreplay.buffers.write_back import Update
+from tensorreplay.buffers.parts import Rules
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import non_negative, positive_int
+from tensorreplay.indexes.updates import as_values
 from tensorreplay.multi_agent.priorities import ErrorRule
 from tensorreplay.multi_agent.units import LEARNED, Unit
-from tensorreplay.samplers import PrioritizedSampler
-from tensorreplay.samplers.base import Info
-from tensorreplay.samplers.updates import as_values
+from tensorreplay.samplers import PrioritizedSampler, Sampler
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import LazyTensorStorage, TensorStorage
-from tensorreplay.writers import ImmutableDatasetWriter, TensorDictMaxValueWriter
 
 _ROWS, _STEPS = range(2)
+
+
+@dataclasses.dataclass
+class _PolicyRules(Rules):
+    """Counts steps, for `learning_starts` and for beta, and makes priorities of signed errors."""
+
+    totals: memoryview
+    starts: int
+    errors: ErrorRule
+    priority_key: Any
+    sampler: Sampler
+    annealing: tuple[int, float, float]
+    """Over how many steps, or 0, beta goes from which value to which."""
+
+    def refusal(self) -> str | None:
+        if (steps := self.totals[_STEPS]) >= self.starts:
+            return None
+        return (
+            f"cannot sample before learning_starts={self.starts} steps: {steps} have been written"
+        )
+
+    def tally(self, rows: Any, batched: bool) -> Callable[[Any], None]:
+        kind, steps = self.errors.unit.kind, None
+        if kind != "timesteps":
+            if (mask := get_entry(rows, LEARNED)) is None:
+                raise KeyError(
+                    f"{kind} need a {LEARNED!r}. Write steps to the MultiAgentReplayBuffer."
+                )
+            steps = int(mask.sum())
+        return lambda index: self._count(index.shape[0] if batched else 1, steps)
+
+    def _count(self, rows: int, steps: int | None) -> None:
+        totals, (span, first, final) = self.totals, self.annealing
+        totals[_ROWS] += rows
+        totals[_STEPS] += rows if steps is None else steps
+        if span and isinstance(self.sampler, PrioritizedSampler):
+            share = min(1.0, totals[_STEPS] / span)
+            self.sampler.beta = (1 - share) * first + share * final
+
+    def priorities_of(self, rows: Any, given: Any) -> torch.Tensor:
+        return self.errors.of(rows, given, self.priority_key)
 
 
 class PolicyReplayBuffer(TensorDictReplayBuffer):
@@ -50,7 +89,8 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
     (1, True, [2.0, 3.0])
     """
 
-    _caches = ("_totals", "_ranks")
+    _caches = ("_totals",)
+    _renamed: ClassVar[dict[str, str]] = {"_unit": "row_unit"}
     _storage: TensorStorage
 
     def __init__(
@@ -84,7 +124,8 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             raise TypeError("alpha and beta need prioritized=True")
         if final_beta is not None and anneal_steps is None:
             raise TypeError("final_beta needs anneal_steps")
-        self._unit = Unit.checked(unit, length, burn_in, state_keys, zero_state)
+        self.row_unit = Unit.checked(unit, length, burn_in, state_keys, zero_state)
+        """What one row is."""
         self._anneal = anneal_steps is not None and positive_int("anneal_steps", anneal_steps)
         self._final_beta = non_negative("final_beta", 1 if final_beta is None else final_beta)
         self._starts = learning_starts != 0 and positive_int("learning_starts", learning_starts)
@@ -96,99 +137,40 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
             raise TypeError("anneal_steps and reduction need priorities")
         self._first_beta = getattr(sampler, "beta", 0.0)
         self._arena.counters("unit", 3)
-        self._arena.array("unit")[:] = self._unit.code
+        self._arena.array("unit")[:] = self.row_unit.code
         default = getattr(sampler, "reduction", "max")
-        self._rule = ErrorRule.checked(default if reduction is None else reduction, self._unit)
+        self._rule = ErrorRule.checked(default if reduction is None else reduction, self.row_unit)
+        self._replan()
 
-    def _bind(self) -> None:
-        super()._bind()
+    def _rules(self) -> Rules | None:
         self._totals = self._arena.counters("totals", 2)
-        self._hears |= not self._prioritized  # Every write goes through `_write`, to be counted.
-        writer = self._writer
-        self._ranks = writer if isinstance(writer, TensorDictMaxValueWriter) else None
+        if "_rule" not in vars(self):  # The constructor plans again once it knows the sampler.
+            return None
+        betas = self._anneal, self._first_beta, self._final_beta
+        return _PolicyRules(
+            self._totals, self._starts, self._rule, self.priority_key, self._sampler, betas
+        )
 
     def _check_loaded(self) -> None:
-        if tuple(self._arena.counters("unit", 3)) != self._unit.code:
+        if tuple(self._arena.counters("unit", 3)) != self.row_unit.code:
             raise CheckpointError("the checkpoint's rows have another unit, length or burn_in")
-
-    def _write(self, data: Any, batched: bool, with_priorities: bool) -> Any:
-        with self._storage._lock:
-            steps = None if self._unit.kind == "timesteps" else self._learned_steps(data)
-            index = super()._write(data, batched, with_priorities)
-            totals, rows = self._totals, index.shape[0] if batched else 1
-            totals[_ROWS] += rows
-            totals[_STEPS] += rows if steps is None else steps
-            if self._anneal and isinstance(self._sampler, PrioritizedSampler):
-                share = min(1.0, totals[_STEPS] / self._anneal)
-                beta = (1 - share) * self._first_beta + share * self._final_beta
-                self._sampler.beta = beta
-        return index
-
-    def _learned_steps(self, rows: Any) -> int:
-        mask = get_entry(rows, LEARNED)
-        if mask is None:
-            raise KeyError(
-                f"{self._unit.kind} need a {LEARNED!r}. Write steps to the MultiAgentReplayBuffer."
-            )
-        return int(mask.sum())
-
-    def _check(self, rows: TensorDictBase, scratch: TensorStorage | None = None) -> None:
-        """Raise what writing these rows would. A `scratch` storage stands in for a new one."""
-        if type(self._writer) is ImmutableDatasetWriter:
-            self._writer.add(rows)
-        if self._transform.writes:
-            return  # They may keep state, so they cannot be tried out.
-        storage, lead = self._storage, tuple(rows.batch_size)
-        if self._prioritized and self._brings_priorities(rows):
-            self._given_priorities(rows, rows.numel())
-        if self._ranks is not None:
-            self._ranks._check(rows, bool(lead))
-        if scratch is not None:
-            scratch._optional = storage._optional
-            scratch._label()
-            scratch._append(rows[:1] if lead else rows, bool(lead))
-        else:
-            with storage._lock:
-                storage._check(rows, lead, None)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget every row. With `empty_write_count`, steps are counted from 0 again."""
-        with self._storage._lock:
+        with self._storage.mutex:
             super().empty(empty_write_count)
             if empty_write_count:
                 self._totals[_ROWS] = self._totals[_STEPS] = 0
-
-    def _may_sample(self, size: int) -> bool:
-        return self._totals[_STEPS] >= self._starts and super()._may_sample(size)
-
-    def _draw(self, batch_size: int, generations: bool = False) -> Info:
-        if self._totals[_STEPS] < self._starts:
-            raise RuntimeError(
-                f"cannot sample before learning_starts={self._starts} steps: "
-                f"{self._totals[_STEPS]} have been written"
-            )
-        return super()._draw(batch_size, generations)
 
     def update_priority(self, index: Any, priority: Any = None) -> None:
         """Set priorities from signed errors, for a sample or for slots: all, or none."""
         super().update_priority(index, None if priority is None else as_values(priority).abs())
 
-    def _read_update(self, sample: Any, priority: Any) -> Update:
-        return super()._read_update(sample, self._rule.of(sample, priority, self.priority_key))
-
-    def _given_priorities(self, data: Any, rows: int) -> torch.Tensor | None:
-        if not rows:
-            return None
-        priorities = self._rule.of(data, None, self.priority_key)
-        return super()._given_priorities(
-            data.select().set(self.priority_key, priorities.reshape(data.batch_size)), rows
-        )
-
     def stats(self) -> dict[str, int | float | bool]:
         """Add counts of rows and bytes. A row that was added and is not stored is evicted."""
-        with self._storage._lock:
+        with self._storage.mutex:
             found = super().stats()
-            columns = self._storage._columns
+            columns = self._storage.current_columns()
             added, stored, steps = self._totals[_ROWS], len(self._storage), self._totals[_STEPS]
         counts = {"added": added, "sampled": found["samples_returned"], "stored": stored}
         for name, rows in {**counts, "evicted": max(0, added - stored)}.items():

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorreplay.errors import PriorityError
+from tensorreplay.indexes import updates
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.multi_agent.joint import is_nested, items_of
 from tensorreplay.multi_agent.units import LEARNED, MASK, Unit
 from tensorreplay.reductions import check_reduction, reduce_masked
-from tensorreplay.samplers import updates
 from tensorreplay.schema.private_api import get_entry
 
 

@@ -12,7 +12,8 @@ import torch
 from tensordict import TensorDict
 
 from tensorreplay.arena import ArraySpec, Part
-from tensorreplay.multi_agent.units import NEXT, Leaves, Unit, check_alike, concatenate, step_count
+from tensorreplay.multi_agent.units import Leaves, Unit, check_alike, concatenate, step_count
+from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS, IS_INIT, NEXT
 
 Key = tuple[int, str, str]
 """Names a stream of steps by environment, policy and agent."""
@@ -20,8 +21,6 @@ Stream = dict[str, Any]
 """One stream's `chunks` of steps, a `like` leaf for each of their paths, their `count`, the
 `context` that `Unit.cut` takes, and their `episode` id if the data has one. Never edited."""
 _EMPTY: Stream = {"chunks": [], "like": {}, "count": 0, "context": 0, "episode": None}
-_ENDS = ("done", "terminated", "truncated")
-_EPISODE_KEYS = (("collector", "traj_ids"), ("episode",))
 
 
 class Unfinished(Part):
@@ -65,10 +64,10 @@ class Timeline(NamedTuple):
     @classmethod
     def of(cls, steps: Leaves) -> Timeline:
         """Read the flags that are at the top level of `steps`."""
-        ids = next((steps[path] for path in _EPISODE_KEYS if path in steps), None)
+        ids = next((steps[path] for path in EPISODE_IDS if path in steps), None)
         return cls(
-            any_of(steps, [(NEXT, name) for name in _ENDS]),
-            any_of(steps, [("is_init",)]),
+            any_of(steps, [(NEXT, name) for name in END_NAMES]),
+            any_of(steps, [IS_INIT]),
             None if ids is None else ids.reshape(len(ids), -1)[:, 0].numpy(force=True),
         )
 
@@ -107,7 +106,7 @@ def joint_ends(steps: Leaves, names: list[str], present: list[torch.Tensor]) -> 
     """Return the steps at which every agent that is present is done."""
     over, anyone = np.ones(step_count(steps), bool), np.zeros(step_count(steps), bool)
     for name, mask in zip(names, present, strict=True):
-        paths = [path for end in _ENDS for path in ((name, NEXT, end), (NEXT, name, end))]
+        paths = [path for end in END_NAMES for path in ((name, NEXT, end), (NEXT, name, end))]
         done = any_of(steps, paths, each=True)
         if done is None:
             return None

@@ -12,9 +12,9 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import make_tensordict
-from tensorreplay.storages.labels import RESERVED
+from tensorreplay.storages.labels import NEXT, RESERVED
 
-NEXT, MASK = "next", "mask"
+MASK = "mask"
 VALID, LEARNED, LENGTH = "validity_mask", "learning_mask", "sequence_length"
 UNITS = ("timesteps", "sequences", "episodes", "fragments")
 

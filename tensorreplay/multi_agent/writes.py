@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from tensorreplay.buffers.writes import Offer, write_all
 from tensorreplay.multi_agent import joint, streams
 from tensorreplay.multi_agent.joint import Entry, Roster
 from tensorreplay.multi_agent.policy import PolicyReplayBuffer
 from tensorreplay.multi_agent.streams import Key, Stream, Timeline, Unfinished
-from tensorreplay.multi_agent.units import MASK, NEXT, Leaves, leaves_of, owner
+from tensorreplay.multi_agent.units import MASK, Leaves, leaves_of, owner
 from tensorreplay.schema.flatten import flatten
-from tensorreplay.storages import LazyTensorStorage
+from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import NEXT
 
 JOINT = "joint"
 
@@ -42,7 +45,7 @@ class Write:
         for entry in found:
             own, present = joint.own_steps(data, entry, shared, shared_next)
             for policy in entry.targets:
-                if self._buffers[policy]._unit.kind == "timesteps":
+                if self._buffers[policy].row_unit.kind == "timesteps":
                     self._timesteps(policy, entry, own, present)
                 else:
                     timelines = timelines or _shared_timelines(data, shared, shared_next, grid)
@@ -94,7 +97,7 @@ class Write:
         self, data: TensorDictBase, found: list[Entry], grid: tuple[int, int], env: int
     ) -> None:
         buffer, names = self._buffers[JOINT], [entry.name for entry in found]
-        if buffer._unit.kind == "timesteps":
+        if buffer.row_unit.kind == "timesteps":
             self._rows.append((buffer, _flat(data)))
             return
         for number, steps in enumerate(_by_env(data, grid, data.batch_dims)):
@@ -108,50 +111,39 @@ class Write:
         self, key: Key, steps: Leaves, timeline: Timeline, present: np.ndarray | None
     ) -> None:
         buffer, old = self._buffers[key[1]], self._unfinished.streams.get(key)
-        rows, stream = streams.advance(buffer._unit, old, steps, timeline, present)
+        rows, stream = streams.advance(buffer.row_unit, old, steps, timeline, present)
         if stream["count"] and (old is None or stream["like"].keys() != old["like"].keys()):
             # Steps that the buffer would refuse are refused now, not when their row is due.
-            trial = buffer._unit.cut(stream["like"], 0, True)[0]
-            self._check([(buffer, trial)], 0)
+            trial = buffer.row_unit.cut(stream["like"], 0, True)[0]
+            if not buffer.transform.writes:  # They may keep state, so they cannot be tried out.
+                with buffer.storage.mutex:
+                    for offer in self._offers([(buffer, trial)]):
+                        offer.rehearse().abandon()
         self._rows += [(buffer, each) for each in rows]
         self._changes[key] = stream
 
     def close(self, key: Key, drop: bool) -> None:
         """End a stream's episode here, and unless `drop` is set make rows of its last steps."""
         buffer = self._buffers[key[1]]
-        rows, self._changes[key] = streams.drain(buffer._unit, self._unfinished.streams[key], True)
+        rows, self._changes[key] = streams.drain(
+            buffer.row_unit, self._unfinished.streams[key], True
+        )
         self._rows += [] if drop else [(buffer, each) for each in rows]
 
     def commit(self) -> None:
-        """Write the rows. The first write checks itself, and the others are checked before it."""
-        self._check(self._rows, 1)
-        for buffer, rows in self._rows:
-            write = buffer.extend if rows.batch_size else buffer.add
-            if self._lockstep:
-                with _admitting_agents(buffer, rows):
-                    write(_filled(buffer, rows))
-            else:
-                write(rows)
+        """Write the rows and change the streams, or do neither."""
+        write_all(self._offers(self._rows))
         if self._changes:
             self._unfinished.commit(self._changes)
 
-    def _check(self, writes: list[tuple[PolicyReplayBuffer, TensorDictBase]], start: int) -> None:
-        """Raise what these writes would, from the one at `start` on."""
-        if len(writes) <= start:
-            return
-        scratch: dict[int, LazyTensorStorage] = {}
-        for number, (buffer, rows) in enumerate(writes):
-            if buffer._storage._columns is None and not buffer._storage.initialized:
-                # A policy's first rows must agree. In lockstep they may differ in their agents.
-                key = number if self._lockstep else id(buffer)
-                buffer._check(rows, scratch.setdefault(key, LazyTensorStorage(1)))
-            elif number < start:
-                continue
-            elif self._lockstep:
-                with _admitting_agents(buffer, rows):
-                    buffer._check(_filled(buffer, rows))
-            else:
-                buffer._check(rows)
+    def _offers(self, writes: list[tuple[PolicyReplayBuffer, TensorDictBase]]) -> list[Offer]:
+        offers = []
+        for buffer, rows in writes:
+            offer = buffer._own_port.offer(rows, bool(rows.batch_size))
+            if offer is not None and self._lockstep:
+                offer = offer._replace(within=functools.partial(_with_every_agent, buffer.storage))
+            offers += [] if offer is None else [offer]
+        return offers
 
 
 def _flat(rows: TensorDictBase) -> TensorDictBase:
@@ -171,36 +163,30 @@ def _by_env(data: TensorDictBase, grid: tuple[int, int], dims: int) -> list[Leav
     return [{path: leaf[env] for path, leaf in leaves.items()} for env in range(grid[0])]
 
 
-def _agents(buffer: PolicyReplayBuffer) -> set[str]:
-    """Return the entries of a lockstep buffer's rows that have a mask."""
-    columns = buffer._storage._columns
-    paths = () if columns is None else columns.schema.paths
-    return {path[0] for path in paths if path[1:] == (MASK,) and path[0] != NEXT}
-
-
-def _filled(buffer: PolicyReplayBuffer, rows: TensorDictBase) -> TensorDictBase:
-    """Return joint rows with the agents that only stored rows have, as absent."""
-    if _agents(buffer) <= joint.items_of(rows).keys():
-        return rows
-    like = buffer._storage._current().view((1,), (0,))
-    return joint.with_absent(rows, like)
-
-
 @contextlib.contextmanager
-def _admitting_agents(buffer: PolicyReplayBuffer, rows: TensorDictBase) -> Iterator[None]:
-    """Let rows bring a new agent without a warning: zeros in older rows mean that it was absent."""
-    storage = buffer._storage
-    with storage._lock:
-        optional, known = storage._optional, _agents(buffer)
-        new = {
-            name
-            for name, value in joint.items_of(rows).items()
-            if name not in known and joint.is_nested(value) and MASK in joint.items_of(value)
-        }
-        if new and known:
-            paths = flatten(rows, 0)[1]
-            storage._optional |= {path for path in paths if owner(path) in new}
-        try:
-            yield
-        finally:
-            storage._optional = optional
+def _with_every_agent(storage: Storage, rows: TensorDictBase) -> Iterator[TensorDictBase]:
+    """Yield joint rows with the agents that only stored rows have, as absent.
+
+    Meanwhile they may bring a new agent without a warning: zeros in older rows mean the same.
+    """
+    optional, columns, given = (
+        storage.optional_keys,
+        storage.current_columns(),
+        joint.items_of(rows),
+    )
+    paths = () if columns is None else columns.schema.paths
+    known = {path[0] for path in paths if path[1:] == (MASK,) and path[0] != NEXT}
+    new = {
+        name
+        for name, value in given.items()
+        if name not in known and joint.is_nested(value) and MASK in joint.items_of(value)
+    }
+    if new and known:
+        storage.optional_keys |= {path for path in flatten(rows, 0)[1] if owner(path) in new}
+    try:
+        whole = columns is None or known <= given.keys()
+        yield (
+            rows if columns is None or whole else joint.with_absent(rows, columns.view((1,), (0,)))
+        )
+    finally:
+        storage.optional_keys = optional

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.buffers.extras import SERVICES
 from tensorreplay.remote.buffer import RayReplayBuffer
 from tensorreplay.remote.link import ShardError
 from tensorreplay.remote.sharded import ShardedReplayBuffer
@@ -23,6 +22,3 @@ def serve(cls: type[ReplayBuffer], *args: Any, **kwargs: Any) -> RayReplayBuffer
             f"service_backend_options takes ray_init_config and remote_config, got {unknown}"
         )
     return RayReplayBuffer(*args, replay_buffer_cls=cls, **options, **kwargs)
-
-
-SERVICES["ray"] = serve

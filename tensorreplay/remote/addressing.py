@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from tensorreplay.ensemble.labels import BUFFER_IDS
 from tensorreplay.errors import PriorityError
+from tensorreplay.indexes import updates
 from tensorreplay.kernels.contract import priority_error
-from tensorreplay.remote import batches
-from tensorreplay.samplers import updates
-from tensorreplay.schema.private_api import get_entry, pytree
+from tensorreplay.schema.batches import join_rows, take_rows
+from tensorreplay.schema.private_api import get_entry, make_tensordict, pytree
 from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import INDEX
 
@@ -76,7 +76,7 @@ class Places:
     def gathered(self, parts: list[Any]) -> Any:
         """Join what the shards gave for their rows, in the order and shape that was asked for."""
         order = np.argsort(np.argsort(self.ids, kind="stable"))
-        rows = batches.take(batches.join(parts), order)
+        rows = take_rows(join_rows(parts, fill=True), order)
         if len(self.shape) == 1:
             return rows
         if type(rows) is list and not self.shape:
@@ -117,3 +117,14 @@ def location(index: Any) -> Any:
     if not (isinstance(where, (Mapping, TensorDict)) or is_tensor_collection(where)):
         raise KeyError(f"the sample has no {(INDEX, BUFFER_IDS)} key, so its rows cannot be found")
     return where
+
+
+def per_row(values: Sequence[Any], counts: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+    """Return a tensor of `shape` that holds each part's value in all of that part's rows."""
+    column = np.repeat(values, counts).reshape(-1, *(1,) * (len(shape) - 1))
+    return torch.from_numpy(column if len(shape) == 1 else np.broadcast_to(column, shape).copy())
+
+
+def located(ids: torch.Tensor, index: torch.Tensor, device: Any = None) -> TensorDictBase:
+    """Return where rows are, laid out as in an ensemble's sample."""
+    return make_tensordict({BUFFER_IDS: ids.to(index.device), INDEX: index}, ids.shape, device)

@@ -9,9 +9,10 @@ import torch
 
 from tensorreplay.arena import RandomStream
 from tensorreplay.ensemble.splitting import split_by_mass
-from tensorreplay.remote import batches
+from tensorreplay.remote import addressing
 from tensorreplay.remote.fleet import Fleet
 from tensorreplay.remote.masses import Mass
+from tensorreplay.schema.batches import join_rows
 from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages.labels import INDEX, WEIGHT
 
@@ -101,7 +102,7 @@ class Drawer:
         shards, own, rows, infos = zip(*parts, strict=True)
         least = min((mass.least for mass in (*own, *masses.values()) if mass.least), default=0.0)
         scales = [(mass.least / least) ** -mass.beta if mass.least else 1.0 for mass in own]
-        batch, info = batches.join(rows), None
+        batch, info = join_rows(rows, fill=True), None
         if self._is_tensordict:
             _relabel(batch, shards, scales, [len(part) for part in rows], batch.batch_size)
         if with_info:
@@ -109,7 +110,7 @@ class Drawer:
                 if isinstance(part[INDEX], tuple):
                     part[INDEX] = torch.stack(part[INDEX], -1)
                     part[_COORDINATES] = True
-            info = batches.join(infos)
+            info = join_rows(infos, fill=True)
             shape = info[INDEX].shape[: -1 if info.pop(_COORDINATES, False) else None]
             _relabel(info, shards, scales, [len(part[INDEX]) for part in infos], shape)
         return batch, info
@@ -121,9 +122,9 @@ _COORDINATES = "index_has_coordinates"
 def _relabel(target: Any, shards: Any, scales: Any, counts: list[int], shape: Any) -> None:
     """Turn the shards' own indices and weights into those of the whole buffer."""
     put = dict.__setitem__ if isinstance(target, dict) else set_entry
-    ids = batches.per_row(shards, counts, shape)
+    ids = addressing.per_row(shards, counts, shape)
     device = getattr(target, "device", None)
-    put(target, INDEX, batches.located(ids, get_entry(target, INDEX), device))
+    put(target, INDEX, addressing.located(ids, get_entry(target, INDEX), device))
     weights = get_entry(target, WEIGHT)
     if weights is not None and any(scale != 1 for scale in scales):
-        put(target, WEIGHT, weights * batches.per_row(scales, counts, weights.shape).to(weights))
+        put(target, WEIGHT, weights * addressing.per_row(scales, counts, weights.shape).to(weights))

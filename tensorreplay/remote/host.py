@@ -78,7 +78,7 @@ class Host:
         """Fail if the buffer could not be built."""
 
     def do_describe(self) -> Description:
-        buffer = self.buffer
+        buffer, port = self.buffer, self.buffer._own_port
         members = inspect.getmembers(type(buffer), inspect.isroutine)
         custom = any(
             is_overridden(buffer, name)
@@ -86,10 +86,10 @@ class Host:
         )
         return Description(
             frozenset(name for name, _ in members if not name.startswith("_")),
-            buffer._is_tensordict,
+            port.parts.labelled,
             buffer.priority_key,
-            buffer._prioritized,
-            custom or bool(buffer._views),
+            port.priorities.active,
+            custom or bool(port.parts.views),
             buffer.batch_size,
             buffer.storage.max_size,
             buffer.storage.ndim,

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from tensorreplay.remote.batches import Rows
 from tensorreplay.schema import as_path
+from tensorreplay.schema.batches import Rows
+from tensorreplay.storages.labels import DONE, EPISODE_IDS
 
-_ID_KEYS = (("collector", "traj_ids"), "episode")
-_END_KEY = ("next", "done")
 _LONGEST_PIECE = 4096
 
 
@@ -29,8 +28,8 @@ class Router:
     ) -> None:
         self._shards, self._turn = shards, first % shards
         self._piece = min(max(capacity // 16, 1), _LONGEST_PIECE)
-        self._id_key, self._end_keys = id_key, end_keys or (_END_KEY,)
-        self._by_ends = id_key is None and any(as_path(key) != _END_KEY for key in end_keys)
+        self._id_key, self._end_keys = id_key, end_keys or (DONE,)
+        self._by_ends = id_key is None and any(as_path(key) != DONE for key in end_keys)
 
     def route(
         self, data: Any, count: int | None, alive: Sequence[int], episodes: bool
@@ -82,7 +81,7 @@ class Router:
     def _ids(self, data: Any, count: int | None) -> np.ndarray | None:
         if self._id_key is not None:
             return _column(data, self._id_key, count, 0)
-        for key in () if self._by_ends else _ID_KEYS:
+        for key in () if self._by_ends else EPISODE_IDS:
             if (ids := _column(data, key, count, 0)) is not None:
                 return ids
         return None

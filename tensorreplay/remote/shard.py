@@ -7,21 +7,21 @@ import secrets
 import threading
 import time
 import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.remote import masses, runtime
 from tensorreplay.remote.client import is_sample
 from tensorreplay.remote.edits import Edits
 from tensorreplay.remote.host import Host
 from tensorreplay.remote.link import ShardError
-from tensorreplay.samplers import PrioritizedSampler
-from tensorreplay.storages import LazyTensorStorage, TensorStorage
+from tensorreplay.storages import TensorStorage
 from tensorreplay.storages.labels import GENERATION
+from tensorreplay.storages.packing.group import OverlapError
 
 _GENERATION_BITS = 40
 
@@ -93,14 +93,8 @@ class Shard(Host):
         return (self._life, len(self.buffer), self._highest(0.0)), result
 
     def _highest(self, at_least: float) -> float:
-        sampler = self.buffer.sampler
-        tree = sampler._index.current() if isinstance(sampler, PrioritizedSampler) else None
-        if tree is None:
-            return 0.0
-        highest = tree.highest.item()
-        if highest < at_least:
-            tree.highest.fill_(at_least)
-        return max(highest, at_least)
+        index = self.buffer.sampler.priority_index
+        return 0.0 if index is None else index.raise_highest(at_least)
 
     def do_files(self) -> tuple[str, str] | None:
         """Return the node and the folder that the user chose for the storage's files."""
@@ -119,21 +113,17 @@ class Shard(Host):
         buffer, storage = self.buffer, self.buffer.storage
         plain = isinstance(storage, TensorStorage) and storage.ndim == 1 and not buffer.dim_extend
         if plain and len(storage) and not buffer.transform.writes:
-            scratch = LazyTensorStorage(2)
-            if buffer._is_tensordict:
-                TensorDictReplayBuffer(storage=scratch, priority_key=buffer.priority_key)
-            scratch._optional = storage._optional
-            with warnings.catch_warnings(action="ignore"):
-                scratch._append(storage.get(slice(1)), True)
-                scratch._append(data, batched)
+            with storage.mutex, warnings.catch_warnings(action="ignore"), suppress(OverlapError):
+                storage.prepare_append(data, batched).abandon()
 
     def do_write(self, method: str, data: Any, options: dict[str, Any]) -> Any:
         buffer = self.buffer
         first = not len(buffer) and self._heard > 1
         index = getattr(buffer, method)(data, **options)
         if first and index is not None:  # There was no tree yet to hold what we heard.
-            own = options.get("update_priority") is not False and buffer._brings_priorities(data)
-            if not own and not buffer.sampler._index._within_buffer:  # type: ignore[attr-defined]
+            priorities = buffer._own_port.priorities
+            own = options.get("update_priority") is not False and priorities.are_in(data)
+            if not (own or priorities.index is None or priorities.index.within_buffer):
                 buffer.update_priority(index, self._heard)
         return index
 
@@ -144,7 +134,7 @@ class Shard(Host):
             return tuple(mass), None
         self.buffer.set_rng(self._generator.manual_seed(seed))
         batch, info = masses.draw_share(self.buffer, batch_size, draws)
-        if self.buffer._is_tensordict:
+        if self.buffer._own_port.parts.labelled:
             self._shift(batch, 1)
         return tuple(mass), (batch, self._shift(dict(info), 1) if with_info else None)
 

@@ -1,19 +1,42 @@
-"""The pool's cycle: plan, then commit or cancel."""
+"""The pool, whose cycle is to plan, and then to commit or cancel."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import contextlib
+import operator
+import types
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.arena import Part, Ram, RandomStream
+from tensorreplay.arena.part import share
+from tensorreplay.checkpoint import CheckpointError, Persistent
+from tensorreplay.checkpoint.encoding import Encoder
+from tensorreplay.checkpoint.errors import blaming, require
+from tensorreplay.checkpoint.image import Image
+from tensorreplay.checkpoint.loading import trusting
+from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
+from tensorreplay.checkpoint.restore import restore, undone_on_failure
 from tensorreplay.checks import positive_int
-from tensorreplay.rollouts.resuming import Resuming
-from tensorreplay.rollouts.slots import CAP, CAPPED, COMMITS, NON_FINITE, REFRESHED, STRANDED
-from tensorreplay.rollouts.states import Leaves, finite_rows, staged
+from tensorreplay.interrupts import deferred, interruptible
+from tensorreplay.rollouts.ledger import Dice, Ledger
+from tensorreplay.rollouts.seeds import SeedFn, Seeds, checked_seeds
+from tensorreplay.rollouts.states import Leaves, Pinned, States, finite_rows, leaves_of, staged
 from tensorreplay.schema.private_api import get_entry, make_tensordict
-from tensorreplay.storages import LazyTensorStorage, indexing
+from tensorreplay.storages import LazyTensorStorage, Storage, indexing
+
+EPOCH, CAP, STRANDED, COMMITS, CAPPED, REFRESHED, NON_FINITE = range(7)
+"""Positions in a pool's counters. STRANDED is 1 while a slot may be at or past the cap."""
+_CURRICULUM = types.MappingProxyType({0: 3, 8: 5, 16: 7})
+_SEEDS_AT_ONCE = 256
+_COPIED_AT_ONCE = 256
 
 
 class _Arriving(NamedTuple):
@@ -26,7 +49,7 @@ class _Arriving(NamedTuple):
     plan: int
 
 
-class RolloutStateBuffer(Resuming):
+class RolloutStateBuffer(Persistent):
     """Trains an autoregressive simulator on its own predictions, one step at a time.
 
     Each slot holds a `state` and a cursor: the `dataset`, the `start` of its rollout there, the
@@ -55,6 +78,109 @@ class RolloutStateBuffer(Resuming):
     """
 
     _arriving: _Arriving | None = None
+    _caches = ("_counts", "_lent")
+
+    def __init__(
+        self,
+        storage: Storage | None = None,
+        seed_fn: SeedFn | None = None,
+        max_lead: int | Mapping[int, int] = _CURRICULUM,
+        refresh_every: int | None = 16,
+        *,
+        dtype: torch.dtype | None = None,
+        pin_memory: bool = False,
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        storage = LazyTensorStorage(32) if storage is None else storage
+        if not isinstance(storage, Storage):
+            raise TypeError(f"storage must be a tensorreplay Storage, got {type(storage).__name__}")
+        if len(storage) or storage.ndim != 1 or storage.listeners:
+            raise ValueError("a pool needs an empty, one-dimensional storage of its own")
+        if not callable(seed_fn):
+            raise TypeError("seed_fn must be a function of a count and a torch.Generator")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point dtype, got {dtype!r}")
+        self._curriculum = _curriculum(max_lead)
+        self.refresh_every = (
+            None if refresh_every is None else positive_int("refresh_every", refresh_every)
+        )
+        self.rank, self.world_size = _placement(rank, world_size)
+        if pin_memory:
+            _pin(storage)
+        self._storage, self._seed_fn = storage, seed_fn
+        self._dtype, self._pin_memory = dtype, pin_memory
+        self._states, self._ledger = States(storage, dtype), Ledger(storage.max_size)
+        seed = RandomStream().seed() if seed is None else operator.index(seed)
+        self._dice = Dice(seed, self.rank)
+        self._bind()
+        self._counts[CAP] = self._curriculum[0]
+
+    def _bind(self) -> None:
+        self._counts = self._arena.counters("counts", 7)
+        self._lent = torch.Generator()
+        """The generator that `seed_fn` gets, seeded for each call."""
+        placement = self._arena.counters("placement", 2)
+        placement[0], placement[1] = self.rank, self.world_size
+
+    def _parts(self) -> dict[str, Part]:
+        names = ("storage", "states", "ledger", "dice")
+        return {name: getattr(self, f"_{name}") for name in names}
+
+    @property
+    def storage(self) -> Storage:
+        """The part that holds the states."""
+        self._settle()
+        return self._storage
+
+    def __len__(self) -> int:
+        return self._storage.max_size
+
+    @property
+    def max_lead(self) -> int:
+        """The cap on leads now. Setting it lasts until the next `set_epoch`."""
+        return self._counts[CAP]
+
+    @max_lead.setter
+    def max_lead(self, cap: int) -> None:
+        cap = positive_int("max_lead", cap)
+        with self._storage.mutex:
+            self._counts[STRANDED] |= cap < self._counts[CAP]
+            self._counts[CAP] = cap
+
+    @property
+    def epoch(self) -> int:
+        """What `set_epoch` was last given."""
+        return self._counts[EPOCH]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the cap to the curriculum's for `epoch`."""
+        if operator.index(epoch) < 0:
+            raise ValueError(f"epoch must not be negative, got {epoch}")
+        with self._storage.mutex:
+            self.max_lead = self._curriculum[max(at for at in self._curriculum if at <= epoch)]
+            self._counts[EPOCH] = epoch
+
+    def share(self) -> Self:
+        """Move all state into shared memory, for the processes that this pool is then given to."""
+        storage = self._storage
+        if self._pin_memory:
+            raise ValueError("pinned memory cannot be shared: pass pin_memory=False")
+        self._settle()
+        with storage.mutex:
+            space = storage.share_rows()
+            with space:
+                share([part for _, part in self._walk()], space)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        if get_spawning_popen() is not None:
+            self.share()  # The storage shares itself, and the ledger must stay with it.
+        return super().__getstate__()
+
+    # The cycle.
 
     def plan(self, batch_size: int) -> TensorDict:
         """Draw and reserve slots, uniformly among the unreserved whose lead is below the cap.
@@ -62,7 +188,7 @@ class RolloutStateBuffer(Resuming):
         Slots repeat only if there are too few. Rows also show their `index` and the `plan`'s id.
         """
         size = positive_int("batch_size", batch_size)
-        with self._storage._lock:
+        with self._storage.mutex:
             self._fill()
             slots = self._ledger.draw(self._dice, size, self._counts[CAP])
             if not slots:
@@ -84,11 +210,11 @@ class RolloutStateBuffer(Resuming):
         does not wait for an accelerator's copy; whatever next reads those slots does.
         """
         ids, index = _identity(plan)
-        with self._storage._lock:
+        with self._storage.mutex:
             ledger, counts = self._ledger, self._counts
             held = ledger.held(ids, index)
             leaves = self._states.checked(prediction, len(index), "prediction")
-            if non_blocking and self._storage._undo is not None:
+            if non_blocking and self._storage.is_shared:
                 raise ValueError("a shared pool cannot commit with non_blocking=True")
             self._settle()
             sound = held if non_blocking else _finite(held, leaves)
@@ -115,29 +241,29 @@ class RolloutStateBuffer(Resuming):
     def cancel(self, plan: Any) -> None:
         """Release a plan, and leave its slots as they are."""
         ids, index = _identity(plan)
-        with self._storage._lock:
+        with self._storage.mutex:
             self._ledger.release(self._ledger.held(ids, index))
             self._notice_stranded(index)
 
     def refresh(self) -> None:
         """Reseed every slot that is not reserved."""
-        with self._storage._lock:
+        with self._storage.mutex:
             self._fill()
             self._settle()
             slots = self._ledger.stranded(0)
             if slots:
-                self._plant(np.array(slots), self._seeds(len(slots), self._dice.roll()))
+                self._reseed(np.array(slots))
                 self._counts[REFRESHED] += len(slots)
 
     def outstanding(self) -> list[TensorDict]:
         """Return the plans that are neither committed nor cancelled, oldest first."""
-        with self._storage._lock:
+        with self._storage.mutex:
             return [self._batch(self._rows(at), plan) for plan, at in self._ledger.outstanding()]
 
     def stats(self) -> dict[str, int]:
         """Count the commits, the slots reserved now, and the reseeded slots by their cause."""
         places = {"commits": COMMITS, "capped": CAPPED, "refreshed": REFRESHED}
-        with self._storage._lock:
+        with self._storage.mutex:
             self._settle()
             counts = {name: self._counts[place] for name, place in places.items()}
             counts["non_finite"] = self._counts[NON_FINITE]
@@ -145,7 +271,7 @@ class RolloutStateBuffer(Resuming):
 
     def __getitem__(self, index: Any) -> TensorDict:
         """Return copies of slots, without reserving them."""
-        with self._storage._lock:
+        with self._storage.mutex:
             slots = indexing.resolve(index, (len(self),), len(self))
             self._fill()
             self._settle()
@@ -154,10 +280,6 @@ class RolloutStateBuffer(Resuming):
     def __repr__(self) -> str:
         settings = f"max_lead={self.max_lead}, refresh_every={self.refresh_every}"
         return f"{type(self).__name__}({len(self)} slots, {settings})"
-
-    def _blank(self, size: int) -> RolloutStateBuffer:
-        storage = LazyTensorStorage(size)
-        return RolloutStateBuffer(storage, self._seed_fn, seed=0, rank=0, world_size=1)
 
     def _rows(self, slots: np.ndarray) -> dict[str, Any]:
         index = torch.from_numpy(slots)
@@ -181,16 +303,17 @@ class RolloutStateBuffer(Resuming):
         if later is None:
             self._states.write(index, leaves, rows.values())
         else:
-            copies, events = staged(leaves, self._storage._slot_device)
+            copies, events = staged(leaves, self._storage.grid.device)
             self._arriving = _Arriving(index, rows, copies, events, later)
         leads = self._ledger.leads
         for slot in rows:
             leads[slot] += 1
 
     def _settle(self) -> None:
+        """Finish what a non-blocking commit has left to do."""
         if self._arriving is None:
             return
-        with self._storage._lock:
+        with self._storage.mutex:
             if self._arriving is None:
                 return
             index, rows, leaves, events, plan = self._arriving
@@ -203,6 +326,181 @@ class RolloutStateBuffer(Resuming):
                 self._counts[NON_FINITE] += len(broken)
             self._states.write(index, leaves, sound.values())
             self._arriving = None
+
+    # Ground truth.
+
+    def _fill(self) -> None:
+        """Seed the slots that have never been: all at first use, the new ones after a resize."""
+        storage = self._storage
+        while len(storage) < storage.max_size:
+            slots = np.arange(len(storage), min(len(storage) + _SEEDS_AT_ONCE, storage.max_size))
+            self._reseed(slots)
+
+    def _seeds(self, count: int, seed: int) -> Seeds:
+        """Ask for ground truth, and check it."""
+        with torch.no_grad(), interruptible():
+            given = self._seed_fn(count, self._lent.manual_seed(seed))
+        return checked_seeds(given, count, self._states, self._ledger.cursors)
+
+    def _reseed(self, slots: np.ndarray) -> None:
+        try:
+            self._plant(slots, self._seeds(len(slots), self._dice.roll()))
+        except BaseException:
+            self._dice.unroll()
+            raise
+
+    def _plant(self, slots: np.ndarray, seeds: Seeds) -> None:
+        self._states.write(slots, seeds.states)
+        self._ledger.record(slots, seeds.cursors)
+        self._notice_stranded(slots.tolist())
+
+    def _notice_stranded(self, slots: Iterable[int]) -> None:
+        if max(map(self._ledger.leads.__getitem__, slots)) >= self._counts[CAP]:
+            self._counts[STRANDED] = 1
+
+    # Checkpoints: one for each rank.
+
+    def _recipe(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        names = ("storage", "seed_fn", "dtype", "pin_memory")
+        arguments = {name: getattr(self, f"_{name}") for name in names}
+        arguments |= {"max_lead": self._curriculum, "refresh_every": self.refresh_every}
+        return (), {**arguments, "seed": 0, "rank": self.rank, "world_size": self.world_size}
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        with self._storage.mutex:
+            self._settle()
+            yield
+
+    def _check_loaded(self) -> None:
+        require(
+            self._ledger.size == len(self) and self._counts[CAP] > 0,
+            "its pool has another size: make the pool that you want, and call its loads",
+        )
+
+    def _folder(self, path: PathLike) -> Path:
+        return Path(path) if self.world_size == 1 else Path(path, f"rank{self.rank}")
+
+    def dumps(self, path: PathLike, **options: Any) -> Any:
+        """Save atomically in `path`, or with several ranks in `path/rank<r>`. No rank waits."""
+        return super().dumps(self._folder(path), **options)
+
+    def loads(
+        self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False
+    ) -> None:
+        """Resume from `dumps`, outstanding plans included.
+
+        A pool of another size keeps the first slots, or tops them up. With another number of
+        ranks, it keeps only its epoch and counts, and reseeds with a warning.
+        """
+        # A folder may have been used with one rank and with several. The later run counts.
+        runs = []
+        for folder in (Path(path), Path(path, "rank0")):
+            if (folder / MANIFEST).exists():
+                with deferred, opened(folder, verify=False) as image:
+                    world_size = _values(image, "placement")[1]
+                    commits = _values(image, "counts")[COMMITS]
+                    runs.append((commits, world_size == self.world_size, folder))
+        _, same_world, folder = max(runs, default=(0, True, Path(path)))
+        with deferred, opened(self._folder(path) if same_world else folder) as image:
+            self._resume(image, types, allow_pickle)
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        *,
+        types: Iterable[type] = (),
+        allow_pickle: bool = False,
+    ) -> None:
+        """Like `loads`, from this rank's `state_dict`."""
+        self._resume(Image.from_state_dict(state_dict), types, allow_pickle)
+
+    def _resume(self, image: Image, types: Iterable[type], allow_pickle: bool) -> None:
+        trust, (rank, world_size) = trusting(types, allow_pickle, True), _values(image, "placement")
+        if world_size == self.world_size and rank != self.rank:
+            raise CheckpointError(f"{image.origin} is rank {rank}'s, and this is rank {self.rank}")
+        with blaming(image.origin):
+            record = image.parts[-1]
+            size = image.parts[record["parts"]["storage"]]["max_size"]
+            dtype = Encoder()(self._dtype)
+            same_dtype = record.get("kwargs", {}).get("dtype", dtype) == dtype
+        if (size, world_size, same_dtype) == (len(self), self.world_size, True):
+            return restore(self, image, trust)
+        saved = RolloutStateBuffer(
+            LazyTensorStorage(size), self._seed_fn, seed=0, rank=0, world_size=1
+        )
+        restore(saved, image, trust._replace(on_cpu=True))
+        with self._paused(), undone_on_failure(self):
+            if world_size == self.world_size:
+                self._take_slots(saved, min(len(saved.storage), len(self)))
+            else:
+                warnings.warn(
+                    f"The checkpoint is from {world_size} rank(s) and this run has "
+                    f"{self.world_size}, so every slot is reseeded.",
+                    stacklevel=3,
+                )
+                self._storage._empty()
+                self._ledger.release(range(len(self)))
+            self._counts[:] = saved._counts
+            self._counts[STRANDED] = 1
+
+    def _take_slots(self, saved: RolloutStateBuffer, count: int) -> None:
+        pieces = []
+        for slots in torch.arange(count).split(_COPIED_AT_ONCE) if count else ():
+            states = saved._states.read(slots)
+            pieces.append((slots.numpy(), self._states.checked(states, len(slots), "saved state")))
+        self._ledger.check_strides(saved._ledger)
+        self._storage._empty()
+        if count:
+            self._states.adopt_form(leaves_of(states))
+        for numbers, leaves in pieces:
+            self._states.write(numbers, leaves)
+        lost = self._ledger.take_over(saved._ledger, count)
+        self._dice.take_over(saved._dice)
+        if lost:
+            warnings.warn(
+                f"{lost} outstanding plan(s) held slots past the first {count}, and are cancelled.",
+                stacklevel=4,
+            )
+
+
+def _values(image: Image, name: str) -> list[int]:
+    with blaming(image.origin):
+        record = image.parts[-1]
+        require("ledger" in record["parts"], "it is not of a RolloutStateBuffer")
+        values = [int(value) for value in record["arrays"][name]["values"]]
+        require(len(values) == {"placement": 2, "counts": 7}[name], f"{name} is damaged")
+        return values
+
+
+def _curriculum(max_lead: int | Mapping[int, int]) -> dict[int, int]:
+    caps = max_lead if isinstance(max_lead, Mapping) else {0: max_lead}
+    checked = {operator.index(at): positive_int("max_lead", cap) for at, cap in caps.items()}
+    if min(checked, default=1) != 0:
+        raise ValueError(f"max_lead's epochs must begin at 0, got {sorted(checked)}")
+    return checked
+
+
+def _placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and the number of ranks, by default those of torch.distributed."""
+    if (rank is None) != (world_size is None):
+        raise ValueError("rank and world_size are given together")
+    if rank is None or world_size is None:
+        dist = torch.distributed
+        joined = dist.is_available() and dist.is_initialized()
+        return (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+    if not 0 <= operator.index(rank) < positive_int("world_size", world_size):
+        raise ValueError(f"rank {rank} is not one of {world_size}")
+    return int(rank), int(world_size)
+
+
+def _pin(storage: Storage) -> None:
+    if not torch.accelerator.is_available():
+        raise RuntimeError("pin_memory=True needs an accelerator, and torch finds none")
+    on_host = str(getattr(storage, "device", None)) == "cpu"
+    if not (on_host and isinstance(storage._arena.memory, Ram)):
+        raise ValueError("pin_memory=True needs a LazyTensorStorage on the CPU")
+    storage._arena.memory = Pinned()
 
 
 def _finite(rows: dict[int, int], leaves: Leaves) -> dict[int, int]:

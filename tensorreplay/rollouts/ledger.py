@@ -1,4 +1,4 @@
-"""Each slot's cursor and reservation. All of it is on the host, wherever the states are."""
+"""Each slot's cursor and reservation, and the dice that draw slots. All of it is on the host."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Part
 from tensorreplay.errors import SchemaError
-from tensorreplay.rollouts.dice import Dice
 
 CURSOR_KEYS = ("dataset", "start", "stride", "lead")
 Cursors = dict[str, np.ndarray | int]
@@ -17,6 +16,43 @@ Cursors = dict[str, np.ndarray | int]
 _PLAN, _PLACE, _LENGTH, _DISTINCT = range(4)
 """A slot's ticket: the plan that holds it or 0, its place there, and that plan's two lengths."""
 _SALTS = 1 << 24
+_KEY, _ROLLS = range(2)
+_MASK = 2**64 - 1
+
+
+class Dice(Part):
+    """SplitMix64, from a key and a count of rolls.
+
+    Those two numbers are all of its state, so a checkpoint holds it exactly, and the processes
+    that share a pool take turns in one stream.
+    """
+
+    _caches = ("_state",)
+
+    def __init__(self, seed: int, rank: int) -> None:
+        self._bind()
+        sequence = np.random.SeedSequence(seed & _MASK, spawn_key=[rank])
+        self._state[_KEY] = int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+    def _bind(self) -> None:
+        self._state = self._arena.counters("state", 2)
+
+    def roll(self, sides: int = 2**63) -> int:
+        """Return a number below `sides`, uniformly."""
+        state = self._state
+        state[_ROLLS] = rolls = state[_ROLLS] + 1
+        bits: int = (state[_KEY] + rolls * 0x9E3779B97F4A7C15) & _MASK
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+        return (bits ^ bits >> 31) % sides
+
+    def unroll(self) -> None:
+        """Take the last roll back."""
+        self._state[_ROLLS] -= 1
+
+    def take_over(self, other: Dice) -> None:
+        """Go on from where `other` is."""
+        self._state[:] = other._state
 
 
 class Ledger(Part):

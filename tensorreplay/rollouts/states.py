@@ -13,6 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, Part, Ram
 from tensorreplay.errors import SchemaError
+from tensorreplay.interrupts import atomic
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages import Storage
 
@@ -107,13 +108,14 @@ class States(Part):
         """Store checked states, or only those in `rows`, each in its entry of `slots`."""
         kept = None if rows is None or len(rows) == len(slots) else np.array(list(rows))
         if kept is None or len(kept):
-            self.storage._set_new(slots, _joined(leaves, len(slots)), kept)
+            with atomic:  # The ledger has to follow, even if the storage is a user's.
+                self.storage.prepare_new(slots, _joined(leaves, len(slots)), kept).commit()
 
     def read(self, slots: torch.Tensor) -> Any:
         """Return copies of some states, in the dtypes that the seeds had."""
         storage = self.storage
-        device = storage._slot_device
-        states = storage._gather(slots if device == CPU else slots.to(device), False)
+        device = storage.grid.device
+        states = storage.gather_rows(slots if device == CPU else slots.to(device), False)
         states = torch.stack(states) if isinstance(states, list) else states
         if isinstance(states, torch.Tensor) and states.dtype is self._form[()][1]:
             return states

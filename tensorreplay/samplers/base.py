@@ -1,18 +1,73 @@
-"""The base class of samplers."""
+"""The base class of samplers, and what they declare to buffers and ensembles."""
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from abc import ABCMeta, abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.checkpoint import Persistent
+from tensorreplay.checks import is_ours, is_overridden
+from tensorreplay.indexes import Index, PriorityIndex, updates
+from tensorreplay.indexes.consumption import ConsumptionIndex
+from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.storages import Storage
+from tensorreplay.storages.foreign import HostStorage, as_storage
 
 Info = dict[Any, Any]
 """What a sampler says about each drawn row, by TensorDict key."""
+WITHOUT_REPLACEMENT: dict[type, type] = {}
+"""The class that `replacement=False` builds in place of each that has one."""
+
+
+class DrawTraits(NamedTuple):
+    """What a sampler promises of its draws. The defaults promise nothing."""
+
+    trusted: bool = False
+    """The index is in range, and it and the info are the caller's own."""
+    independent: bool = False
+    """Draws are with replacement, so a batch can be put together from smaller ones."""
+    uniform: bool = False
+    """Also, each row is as likely as any other, so anyone can draw in the sampler's place."""
+    shuffles: bool = False
+    """Rows come in a random order that favours none and leaves none out."""
+    epochs: bool = False
+    """Its state is a position in a pass over the rows, which follows from one seed."""
+    exact_info: bool = False
+    """All info is tensors on the rows' device, with one entry for each drawn row."""
+    flat_info: bool = False
+    """Also, the index is as `Grid.index_of` gives it, and the only other key is the weight."""
+    generations: bool = False
+    """Samples must carry `index_generation`."""
+    slices: bool = False
+    """It draws runs of steps."""
+    unit: int = 1
+    """Batch sizes must be multiples of this."""
+    fixed_count: bool = False
+    """`unit` counts a batch's slices, and not the rows of one."""
+    dims: int = 1
+    """How many dimensions the drawn index has. Above 1 it is a tuple, and needs `shape_batch`."""
+    keys: tuple[Any, ...] = ()
+    """Keys that it adds to a sample, which is never refused for them on a write."""
+
+
+class Mass(NamedTuple):
+    """What a prioritized source says of itself: enough to weigh it against others."""
+
+    total: float = 0.0
+    least: float = 0.0
+    """The least positive mass of a row, or 0 if there is none."""
+    rows: int = 0
+    beta: float = 0.0
+
+    @property
+    def ceiling(self) -> float:
+        """The largest (rows * chance) ** -beta, by which the source's own weights are divided."""
+        return (self.rows * self.least / self.total) ** -self.beta if self.total else 0.0
 
 
 class SamplerMeta(ABCMeta):
@@ -20,7 +75,7 @@ class SamplerMeta(ABCMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.pop("replacement", True):
-            twin = vars(cls).get("_without_replacement")
+            twin = WITHOUT_REPLACEMENT.get(cls)
             if twin is None:
                 raise TypeError(f"{cls.__name__} has no variant without replacement")
             return twin(*args, **kwargs)
@@ -41,55 +96,108 @@ class Sampler(Persistent, metaclass=SamplerMeta):
 
     requires_shared_state = True
     """Whether drawing changes more than the random stream, so that copies would drift apart."""
-    _without_replacement: ClassVar[type[Sampler] | None] = None
-    _needs_generations = False
-    """Whether samples must carry `index_generation`."""
-    _metadata_keys: tuple[Any, ...] = ()
-    """Keys that this sampler adds to a sample, which is never refused for them on a write."""
-    _exact_info = False
-    """Whether all metadata is tensors on the rows' device, with one entry for each drawn row."""
-    _batch_dims = 1
-    """How many dimensions the drawn index has. Above 1 it is a tuple, and needs `_shaped`."""
-    _stream: RandomStream
+    _part_kind = "sampler"
+    _renamed: ClassVar[dict[str, str]] = {"_stream": "random_stream"}
+    _source: Storage | None = None
+    random_stream: RandomStream
+    priority_index: PriorityIndex | None = None
+    """The priorities, if rows are drawn by ours."""
+    episode_index: EpisodeIndex | None = None
+    """The episodes that draws stay within, if there are any. Views go by the same."""
+    consumption_index: ConsumptionIndex | None = None
+    """The rows that are used up, if any ever are. New rows take their slots first."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls, *args, **kwargs)
-        self._stream = RandomStream()
+        self.random_stream = RandomStream()
         return self
 
     def _parts(self) -> dict[str, Part]:
-        return {"stream": self._stream}
+        return {"stream": self.random_stream}
+
+    def _slot_owner(self) -> Storage | None:
+        return self._source
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_source" not in state:  # Release 0.1.0 left the storage to the sampler's index.
+            indexes = (part for part in state.values() if isinstance(part, Index))
+            self._source = next((index.storage for index in indexes), None)
 
     @property
     def _rng(self) -> torch.Generator | None:
         """The buffer's `generator`, for subclasses to draw with."""
-        return self._stream.generator
+        return self.random_stream.generator
 
     @_rng.setter
     def _rng(self, generator: torch.Generator | None) -> None:
-        self._stream.generator = generator
+        self.random_stream.generator = generator
 
-    def _attach(self, storage: Storage) -> None:
+    @property
+    def draw_traits(self) -> DrawTraits:
+        """What this class promises. Others ask `traits_of`, which also knows of subclasses."""
+        count, length = getattr(self, "num_slices", None), getattr(self, "slice_len", None)
+        slices = hasattr(self, "slice_len")
+        return DrawTraits(slices=slices, unit=length or count or 1, fixed_count=bool(count))
+
+    def use_storage(self, storage: Storage) -> None:
         """Learn which storage a buffer will ask about. Refuse here one that cannot work."""
+        for part in self._parts().values():
+            if isinstance(part, Index):
+                part.follow(storage)
+                self._source = storage
+
+    def _meet(self, storage: Any) -> Storage:
+        """Return the storage that a public method was given, and follow it from now on."""
+        if storage is not self._source:
+            storage = as_storage(self, storage)
+            if storage is not self._source:
+                self.use_storage(storage)
+        return storage
+
+    def _meet_marked(self, index: Any, storage: Any) -> None:
+        """Do the same for `mark_update`, which is how TorchRL's buffers tell of their writes."""
+        if storage is not None and isinstance(storage := self._meet(storage), HostStorage):
+            storage.hear(updates.as_slots(index, storage).reshape(-1).numpy(force=True))
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._source is None else self._source.mutex
 
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         """Return the drawn index, a tuple if `storage.ndim` is above 1, and metadata about it."""
 
-    def _shaped(self, batch: Any, shape: torch.Size) -> Any:
+    def shape_batch(self, batch: Any, shape: torch.Size) -> Any:
         """Give a batch that was read flat the shape of the drawn index."""
         raise NotImplementedError
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         """Tell whether `sample` would succeed."""
-        return self._sampleable_count(storage, batch_size) > 0
+        return self._sampleable_count(as_storage(self, storage), batch_size) > 0
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return len(storage)
 
-    def _length(self, storage: Storage) -> int:
+    def live_length(self, storage: Storage) -> int:
         """Return the buffer's length."""
         return len(storage)
+
+    def split_batch(self, batch_size: int) -> tuple[int, int]:
+        """Return the rows that one draw gives, and the draws in a batch."""
+        return 1, batch_size
+
+    def population(self, storage: Storage, length: int) -> int:
+        """Return how many things a draw of `length` rows chooses among, priorities aside."""
+        return len(storage)
+
+    @property
+    def draws_by_priority(self) -> bool:
+        """Whether `priority_mass` has an answer."""
+        return self.priority_index is not None
+
+    def priority_mass(self, storage: Storage, length: int | None = None) -> Mass | None:
+        """Return the stored rows' mass, or None. With `length`, count the starts of such draws."""
+        return None
 
     def add(self, index: int) -> None:
         """Hear of this buffer's `add`."""
@@ -99,6 +207,8 @@ class Sampler(Persistent, metaclass=SamplerMeta):
 
     def mark_update(self, index: int | torch.Tensor, *, storage: Storage | None = None) -> None:
         """Hear of any write to the storage."""
+        if storage is not None and not isinstance(storage, Storage):
+            self._meet_marked(index, storage)
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> Any:
         """Set priorities. A sampler that has none ignores them."""
@@ -118,6 +228,24 @@ class Sampler(Persistent, metaclass=SamplerMeta):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+    # What TorchRL's own buffers ask of their sampler.
+
+    _remaining_batches = sys.maxsize
+
+    def _set_sample_names(self, data: Any) -> Any:
+        flat = self.draw_traits.dims == 1
+        return data if flat else self.shape_batch(data.flatten(0, 1), data.shape[:2])
+
+
+def traits_of(sampler: Sampler) -> DrawTraits:
+    """Return what can be relied on, which for a user's subclass is less than its base declares."""
+    traits = sampler.draw_traits
+    if is_overridden(sampler, "sample"):
+        traits = traits._replace(trusted=False, exact_info=False)
+    if not is_ours(type(sampler)):
+        traits = traits._replace(uniform=False, shuffles=False, flat_info=False)
+    return traits
 
 
 def stored_rows(storage: Storage) -> int:

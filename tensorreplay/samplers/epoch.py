@@ -38,6 +38,11 @@ class Epoch(Part):
         return float(self._state[_POSITION] / max(1, self._state[_SIZE]))
 
     @property
+    def size(self) -> int:
+        """How many numbers this pass serves."""
+        return self._state[_SIZE]
+
+    @property
     def left(self) -> int:
         """How many numbers this pass has yet to serve."""
         return self._state[_SIZE] - self._state[_POSITION]

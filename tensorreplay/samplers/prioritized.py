@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import non_negative, row_count
-from tensorreplay.indexes import PriorityIndex
+from tensorreplay.indexes import PriorityIndex, updates
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, slot_error
 from tensorreplay.reductions import check_reduction
-from tensorreplay.samplers import updates
-from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Mass, Sampler, stored_rows
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
+
+_TRAITS = DrawTraits(
+    trusted=True, independent=True, exact_info=True, flat_info=True, generations=True
+)
 
 
 class PrioritizedSampler(Sampler):
@@ -32,8 +35,8 @@ class PrioritizedSampler(Sampler):
     (tensor([6, 6, 6]), [0.0, 2.0])
     """
 
-    _needs_generations = True
-    _source: Storage | None = None
+    _renamed: ClassVar[dict[str, str]] = {"_index": "priority_index"}
+    priority_index: PriorityIndex
 
     def __init__(
         self,
@@ -51,22 +54,21 @@ class PrioritizedSampler(Sampler):
         self._max_capacity = row_count("max_capacity", max_capacity)
         self.dtype, self.reduction = dtype, check_reduction(reduction)
         where = None if device is None else torch.empty(0, device=device).device
-        self._index = PriorityIndex(alpha, beta, eps, max_priority_within_buffer, where)
+        self.priority_index = PriorityIndex(alpha, beta, eps, max_priority_within_buffer, where)
         self._early: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def _parts(self) -> dict[str, Part]:
-        return {**super()._parts(), "priorities": self._index}
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return _TRAITS
 
-    def _attach(self, storage: Storage) -> None:
-        self._source = storage
-        self._index.follow(storage)
+    def _parts(self) -> dict[str, Part]:
+        return {**super()._parts(), "priorities": self.priority_index}
+
+    def use_storage(self, storage: Storage) -> None:
+        super().use_storage(storage)
         early, self._early = self._early, []
         for slots, values in early:
-            self._index.update(slots, values)
-
-    @property
-    def _lock(self) -> Any:
-        return contextlib.nullcontext() if self._source is None else self._source._lock
+            self.priority_index.update(slots, values)
 
     @property
     def max_size(self) -> int:
@@ -76,85 +78,157 @@ class PrioritizedSampler(Sampler):
     @property
     def device(self) -> torch.device:
         """Where the priorities are kept."""
-        return self._index.device
+        return self.priority_index.device
 
     @property
     def alpha(self) -> float:
         """How strongly priorities count. Setting it reweights the stored rows."""
-        return self._index.settings[ALPHA]
+        return self.priority_index.settings[ALPHA]
 
     @alpha.setter
     def alpha(self, value: float) -> None:
-        with self._lock:
-            self._index.set_alpha(value)
+        with self._locked():
+            self.priority_index.set_alpha(value)
 
     @property
     def beta(self) -> float:
         """How fully the weights correct for prioritization."""
-        return self._index.settings[BETA]
+        return self.priority_index.settings[BETA]
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._index.settings[BETA] = non_negative("beta", value)
+        self.priority_index.settings[BETA] = non_negative("beta", value)
 
     @property
     def eps(self) -> float:
         """What is added to every priority."""
-        return self._index.settings[EPS]
+        return self.priority_index.settings[EPS]
 
     @property
     def default_priority(self) -> float:
-        with self._lock:
-            return self._index.default()
+        with self._locked():
+            return self.priority_index.default()
 
     @property
     def priorities(self) -> torch.Tensor:
         """A float64 copy of every stored row's priority, by slot."""
-        with self._lock:
-            tree = None if self._source is None else self._index.current()
+        with self._locked():
+            tree = self.priority_index.current()
             if tree is None or self._source is None:
                 return torch.zeros(0, dtype=torch.float64)
             tree.settle()
             return tree.priorities[: len(self._source)].clone()
 
+    def priority_mass(self, storage: Storage, length: int | None = None) -> Mass:
+        rows = len(self._meet(storage))
+        total, least = self.priority_index.sums()
+        return Mass(total, least, rows, self.beta) if rows else Mass()
+
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        if storage is not self._source:
-            self._attach(storage)
-        with storage._lock:
+        storage = self._meet(storage)
+        with storage.mutex:
             stored_rows(storage)
-            slots, weights = self._index.draw(self._stream, batch_size, self.dtype)
-        device = storage._slot_device
+            slots, weights = self.priority_index.draw(self.random_stream, batch_size, self.dtype)
+        device = storage.grid.device
         if device is not CPU or not slots.is_cpu:
             ahead = slots.is_cpu
             slots, weights = (each.to(device, non_blocking=ahead) for each in (slots, weights))
-        return storage._index_of(slots), {WEIGHT: weights}
+        return storage.grid.index_of(slots), {WEIGHT: weights}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         """Set priorities, all or none. The last duplicate wins; negative indices are skipped."""
-        if storage is not None and storage is not self._source:
-            self._attach(storage)
-        with self._lock:
+        if storage is not None:
+            self._meet(storage)
+        with self._locked():
             slots = updates.as_slots(index, self._source).reshape(-1)
-            self._update(slots, updates.per_row(updates.as_values(priority), len(slots), None))
-
-    def _update(
-        self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None
-    ) -> None:
-        """Set one priority per flat slot, under the lock. Entries of an old generation drop out."""
-        if self._source is not None:
-            self._index.update(slots, values, generations)
-            return
-        self._index.validate(values)
+            values = updates.per_row(updates.as_values(priority), len(slots), None)
+            if self._source is not None:
+                return self.priority_index.update(slots, values)
+        self.priority_index.validate(values)
         if len(slots) and slots.max() >= self._max_capacity:
             raise slot_error(int(slots.max()), self._max_capacity)
         self._early.append((slots.clone(), values.clone()))
 
     def mark_update(self, index: int | torch.Tensor, *, storage: Storage | None = None) -> None:
         """Give rows the default priority."""
-        if storage is not None and storage is not self._source:
-            self._attach(storage)
+        self._meet_marked(index, storage)
         self.update_priority(index, self.default_priority, storage=storage)
 
     def __repr__(self) -> str:
         settings = f"alpha={self.alpha}, beta={self.beta}, eps={self.eps}"
         return f"{type(self).__name__}({settings}, reduction={self.reduction})"
+
+    # TorchRL's names for the inner state, which logging and annealing use.
+
+    _alpha, _beta, _eps = alpha, beta, eps
+
+    @property
+    def _sum_tree(self) -> Masses:
+        return Masses(self, np.add, 0.0)
+
+    @property
+    def _min_tree(self) -> Masses:
+        return Masses(self, np.minimum, torch.finfo(self.dtype).max)
+
+    @property
+    def _max_priority(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The priority that a new row gets, and the slot of the highest one stored."""
+        priorities = self.priorities
+        if not len(priorities):
+            return None, None
+        return torch.tensor(self.default_priority, dtype=self.dtype), priorities.argmax()
+
+
+class Masses:
+    """Reads like one of TorchRL's segment trees. Every call scans the rows, so it is for logging.
+
+    >>> rb = PrioritizedReplayBuffer(alpha=1, beta=1, eps=0, storage=LazyTensorStorage(4))
+    >>> rb.update_priority(rb.extend(torch.zeros(3)), [2.0, 0.5, 1.0])
+    >>> rb.sampler._sum_tree.query(0, 3), rb.sampler._min_tree.query(0, 3), rb.sampler._sum_tree[0]
+    (3.5, 0.5, 2.0)
+    """
+
+    def __init__(self, sampler: PrioritizedSampler, combine: np.ufunc, unwritten: float) -> None:
+        self._sampler, self._combine, self._unwritten = sampler, combine, unwritten
+
+    def _stored(self) -> np.ndarray:
+        sampler = self._sampler
+        return (sampler.priorities.numpy(force=True) + sampler.eps) ** sampler.alpha
+
+    def _like(self, asked: Any, found: np.ndarray) -> Any:
+        """Return `found` as the kind of value that `asked` is."""
+        if isinstance(asked, torch.Tensor):
+            dtype = self._sampler.dtype if found.dtype.kind == "f" else None
+            return torch.as_tensor(found, dtype=dtype, device=asked.device)
+        return found if found.ndim else found.item()
+
+    def __len__(self) -> int:
+        return self._sampler.max_size
+
+    @property
+    def size(self) -> int:
+        """The number of slots."""
+        return len(self)
+
+    def at(self, index: Any) -> Any:
+        """Return the masses of the slots at `index`."""
+        slots = torch.as_tensor(index).numpy(force=True)
+        if ((slots < 0) | (slots >= len(self))).any():
+            raise IndexError(f"index {index} is out of range for {len(self)} slots")
+        return self._like(
+            index, np.append(self._stored(), self._unwritten).take(slots, mode="clip")
+        )
+
+    __getitem__ = at
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("masses follow from the priorities: set those with update_priority")
+
+    def query(self, start: int, end: int) -> float:
+        """Return the sum, or the least, of the masses from `start` up to `end`."""
+        return float(self._combine.reduce(self._stored()[start:end], initial=self._unwritten))
+
+    def scan_lower_bound(self, mass: Any) -> Any:
+        """Return the first slots at which the running sum of masses reaches `mass`."""
+        wanted = torch.as_tensor(mass, dtype=torch.float64).numpy(force=True)
+        return self._like(mass, np.asarray(self._stored().cumsum().searchsorted(wanted)))

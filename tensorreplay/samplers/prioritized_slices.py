@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from tensorreplay.indexes.slice_starts import SliceStarts
+from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.contract import no_mass_error
-from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.samplers.base import Mass
 from tensorreplay.samplers.prioritized import PrioritizedSampler
 from tensorreplay.samplers.slices import SliceSampler, as_span
+from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
 
 
@@ -32,7 +34,7 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     """
 
     requires_shared_state = True
-    _index: SliceStarts
+    priority_index: SliceStarts
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     ) -> None:
         SliceSampler.__init__(self, **options)
         PrioritizedSampler.__init__(self, max_capacity, alpha, beta, eps, dtype, reduction)
-        self._index = SliceStarts(alpha, beta, eps, max_priority_within_buffer)
+        self.priority_index = SliceStarts(alpha, beta, eps, max_priority_within_buffer)
         if self.span[0]:
             warnings.warn(
                 "Left spanning is disabled for PrioritizedSliceSampler: a slice that began before "
@@ -57,10 +59,14 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
             )
             self.span = (0, self.span[1])
 
+    def priority_mass(self, storage: Storage, length: int | None = None) -> Mass:
+        mass = super().priority_mass(storage)
+        return mass._replace(total=self._mass_of_starts(length)) if length and mass.total else mass
+
     def _mass_of_starts(self, length: int) -> float:
         right = as_span(self.span, length)[1] if self.span[1] else 0
         least = min(2, length) if right is True else length - right
-        return self._index.total(self._episodes, least, not self.strict_length)
+        return self.priority_index.total(self.episode_index, least, not self.strict_length)
 
     def _count_slices(self, length: int) -> int:
         return max(1, super()._count_slices(length)) if self._mass_of_starts(length) else 0
@@ -68,9 +74,9 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         if not self._mass_of_starts(length):
             raise no_mass_error() if super()._count_slices(length) else self._too_short(length)
-        slots, weights = self._index.draw_starts(self._stream, count, self.dtype)
+        slots, weights = self.priority_index.draw_starts(self.random_stream, count, self.dtype)
         runs = np.empty((2, count), np.int64)
-        episode_kernels().runs_from(self._episodes.table, slots, length, runs)
+        episode_kernels().runs_from(self.episode_index.table, slots, length, runs)
         return runs, {WEIGHT: weights}
 
     def __repr__(self) -> str:

@@ -11,8 +11,8 @@ import torch
 from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
 from tensorreplay.indexes.groups import GroupIndex, row_values
-from tensorreplay.samplers.base import Info, Sampler, stored_rows
-from tensorreplay.schema import as_path, show_key
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.schema import as_key, as_path, show_key
 from tensorreplay.storages import Storage
 
 _STRATEGIES = ("random", "recency", "reward", "variance")
@@ -34,6 +34,7 @@ class PromptGroupSampler(Sampler):
     """
 
     _warned = False
+    draw_traits = DrawTraits(trusted=True)
 
     def __init__(
         self,
@@ -54,15 +55,12 @@ class PromptGroupSampler(Sampler):
             self.num_groups = positive_int("num_groups", num_groups)
         else:
             self.samples_per_group = positive_int("samples_per_group", samples_per_group)
-        self.group_key, self.reward_key = group_key, reward_key
+        self.group_key, self.reward_key = as_key(group_key), as_key(reward_key)
         self.strategy, self.cache_groups = strategy, cache_groups
         self._groups = GroupIndex(as_path(group_key))
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "groups": self._groups}
-
-    def _attach(self, storage: Storage) -> None:
-        self._groups.follow(storage)
 
     def _shape(self, batch_size: int) -> tuple[int, int]:
         name = "samples_per_group" if self.num_groups is None else "num_groups"
@@ -73,13 +71,12 @@ class PromptGroupSampler(Sampler):
         return (other, given) if self.num_groups is None else (given, other)
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        index, rng = self._groups, self._stream.numpy_generator()
-        with storage._lock:
+        with (storage := self._meet(storage)).mutex:
             stored_rows(storage)
             count, size = self._shape(batch_size)
-            self._attach(storage)
+            index, rng = self._groups, self.random_stream.numpy_generator()
             if not self.cache_groups:
-                index._restored()
+                index.reread()
             index.catch_up()
             known = len(index.values)
             places = self._filled(rng.choice(known, min(known, count), replace=False), count, rng)
@@ -88,8 +85,8 @@ class PromptGroupSampler(Sampler):
                 self._filled(slots[self._within(len(slots), size, scores, rng)], size, rng)
                 for slots, scores in zip(groups, self._scores(storage, groups), strict=True)
             ]
-        slots = torch.from_numpy(np.concatenate(chosen)).to(storage._slot_device)
-        return storage._index_of(slots), {}
+        slots = torch.from_numpy(np.concatenate(chosen)).to(storage.grid.device)
+        return storage.grid.index_of(slots), {}
 
     def _scores(self, storage: Storage, groups: list[np.ndarray]) -> list[Any]:
         """Return for each group what the strategy ranks its rows by."""
@@ -97,7 +94,7 @@ class PromptGroupSampler(Sampler):
             return [None] * len(groups)
         slots, key = np.concatenate(groups), as_path(self.reward_key)
         if self.strategy == "recency":
-            scores = storage._journal.stamps[slots]
+            scores = storage.journal.stamps[slots]
         else:
             rewards = row_values(storage, key, slots)
             try:

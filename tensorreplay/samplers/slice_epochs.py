@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorreplay.arena import CPU
+from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info
 from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.samplers.uniform import SamplerWithoutReplacement
 from tensorreplay.storages import Storage
@@ -30,19 +31,33 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
         SliceSampler.__init__(self, **options)
         SamplerWithoutReplacement.__init__(self, drop_last=drop_last, shuffle=shuffle)
 
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return super().draw_traits._replace(independent=False, epochs=True)
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
+        self._last_batch_size = batch_size
+        return super().sample(storage, batch_size)
+
     def _next_episodes(self, available: int, count: int) -> np.ndarray:
         return self._epoch.take(
-            self._stream, available, count, CPU, shuffle=self.shuffle, drop_last=self.drop_last
+            self.random_stream,
+            available,
+            count,
+            CPU,
+            shuffle=self.shuffle,
+            drop_last=self.drop_last,
         ).numpy()
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
-        with storage._lock:
+        with (storage := self._meet(storage)).mutex:
             if not self._sampleable_count(storage, batch_size):
                 return False
-            length, count = self._adjusted_batch_size(batch_size)
+            length, count = self.split_batch(batch_size)
             least = length if self.strict_length else 1
-            return not self.drop_last or self._episodes.count(least) >= count
+            return not self.drop_last or self.episode_index.count(least) >= count
 
 
-SliceSampler._without_replacement = SliceSamplerWithoutReplacement
-SliceSamplerWithoutReplacement._without_replacement = SliceSamplerWithoutReplacement
+WITHOUT_REPLACEMENT.update(
+    dict.fromkeys((SliceSampler, SliceSamplerWithoutReplacement), SliceSamplerWithoutReplacement)
+)

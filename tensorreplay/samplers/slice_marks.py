@@ -9,10 +9,11 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.boundaries import holds
-from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, OPENS
-from tensorreplay.schema import Path, as_path
+from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import END_NAMES
 from tensorreplay.storages.lookup import Lookup, live_numbers, on_device
 
 MASK = ("collector", "mask")
@@ -41,8 +42,8 @@ class SliceMarks(Part):
         self._keys: dict[str, Any] = {}
         if truncated_key is not None:
             *parents, last = as_path(truncated_key)
-            for role, name in (("truncated", last), ("done", "done"), ("terminated", "terminated")):
-                self._keys[role] = (*parents, name) if parents else name
+            for role in ("truncated", *END_NAMES[:2]):
+                self._keys[role] = as_key((*parents, last if role == "truncated" else role))
         self._init_key = init_key
         self._bind()
 
@@ -54,7 +55,7 @@ class SliceMarks(Part):
     def excuse(self, storage: Storage) -> None:
         """Let writes bring or lack the flags that only samples had. Stored ones stay required."""
         pairs = zip(self._keys.values(), self._added, strict=False)
-        storage._optional |= {as_path(key) for key, added in pairs if added}
+        storage.optional_keys |= {as_path(key) for key, added in pairs if added}
 
     def _find(self, storage: Storage) -> list[tuple[Any, Flag]]:
         found = []
@@ -83,10 +84,10 @@ class Flag:
     def __init__(self, storage: Storage, path: Path | None, which: int) -> None:
         self._storage, self._path, self._which = storage, path, which
         self._column = np.zeros(0, np.bool_) if path is None else live_numbers(storage, path)
-        self._device = storage._slot_device
+        self._device = storage.grid.device
         self._shape: tuple[int, ...] = (1,)
         if path is not None:
-            first = storage._column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+            first = storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
             self._device, self._shape = first.device, tuple(first.shape[1:])
             self._column = self._column if first.dtype is torch.bool else None
 
@@ -97,7 +98,7 @@ class Flag:
             episode_kernels().read_flag(self._column, slots, flags, self._which, out)
             return on_device(out, self._device)
         assert self._path is not None
-        stored = self._storage._column(self._path, torch.from_numpy(slots))
+        stored = self._storage.read_column(self._path, torch.from_numpy(slots))
         if self._which != _UNMARKED:
             marks = flags[self._which].reshape(-1, *(1,) * len(self._shape))
             stored.logical_or_(on_device(marks, self._device))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -12,15 +12,17 @@ from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
-from tensorreplay.indexes.boundaries import DONE, Boundaries, MissingKeyError, as_key
+from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError
 from tensorreplay.indexes.episodes import EpisodeIndex
-from tensorreplay.kernels.episodes import episode_kernels
+from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
-from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
 from tensorreplay.samplers.slice_marks import MASK, SliceInfo, SliceMarks
-from tensorreplay.schema.private_api import pytree
+from tensorreplay.schema import as_key
+from tensorreplay.schema.batches import map_tensors
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import DONE
 from tensorreplay.storages.lookup import on_device
 
 Span = bool | int | tuple[bool | int, bool | int]
@@ -60,7 +62,8 @@ class SliceSampler(Sampler):
     requires_shared_state = False
     _batch_size_multiplier: int | None = 1
     _warned_short_batch = False
-    _exact_info = True
+    _renamed: ClassVar[dict[str, str]] = {"_episodes": "episode_index"}
+    episode_index: EpisodeIndex
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class SliceSampler(Sampler):
         if isinstance(end_keys, str):
             raise TypeError(f"end_keys takes a list of keys. For one key, use end_key={end_keys!r}")
         end_keys = None if end_keys is None else tuple(map(as_key, end_keys))
-        self._episodes = _table(
+        self.episode_index = _table(
             traj_key, end_key, end_keys, fragmented, step_key, ends, trajectories
         )
         self.traj_key, self.step_key, self.fragmented = traj_key, step_key, fragmented
@@ -118,7 +121,20 @@ class SliceSampler(Sampler):
         flat = output_layout == "flat"
         self._batch_dims = 1 if flat else 2
         self._marks = SliceMarks(truncated_key if flat else None, init_key)
-        self._metadata_keys = (MASK,) * self._masked + (self.slice_end_key,) * (not flat)
+
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return DrawTraits(
+            trusted=True,
+            independent=True,
+            exact_info=True,
+            generations=self.priority_index is not None,
+            slices=True,
+            unit=self.slice_len or self.num_slices or 1,
+            fixed_count=bool(self.num_slices),
+            dims=self._batch_dims,
+            keys=(MASK,) * self._masked + (self.slice_end_key,) * (self._batch_dims > 1),
+        )
 
     @property
     def _masked(self) -> bool:
@@ -127,15 +143,13 @@ class SliceSampler(Sampler):
         return not self.strict_length or any(self.span)
 
     def _parts(self) -> dict[str, Part]:
-        return {**super()._parts(), "episodes": self._episodes, "marks": self._marks}
+        return {**super()._parts(), "episodes": self.episode_index, "marks": self._marks}
 
-    def _attach(self, storage: Storage) -> None:
-        super()._attach(storage)
-        self._episodes.follow(storage)
+    def use_storage(self, storage: Storage) -> None:
+        super().use_storage(storage)
         self._marks.excuse(storage)
 
-    def _adjusted_batch_size(self, batch_size: int) -> tuple[int, int]:
-        """Return the length of a slice, and their number."""
+    def split_batch(self, batch_size: int) -> tuple[int, int]:
         batch_size *= self._batch_size_multiplier or 1
         by_count = self.num_slices is not None
         given: Any = self.num_slices if by_count else self.slice_len
@@ -145,29 +159,31 @@ class SliceSampler(Sampler):
             raise RuntimeError(f"the batch size {batch_size} must be divisible by {name}={given}")
         return (other, given) if by_count else (given, other)
 
+    _adjusted_batch_size = split_batch
+
+    def population(self, storage: Storage, length: int) -> int:
+        self._meet(storage)
+        return self.episode_index.count(length if self.strict_length else 1)
+
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         if not len(storage):
             return 0
-        length, episodes = self._adjusted_batch_size(batch_size)[0], self._episodes
-        with storage._lock:
-            if getattr(episodes, "storage", None) is not storage:
-                self._attach(storage)
+        length = self.split_batch(batch_size)[0]
+        with self._meet(storage).mutex:
             try:
                 return self._count_slices(length)
             except MissingKeyError:
                 return 0
 
     def _count_slices(self, length: int) -> int:
-        episodes = self._episodes
+        episodes = self.episode_index
         short = 0 if self.strict_length else episodes.count() - episodes.count(length)
         return episodes.windows(length) + short
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        length, count = self._adjusted_batch_size(batch_size)
-        with storage._lock:
+        length, count = self.split_batch(batch_size)
+        with (storage := self._meet(storage)).mutex:
             stored_rows(storage)
-            if getattr(self._episodes, "storage", None) is not storage:
-                self._attach(storage)
             runs, about = self._draw_runs(length, count)
             index, info = self._lay_out(storage, runs, length, about)
         if len(info.slots) < length * count and self._batch_dims == 1:
@@ -176,8 +192,8 @@ class SliceSampler(Sampler):
 
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         """Return the slices' [first slots, lengths], and any metadata with one value for each."""
-        tier = self._episodes.tier(length if self.strict_length else 1)
-        table = self._episodes.table
+        tier = self.episode_index.tier(length if self.strict_length else 1)
+        table = self.episode_index.table
         available = table.tiers.item(tier, EPISODES)
         if not available:
             raise self._too_short(length)
@@ -188,7 +204,7 @@ class SliceSampler(Sampler):
             fewest = 1 if right is True else right + 1 if right else length
         ranks = self._next_episodes(available, count)
         runs = np.empty((2, count), np.int64) if ranks is None else np.stack([ranks, ranks])
-        seed = self._stream.seed()
+        seed = self.random_stream.seed()
         episode_kernels().draw(table, tier, seed, ranks is not None, length, early, fewest, runs)
         return runs, {}
 
@@ -199,7 +215,7 @@ class SliceSampler(Sampler):
     def _too_short(self, length: int) -> RuntimeError:
         return RuntimeError(
             "Did not find a single trajectory with sufficient length: slices need "
-            f"{length} rows, and the longest stored has {self._episodes.select()[1].max()}. Write "
+            f"{length} rows, and the longest stored has {self.episode_index.select()[1].max()}. Write "
             "more, or pass strict_length=False; for interleaved episodes, fragmented=True."
         )
 
@@ -207,9 +223,9 @@ class SliceSampler(Sampler):
         self, storage: Storage, runs: np.ndarray, length: int, about: dict[Any, np.ndarray]
     ) -> tuple[tuple[torch.Tensor, ...], SliceInfo]:
         """Return the index and metadata of the rows of `runs`."""
-        masked, device, info = self._masked, storage._slot_device, SliceInfo()
+        masked, device, info = self._masked, storage.grid.device, SliceInfo()
         even = masked or (self.strict_length and not (self.span[0] or self.span[1]))
-        info.slots, info.flags = self._episodes.lay_out(runs, length * even)
+        info.slots, info.flags = self.episode_index.lay_out(runs, length * even)
         slots = on_device(info.slots, device)
         for key, values in about.items():
             info[key] = on_device(values.repeat(length if even else runs[1]), device)
@@ -220,11 +236,11 @@ class SliceSampler(Sampler):
             info[self.slice_end_key] = on_device(info.flags[CLOSES].reshape(-1, 1), device)
             slots = slots.view(-1, length)
             info.update({key: value.unflatten(0, slots.shape) for key, value in info.items()})
-        return (slots,) if storage.ndim == 1 else storage._index_of(slots), info
+        return (slots,) if storage.ndim == 1 else storage.grid.index_of(slots), info
 
-    def _shaped(self, batch: Any, shape: torch.Size) -> Any:
+    def shape_batch(self, batch: Any, shape: torch.Size) -> Any:
         if not is_tensor_collection(batch):
-            return pytree.tree_map(lambda leaf: leaf.unflatten(0, shape), batch)
+            return map_tensors(lambda leaf: leaf.unflatten(0, shape), batch)
         batch = batch.reshape(*shape, *batch.shape[1:])
         if self.time_dim_name is not None:
             batch.names = [None, self.time_dim_name, *batch.names[2:]]

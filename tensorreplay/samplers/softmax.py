@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.softmax import SoftmaxIndex
-from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
 
@@ -28,6 +27,7 @@ class SoftmaxSampler(Sampler):
     """
 
     requires_shared_state = False
+    draw_traits = DrawTraits(trusted=True)
 
     def __init__(
         self,
@@ -42,14 +42,6 @@ class SoftmaxSampler(Sampler):
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "scores": self._scores}
 
-    def _attach(self, storage: Storage) -> None:
-        self._scores.follow(storage)
-
-    @property
-    def _lock(self) -> Any:
-        storage = getattr(self._scores, "storage", None)
-        return contextlib.nullcontext() if storage is None else storage._lock
-
     @property
     def temperature(self) -> float:
         """What scores are divided by. Setting it reweights the stored rows."""
@@ -57,29 +49,29 @@ class SoftmaxSampler(Sampler):
 
     @temperature.setter
     def temperature(self, value: float) -> None:
-        with self._lock:
+        with self._locked():
             self._scores.temperature = value
 
     @property
     def probabilities(self) -> torch.Tensor:
         """Every stored row's chance to be drawn, by slot."""
-        if not hasattr(self._scores, "storage"):
+        if self._source is None:
             return torch.zeros(0, dtype=torch.float64)
-        with self._lock:
+        with self._locked():
             return torch.from_numpy(self._scores.probabilities())
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        with storage._lock:
+        with (storage := self._meet(storage)).mutex:
             stored_rows(storage)
             if not self._sampleable_count(storage, batch_size):
                 raise RuntimeError(
                     f"cannot sample: every stored row has -inf under {show_key(self._scores.key)}"
                 )
-            slots = torch.from_numpy(self._scores.draw(self._stream.seed(), batch_size))
-        return storage._index_of(slots.to(storage._slot_device)), {}
+            slots = torch.from_numpy(self._scores.draw(self.random_stream.seed(), batch_size))
+        return storage.grid.index_of(slots.to(storage.grid.device)), {}
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
-        self._scores.follow(storage)
+        self._meet(storage)
         return len(storage) if self._scores.has_mass() else 0
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.groups import GroupIndex
-from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
 
@@ -33,7 +33,7 @@ class StalenessAwareSampler(Sampler):
     tensor([1., 1.])
     """
 
-    _metadata_keys = ("staleness",)
+    draw_traits = DrawTraits(trusted=True, keys=("staleness",))
     _caches = ("_settings",)
 
     def __init__(
@@ -54,9 +54,6 @@ class StalenessAwareSampler(Sampler):
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "groups": self._groups}
-
-    def _attach(self, storage: Storage) -> None:
-        self._groups.follow(storage)
 
     @property
     def consumer_version(self) -> int:
@@ -82,18 +79,18 @@ class StalenessAwareSampler(Sampler):
 
     def _fresh(self, storage: Storage) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the versions that may be drawn: their places in the index, staleness and size."""
-        self._attach(storage)
+        self._meet(storage)
         versions, sizes = self._groups.numbers()
         staleness, limit = self.consumer_version - versions, self.max_staleness
         places = np.arange(len(sizes)) if limit < 0 else np.flatnonzero(staleness <= limit)
         return places, staleness[places], sizes[places]
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
-        with storage._lock:
+        with storage.mutex:
             return int(self._fresh(storage)[2].sum())
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        with storage._lock:
+        with (storage := self._meet(storage)).mutex:
             length = stored_rows(storage)
             places, staleness, sizes = self._fresh(storage)
             if not len(places):
@@ -102,14 +99,14 @@ class StalenessAwareSampler(Sampler):
                     f"(consumer_version={self.consumer_version})"
                 )
             groups, offsets = _draw(
-                self._stream.numpy_generator(), self._weights(staleness), sizes, batch_size
+                self.random_stream.numpy_generator(), self._weights(staleness), sizes, batch_size
             )
             members, values = self._groups.members, self._groups.values
             pairs = zip(places[groups].tolist(), offsets.tolist(), strict=True)
             slots = np.array([members[values[place]][offset] for place, offset in pairs], np.int64)
-        device = storage._slot_device
+        device = storage.grid.device
         info = {"staleness": torch.from_numpy(staleness[groups]).to(device, torch.float32)}
-        return storage._index_of(torch.from_numpy(slots).to(device)), info
+        return storage.grid.index_of(torch.from_numpy(slots).to(device)), info
 
     def _weights(self, staleness: np.ndarray) -> np.ndarray:
         if self._weight_fn is None:

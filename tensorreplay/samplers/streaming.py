@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.indexes.boundaries import DONE, holds
+from tensorreplay.indexes.boundaries import holds
+from tensorreplay.journal import APPENDED, CURSOR
+from tensorreplay.samplers.base import DrawTraits
 from tensorreplay.samplers.slices import SliceSampler, Span
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import APPENDED, CURSOR
+from tensorreplay.storages.labels import DONE
 
 
 class StreamingSliceSampler(SliceSampler):
@@ -64,21 +66,25 @@ class StreamingSliceSampler(SliceSampler):
         )
         self._bind()
 
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return super().draw_traits._replace(independent=False)
+
     def _bind(self) -> None:
         super()._bind()
         self._next = self._arena.counters("next", 1)
         """Where the next new slice may start, counted in all the rows ever appended."""
 
-    def _attach(self, storage: Storage) -> None:
+    def use_storage(self, storage: Storage) -> None:
         if storage.ndim != 1:
             raise RuntimeError("StreamingSliceSampler requires a one-dimensional storage")
         if storage.max_size < (self.slice_len or 0):
             raise ValueError(
                 f"a capacity of {storage.max_size} cannot hold one slice_len={self.slice_len}"
             )
-        if getattr(self._episodes, "storage", storage) is not storage:
+        if self._source is not None and self._source is not storage:
             self._next[0] = 0
-        super()._attach(storage)
+        super().use_storage(storage)
 
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         starts = self._take_new(length, count)
@@ -89,8 +95,12 @@ class StreamingSliceSampler(SliceSampler):
 
     def _take_new(self, length: int, count: int) -> list[int]:
         """Return the first slots of up to `count` slices that have not been served."""
-        storage = self._episodes.storage
-        end, cursor, stored = storage._header[APPENDED], storage._header[CURSOR], len(storage)
+        storage = self.episode_index.storage
+        end, cursor, stored = (
+            storage.journal.header[APPENDED],
+            storage.journal.header[CURSOR],
+            len(storage),
+        )
         position = self._next[0]
         starts: list[int] = []
         if position < end - stored:
@@ -120,10 +130,10 @@ class StreamingSliceSampler(SliceSampler):
         def flagged(key: Any) -> Any:
             if not holds(storage, as_path(key)):
                 return np.zeros(len(slots), np.bool_)
-            flags = storage._column(as_path(key), torch.from_numpy(slots))
+            flags = storage.read_column(as_path(key), torch.from_numpy(slots))
             return flags.reshape(len(slots), -1).bool().any(1).numpy(force=True)
 
-        firsts: np.ndarray = self._episodes.locate(slots)[0] == 0
+        firsts: np.ndarray = self.episode_index.locate(slots)[0] == 0
         if self.init_key is not None:
             firsts |= flagged(self.init_key)
         for key in self.end_keys or (self.end_key or DONE,):
@@ -133,4 +143,4 @@ class StreamingSliceSampler(SliceSampler):
 
     def _empty(self) -> None:
         super()._empty()
-        self._next[0] = self._episodes.storage._header[APPENDED]
+        self._next[0] = self.episode_index.storage.journal.header[APPENDED]

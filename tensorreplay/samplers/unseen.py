@@ -9,7 +9,7 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.unseen import UnseenIndex
-from tensorreplay.samplers.base import Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
 from tensorreplay.samplers.prioritized import PrioritizedSampler
 from tensorreplay.samplers.uniform import RandomSampler
 from tensorreplay.storages import Storage
@@ -21,31 +21,28 @@ class _ServesUnseen(Sampler):
     """Iteration ends when `sample` would fail, and can go on after the next write."""
 
     requires_shared_state = True
+    draw_traits = DrawTraits(trusted=True)
     _unseen: UnseenIndex
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "unseen": self._unseen}
 
-    def _attach(self, storage: Storage) -> None:
-        super()._attach(storage)
-        self._unseen.follow(storage)
-
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
-        self._unseen.follow(storage)
+        self._meet(storage)
         return self._unseen.count()
 
     def _take(self, storage: Storage, count: int, newest: bool) -> torch.Tensor:
         if not self._sampleable_count(storage, count):
             stored_rows(storage)
             raise RuntimeError("cannot sample: every stored row has been served. Write new ones.")
-        return torch.from_numpy(self._unseen.take(count, newest)).to(storage._slot_device)
+        return torch.from_numpy(self._unseen.take(count, newest)).to(storage.grid.device)
 
     @property
     def ran_out(self) -> bool:
-        storage = getattr(self._unseen, "storage", None)
+        storage = self._source
         if storage is None:
             return True
-        with storage._lock:
+        with storage.mutex:
             return not self.can_sample(storage, 1)
 
     @ran_out.setter
@@ -68,15 +65,14 @@ class FIFOSampler(_ServesUnseen):
         self._unseen = UnseenIndex()
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        with storage._lock:
-            return storage._index_of(self._take(storage, batch_size, newest=False)), {}
+        with (storage := self._meet(storage)).mutex:
+            return storage.grid.index_of(self._take(storage, batch_size, newest=False)), {}
 
 
 class _MixIn(_ServesUnseen):
     """Puts unseen rows before those that the next sampler class in line draws."""
 
     _caches = ("_owed",)
-    _metadata_keys = (IS_NEW,)
 
     def __init__(self, replay_ratio: float, *args: Any, **kwargs: Any) -> None:
         if not 0 <= replay_ratio <= 1:
@@ -89,6 +85,10 @@ class _MixIn(_ServesUnseen):
         super()._bind()
         self._owed = self._arena.counters("owed", 1, torch.float64)
         """The fraction of a replayed row that rounding has left over."""
+
+    @property
+    def draw_traits(self) -> DrawTraits:  # type: ignore[override]
+        return DrawTraits(trusted=True, generations=self.priority_index is not None, keys=(IS_NEW,))
 
     @property
     def replay_ratio(self) -> float:
@@ -110,18 +110,18 @@ class _MixIn(_ServesUnseen):
         return new, min(whole, batch_size - new), max(0.0, owed - whole)
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
-        with storage._lock:
+        with (storage := self._meet(storage)).mutex:
             stored_rows(storage)
             new, old, owed = self._counts(self._sampleable_count(storage, 1), batch_size)
             # At least one, so that the metadata has the same keys in every batch.
             index, info = super().sample(storage, max(1, old))  # type: ignore[safe-super]
-            slots = storage._slots_of(index)[:old]
+            slots = storage.grid.slots_of(index)[:old]
             if self._ratio < 1:
                 slots = torch.cat([self._take(storage, new, newest=True), slots])
             self._owed[0] = owed
         info = {key: torch.cat([value.new_ones(new), value[:old]]) for key, value in info.items()}
         info[IS_NEW] = torch.arange(new + old, device=slots.device) < new
-        return storage._index_of(slots), info
+        return storage.grid.index_of(slots), info
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(replay_ratio={self._ratio})"

@@ -1,21 +1,28 @@
-"""Stack, split and copy whole rows, whatever they are made of."""
+"""The one walker of containers: stack, split, cut, join and copy rows, whatever they are made of.
+
+A top-level list is a list of rows. Any other container holds batched leaves. A leaf without
+dimensions describes the whole batch, so cutting and joining leave it as it is.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
 
 from tensorreplay.errors import MAX_DEPTH, LimitError, SchemaError
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import entries, make_tensordict, one_level, pytree
 from tensorreplay.schema.schema import Schema
+from tensorreplay.schema.tree import Path
 
+Rows = slice | np.ndarray | torch.Tensor
 _frame = operator.attrgetter("batch_size", "device")
 _schema = functools.lru_cache(maxsize=256)(Schema)
 
@@ -112,31 +119,155 @@ def copy_row(row: Any, depth: int = 0) -> Any:
         raise LimitError(f"the data is nested deeper than the limit of {MAX_DEPTH}")
     if type(row) is TensorDict:
         source = {key: copy_row(value, depth + 1) for key, value in entries(row).items()}
-        names = row.names if row.batch_size and any(row.names) else None
-        return make_tensordict(source, row.batch_size, row.device, names)
+        return _like(row, source, row.batch_size, row.device)
     if is_tensor_collection(row):
         with torch.no_grad():
             return row.clone()
     if isinstance(row, np.ndarray):
         return row.copy()
-    children, spec = one_level(row)
-    if not children:
-        return row.copy() if type(row) in (list, dict) else row
-    return pytree.tree_unflatten([copy_row(child, depth + 1) for child in children], spec)
+    if type(row) in (list, dict) and not row:
+        return row.copy()
+    return map_children(lambda child: copy_row(child, depth + 1), row)
 
 
-def take_rows(data: Any, rows: torch.Tensor) -> Any:
-    """Return some rows of a batch of any kind that `extend` takes."""
-    if type(data) is torch.Tensor and data.is_cpu and data.ndim:
+def take_rows(data: Any, rows: Rows) -> Any:
+    """Return some rows of a batch: views for a slice, else copies."""
+    rows = torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows
+    return _taken(list(data) if type(data) is range else data, rows, type(data) in (list, range))
+
+
+def _taken(data: Any, rows: slice | torch.Tensor, listed: bool = False) -> Any:
+    if type(data) is TensorDict:
+        count = len(range(len(data))[rows] if isinstance(rows, slice) else rows)
+        source = {key: _taken(value, rows) for key, value in entries(data).items()}
+        return _like(data, source, torch.Size((count, *data.batch_size[1:])), data.device)
+    if type(data) is list and (listed or not _holds_batches(data)):
+        return data[rows] if isinstance(rows, slice) else [data[row] for row in rows.tolist()]
+    if not hasattr(data, "ndim"):
+        return map_children(lambda child: _taken(child, rows), data)
+    if not data.ndim or isinstance(rows, slice):
+        return data[rows] if data.ndim else data
+    if type(data) is torch.Tensor and data.is_cpu:
         return data.index_select(0, rows)
-    if type(data) is TensorDict and not any(data.names):
-        source = {key: take_rows(value, rows) for key, value in entries(data).items()}
-        shape = torch.Size((rows.shape[0], *data.batch_size[1:]))
-        return make_tensordict(source, shape, data.device)
-    if isinstance(data, (list, range)):
-        return [data[row] for row in rows.tolist()]
-    if isinstance(data, np.ndarray):
-        return data[rows.numpy()]
+    return data[rows.numpy() if isinstance(data, np.ndarray) else rows]
+
+
+def join_rows(parts: Sequence[Any], fill: bool = False) -> Any:
+    """Put batches of one structure end to end. With `fill`, a key that some lack is zero there."""
+    if all(type(part) is list for part in parts):
+        return [row for part in parts for row in part]
+    return _joined(parts, fill)
+
+
+def _joined(parts: Sequence[Any], fill: bool) -> Any:
+    first = parts[0]
+    if len(parts) == 1 or getattr(first, "ndim", None) == 0:
+        return first
+    if all(type(part) is TensorDict for part in parts):
+        sources, counts = list(map(entries, parts)), [part.batch_size[0] for part in parts]
+        joined = {}
+        for key, like in {key: value for own in sources for key, value in own.items()}.items():
+            if not (fill or all(key in own for own in sources)):
+                raise SchemaError(f"key {key!r}: some of these rows have it and some do not")
+            pairs = zip(sources, counts, strict=True)
+            column = [own[key] if key in own else _zeros(like, count) for own, count in pairs]
+            joined[key] = _joined(column, fill)
+        return _like(first, joined, torch.Size((sum(counts), *first.batch_size[1:])), first.device)
+    if hasattr(first, "ndim"):
+        return np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat(list(parts))
+    if type(first) is list and not all(len(p) == len(first) and _holds_batches(p) for p in parts):
+        return join_rows(parts)
+    children, spec = one_level(first)
+    columns = zip(*(spec.flatten_up_to(part) for part in parts), strict=True)
+    return spec.unflatten([_joined(column, fill) for column in columns]) if children else first
+
+
+def _holds_batches(items: list[Any]) -> bool:
+    """Tell a list of leaves, each with every row, from a list of rows."""
+    leaves = [leaf for _, leaf in walk_leaves(items)]
+    batched = all(getattr(leaf, "ndim", 0) for leaf in leaves)
+    return batched and len({len(leaf) for leaf in leaves}) == 1
+
+
+def _zeros(like: Any, count: int) -> Any:
+    rows = like[torch.zeros(count, dtype=torch.int64)]
+    return torch.zeros_like(rows) if isinstance(rows, torch.Tensor) else rows.zero_()
+
+
+def transposed(data: Any, dim: int) -> Any:
+    """Swap the first dimension of every leaf with `dim`."""
+
+    def swap(value: Any) -> Any:
+        if value.ndim <= dim:
+            raise SchemaError(
+                f"expected at least {dim + 1} batch dimensions, got {list(value.shape)}"
+            )
+        return value.transpose(0, dim)
+
+    return map_blocks(swap, data) if dim else data
+
+
+def pinned(data: Any) -> Any:
+    """Copy the CPU tensors of `data` into page-locked memory."""
+    return map_tensors(lambda leaf: leaf.pin_memory() if leaf.is_cpu else leaf, data)
+
+
+def shallow_copy(data: Any) -> Any:
+    """Return new containers over the same leaves."""
+    return data.copy() if is_tensor_collection(data) else map_children(shallow_copy, data)
+
+
+def map_children(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to the children of a container. Anything else comes back as it is."""
+    children, spec = one_level(value)
+    return pytree.tree_unflatten(map(function, children), spec) if children else value
+
+
+def map_blocks(function: Callable[[Any], Any], data: Any) -> Any:
+    """Apply `function` to each TensorDict as a whole, and to each other leaf as a tensor."""
     if isinstance(data, torch.Tensor) or is_tensor_collection(data):
-        return data[rows]
-    return pytree.tree_map(lambda leaf: take_rows(leaf, rows), data, is_leaf=is_tensor_collection)
+        return function(data)
+    if one_level(data)[1].is_leaf():
+        return function(torch.as_tensor(data))
+    return map_children(lambda child: map_blocks(function, child), data)
+
+
+def map_tensors(
+    function: Callable[[torch.Tensor], Any], data: Any, device: torch.device | None = None
+) -> Any:
+    """Apply `function` to every tensor. With a `device`, the new TensorDicts say that one."""
+    if isinstance(data, torch.Tensor):
+        return function(data)
+    if type(data) is TensorDict:
+        source = {key: map_tensors(function, each, device) for key, each in entries(data).items()}
+        return _like(data, source, data.batch_size, device or data.device)
+    if is_non_tensor(data):
+        return data if device is None else data.to(device)
+    if isinstance(data, LazyStackedTensorDict):
+        members = (map_tensors(function, member, device) for member in data.tensordicts)
+        name = data.names[data.stack_dim]
+        return LazyStackedTensorDict(*members, stack_dim=data.stack_dim, stack_dim_name=name)
+    if is_tensor_collection(data):
+        return data.apply(function) if device is None else data.apply(function, device=device)
+    return map_children(lambda child: map_tensors(function, child, device), data)
+
+
+def walk_leaves(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the live leaves of `data` with their paths. A lazy stack's are in its members."""
+    if isinstance(data, (torch.Tensor, type)) or is_non_tensor(data):
+        children = None
+    elif isinstance(data, LazyStackedTensorDict):
+        children = enumerate(data.tensordicts)
+    elif type(data) is dict or is_tensor_collection(data):
+        children = data.items()
+    else:
+        children = enumerate(found) if (found := one_level(data)[0]) else None
+    if children is None:
+        yield path, data
+    for key, child in children or ():
+        yield from walk_leaves(child, (*path, key))
+
+
+def _like(data: TensorDict, source: dict[str, Any], shape: torch.Size, device: Any) -> TensorDict:
+    names = data.names if data.batch_size and any(data.names) else None
+    return make_tensordict(source, shape, device, names)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorreplay.arena.dtypes import require_memory
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import objects
+from tensorreplay.schema.private_api import is_zero_tensor
 from tensorreplay.schema.tree import Leaf, Path, show_key
 
 
@@ -32,11 +34,21 @@ def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device,
         return objects.copied(value)
     if value.is_meta and device.type != "meta":
         raise SchemaError(f"{show_key(path)}: a tensor on the meta device has no values to store")
-    if type(value) is not torch.Tensor:
+    if type(value) is torch.Tensor:
+        value = with_memory(value, path)
+    else:
         value = torch.empty(shape, dtype=value.dtype, device=device).copy_(value.detach())
     if value.dtype is not leaf.dtype:
         value = _cast(value.detach(), leaf.dtype, path)
     return value.to(device).resolve_conj().resolve_neg().contiguous()
+
+
+def with_memory(tensor: torch.Tensor, name: Path | str) -> torch.Tensor:
+    """Return a tensor's values in memory that a kernel can read, or refuse one that was freed."""
+    if tensor.is_cpu and is_zero_tensor(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    require_memory([tensor], name if isinstance(name, str) else show_key(name))
+    return tensor.resolve_neg()
 
 
 def conform_optional(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device) -> Any:

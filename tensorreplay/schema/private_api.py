@@ -19,6 +19,8 @@ from torch.utils import _pytree as pytree
 __all__ = [
     "entries",
     "get_entry",
+    "is_tensordict",
+    "is_zero_tensor",
     "lazy_stack",
     "make_guard",
     "make_tensordict",
@@ -136,6 +138,11 @@ lazy_stack = private_lazy_stack if _holds(_lazy_stack_holds) else public_lazy_st
 make_guard = private_guard if _holds(_guard_holds) else public_guard
 
 
+def is_tensordict(value: Any) -> bool:
+    """Like `isinstance`, which is slow for an abstract class."""
+    return type(value) is TensorDict or isinstance(value, TensorDictBase)
+
+
 def get_entry(data: Any, key: Any) -> Any:
     """Return an entry of a TensorDict of any kind, or of a dict, or None."""
     if _PLAIN and type(data) is TensorDict and type(key) is str:
@@ -181,6 +188,12 @@ def tensorclass_fields(data: Any) -> Any:
     """Return the TensorDict inside a tensorclass."""
     fields = getattr(data, "_tensordict", None)
     return data.to_tensordict(retain_none=False) if fields is None else fields
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is one of autograd's zeros, which have a shape and no memory."""
+    test = getattr(tensor, "_is_zerotensor", None)
+    return not tensor.data_ptr() if test is None else bool(test())
 
 
 def one_level(value: Any) -> tuple[list[Any], Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,17 +52,23 @@ _KEYED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
 
 
 def as_path(key: Any) -> Path:
-    """Return a TensorDict key, nested or not, as a flat tuple."""
-    if isinstance(key, (tuple, list)):
+    """Return a TensorDict key as a flat tuple. Configuration files give nested ones as lists."""
+    if type(key) is not str and isinstance(key, Sequence) and not isinstance(key, (str, bytes)):
         return tuple(name for part in key for name in as_path(part))
     return (key,)
+
+
+def as_key(key: Any) -> Any:
+    """Return a key or a path as TensorDicts spell it, and None as it is."""
+    path = as_path(key)
+    return path[0] if len(path) == 1 else path
 
 
 def show_key(path: Path) -> str:
     """Name a leaf in a message."""
     if not path:
         return "the data"
-    return f"key {path[0] if len(path) == 1 else path!r}"
+    return f"key {as_key(path)!r}"
 
 
 def leaves_of(node: Node, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:

@@ -1,9 +1,8 @@
 """Storages: the only parts that change rows."""
 
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.lazy import LazyTensorStorage
+from tensorreplay.storages.lazy import LazyMemmapStorage, LazyTensorStorage
 from tensorreplay.storages.list import LazyStackStorage, ListStorage
-from tensorreplay.storages.memmap import LazyMemmapStorage
 from tensorreplay.storages.tensor import TensorStorage
 
 __all__ = [

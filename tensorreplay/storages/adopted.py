@@ -11,9 +11,11 @@ import torch
 from tensordict import TensorDictBase
 
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.arena.dtypes import for_keeps, require_memory
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Schema, show_key
 from tensorreplay.schema.flatten import flatten, leading_shape
+from tensorreplay.schema.private_api import is_zero_tensor
 from tensorreplay.storages.layout import Layout, column_name
 
 _address = torch.Tensor.data_ptr
@@ -43,14 +45,27 @@ class Adopted:
                 return True
         return list(map(_address, self._tensors)) != self._addresses
 
+    def is_in(self, arena: Arena) -> bool:
+        """Tell whether the container's tensors are still the columns of `arena`, and all of them."""
+        layout = arena.notes.get("layout")
+        if layout is None or set(Schema(layout.root).paths) != self._found.keys():
+            return False
+        tensors = {p: leaf for p, leaf in self._found.items() if isinstance(leaf, torch.Tensor)}
+        return all(
+            column_name(path) in arena
+            and arena.specs[column_name(path)].dtype is leaf.dtype
+            and _address(arena.tensor(column_name(path))) == _address(leaf)
+            for path, leaf in tensors.items()
+        )
+
     def extended(self, whole: Any) -> Adopted:
         """Give a TensorDict container the leaves that a write added to `whole`, and watch it."""
-        container, grown = self.container, Adopted(whole, len(self.grid), self.skip)
+        container, dims = self.container, len(self.grid)
         if not isinstance(container, TensorDictBase) or container.is_locked:
-            return grown
-        for path in grown._found.keys() - self._found.keys():
+            return Adopted(whole, dims, self.skip)
+        for path in flatten(whole, dims, self.skip)[1].keys() - self._found.keys():
             container.set(path, whole.get(path))
-        return Adopted(container, len(self.grid), self.skip)
+        return Adopted(container, dims, self.skip)
 
     def install(self, arena: Arena) -> None:
         """Make the container's leaves the columns of `arena`, without copying them."""
@@ -61,11 +76,12 @@ class Adopted:
                 raise SchemaError(
                     f"{show_key(path)}: expected {list(self.grid)} rows, got {list(leaf.shape)}"
                 )
-            columns[column_name(path)] = _flat_view(leaf, ndim, capacity, path)
+            with for_keeps():
+                columns[column_name(path)] = _flat_view(leaf, ndim, capacity, path)
         old = arena.notes.get("layout")
         for path in Schema(old.root).paths if old else ():
             if column_name(path) not in columns:
-                arena.drop(column_name(path))
+                arena.put(column_name(path), None)
         for name, column in columns.items():
             if isinstance(column, torch.Tensor):
                 arena.adopt(name, column, Role.ROWS)
@@ -82,6 +98,9 @@ def _flat_view(leaf: Any, ndim: int, capacity: int, path: tuple[Any, ...]) -> An
     shape = (capacity, *leaf.shape[ndim:])
     if not isinstance(leaf, torch.Tensor):
         return leaf.reshape(shape)
+    if leaf.is_cpu and is_zero_tensor(leaf):
+        raise SchemaError(f"{show_key(path)} is a ZeroTensor, which has no memory: use its clone()")
+    require_memory([leaf.as_subclass(torch.Tensor)], show_key(path))
     plain = leaf.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
     try:
         return plain.view(shape)

@@ -1,32 +1,95 @@
-"""What every storage has: a lock, a journal, a ring cursor, and the buffers attached to it."""
+"""What every storage declares to the other parts, and how a user's subclass gets that."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import CPU, shared
+from tensorreplay.arena import Part
+from tensorreplay.arena.locks import Lent, Lock, Mutex
+from tensorreplay.arena.part import Arguments, share
+from tensorreplay.arena.shared import Shared
 from tensorreplay.arena.space import Space
-from tensorreplay.checkpoint import PersistentStorage
-from tensorreplay.checks import is_overridden, row_count
+from tensorreplay.checkpoint import CheckpointError, PersistentStorage
+from tensorreplay.checks import is_ours, is_overridden, row_count
+from tensorreplay.interrupts import atomic, interruptible
+from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 from tensorreplay.schema import Path
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import indexing, labels
+from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.dataset import StorageDataset
-from tensorreplay.storages.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
+from tensorreplay.storages.indexing import Grid
 from tensorreplay.storages.undo import Undo
+from tensorreplay.transaction import Pending, unchecked
+
+
+class Listener(Protocol):
+    """One of our buffers, as its storage sees it."""
+
+    @property
+    def buffer(self) -> Any: ...
+
+    def hear_write(self, index: torch.Tensor) -> None:
+        """Pass a write on to a user's `mark_update`. Our own samplers read the journal."""
+
+    def hear_edit(self, index: Any) -> None:
+        """Hear that a buffer's `mark_update` was called for these rows."""
+
+    def join_storage(self) -> None:
+        """Move the buffer's other parts to the shared memory that its storage is now in."""
+
+
+class _Capacity:
+    """`max_size`, which is read as any attribute is, and only changes where no row is at risk."""
+
+    def __set__(self, storage: Storage, size: int) -> None:
+        known = vars(storage).get("max_size", size)
+        if size != known:
+            size = row_count("max_size", size)
+            with storage.mutex:
+                storage.check_capacity(size)
+        vars(storage)["max_size"] = size
+        vars(storage).pop("grid", None)
+
+
+class _Derived:
+    """One of TorchRL's attributes, which follows from the writes unless a subclass keeps its own."""
+
+    def __init__(self, read: Callable[[Storage], Any]) -> None:
+        self._read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, storage: Storage | None, owner: type | None = None) -> Any:
+        if storage is None:
+            return self
+        return vars(storage)[self._name] if self._name in vars(storage) else self._read(storage)
+
+    def __set__(self, storage: Storage, value: Any) -> None:
+        if self._name == "_len" and not is_overridden(storage, "__len__"):
+            storage.set_length(value)
+        elif self._name == "_lock" or is_overridden(storage, "__len__", "set"):
+            vars(storage)[self._name] = value
+        else:
+            raise AttributeError(f"{self._name} follows from the writes, and cannot be set")
+
+
+def _last_step(storage: Storage) -> int | None:
+    last = storage.journal.header[LAST]
+    return (last - 1) // storage.grid.width if last else None
 
 
 class Storage(PersistentStorage, ABC):
@@ -48,92 +111,84 @@ class Storage(PersistentStorage, ABC):
     """
 
     ndim = 1
-    max_size: int
+    max_size: int = _Capacity()  # type: ignore[assignment]
+    mutex: Lock
+    """The lock over this storage, and over every part of the buffers on it."""
+    journal: Journal
+    member_storages: Sequence[Storage] = ()
+    """The storages that this one is made of, if it is an ensemble's."""
+    shows_index = False
+    """Whether rows show their slot under `index`, as TensorDict buffers ask."""
+    optional_keys: frozenset[Path] = frozenset()
+    """Keys that a write may bring or lack without an error or a warning."""
+    default_collate: Callable[[Any], Any] | None = None
+    """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
+    links_rows = False
+    """Whether a write is checked against the rows before it, and not only against the schema."""
+    mapped_from: object = None
+    """The checkpoint that the rows are read from, which makes them read-only."""
+    shared_init = False
     _rng: torch.Generator | None = None
     """The buffer's `generator`, for subclasses to draw with."""
-    _labelled = False
-    """Whether rows show their slot under `index`, as TensorDict buffers ask."""
-    _optional: frozenset[Path] = frozenset()
-    """Keys that a write may bring or lack without an error or a warning."""
-    _collate: Callable[[Any], Any] | None = None
-    """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
-    _undo: Any = None
-    """In a shared storage, what must hear of slots just before they are overwritten."""
+    _undo: Undo | None = None
     _caches: ClassVar[tuple[str, ...]] = (
-        "_lock",
-        "_undo",
-        "_journal",
-        "_header",
-        "_attached",
-        "_eager",
-        "_deferred",
-        "_custom_set",
+        *("mutex", "journal", "grid", "mapped_from", "_header", "_undo", "_custom_set"),
+        *("_listeners", "_outsiders", "_eager", "_deferred"),
     )
-    _lock: Any
-    """Guards this storage and every part of the buffers on it."""
-    _attached: list[Callable[[], Any]]
+    _renamed: ClassVar[dict[str, str]] = {"_labelled": "shows_index", "_optional": "optional_keys"}
+    _listeners: list[weakref.ref[Listener]]
+    _outsiders: list[Any]
     _eager: bool
-    """Whether any attached object has to be told of writes, as it does not read the journal."""
-    _deferred: list[Callable[[], Any]]
-    """Reads of slots that were drawn ahead. They run before any row changes."""
+    """Whether anyone has to be told of writes, as they do not read the journal."""
+    _deferred: list[Callable[[], object]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls, *args, **kwargs)
-        self._lock = threading.RLock()
-        self._attached, self._eager, self._deferred = [], False, []
+        vars(self).update(mutex=Mutex(), _listeners=[], _outsiders=[], _eager=False, _deferred=[])
         Storage._bind(self)
         return self
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "set" in vars(cls) and cls.__module__.partition(".")[0] != "tensorreplay":
+        if "set" in vars(cls) and not is_ours(cls):
             cls.set = _journalled(cls.set)  # type: ignore[method-assign]
 
     def __init__(self, max_size: int, checkpointer: Any = None, compilable: bool = False) -> None:
-        self.max_size = row_count("max_size", max_size)
+        vars(self)["max_size"] = self._first_size = row_count("max_size", max_size)
         self.checkpointer = checkpointer
         self._compilable = compilable
 
     def _bind(self) -> None:
-        self._journal = Journal(self._arena)
-        self._header = self._journal.header
+        self.journal = Journal(self._arena)
+        self._header = self.journal.header
         self._custom_set = is_overridden(self, "set")
+        vars(self).pop("grid", None)
         memory = self._arena.memory
-        if isinstance(memory, shared.Shared):
-            self._lock = memory.space
+        if isinstance(memory, Shared):
+            self.mutex = memory.space
             if self._undo is None:
                 self._undo = Undo(self._arena, memory.space)
 
-    def _share(self) -> None:
-        """Move this storage, and every buffer on it, into shared memory."""
-        with self._lock:
-            if self._undo is None:
-                self._check_shareable()
-                self._settle()
-                self._arena.changing(slice(None))  # Other processes will not say when they write.
-                space = Space(self._lock)
-                with space:
-                    shared.share(self, space)
-            for entity in self._attached_entities:
-                if hasattr(entity, "_join"):
-                    entity._join()
-
-    def _share_if_possible(self) -> None:
-        with contextlib.suppress(TypeError, NotImplementedError, ValueError):
-            self._share()
+    def _recipe(self) -> Arguments:
+        args, kwargs = self._arguments
+        if self.max_size == vars(self).get("_first_size", self.max_size) or self.ndim > 1:
+            return args, kwargs
+        if args:
+            return (self.max_size, *args[1:]) if isinstance(args[0], int) else args, kwargs
+        return args, {**kwargs, "max_size": self.max_size}
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:  # As with TorchRL, a new process sees the same rows.
-            self._share_if_possible()
+            self.share_if_possible()
         return super().__getstate__()
 
     def _forked(self, child: bool) -> None:
-        if not child and self._undo is None and getattr(self, "shared_init", False):
-            self._share_if_possible()  # It is on no buffer yet, which would have shared it.
-        if child and self._undo is not None:
-            self._lock.forked()
+        if child and isinstance(self.mutex, Space):
+            self.mutex.forked()
         elif child:
-            self._lock, self._deferred = threading.RLock(), []
+            self._deferred = []
+        elif self.shared_init and not self.is_shared:
+            self.share_if_possible()  # It is on no buffer yet, which would have shared it.
 
     @abstractmethod
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> Any:
@@ -153,7 +208,7 @@ class Storage(PersistentStorage, ABC):
         self.set(index, value, set_cursor=False)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(self._live_shape()[0]))
+        return (self[position] for position in range(self.live_shape()[0]))
 
     def __contains__(self, item: Any) -> bool:
         return bool(self.contains(item))
@@ -162,7 +217,7 @@ class Storage(PersistentStorage, ABC):
         """Tell whether an index, or each of a tensor of them, is that of a stored row."""
         if not isinstance(item, (*indexing.INTEGERS, torch.Tensor)):
             raise NotImplementedError(f"expected an int or a tensor, got {type(item).__name__}")
-        length = self._live_shape()[0]
+        length = self.live_shape()[0]
         return (item >= -length) & (item < length)
 
     @property
@@ -183,150 +238,134 @@ class Storage(PersistentStorage, ABC):
 
         Our own buffers attach themselves, are not kept alive by it, and read the journal instead.
         """
-        with self._lock:
-            known = self._attached_entities
-            ours = hasattr(buffer, "_on_write")
-            if not any(entity is buffer for entity in known):
-                self._attached = [
-                    reference for reference in self._attached if reference() is not None
-                ]
-                self._attached.append(weakref.ref(buffer) if ours else lambda: buffer)
-            self._eager |= not ours
-            unseen = len(self) - self._header[LENGTH]
-            if unseen > 0:  # A subclass that was born with rows.
-                self._journal.reserve(len(self), self.max_size)
-                self._journal.append(unseen, self.max_size)
+        with self.mutex:
+            if not (isinstance(buffer, Part) or any(each is buffer for each in self._outsiders)):
+                self._outsiders.append(buffer)
+                self._eager = True
 
-    @property
-    def _attached_entities(self) -> list[Any]:
-        return [entity for reference in self._attached if (entity := reference()) is not None]
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(len={len(self)}, max_size={self.max_size})"
 
-    def _empty(self) -> None:
-        """Forget every row, and keep the allocation."""
-        with self._lock:
-            self._settle()
-            self._journal.clear()
+    # What other parts may ask. They hold `mutex`. The defaults go through `set` and `get`.
 
-    # What follows is how writers, samplers and buffers use a storage. They hold `_lock`.
+    @functools.cached_property
+    def grid(self) -> Grid:
+        """How slots are laid out."""
+        return Grid((self.max_size,), self.ndim)
 
-    @property
-    def _grid(self) -> tuple[int, ...]:
-        """The capacity along each of the `ndim` dimensions."""
-        return (self.max_size,)
+    def live_shape(self) -> tuple[int, ...]:
+        """Return the stored rows' extent along each of the `ndim` dimensions."""
+        grid = self.grid
+        return (len(self) // grid.width, *grid.shape[1:])
 
-    @property
-    def _slot_device(self) -> torch.device:
-        """Where samplers put the slots that they draw."""
-        return CPU
+    def stored_slots(self, index: Any) -> np.ndarray:
+        """Return the slots of a user's index, in its shape, or refuse one past the stored rows."""
+        shape = self.live_shape()
+        return indexing.resolve(index, shape, shape[0])
 
-    def _live_shape(self) -> tuple[int, ...]:
-        inner = self._grid[1:]
-        return (len(self) // math.prod(inner), *inner)
+    def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
+        """Return the rows that one of our samplers drew. Without `label` they need no `index`."""
+        with interruptible():
+            return self.get(index)
 
-    def _check_shareable(self) -> None:
-        """Refuse sharing unless all that a write changes is its slots in `Role.ROWS` arrays."""
-        name = type(self).__name__
-        if not (hasattr(self, "_columns") or self._parts()):
-            raise TypeError(
-                f"a {name} cannot be shared between processes. Use a LazyTensorStorage or a "
-                "LazyMemmapStorage, or a RayReplayBuffer."
-            )
-
-    def decode_rows(self) -> None:
-        """Decode every row that is not stored as it is read, and so raise if one cannot be."""
-
-    def _label(self) -> None:
-        """Show each row's slot under `index` from now on."""
-        self._labelled = True
-
-    def _append(self, data: Any, batched: bool) -> tuple[int, int]:
-        """Write one row or a batch at the ring's cursor. Return the first slot and the count."""
-        width = math.prod(self._grid[1:])
-        start, steps = self._header[CURSOR], leading_shape(data, 1)[0] if batched else 1
-        if steps:
-            index = torch.arange(start // width, start // width + steps) % self._grid[0]
-            if self._labelled and isinstance(data, TensorDictBase):
-                data = labels.with_index(data, index if batched else index[0])
-            self.set(index if batched else int(index), data)
-            width = math.prod(self._grid[1:])
-            self._header[CURSOR] = (start + steps * width) % self.max_size
-        return start, steps * width
-
-    def _set_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None = None) -> None:
-        """Write a batch of new rows, or only those in `kept`, each to its entry of `slots`.
-
-        One of our own parts chose those slots, so they are flat, distinct and within range.
-        """
-        if kept is not None:
-            slots, data = slots[kept], take_rows(data, torch.from_numpy(kept))
-        self.set(slots, data)
-
-    def _gather(self, index: Any, label: bool = True) -> Any:
-        """Return the rows at an index that one of our samplers drew, as the caller's own.
-
-        Without `label` they need not show their `index`.
-        """
-        return self.get(index)
-
-    def _direct_columns(self) -> Any:
-        """Return the `Columns`, if rows are flat TensorDicts that are stored as they are read."""
-        return None
-
-    def _column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
-        """Return one leaf of the rows in `slots`. Raises KeyError if rows do not have it."""
-        rows = self.get(self._index_of(slots))
+    def read_column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
+        """Return a copy of one leaf of the rows in `slots`. KeyError if rows do not have it."""
+        rows = self.get(self.grid.index_of(slots))
         if isinstance(rows, list):
             return torch.stack([torch.as_tensor(row[path]) for row in rows])
         return rows[path]
 
-    def _one_key(self, path: Path) -> torch.Tensor | None:
+    def generations_at(self, slots: torch.Tensor) -> torch.Tensor:
+        """Return how often each of some stored slots has been overwritten."""
+        return self.journal.generations(slots)
+
+    def read_key(self, path: Path) -> torch.Tensor | None:
         """Return `self[:][path]` where there is a cheaper way to it than that, else None."""
         return None
 
-    def _edit(self, values: dict[Path, Any], index: Any) -> None:
-        """Overwrite or add some keys of the rows at `index`: all of them, or none.
+    def current_columns(self) -> Columns | None:
+        """Return the columns that hold the rows, if there are any yet. They last for one hold."""
+        return None
+
+    def overlaps_rows(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Tell whether writing to these tensors could change stored rows."""
+        return any(member.overlaps_rows(tensors) for member in self.member_storages)
+
+    def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
+        """Prepare one row or a batch for the ring's cursor. It gives the first slot and the count."""
+        steps = leading_shape(data, 1)[0] if batched else 1
+
+        def append() -> tuple[int, int]:
+            start, grid, rows = self._header[CURSOR], self.grid, data
+            if steps:
+                index = (start // grid.width + torch.arange(steps)) % grid.shape[0]
+                if self.shows_index and isinstance(data, TensorDictBase):
+                    rows = labels.with_index(data, index if batched else index[0])
+                self.set(index if batched else int(index), rows)
+                self._header[CURSOR] = (start + steps * self.grid.width) % self.max_size
+            return start, steps * self.grid.width
+
+        return Pending(append, fallible=True)
+
+    def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
+        """Do at once what `prepare_append` would."""
+        return self.prepare_append(data, batched).commit()
+
+    def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
+        """Prepare what `set` does."""
+        options = {} if set_cursor else {"set_cursor": False}
+        return unchecked(lambda: self.set(cursor, data, **options))
+
+    def prepare_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None) -> Pending[None]:
+        """Prepare a batch of new rows, or only those in `kept`, each for its entry of `slots`.
+
+        One of our own parts chose those slots, so they are flat, distinct and within range.
+        """
+        if kept is not None:
+            slots, data = slots[kept], take_rows(data, kept)
+        return self.prepare_set(slots, data)
+
+    def prepare_edit(self, values: dict[Path, Any], index: Any) -> Pending[None]:
+        """Prepare to overwrite or add some keys of the rows at `index`.
 
         The rows keep their generation and priority. A Python number fills its key.
         """
-        with self._lock:
-            shape = self._live_shape()
-            slots = indexing.resolve(index, shape, shape[0])
-            if slots.size:
-                self._settle()
-                if self._undo is not None:
-                    self._undo.save(slots.reshape(-1))
-                self._arena.changing(slots.reshape(-1))
-                self._write_keys(values, slots)
-                self._journal.edit(slots.reshape(-1))
+        slots = self.stored_slots(index)
+        if not slots.size:
+            return Pending(lambda: None)
+        return self._prepare_keys(values, slots).then(lambda _: self.journal.edit(slots.ravel()))
 
-    def _write_keys(self, values: dict[Path, Any], slots: np.ndarray) -> None:
+    def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
         raise NotImplementedError(f"{type(self).__name__} cannot write single keys")
 
-    def _index_of(self, slots: torch.Tensor) -> Any:
-        """Return slots as samplers report them: a tensor, or with `ndim` above 1 a tuple."""
-        return slots if self.ndim == 1 else indexing.coordinates(slots, self._grid)
-
-    def _slots_of(self, index: Any) -> torch.Tensor:
-        """Undo `_index_of`, also for a tuple stacked along the last dimension. Unchecked.
-
-        An entry with any negative coordinate gives a negative slot.
-        """
-        if not isinstance(index, tuple):
-            if self.ndim == 1:
-                return index
-            index = index.unbind(-1)
-        slots: torch.Tensor = index[0]
-        for coordinate, size in zip(index[1:], self._grid[1:], strict=True):
-            slots = (slots * size + coordinate).masked_fill(coordinate < 0, -1)
-        return slots
-
-    def _settle(self) -> None:
+    def begin_write(self) -> None:
+        """Refuse if rows may not change. Otherwise finish the reads of them that were put off."""
+        if self.mapped_from is not None:
+            raise CheckpointError(
+                f"this buffer is read-only, as it maps {self.mapped_from}. "
+                "To write, load it without mmap=True."
+            )
         while self._deferred:
             self._deferred.pop()()
 
-    def _record(self, slots: np.ndarray, set_cursor: bool, edits: np.ndarray | None = None) -> None:
+    def before_next_write(self, read: Callable[[], object]) -> None:
+        """Have `read` run before any row changes: at once, if other processes may change them."""
+        if self.is_shared:
+            read()
+        else:
+            self._deferred.append(read)
+
+    def run_early(self, read: Callable[[], object]) -> None:
+        """Run now what `before_next_write` was given, unless a write already has."""
+        if read in self._deferred:
+            self._deferred.remove(read)
+            read()
+
+    def record_write(
+        self, slots: np.ndarray, set_cursor: bool, edits: np.ndarray | None = None
+    ) -> None:
         """Journal a write to distinct `slots`. Where `edits` is true, a row was only edited."""
-        journal = self._journal
+        journal = self.journal
         if len(slots) and journal.size < self.max_size:
             journal.reserve(int(slots.max()) + 1, self.max_size)
         if edits is not None:
@@ -337,16 +376,145 @@ class Storage(PersistentStorage, ABC):
             journal.lengthen(self.max_size)
             self._header[LAST] = int(slots[-1]) + 1
         if self._eager and len(slots):
-            self._announce(torch.from_numpy(slots))
+            self._announce(slots)
 
-    def _announce(self, slots: torch.Tensor) -> None:
-        index = self._index_of(slots)
-        index = torch.stack(index, -1) if isinstance(index, tuple) else index
-        for entity in self._attached_entities:
-            (getattr(entity, "_on_write", None) or entity.mark_update)(index)
+    def show_index(self) -> None:
+        """Show each row's slot under `index` from now on."""
+        self.shows_index = True
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(len={len(self)}, max_size={self.max_size})"
+    def set_length(self, length: int) -> None:
+        """Count just the first `length` slots as stored rows, and write on from there."""
+        if length != len(self):
+            raise AttributeError(
+                "only a plain tensor storage that has been written has a free _len"
+            )
+
+    def check_capacity(self, size: int) -> None:
+        """Refuse another `max_size`, unless the slots in use stay as they are."""
+        if size < self.journal.size and size < self.max_size:
+            raise self._fixed_capacity()
+
+    def _fixed_capacity(self) -> ValueError:
+        return ValueError(
+            f"max_size is fixed at {self.max_size}, as memory has been laid out for it. Save the "
+            "buffer, and use tensorreplay.load(path, max_size=...)."
+        )
+
+    def _empty(self) -> None:
+        """Forget every row, and keep the allocation."""
+        with self.mutex:
+            self.begin_write()
+            self.journal.clear()
+
+    def listen(self, listener: Listener, eagerly: bool) -> None:
+        """Count a buffer as being on this storage for as long as `listener` lives."""
+        with self.mutex:
+            known = [each for each in self.listeners if each.buffer is not listener.buffer]
+            self._listeners = list(map(weakref.ref, (*known, listener)))
+            self._eager |= eagerly
+            unseen = len(self) - self._header[LENGTH]
+            if unseen > 0 and not self.member_storages:  # A subclass that was born with rows.
+                self.journal.reserve(len(self), self.max_size)
+                self.journal.append(unseen, self.max_size)
+
+    @property
+    def listeners(self) -> list[Any]:
+        """Our buffers that are on this storage."""
+        found = (reference() for reference in self._listeners)
+        return [each for each in found if each is not None and each.buffer is not None]
+
+    def announce_edit(self, index: Any) -> None:
+        """Pass a buffer's `mark_update` on to everyone on this storage."""
+        for listener in self.listeners:
+            listener.hear_edit(index)
+        for outsider in self._outsiders:
+            outsider.mark_update(index)
+
+    def _announce(self, slots: np.ndarray) -> None:
+        index = self.grid.stacked_index_of(torch.from_numpy(slots))
+        for listener in self.listeners:
+            listener.hear_write(index)
+        for outsider in self._outsiders:
+            outsider.mark_update(index)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes may be using these rows."""
+        return self._undo is not None
+
+    def check_shareable(self) -> None:
+        """Refuse sharing unless all that a write changes is its slots in `Role.ROWS` arrays."""
+        if not self.member_storages:
+            raise TypeError(
+                f"a {type(self).__name__} cannot be shared between processes. Use a "
+                "LazyTensorStorage or a LazyMemmapStorage, or a RayReplayBuffer."
+            )
+
+    def share_rows(self) -> Space:
+        """Move this storage, and every buffer on it, into shared memory, and return that."""
+        with self.mutex:
+            space = self.mutex
+            if isinstance(space, Mutex):
+                self.check_shareable()
+                self.begin_write()
+                self._arena.changing(slice(None))  # Other processes will not say when they write.
+                space = Space(space)
+                with space:
+                    share([self], space)
+            for listener in self.listeners:
+                listener.join_storage()
+        assert isinstance(space, Space)
+        return space
+
+    def share_if_possible(self) -> None:
+        """Share this storage if it can be, and otherwise leave it as it is."""
+        with contextlib.suppress(TypeError, NotImplementedError, ValueError):
+            self.share_rows()
+
+    # What programs and subclasses that were written for TorchRL use.
+
+    _len = _Derived(len)
+    _len_along_dim0 = _Derived(lambda storage: storage.live_shape()[0])
+    _is_full = _Derived(lambda storage: len(storage) >= storage.max_size)
+    _total_shape = _Derived(lambda storage: torch.Size(storage.grid.shape))
+    _last_cursor_index = _Derived(_last_step)
+    # TorchRL has every step of the last write here, and its users take the last of them.
+    _last_cursor = _Derived(
+        lambda it: None if (at := _last_step(it)) is None else torch.tensor([at])
+    )
+    _lock = _Derived(lambda storage: Lent(storage.mutex))
+    supports_conditional_update = False
+    """Whether a buffer's `update_if_present` can patch these rows."""
+
+    @property
+    def _attached_entities(self) -> list[Any]:
+        return [*(listener.buffer for listener in self.listeners), *self._outsiders]
+
+    def _rand_given_ndim(self, batch_size: int) -> Any:
+        """Return a uniform index, as a sampler reports it."""
+        device = self.grid.device if self._rng is None else self._rng.device
+        slots = torch.randint(len(self), (batch_size,), generator=self._rng, device=device)
+        return self.grid.index_of(slots.to(self.grid.device))
+
+    def _max_size_along_dim0(self, *, single_data: Any = None, batched_data: Any = None) -> int:
+        """Return the capacity in time steps, which before the first write depends on the data."""
+        if len(self.grid.shape) == self.ndim:
+            return self.grid.shape[0]
+        if single_data is not None:
+            inner = leading_shape(single_data, self.ndim - 1)
+        else:
+            inner = leading_shape(batched_data, self.ndim)[1:]
+        return -(-self.max_size // math.prod(inner))
+
+
+def share_all(root: Part) -> None:
+    """Share every storage below `root`, with the buffers on it, unless one cannot be."""
+    storages = [part for _, part in root._walk() if isinstance(part, Storage)]
+    for storage in storages:
+        storage.check_shareable()
+    with atomic:
+        for storage in storages:
+            storage.share_rows()
 
 
 def _journalled(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -354,14 +522,16 @@ def _journalled(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def set(self: Storage, cursor: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            self._settle()
-            clock = self._header[CLOCK]
-            result = method(self, cursor, data, *args, **kwargs)
-            if self._header[CLOCK] == clock:
-                slots = indexing.resolve(cursor, self._live_shape(), self._grid[0]).reshape(-1)
+        with self.mutex:
+            self.begin_write()
+            clock = self.journal.header[CLOCK]
+            with interruptible():
+                result = method(self, cursor, data, *args, **kwargs)
+            if self.journal.header[CLOCK] == clock:
+                slots = indexing.resolve(cursor, self.live_shape(), self.grid.shape[0]).reshape(-1)
                 kept = indexing.last_of_each(slots)
-                self._record(slots if kept is None else slots[kept], kwargs.get("set_cursor", True))
+                slots = slots if kept is None else slots[kept]
+                self.record_write(slots, kwargs.get("set_cursor", True))
             return result
 
     return set

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from tensordict import TensorDict
 
 from tensorreplay import kernels
 from tensorreplay.arena import Arena
-from tensorreplay.arena.dtypes import to_tensor
+from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, overlap, require_memory, to_tensor
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, Schema, objects, show_key
+from tensorreplay.schema import Path, Schema, as_key, objects, show_key
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.conform import conform
 from tensorreplay.schema.flatten import flatten
@@ -25,6 +25,7 @@ from tensorreplay.storages.indexing import last_of_each
 from tensorreplay.storages.layout import Layout, Write, column_name, plan_write
 
 _MAX_GUARDS = 64
+_address = torch.Tensor.data_ptr
 
 
 class Columns:
@@ -46,13 +47,23 @@ class Columns:
             else:
                 tensors[path] = arena.tensor(name(path))
         self._tensors = tensors
+        self.borrowed = [a for a in self._arrays if isinstance(a, torch.Tensor) and a.is_cpu]
+        """The columns that are the user's tensors, whose memory can move or be freed."""
+        require_memory(self.borrowed, "a tensor of the storage's data")
+        self._addresses = list(map(_address, self.borrowed))
         self._devices = {path: tensor.device for path, tensor in tensors.items()}
         self.mover = kernels.row_mover(list(tensors.values()), self.layout.device)
         self.form = None if self._objects else hash((self.layout.root, *self._devices.values()))
         """Differs between columns whose rows cannot share one batch. None if they never can."""
+        self.is_flat = self.form is not None and schema.is_compiled and not schema.root.shape
+        """Whether rows are plain TensorDicts of tensors, without dimensions of their own."""
         self.row_bytes = sum(tensor[:1].nbytes for tensor in tensors.values())
         self._guards: dict[tuple[int, ...], Guard] = {}
         self._output: tuple[int, Guard] | None = None
+
+    def moved(self) -> bool:
+        """Tell whether a `borrowed` column is no longer where the kernels look for it."""
+        return list(map(_address, self.borrowed)) != self._addresses
 
     def check(
         self, data: Any, lead: tuple[int, ...], skip: Collection[str], optional: Collection[Path]
@@ -73,7 +84,7 @@ class Columns:
             if new:
                 names = ", ".join(map(show_key, new))
                 warnings.warn(
-                    f"This write brings the new {names}; older rows hold zeros there.", stacklevel=6
+                    f"This write brings the new {names}; older rows hold zeros there.", stacklevel=7
                 )
         elif given and all(a is b for a, b in zip(given, write.leaves, strict=True)):
             if len(self._guards) >= _MAX_GUARDS:
@@ -83,8 +94,8 @@ class Columns:
 
     def check_keys(
         self, values: dict[Path, Any], lead: tuple[int, ...], skip: Collection[str]
-    ) -> tuple[Write, dict[Path, Any]]:
-        """Check a write of some keys only, and return it with each key's rows."""
+    ) -> Write:
+        """Check a write of some keys only."""
         known = dict(zip(self.schema.paths, self.schema.leaves, strict=True))
         patch = TensorDict(batch_size=lead)
         for path, value in values.items():
@@ -107,7 +118,15 @@ class Columns:
         }
         # Copies, as one key's rows may be a live view of another's.
         rows = {path: copy_row(value) for path, value in rows.items()}
-        return Write([], None if layout == self.layout else layout), rows
+        return Write(rows, None if layout == self.layout else layout)
+
+    def stage(self, leaves: Any, slots: np.ndarray, kept: np.ndarray | None, ring: bool) -> Any:
+        """Make the last checks of rows for `slots`, and return what the three writes take."""
+        if type(leaves) is list:
+            tensors = [leaf for leaf in leaves if type(leaf) is torch.Tensor]
+            if min(map(_address, tensors), default=LOW_ADDRESS) < LOW_ADDRESS:
+                require_memory(tensors, "a written tensor")
+        return leaves
 
     def write_keys(self, rows: dict[Path, Any], slots: np.ndarray) -> None:
         """Write what `check_keys` returned. The last duplicate slot wins."""
@@ -155,10 +174,25 @@ class Columns:
         self.mover.gather_into(leaves, 0, slots, length)
         return list(self.schema.build_each([leaf.unbind() for leaf in leaves], lead, device))
 
+    def overlaps(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Tell whether any of these tensors lies in a column."""
+        return any(overlap(one, other) for one in tensors for other in self._tensors.values())
+
+    def holds(self, path: Path) -> bool:
+        """Tell whether rows have a tensor under `path`."""
+        return path in self._tensors
+
+    def live_numbers(self, path: Path) -> np.ndarray | None:
+        """Return the flat column of a leaf with one number a row, if NumPy can read it in place."""
+        column = self._tensors.get(path)
+        if column is None or not column.is_cpu or math.prod(column.shape[1:]) != 1:
+            return None
+        return column.numpy().reshape(-1) if carrier(column.dtype)[1] is column.dtype else None
+
     def column(self, path: Path) -> torch.Tensor:
         """Return one leaf's live tensor, with one row per slot."""
         if path not in self._tensors:
-            stored = [key[0] if len(key) == 1 else key for key in self._tensors]
+            stored = [as_key(key) for key in self._tensors]
             raise KeyError(f"{show_key(path)} is not a stored tensor. The stored keys are {stored}")
         return self._tensors[path]
 

@@ -14,8 +14,8 @@ from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
-from tensorreplay.schema.batches import copy_row
-from tensorreplay.schema.private_api import make_tensordict, one_level, pytree, tensorclass_fields
+from tensorreplay.schema.batches import copy_row, map_children
+from tensorreplay.schema.private_api import make_tensordict, one_level, tensorclass_fields
 from tensorreplay.storages import labels
 from tensorreplay.storages.list import ListStorage, label_rows, payload
 
@@ -83,7 +83,7 @@ class CompressedListStorage(ListStorage):
 
     def bytes(self) -> int:
         """Return the size of the rows as they are stored. `nbytes` adds the bookkeeping."""
-        with self._lock:
+        with self.mutex:
             return payload(self._storage)
 
     @staticmethod
@@ -96,18 +96,22 @@ class CompressedListStorage(ListStorage):
             raise TypeError(f"expected a tensor or an array of numbers, got {type(data).__name__}")
         return data.tobytes()
 
+    @property
+    def keeps_rows_as(self) -> str:
+        return "compressed"
+
     def decode_rows(self) -> None:
         for slot in range(len(self)):
             self._fetch(np.array([slot]))
 
     def _encode(self, rows: list[Any]) -> list[Any]:
-        if self._labelled:  # Reads put the index back.
+        if self.shows_index:  # Reads put the index back.
             rows = [r.exclude(labels.INDEX) if isinstance(r, TensorDictBase) else r for r in rows]
         return list(map(self._compressed, rows))
 
     def _fetch(self, slots: np.ndarray) -> np.ndarray:
         rows = list(map(self._expanded, super()._fetch(slots)))
-        if self._labelled and rows:
+        if self.shows_index and rows:
             label_rows(rows, slots)
         return np.fromiter(rows, object, len(rows))
 
@@ -158,8 +162,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to a container's children. Anything else is copied as rows are."""
     if isinstance(value, torch.Tensor) or is_non_tensor(value):
         return copy_row(value)
-    children, spec = one_level(value)
-    return pytree.tree_unflatten(map(function, children), spec) if children else copy_row(value)
+    return map_children(function, value) if one_level(value)[0] else copy_row(value)
 
 
 def _zstd(tensor: torch.Tensor, level: int) -> torch.Tensor:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import LazyStackedTensorDict, is_tensor_collection
 from torch.utils.data import Dataset, default_collate
 
-if TYPE_CHECKING:
-    from tensorreplay.storages.base import Storage
+
+class Rows(Protocol):
+    """What a dataset needs of a storage."""
+
+    ndim: int
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: Any) -> Any: ...
+    def get(self, index: Any) -> Any: ...
+    def share_if_possible(self) -> None: ...
 
 
 class StorageDataset(Dataset[Any]):
@@ -24,14 +32,14 @@ class StorageDataset(Dataset[Any]):
     [tensor([0, 1, 2]), tensor([3, 4])]
     """
 
-    def __init__(self, storage: Storage, *, share_memory: bool = True) -> None:
+    def __init__(self, storage: Rows, *, share_memory: bool = True) -> None:
         if storage.ndim > 1:
             raise RuntimeError(
                 f"a storage with ndim={storage.ndim} is not a flat dataset: "
                 "use storage.flatten().as_dataset()"
             )
         if share_memory:
-            storage._share_if_possible()
+            storage.share_if_possible()
         self.storage = storage
 
     def __len__(self) -> int:

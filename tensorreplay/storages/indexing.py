@@ -1,15 +1,69 @@
-"""Turn a user's index into checked slots. A slot is a row's position in the flattened storage."""
+"""Slots, and the indices that users see. A slot is a row's position in the flattened storage."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from tensorreplay.arena import CPU
 from tensorreplay.kernels.contract import slot_error
 
 INTEGERS = (int, np.integer)
+Index = torch.Tensor | tuple[torch.Tensor, ...]
+"""Rows as samplers report them: slots, or with `ndim` above 1 one tensor for each dimension."""
+
+
+class Grid:
+    """A storage's capacity along each dimension, and the device that samplers put slots on.
+
+    Before its first write, a storage with `ndim` above 1 knows only its total, as the one size.
+    """
+
+    __slots__ = ("capacity", "device", "ndim", "shape", "width")
+
+    def __init__(self, shape: tuple[int, ...], ndim: int, device: torch.device = CPU) -> None:
+        self.shape, self.ndim, self.device = shape, ndim, device
+        self.capacity = math.prod(shape)
+        self.width = math.prod(shape[1:])
+        """The slots in one time step."""
+
+    def index_of(self, slots: torch.Tensor) -> Any:
+        """Return slots as an `Index`."""
+        if self.ndim == 1:
+            return slots
+        found = []
+        for size in reversed(self.shape[1:]):
+            found.append(slots % size)
+            slots = slots // size
+        return (slots, *reversed(found))
+
+    def stacked_index_of(self, slots: torch.Tensor) -> torch.Tensor:
+        """Return slots as rows show them: with `ndim` above 1, coordinates in a last dimension."""
+        return slots if self.ndim == 1 else torch.stack(self.index_of(slots), -1)
+
+    def slots_of(self, index: Index) -> torch.Tensor:
+        """Undo either of the two, unchecked. Any negative coordinate gives a negative slot."""
+        if not isinstance(index, tuple):
+            if self.ndim == 1:
+                return index
+            index = index.unbind(-1)
+        slots = index[0]
+        for coordinate, size in zip(index[1:], self.shape[1:], strict=True):
+            slots = (slots * size + coordinate).masked_fill(coordinate < 0, -1)
+        return slots
+
+    def ring(self, start: int, count: int) -> np.ndarray:
+        """Return `count` slots from `start` on, wrapping around."""
+        slots = np.arange(start, start + count)
+        return slots if start + count <= self.capacity else slots % self.capacity
+
+
+def is_single(index: Any) -> bool:
+    """Tell whether an index picks one position, and so drops its dimension."""
+    return isinstance(index, INTEGERS) or getattr(index, "ndim", None) == 0
 
 
 def as_array(index: Any) -> np.ndarray:
@@ -80,12 +134,3 @@ def last_of_each(slots: np.ndarray) -> np.ndarray | None:
         return None
     first_from_end = np.unique(slots[::-1], return_index=True)[1]
     return None if len(first_from_end) == len(slots) else np.sort(len(slots) - 1 - first_from_end)
-
-
-def coordinates(slots: torch.Tensor, grid: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
-    """Return one index tensor per dimension of a storage whose shape is `grid`."""
-    found = []
-    for size in reversed(grid[1:]):
-        found.append(slots % size)
-        slots = slots // size
-    return (slots, *reversed(found))

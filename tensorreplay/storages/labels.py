@@ -1,4 +1,4 @@
-"""The metadata keys of TensorDict buffers, as storages see them."""
+"""The keys that mean something to every part: a sample's metadata, and the marks of episodes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,19 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.storages.journal import LENGTH, Journal
+from tensorreplay.journal import LENGTH, Journal
+from tensorreplay.schema import Path
 
 INDEX, GENERATION, WEIGHT = "index", "index_generation", "priority_weight"
 RESERVED = frozenset({INDEX, GENERATION, WEIGHT})
 """Keys that describe a sample and not a row. TensorDict buffers never store them."""
+NEXT = "next"
+DONE: Path = (NEXT, "done")
+END_NAMES = ("done", "terminated", "truncated")
+"""The flags that end an episode, under `next` or else beside the other keys."""
+IS_INIT: Path = ("is_init",)
+EPISODE_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
+"""Where episode ids are looked for, in order, unless the user names a key."""
 
 
 def spread(value: torch.Tensor, dims: int, shape: tuple[int, ...]) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, Schema, show_key
+from tensorreplay.schema import Path, Schema, as_key, show_key
 from tensorreplay.schema.conform import conform, conform_optional
 from tensorreplay.schema.tree import Node
 
@@ -37,7 +37,7 @@ class Write(NamedTuple):
     """A write that has passed every check and changed nothing yet."""
 
     leaves: Any
-    """A list in the schema's order, or what a packer made of that."""
+    """A list in the schema's order, or for a write of some keys, a dict by path."""
     layout: Layout | None = None
     """Set if arrays must be allocated first."""
 
@@ -64,7 +64,7 @@ def plan_write(
             kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
             raise SchemaError(
                 f"{show_key(path)} is missing: expected {kind} of shape {[*lead, *leaf.shape]}, "
-                f"got only {[key[0] if len(key) == 1 else key for key in found]}"
+                f"got only {[as_key(key) for key in found]}"
             )
     return Write(leaves, None if unchanged else layout)
 

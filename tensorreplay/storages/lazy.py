@@ -1,20 +1,22 @@
-"""The storage that allocates at its first write, and can pack its rows."""
+"""The storages that allocate at their first write, in memory or in files, and can pack rows."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Files
 from tensorreplay.arena.blocks import ConsolidatedRam, InterleavedRam
+from tensorreplay.arena.shared import Shared
 from tensorreplay.checks import is_overridden
-from tensorreplay.schema import Path, Schema
+from tensorreplay.journal import Journal
+from tensorreplay.schema import Path
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import Columns
-from tensorreplay.storages.layout import COLUMN_PREFIX, Layout, Write
+from tensorreplay.storages.layout import COLUMN_PREFIX, Layout
 from tensorreplay.storages.packing.columns import PackedColumns
 from tensorreplay.storages.packing.options import NOTE, Options, describe
 from tensorreplay.storages.packing.packer import Packer, check_device
@@ -53,7 +55,7 @@ class LazyTensorStorage(TensorStorage):
     tensor([3., 4., 5.])
     """
 
-    _caches = ("_packs",)
+    _caches = ("links_rows",)
 
     def __init__(
         self,
@@ -85,49 +87,42 @@ class LazyTensorStorage(TensorStorage):
             if self.device != "auto":
                 check_device(Options.from_note(note), self.device)
             self._arena.note(NOTE, note)
-            self._packs = True
+            self._bind()
 
     def _bind(self) -> None:
-        self._packs = NOTE in self._arena.notes
         super()._bind()
+        self.links_rows = self._packs and bool(self._arena.notes[NOTE]["deduplicate"])
+
+    @property
+    def _packs(self) -> bool:
+        return NOTE in self._arena.notes
+
+    @property
+    def _packer(self) -> Packer | None:
+        return self._columns.packer if isinstance(self._columns, PackedColumns) else None
+
+    @property
+    def keeps_rows_as(self) -> str:
+        return "packed" if self._packs else "columns"
 
     def _make_columns(self) -> Columns:
-        return PackedColumns(self._arena) if self._packs else super()._make_columns()
+        return PackedColumns(self._arena, self._packer) if self._packs else Columns(self._arena)
 
     def _missing_arrays(self, layout: Layout) -> dict[str, ArraySpec]:
         if self._packs:
             return Packer(self._arena, layout).missing_arrays()
         return super()._missing_arrays(layout)
 
-    @property
-    def _packer(self) -> Packer | None:
-        return self._columns.packer if isinstance(self._columns, PackedColumns) else None
-
-    def _pack(self, write: Write, slots: np.ndarray, ring: bool) -> Write:
-        if not self._packs:
-            return write
-        columns: Any = self._columns
-        if write.layout is None:
-            packer, paths = columns.packer, columns.schema.paths
-        else:
-            packer, paths = Packer(self._arena, write.layout), Schema(write.layout.root).paths
-            if columns is not None:
-                packer.inherit(columns.packer)
-        if isinstance(write.leaves, dict):
-            leaves = columns.with_partners(write.leaves, slots)
-        else:
-            leaves = dict(zip(paths, write.leaves, strict=True))
-        return Write(packer.plan(leaves, slots, ring), write.layout)
-
-    def _one_key(self, path: Path) -> torch.Tensor | None:
-        if not self._packs or is_overridden(self, "get"):
-            return None
-        with self._lock:
+    def read_key(self, path: Path) -> torch.Tensor | None:
+        with self.mutex:
             columns = self._columns
-            if columns is None or path not in columns._tensors:
+            if not isinstance(columns, PackedColumns) or is_overridden(self, "get"):
                 return None
-            rows = columns.column(path)[: len(self)]
-            return rows.view((*self._live_shape(), *rows.shape[1:]))
+            return columns.key_view(path, self.live_shape()) if columns.holds(path) else None
+
+    def _check_loaded(self) -> None:
+        for group in self._packer.groups if self._packer else ():
+            group.pool.allocate_tables()
 
     def _restored(self) -> None:
         super()._restored()
@@ -139,7 +134,7 @@ class LazyTensorStorage(TensorStorage):
             group.pool.decode_all()
 
     def _empty(self) -> None:
-        with self._lock:
+        with self.mutex:
             if self._packer is not None:
                 self._packer.check_owner()
             super()._empty()
@@ -151,8 +146,7 @@ class LazyTensorStorage(TensorStorage):
         if child and self._packer is not None and isinstance(self._arena.memory, Files):
             self._packer.borrowed = bool(self._packer.groups)
 
-    def _check_shareable(self) -> None:
-        super()._check_shareable()
+    def check_shareable(self) -> None:
         if self._packs and Options.from_note(self._arena.notes[NOTE]).pooled:
             raise ValueError(
                 "a storage with deduplicate or compress cannot be shared between processes, as "
@@ -169,6 +163,70 @@ class LazyTensorStorage(TensorStorage):
         if self._packs and self.ndim > 1:
             raise _no_container("flatten()")
         return super().flatten()
+
+
+class LazyMemmapStorage(LazyTensorStorage):
+    """A storage in memory-mapped files, for more rows than RAM holds.
+
+    The files go in `scratch_dir`, or in a temporary folder. They are working space, not a
+    checkpoint. `auto_cleanup`, the default for a temporary folder, deletes them with the
+    storage. `existsok` allows a folder that another storage has used. `deduplicate`,
+    `compress` and `dtypes` are those of `LazyTensorStorage`.
+
+    >>> rb = ReplayBuffer(storage=LazyMemmapStorage(8))
+    >>> rb.extend(torch.arange(3.0))
+    tensor([0, 1, 2])
+    >>> rb[1:]
+    tensor([1., 2.])
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        device: Device = "cpu",
+        ndim: int = 1,
+        existsok: bool = False,
+        compilable: bool = False,
+        shared_init: bool = False,
+        auto_cleanup: bool | None = None,
+        deduplicate: Any = None,
+        compress: Any = None,
+        dtypes: Mapping[Any, torch.dtype | str] | None = None,
+    ) -> None:
+        if device not in ("auto", None) and torch.device(device).type != "cpu":
+            raise ValueError(
+                f"memory-mapped rows are on the CPU, not on {device}. "
+                "Move samples with rb.append_transform(ToDevice(device))."
+            )
+        self.scratch_dir = None if scratch_dir is None else os.path.join(scratch_dir, "")
+        self.existsok = existsok
+        remove = scratch_dir is None if auto_cleanup is None else auto_cleanup
+        self._arena.memory = Files(
+            self.scratch_dir, existsok=existsok, remove=remove, minor=Journal.specs(0)
+        )
+        super().__init__(
+            max_size,
+            ndim=ndim,
+            compilable=compilable,
+            shared_init=shared_init,
+            deduplicate=deduplicate,
+            compress=compress,
+            dtypes=dtypes,
+        )
+
+    def _forked(self, child: bool) -> None:
+        # The files are common to both processes in any case, so the cursor and lock must be too.
+        if not child and not self.is_shared and self._columns is not None:
+            self.share_if_possible()
+        super()._forked(child)
+
+    def cleanup(self) -> bool:
+        """Delete this storage's files, and tell whether there were any. Rows stay readable."""
+        memory = self._arena.memory
+        files = memory.files if isinstance(memory, Shared) else memory
+        return isinstance(files, Files) and files.remove()
 
 
 def _no_container(what: str) -> RuntimeError:

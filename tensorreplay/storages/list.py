@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
-from tensordict.utils import is_non_tensor
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.arena.dtypes import for_keeps
+from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import is_overridden
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, show_key
-from tensorreplay.schema.batches import copy_row, split_rows, stack_rows
-from tensorreplay.schema.private_api import entries, pytree, set_entry
+from tensorreplay.interrupts import interruptible
+from tensorreplay.journal import CURSOR, LENGTH
+from tensorreplay.schema import Path, as_key, show_key
+from tensorreplay.schema.batches import copy_row, map_children, split_rows, stack_rows, walk_leaves
+from tensorreplay.schema.private_api import entries, set_entry
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.journal import CURSOR, LENGTH
+from tensorreplay.transaction import Pending
 
 
 class ListStorage(Storage):
@@ -34,7 +38,7 @@ class ListStorage(Storage):
     {'b': 1}
     """
 
-    _collate = staticmethod(stack_rows)
+    default_collate = staticmethod(stack_rows)
     _caches = ("_items",)
     _items: np.ndarray = np.empty(0, object)
 
@@ -47,7 +51,7 @@ class ListStorage(Storage):
     ) -> None:
         super().__init__(1 if max_size is None else max_size, compilable=compilable)
         if max_size is None:
-            self.max_size = sys.maxsize
+            vars(self)["max_size"] = self._first_size = sys.maxsize
         self.device = device
 
     def _bind(self) -> None:
@@ -62,109 +66,136 @@ class ListStorage(Storage):
     @property
     def nbytes(self) -> int:
         """The bytes of the rows' tensors, arrays and byte strings, and of their bookkeeping."""
-        with self._lock:
+        with self.mutex:
             return payload(self._storage) + sum(spec.nbytes for spec in self._arena.specs.values())
 
     def get(self, index: Any) -> Any:
         """Return the stored object for an int, and a list of them for any other index."""
-        with self._lock:
+        with self.mutex:
             length = len(self)
             slots = indexing.resolve(index, (length,), length)
             return self._fetch(slots.reshape(-1)).reshape(slots.shape).tolist()
 
-    def _gather(self, index: Any, label: bool = True) -> Any:
-        return self._fetch(self._slots_of(index).numpy(force=True)).tolist()
+    @property
+    def keeps_rows_as(self) -> str:
+        return "objects"
+
+    def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
+        return self._fetch(self.grid.slots_of(index).numpy(force=True)).tolist()
+
+    def overlaps_rows(self, tensors: Sequence[torch.Tensor]) -> bool:
+        spots = set(map(_memory_of, tensors)) - {0}
+        return any(_memory_of(leaf) in spots for _, leaf in walk_leaves(self._storage))
 
     def _fetch(self, slots: np.ndarray) -> np.ndarray:
         """Return the rows in `slots`, as an array of objects."""
         return self._items[: len(self)][slots]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        with self._lock:
-            length = len(self)
-            open_slice = isinstance(cursor, slice) and set_cursor
-            if open_slice:
-                data = split_rows(data)
-            extent = min(self.max_size, length + len(data)) if open_slice else length
-            slots = indexing.resolve(cursor, (extent,), self.max_size)
-            if slots.ndim > 1:
-                raise IndexError(f"{type(self).__name__} is written along one dimension")
-            rows = split_rows(data) if slots.ndim else [copy_row(data)]
-            slots = slots.reshape(-1)
-            if len(rows) != len(slots):
-                raise SchemaError(f"expected {len(slots)} rows, got {len(rows)}")
-            beyond = np.unique(slots[slots >= length])
-            if len(beyond) and (not set_cursor or beyond[-1] != length + len(beyond) - 1):
-                raise IndexError(f"index {beyond[-1]} is out of range for {length} rows")
-            edits = None
-            if self._labelled:
-                edits = labels.written_back(data, slots, self._journal, self._grid)
-            self._put(slots, rows)
-            kept = indexing.last_of_each(slots)
-            if kept is not None:
-                slots, edits = slots[kept], None if edits is None else edits[kept]
-            self._record(slots, set_cursor, edits)
+        with self.mutex:
+            self._prepare_set(cursor, data, set_cursor).commit()
 
-    def _append(self, data: Any, batched: bool) -> tuple[int, int]:
+    def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
+        prepare = super().prepare_set if self._custom_set else self._prepare_set
+        return prepare(cursor, data, set_cursor)
+
+    def _prepare_set(self, cursor: Any, data: Any, set_cursor: bool) -> Pending[None]:
+        length = len(self)
+        open_slice = isinstance(cursor, slice) and set_cursor
+        if open_slice:
+            data = _own_rows(data, True)
+        extent = min(self.max_size, length + len(data)) if open_slice else length
+        slots = indexing.resolve(cursor, (extent,), self.max_size)
+        if slots.ndim > 1:
+            raise IndexError(f"{type(self).__name__} is written along one dimension")
+        rows, slots = data if open_slice else _own_rows(data, slots.ndim > 0), slots.reshape(-1)
+        if len(rows) != len(slots):
+            raise SchemaError(f"expected {len(slots)} rows, got {len(rows)}")
+        beyond = np.unique(slots[slots >= length])
+        if len(beyond) and (not set_cursor or beyond[-1] != length + len(beyond) - 1):
+            raise IndexError(f"index {beyond[-1]} is out of range for {length} rows")
+        kept, edits = indexing.last_of_each(slots), None
+        chosen = slice(None) if kept is None else kept
+        if self.shows_index:
+            edits = labels.written_back(data, slots, self.journal, self.grid.shape)
+        edits = None if edits is None else edits[chosen]
+        pending = self._prepare_rows(slots, rows)
+        return pending.then(lambda _: self.record_write(slots[chosen], set_cursor, edits))
+
+    def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
         if self._custom_set:
-            return super()._append(data, batched)
-        start, rows = self._header[CURSOR], split_rows(data) if batched else [copy_row(data)]
-        if rows:
-            slots = np.arange(start, start + len(rows)) % self.max_size
-            self._put(slots, rows)
-            self._journal.append(len(rows), self.max_size)
-            if self._eager:
-                self._announce(torch.from_numpy(slots))
-        return start, len(rows)
+            return super().prepare_append(data, batched)
+        start, rows = self._header[CURSOR], _own_rows(data, batched)
+        slots = self.grid.ring(start, len(rows))
 
-    def _put(self, slots: np.ndarray, rows: list[Any]) -> None:
+        def record(_: None) -> tuple[int, int]:
+            if rows:
+                self.journal.append(len(rows), self.max_size)
+                if self._eager:
+                    self._announce(slots)
+            return start, len(rows)
+
+        return self._prepare_rows(slots, rows).then(record)
+
+    def _prepare_rows(self, slots: np.ndarray, rows: list[Any]) -> Pending[None]:
+        """Prepare to keep `rows`, which are our own copies."""
         if not rows:
-            return
-        if self.device is not None:
-            rows = [pytree.tree_map(self._moved, row, is_leaf=is_tensor_collection) for row in rows]
-        if self._labelled:
-            label_rows(rows, slots)
-        rows = self._encode(rows)
-        self._settle()
-        self._journal.reserve(int(slots.max()) + 1, self.max_size)
-        if len(self._items) < self._journal.size:
-            if "items" in self._arena:
-                self._arena.grow("items", self._journal.size)
-            else:
-                self._arena.allocate({"items": ArraySpec((self._journal.size,), None, Role.ROWS)})
-            self._items = self._arena.array("items")
-        items = self._items
-        for slot, row in zip(slots.tolist(), rows, strict=True):
-            items[slot] = row
+            return Pending(lambda: None)
+        with for_keeps(), interruptible():
+            if self.device is not None:
+                rows = list(map(self._moved, rows))
+            if self.shows_index:
+                label_rows(rows, slots)
+            rows = self._encode(rows)
+        self.begin_write()
+        savepoint = None if slots.max() < len(self._items) else self._grow(int(slots.max()) + 1)
 
-    def _write_keys(self, values: dict[Path, Any], slots: np.ndarray) -> None:
-        rows = [copy_row(row) for row in ListStorage.get(self, slots.reshape(-1))]
+        def commit() -> None:
+            if savepoint is not None:
+                savepoint.keep()
+            items = self._items
+            for slot, row in zip(slots.tolist(), rows, strict=True):
+                items[slot] = row
+
+        return Pending(commit) if savepoint is None else Pending(commit, savepoint.roll_back)
+
+    def _grow(self, size: int) -> Savepoint:
+        savepoint, old = Savepoint(self), self._items
+        try:
+            self.journal.reserve(size, self.max_size)
+            self._arena.allocate({"items": ArraySpec((self.journal.size,), None, Role.ROWS)})
+        except BaseException:
+            savepoint.roll_back()
+            raise
+        self._items = self._arena.array("items")
+        self._items[: len(old)] = old
+        return savepoint
+
+    def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
+        rows = _own_rows(ListStorage.get(self, slots.reshape(-1)), True)
         for path, value in values.items():
-            column = (
-                split_rows(value)
-                if slots.ndim and hasattr(value, "shape") and value.ndim
-                else [copy_row(value) for _ in rows]
-            )
+            each_its_own = slots.ndim and hasattr(value, "shape") and value.ndim
+            column = _own_rows(value if each_its_own else [value] * len(rows), True)
             if len(column) != len(rows):
                 raise SchemaError(f"{show_key(path)}: expected {len(rows)} rows, got {len(column)}")
             for row, entry in zip(rows, column, strict=True):
-                row[path[0] if len(path) == 1 else path] = entry
-        self._put(slots.reshape(-1), rows)
+                row[as_key(path)] = entry
+        return self._prepare_rows(slots.reshape(-1), rows)
 
     def _encode(self, rows: list[Any]) -> list[Any]:
         """Return the objects to keep for `rows`."""
         return rows
 
     def _moved(self, value: Any) -> Any:
-        return value.to(self.device) if hasattr(value, "to") else value
+        return value.to(self.device) if hasattr(value, "to") else map_children(self._moved, value)
 
-    def _label(self) -> None:
-        if not self._labelled and not is_overridden(self, "get"):
+    def show_index(self) -> None:
+        if not self.shows_index and not is_overridden(self, "get"):
             label_rows(self._storage, np.arange(len(self)))
-        super()._label()
+        super().show_index()
 
     def _empty(self) -> None:
-        with self._lock:
+        with self.mutex:
             length = self._header[LENGTH]
             super()._empty()
             self._items[:length] = None
@@ -180,7 +211,7 @@ class LazyStackStorage(ListStorage):
     [1, 3]
     """
 
-    _collate = None  # type: ignore[assignment]
+    default_collate = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -197,8 +228,8 @@ class LazyStackStorage(ListStorage):
         rows = super().get(index)
         return self._stacked(rows) if isinstance(rows, list) else rows
 
-    def _gather(self, index: Any, label: bool = True) -> Any:
-        return self._stacked([copy_row(row) for row in super()._gather(index)])
+    def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
+        return self._stacked([copy_row(row) for row in super().gather_rows(index)])
 
     def _stacked(self, rows: list[Any]) -> Any:
         if not rows:
@@ -208,15 +239,20 @@ class LazyStackStorage(ListStorage):
 
 def payload(value: Any) -> int:
     """Count the bytes of the tensors, arrays and byte strings in any nesting of containers."""
-    if isinstance(value, (torch.Tensor, np.ndarray, memoryview)):
-        return value.nbytes
-    if isinstance(value, (bytes, bytearray)):
-        return len(value)
-    if isinstance(value, LazyStackedTensorDict):
-        return payload(value.tensordicts)
-    if isinstance(value, dict) or (is_tensor_collection(value) and not isinstance(value, type)):
-        return 0 if is_non_tensor(value) else sum(map(payload, value.values()))
-    return sum(map(payload, value)) if isinstance(value, (list, tuple)) else 0
+    leaves = [leaf for _, leaf in walk_leaves(value)]
+    arrays = (leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, np.ndarray, memoryview)))
+    strings = (leaf for leaf in leaves if isinstance(leaf, (bytes, bytearray)))
+    return sum(leaf.nbytes for leaf in arrays) + sum(map(len, strings))
+
+
+def _own_rows(data: Any, batched: bool) -> list[Any]:
+    with for_keeps(), interruptible():
+        return split_rows(data) if batched else [copy_row(data)]
+
+
+def _memory_of(leaf: Any) -> int:
+    dense = isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
+    return leaf.untyped_storage().data_ptr() if dense else 0
 
 
 def label_rows(rows: list[Any], slots: np.ndarray) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,8 +12,6 @@ from tensorreplay.arena import CPU
 from tensorreplay.arena.dtypes import carrier
 from tensorreplay.schema import Path
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.layout import column_name
-from tensorreplay.storages.tensor import TensorStorage
 
 T = TypeVar("T")
 
@@ -31,8 +28,7 @@ class Lookup(Generic[T]):
 
     def get(self, storage: Storage, find: Callable[[Storage], T]) -> T:
         """Return what `find` says of a storage that has rows."""
-        if getattr(storage, "_adopted", None) is not None:
-            cast(TensorStorage, storage)._current()  # Its owner may have swapped a leaf.
+        storage.current_columns()  # Its owner may have swapped a leaf.
         kept = self._kept
         if kept is None or kept[0] is not storage or kept[1] != storage._arena.version:
             found = find(storage)
@@ -45,18 +41,13 @@ def live_numbers(storage: Storage, path: Path) -> np.ndarray | None:
 
     Keep it in a `Lookup`.
     """
-    name = column_name(path)
-    spec = storage._arena.specs.get(name)
-    if spec is None or spec.dtype is None or spec.device != CPU or math.prod(spec.shape[1:]) != 1:
-        return None
-    if carrier(spec.dtype)[1] is not spec.dtype:
-        return None
-    return storage._arena.array(name).reshape(-1)
+    columns = storage.current_columns()
+    return None if columns is None else columns.live_numbers(path)
 
 
 def copied_column(storage: Storage, path: Path, slots: np.ndarray) -> np.ndarray:
     """Return a leaf of the rows in `slots` on the host, from any storage and device."""
-    values = storage._column(path, torch.from_numpy(slots))
+    values = storage.read_column(path, torch.from_numpy(slots))
     foreign = carrier(values.dtype)[1] is not values.dtype
     return (values.float() if foreign else values).numpy(force=True)
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, ArraySpec
+from tensorreplay.arena.dtypes import for_keeps
+from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
+from tensorreplay.journal import CURSOR, LENGTH, Journal
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import Path
 from tensorreplay.schema.flatten import flatten, leading_shape
@@ -20,10 +25,12 @@ from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import Columns
-from tensorreplay.storages.journal import CURSOR, LENGTH, Journal
+from tensorreplay.storages.indexing import Grid
 from tensorreplay.storages.layout import Layout, Write, missing_arrays, plan_write
+from tensorreplay.transaction import Pending
 
 Device = torch.device | str | int
+T = TypeVar("T")
 
 
 class TensorStorage(Storage):
@@ -40,12 +47,11 @@ class TensorStorage(Storage):
     """
 
     device: Any
+    supports_conditional_update = True
     _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip")
     _columns: Columns | None = None
     _adopted: Adopted | None = None
     _skip: frozenset[str] = frozenset()
-    _packs = False
-    """Whether checked writes pass through `_pack`."""
 
     def __init__(
         self,
@@ -76,13 +82,17 @@ class TensorStorage(Storage):
 
     def _bind(self) -> None:
         super()._bind()
-        self._adopted = None
-        self._columns = self._make_columns() if "layout" in self._arena.notes else None
+        arena = self._arena
+        if self._adopted is not None and not self._adopted.is_in(arena):
+            self._adopted = None
+        self._columns = self._make_columns() if "layout" in arena.notes else None
         self._skip = frozenset()
         if self._columns is not None:
-            self.max_size, self.device = self._columns.capacity, self._columns.layout.device
-        if self._labelled:
-            self._label()
+            layout = self._columns.layout
+            self.grid, self.device = Grid(layout.grid, self.ndim, layout.device), layout.device
+            vars(self)["max_size"] = self.grid.capacity
+        if self.shows_index:
+            self.show_index()
 
     def _make_columns(self) -> Columns:
         return Columns(self._arena)
@@ -90,51 +100,61 @@ class TensorStorage(Storage):
     def _missing_arrays(self, layout: Layout) -> dict[str, ArraySpec]:
         return missing_arrays(self._arena, layout)
 
-    def _pack(self, write: Write, slots: np.ndarray, ring: bool) -> Write:
-        """Check a write further, and return it as this storage's columns take it."""
-        return write
+    @property
+    def keeps_rows_as(self) -> str:
+        return "columns"
 
-    def _label(self) -> None:
-        super()._label()
+    def show_index(self) -> None:
+        super().show_index()
         if self._columns is None or self._columns.schema.is_tensordict:
             self._skip = labels.RESERVED
             # Adopted data may have such a column, and writes need not bring it.
-            self._optional |= {(key,) for key in labels.RESERVED}
+            self.optional_keys |= {(key,) for key in labels.RESERVED}
 
     def _adopt(self, adopted: Adopted) -> None:
         adopted.install(self._arena)
         self._bind()
         self._adopted = adopted
 
-    def _current(self) -> Columns:
-        """Return the columns, having followed what the user did to a container that they hold."""
-        adopted = self._adopted
-        if adopted is not None and adopted.changed():
-            fresh = Adopted(adopted.container, self.ndim, adopted.skip)
-            if fresh.grid != adopted.grid:
-                raise SchemaError(f"the storage's data was resized from {list(adopted.grid)} rows")
-            self._adopt(fresh)
-            self._journal.edit_all()
-        if self._columns is None:
-            raise RuntimeError("cannot read from a storage that has never been written to")
+    def current_columns(self) -> Columns | None:
+        adopted, columns = self._adopted, self._columns
+        if adopted is not None:  # Follow what the user did to a container that they hold.
+            if adopted.changed():
+                fresh = Adopted(adopted.container, self.ndim, adopted.skip)
+                if fresh.grid != adopted.grid:
+                    raise SchemaError(
+                        f"the storage's data was resized from {list(adopted.grid)} rows"
+                    )
+                self._adopt(fresh)
+                self.journal.edit_all()
+        elif columns is not None and columns.borrowed and columns.moved():
+            self._arena.changed()
+            self._bind()
         return self._columns
+
+    def _current(self) -> Columns:
+        columns = self.current_columns()
+        if columns is None:
+            raise RuntimeError("cannot read from a storage that has never been written to")
+        return columns
 
     @property
     def initialized(self) -> bool:
         """Whether the arrays exist. A lazy storage makes them at its first write."""
-        with self._lock:
+        with self.mutex:
             return self._columns is not None
 
     @property
     def _storage(self) -> Any:
         """The whole capacity as a live container, or None before the first write."""
-        with self._lock:
-            if self._columns is None:
+        with self.mutex:
+            columns = self.current_columns()
+            if columns is None:
                 return None
-            columns = self._current()
             if self._adopted is not None:
                 return self._adopted.container
-            whole = self._view((), columns.layout.grid[0])
+            with for_keeps():
+                whole = self._view((), columns.layout.grid[0])
             if columns.form is not None:  # Non-tensor leaves are copies, so those are made anew.
                 self._adopted = Adopted(whole, self.ndim, self._skip)
             return whole
@@ -142,35 +162,27 @@ class TensorStorage(Storage):
     @property
     def shape(self) -> torch.Size | None:
         """The stored rows' shape, or None before the first write."""
-        return torch.Size(self._live_shape()) if self.initialized else None
+        return torch.Size(self.live_shape()) if self.initialized else None
 
     @property
     def nbytes(self) -> int:
         """The bytes allocated for rows and their bookkeeping. An object counts as a pointer."""
-        with self._lock:
+        with self.mutex:
             return sum(spec.nbytes for spec in self._arena.specs.values())
-
-    @property
-    def _grid(self) -> tuple[int, ...]:
-        return (self.max_size,) if self._columns is None else self._columns.layout.grid
-
-    @property
-    def _slot_device(self) -> torch.device:
-        return CPU if self._columns is None else self._columns.layout.device
 
     def flatten(self) -> Storage:
         if self.ndim == 1:
             return self
-        with self._lock:
+        with self.mutex:
             return TensorStorage(self._current().view((len(self),)), device="auto")
 
     def get(self, index: Any) -> Any:
         """Read rows: live views for ints and slices, copies for any other index."""
-        with self._lock:
+        with self.mutex:
             parts = index if isinstance(index, tuple) else (index,)
             if self._columns is None and not isinstance(parts[0], slice):
                 raise UnwrittenError("the index is out of range: the storage is empty")
-            columns, shape = self._current(), self._live_shape()
+            columns, shape = self._current(), self.live_shape()
             parts = tuple(map(_basic, parts))
             if len(parts) > self.ndim or isinstance(parts[0], str):
                 return self._view((), shape[0])[index]
@@ -182,148 +194,214 @@ class TensorStorage(Storage):
                     return self._view(parts, shape[0])
             slots = indexing.resolve(parts, shape, shape[0])
             flat = torch.from_numpy(slots.reshape(-1)).to(columns.layout.device)
-            return self._labelled_rows(columns.gather(flat, slots.shape, len(self)), slots)
+            return self.with_index(columns.gather(flat, slots.shape, len(self)), slots)
 
     def _view(self, parts: tuple[Any, ...], steps: int) -> Any:
-        shape = (steps, *self._grid[1:])
+        shape = (steps, *self.grid.shape[1:])
         rows = self._current().view(shape, parts)
         if not self._skip:
             return rows
-        return self._labelled_rows(rows, indexing.resolve(parts or ..., shape, steps))
+        return self.with_index(rows, indexing.resolve(parts or ..., shape, steps))
 
-    def _labelled_rows(self, rows: Any, slots: np.ndarray | torch.Tensor) -> Any:
+    def with_index(self, rows: Any, slots: np.ndarray | torch.Tensor) -> Any:
+        """Return rows that were copied from the columns, showing their `slots` if rows do."""
         if self._skip and isinstance(rows, TensorDictBase):
-            index = self._index_of(torch.as_tensor(slots, device=self._slot_device))
-            index = torch.stack(index, -1) if isinstance(index, tuple) else index
+            index = self.grid.stacked_index_of(torch.as_tensor(slots, device=self.grid.device))
             set_entry(rows, labels.INDEX, labels.spread(index, slots.ndim, rows.batch_size))
         return rows
 
-    def _gather(self, index: Any, label: bool = True) -> Any:
-        slots = self._slots_of(index)
+    def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
+        slots = self.grid.slots_of(index)
         rows = self._current().gather(slots, (slots.numel(),), self._header[LENGTH])
-        return self._labelled_rows(rows, slots.clone()) if label and self._skip else rows
+        return self.with_index(rows, slots.clone()) if label and self._skip else rows
 
-    def _direct_columns(self) -> Columns | None:
-        if not self._header[LENGTH]:
-            return None
-        columns = self._current()
-        schema = columns.schema
-        return columns if columns.form and schema.is_compiled and not schema.root.shape else None
-
-    def _column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
+    def read_column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         return self._current().take(path, slots)
 
+    def live_rows(self) -> Any:
+        return self._current().view(self.live_shape())
+
+    def overlaps_rows(self, tensors: Sequence[torch.Tensor]) -> bool:
+        columns = self.current_columns()
+        return columns is not None and columns.overlaps(tensors)
+
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        with self._lock:
-            parts = cursor if isinstance(cursor, tuple) else (cursor,)
-            first = self._columns is None
-            if first and len(parts) > 1:
+        with self.mutex:
+            self._prepare_set(cursor, data, set_cursor).commit()
+
+    def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
+        prepare = super().prepare_set if self._custom_set else self._prepare_set
+        return prepare(cursor, data, set_cursor)
+
+    def _prepare_set(self, cursor: Any, data: Any, set_cursor: bool) -> Pending[None]:
+        parts, grid = cursor if isinstance(cursor, tuple) else (cursor,), self.grid.shape
+        if self._columns is None:
+            if len(parts) > 1:
                 raise IndexError("a storage's first write takes an index along one dimension")
-            if first:
-                single = indexing.positions(parts[0], 0, self.max_size).ndim == 0
-                grid = self._first_grid(leading_shape(data, self.ndim - single)[1 - single :])
-            else:
-                grid = self._grid
-            shape = (len(self) // math.prod(grid[1:]), *grid[1:])
-            if set_cursor and isinstance(parts[0], slice):
-                shape = grid
-            slots = indexing.resolve(parts, shape, grid[0])
-            if not slots.size:
-                return
-            write = self._check(data, slots.shape, grid)
-            slots = slots.reshape(-1)
-            edits = labels.written_back(data, slots, self._journal, grid) if self._skip else None
-            self._scatter(write, slots, indexing.last_of_each(slots), set_cursor, edits)
+            single = indexing.positions(parts[0], 0, self.max_size).ndim == 0
+            grid = self._first_grid(leading_shape(data, self.ndim - single)[1 - single :])
+        shape = (len(self) // math.prod(grid[1:]), *grid[1:])
+        if set_cursor and isinstance(parts[0], slice):
+            shape = grid
+        slots = indexing.resolve(parts, shape, grid[0])
+        if not slots.size:
+            return Pending(lambda: None)
+        write, slots = self._check(data, slots.shape, grid), slots.reshape(-1)
+        edits = labels.written_back(data, slots, self.journal, grid) if self._skip else None
+        return self._prepare_scatter(write, slots, indexing.last_of_each(slots), set_cursor, edits)
 
-    def _set_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None = None) -> None:
-        plain = kept is None or (type(data) in (TensorDict, torch.Tensor) and not self._packs)
-        if plain and self._columns is not None and not self._custom_set:
-            self._scatter(self._check(data, slots.shape, None), slots, kept, True, None)
-        else:
-            super()._set_new(slots, data, kept)
+    def prepare_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None) -> Pending[None]:
+        columns = self._columns
+        whole = kept is None or (
+            type(data) in (TensorDict, torch.Tensor) and type(columns) is Columns
+        )
+        if whole and columns is not None and not self._custom_set:
+            return self._prepare_scatter(self._check(data, slots.shape), slots, kept, True, None)
+        return super().prepare_new(slots, data, kept)
 
-    def _scatter(
+    def _prepare_scatter(
         self,
         write: Write,
         slots: np.ndarray,
         kept: np.ndarray | None,
         set_cursor: bool,
         edits: np.ndarray | None,
-    ) -> None:
-        """Carry out a checked write: of the rows in `kept` alone, if that is given."""
-        write = self._pack(write, slots, False)
-        columns = self._ready(write)
-        written = slots if kept is None else slots[kept]
-        if self._undo is not None:
-            self._undo.save(written)
-        self._arena.changing(written)
-        columns.scatter(slots, write.leaves, kept)
-        self._record(written, set_cursor, edits if edits is None or kept is None else edits[kept])
+    ) -> Pending[None]:
+        def store(columns: Columns, leaves: Any) -> None:
+            columns.scatter(slots, leaves, kept)
+            chosen = slice(None) if kept is None else kept
+            self.record_write(slots[chosen], set_cursor, None if edits is None else edits[chosen])
 
-    def _append(self, data: Any, batched: bool) -> tuple[int, int]:
-        if self._custom_set:
-            return super()._append(data, batched)
-        start, dims = self._header[CURSOR], self.ndim - 1 + batched
-        lead, count, grid = (), 1, None
-        if dims:
-            lead = leading_shape(data, dims)  # type: ignore[assignment]
-            count = math.prod(lead)
-            if not count:
-                return start, 0
-            if self.ndim > 1:
-                grid = self._first_grid(lead[batched:]) if self._columns is None else self._grid
-                if lead[batched:] != grid[1:]:
-                    raise SchemaError(
-                        f"expected {list(grid[1:])} environments, got {list(lead[batched:])}"
-                    )
-        write = self._check(data, lead, grid)
-        if self._packs:
-            capacity = math.prod(grid) if grid else self.max_size
-            write = self._pack(write, np.arange(start, start + count) % capacity, True)
-        columns = self._ready(write)
-        if self._undo is not None:
-            self._undo.save_run(start, count)
-        if self._arena.keeper is not None:
-            self._arena.changing(np.arange(start, start + count) % self.max_size)
-        columns.write_ring(start, count, write.leaves)
-        self._journal.append(count, self.max_size)
-        if self._eager:
-            self._announce(torch.arange(start, start + count) % self.max_size)
+        return self._reserve(write, slots, kept, False, store)
+
+    def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
+        columns = self.current_columns()
+        alone = not (self._undo or self._deferred or self._arena.keeper or self.mapped_from)
+        if type(columns) is not Columns or self._custom_set or self.ndim > 1 or not alone:
+            return self.prepare_append(data, batched).commit()
+        # Nothing has to be reserved or told beforehand, so the copy may follow the check.
+        start, lead = self._header[CURSOR], leading_shape(data, 1) if batched else ()
+        count = lead[0] if batched else 1
+        if count:
+            write = columns.check(data, lead, self._skip, self.optional_keys)
+            if write.layout is not None:
+                return self._prepare_ring(write, count, self.grid).commit()
+            self._store_ring(start, count, columns, write.leaves)
         return start, count
 
-    def _write_keys(self, values: dict[Path, Any], slots: np.ndarray) -> None:
-        write, found = self._current().check_keys(values, slots.shape, self._skip)
-        write = self._pack(write._replace(leaves=found), slots.reshape(-1), False)
-        self._ready(write).write_keys(write.leaves, slots.reshape(-1))
+    def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
+        if self._custom_set:
+            return super().prepare_append(data, batched)
+        lead, grid = leading_shape(data, self.ndim - 1 + batched), self.grid
+        if not (count := math.prod(lead)):
+            return Pending(lambda: (self._header[CURSOR], 0))
+        if self._columns is None:
+            grid = Grid(self._first_grid(lead[batched:]), self.ndim)
+        if lead[batched:] != grid.shape[1:]:
+            raise SchemaError(
+                f"expected {list(grid.shape[1:])} environments, got {list(lead[batched:])}"
+            )
+        return self._prepare_ring(self._check(data, lead, grid.shape), count, grid)
+
+    def _prepare_ring(self, write: Write, count: int, grid: Grid) -> Pending[tuple[int, int]]:
+        start = self._header[CURSOR]
+        kept = np.arange(count - grid.capacity, count) if count > grid.capacity else None
+        store = functools.partial(self._store_ring, start, count)
+        return self._reserve(write, grid.ring(start, count), kept, True, store)
+
+    def _store_ring(self, start: int, count: int, columns: Columns, leaves: Any) -> tuple[int, int]:
+        columns.write_ring(start, count, leaves)
+        self.journal.append(count, columns.capacity)
+        if self._eager:
+            self._announce(self.grid.ring(start, count))
+        return start, count
+
+    def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
+        write, flat = self._current().check_keys(values, slots.shape, self._skip), slots.reshape(-1)
+        kept = indexing.last_of_each(flat)
+        return self._reserve(write, flat, kept, False, lambda to, rows: to.write_keys(rows, flat))
 
     def _first_grid(self, inner: tuple[int, ...]) -> tuple[int, ...]:
         return (-(-self.max_size // math.prod(inner)), *inner)
 
-    def _check(self, data: Any, lead: tuple[int, ...], grid: tuple[int, ...] | None) -> Write:
-        if self._columns is not None:
-            return self._current().check(data, lead, self._skip, self._optional)
+    def _check(self, data: Any, lead: tuple[int, ...], grid: tuple[int, ...] = ()) -> Write:
+        """Hold rows to the schema. A first write makes one, for the slots of `grid`."""
+        columns = self.current_columns()
+        if columns is not None:
+            return columns.check(data, lead, self._skip, self.optional_keys)
         root, found = flatten(data, len(lead), self._skip)
         device = self.device
         if device == "auto":
             device = next((v.device for v in found.values() if isinstance(v, torch.Tensor)), CPU)
-        layout = Layout(root, grid or (self.max_size,), device, device)
-        return plan_write(layout, None, found, lead, (), {})
+        return plan_write(Layout(root, grid, device, device), None, found, lead, (), {})
 
-    def _ready(self, write: Write) -> Columns:
-        """Allocate what a checked write needs. Nothing can refuse it after this."""
-        if self._deferred:
-            self._settle()
-        if write.layout is not None:
-            specs = self._missing_arrays(write.layout)
-            if self._columns is None:
-                specs.update(Journal.specs(math.prod(write.layout.grid)))
-            self._arena.allocate(specs)
-            self._arena.note("layout", write.layout)
-            adopted = self._adopted
-            self._bind()
-            if adopted is not None:
-                self._adopted = adopted.extended(self._current().view(self._grid))
-        return self._columns  # type: ignore[return-value]
+    def _reserve(
+        self,
+        write: Write,
+        slots: np.ndarray,
+        kept: np.ndarray | None,
+        ring: bool,
+        store: Callable[[Columns, Any], T],
+    ) -> Pending[T]:
+        """Get the memory for a checked write, whose rows in `kept` stay. `store` carries it out."""
+        self.begin_write()
+        written, adopted, undo = slots if kept is None else slots[kept], self._adopted, self._undo
+        grows = write.layout is not None or type(self._columns) is not Columns
+        savepoint = Savepoint(self) if grows else None
+        try:
+            if write.layout is not None:
+                self._allocate(write.layout)
+            columns = self._columns
+            assert columns is not None
+            leaves = columns.stage(write.leaves, slots, kept, ring)
+            overwritten = written if undo is None else undo.reserve(written)
+        except BaseException:
+            if savepoint is not None:
+                savepoint.roll_back()
+            raise
+
+        def commit() -> T:
+            if savepoint is not None:
+                savepoint.keep()
+            if adopted is not None and write.layout is not None:
+                with for_keeps():
+                    self._adopted = adopted.extended(columns.view(self.grid.shape))
+            if undo is not None:
+                undo.save(overwritten)
+            self._arena.changing(written)
+            return store(columns, leaves)
+
+        return Pending(commit) if savepoint is None else Pending(commit, savepoint.roll_back)
+
+    def _allocate(self, layout: Layout) -> None:
+        specs = self._missing_arrays(layout)
+        if self._columns is None:
+            specs.update(Journal.specs(math.prod(layout.grid)))
+        self._arena.allocate(specs)
+        self._arena.note("layout", layout)
+        self._bind()
+
+    def set_length(self, length: int) -> None:
+        with self.mutex:
+            stored, width = len(self), self.grid.width
+            if length == stored or type(self._columns) is not Columns:
+                return super().set_length(length)
+            if not 0 <= length <= self.max_size or length % width:
+                raise ValueError(
+                    f"_len must be a multiple of {width} from 0 to {self.max_size}, got {length}"
+                )
+            self.begin_write()
+            if length < stored:
+                self.journal.shrink(int(length))
+            else:
+                self.journal.append(int(length) - stored, self.max_size)
+
+    def check_capacity(self, size: int) -> None:
+        if self._columns is not None:
+            raise self._fixed_capacity()
+
+    def check_shareable(self) -> None:
+        pass
 
     def __repr__(self) -> str:
         keys = self._columns.describe() if self._columns is not None else "unallocated"

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from tensorreplay import kernels
-from tensorreplay.arena import CPU, Arena, ArraySpec, Part, Role, shared
+from tensorreplay.arena import CPU, Arena, ArraySpec, Part, Role
+from tensorreplay.arena.part import share, watch
 from tensorreplay.arena.space import Space
-from tensorreplay.storages.journal import CLOCK, LENGTH, Journal
+from tensorreplay.journal import CLOCK, LENGTH, Journal
 
 _NONE = -1
-_NO_SLOTS = np.zeros(0, np.int64)
 
 
 class Undo(Part):
@@ -26,13 +26,13 @@ class Undo(Part):
         self._arguments = ((), {})
         space.on_crash = _recover
         if "undo" in space.catalog:
-            shared.attach(self._arena, space, None, "undo")
-            shared.watch(self)
+            self._arena.attach(space, None, "undo")
+            watch(self)
             self._bind()
         else:
             self._bind()
             self._state[0] = _NONE
-            shared.share(self, space, "undo")
+            share([self], space, "undo")
         space.on_release = _Disarm(self._state)
 
     def _bind(self) -> None:
@@ -60,29 +60,22 @@ class Undo(Part):
         self._slots = arena.array("slots")
         self._version = rows.version
 
-    def save_run(self, start: int, count: int) -> None:
-        """Save what a write of `count` rows from slot `start` on will overwrite."""
-        length = self._header[LENGTH]
-        if start + count <= length:
-            self._save(np.arange(start, start + count))
-        elif start == length and start + count <= self._rows.specs["writes"].shape[0]:
-            self._save(_NO_SLOTS)
-        else:
-            capacity = self._rows.specs["writes"].shape[0]
-            self.save(np.arange(start, start + min(count, capacity)) % capacity)
+    def reserve(self, slots: np.ndarray) -> np.ndarray:
+        """Return the stored rows among some distinct slots, having made room to `save` them."""
+        if self._header[LENGTH] < self._rows.specs["writes"].shape[0]:
+            slots = slots[slots < self._header[LENGTH]]
+        count = max(1, len(slots))
+        if self._version != self._rows.version or count > len(self._slots):
+            self._prepare(count)
+        return slots
 
     def save(self, slots: np.ndarray) -> None:
-        """Save the stored rows among `slots`."""
-        self._save(slots[slots < self._header[LENGTH]])
-
-    def _save(self, slots: np.ndarray) -> None:
-        state, count = self._state, len(slots)
-        state[0] = _NONE
-        if self._version != self._rows.version or count > len(self._slots):
-            self._prepare(max(1, count))
+        """Save the rows that `reserve` returned."""
+        state, length = self._state, self._header[LENGTH]
+        state[0], count = _NONE, len(slots)
         if count:
             self._slots[:count] = slots
-            self._mover.gather_into(self._copies, 0, torch.from_numpy(slots), self._header[LENGTH])
+            self._mover.gather_into(self._copies, 0, torch.from_numpy(slots), length)
         state[1:] = self._header
         state[0] = count
 

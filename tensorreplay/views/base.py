@@ -1,11 +1,35 @@
-"""The base class of views."""
+"""The base classes of views: of any, and of those that read along episodes."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Protocol
 
-from tensorreplay.arena import Part
+import numpy as np
+from tensordict import is_tensor_collection
+
+from tensorreplay.arena import Part, RandomStream
+from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
+from tensorreplay.indexes.updates import Update
+from tensorreplay.samplers import Sampler
+from tensorreplay.schema import as_key
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import DONE
+from tensorreplay.writers import Writer
+
+
+class Neighbours(Protocol):
+    """The other parts of the buffer that a view is in."""
+
+    @property
+    def sampler(self) -> Sampler: ...
+    @property
+    def writer(self) -> Writer: ...
+    @property
+    def views(self) -> Sequence[View]: ...
+    @property
+    def transforms(self) -> Iterable[object]: ...
 
 
 class View(Part):
@@ -20,11 +44,14 @@ class View(Part):
     tensor([7])
     """
 
-    _metadata_keys: tuple[Any, ...] = ()
+    added_keys: tuple[Any, ...] = ()
     """Keys that this view adds to a sample, which is never refused for them on a write."""
+    follows_goals = False
+    """Whether it needs to know where a `Hindsight` before it took each goal from."""
+    _renamed: ClassVar[dict[str, str]] = {"_metadata_keys": "added_keys"}
 
-    def _attach(self, buffer: Any) -> None:
-        """Learn of the buffer, whose parts are all set. Refuse here one that cannot work."""
+    def join_buffer(self, parts: Neighbours) -> None:
+        """Learn of the buffer's other parts. Refuse here one that cannot work."""
 
     def expand(
         self, index: Any, info: dict[Any, Any], storage: Storage
@@ -36,11 +63,71 @@ class View(Part):
         """Return the batch to hand on. `batch` is a copy, which may be edited."""
         return batch
 
-    def _write_back(
-        self, sample: Any, update: tuple[Any, ...], storage: Storage
-    ) -> tuple[Any, ...]:
+    def redirect_update(self, sample: Any, update: Update, storage: Storage) -> Update:
         """Redirect a sample's (slots, priorities, generations), say to the rows that were drawn."""
         return update
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+class EpisodeView(View):
+    """A view with an episode table for each storage that it serves.
+
+    The tables are caches, as they hold nothing that the storage does not.
+    """
+
+    _caches: ClassVar[tuple[str, ...]] = ("_tables",)
+    _tables: dict[int, EpisodeIndex]
+    _boundaries = Boundaries()
+    _defers = False
+    """Whether a slice sampler's episodes count in place of `_boundaries`, which are defaults."""
+
+    def _find_episodes_by(self, traj_key: Any, done_key: Any, fragmented: bool | None) -> None:
+        self._boundaries = Boundaries.of_views(as_key(traj_key), as_key(done_key), fragmented)
+        self._defers = self._boundaries == Boundaries.of_views(None, DONE, None)
+
+    def join_buffer(self, parts: Neighbours) -> None:
+        if not parts.writer.keeps_order:
+            raise ValueError(
+                f"{type(self).__name__} reads consecutive steps, which a "
+                f"{type(parts.writer).__name__} does not keep. Use a RoundRobinWriter."
+            )
+        self._tables = {}
+
+    def _restored(self) -> None:
+        for table in vars(self).get("_tables", {}).values():
+            table._restored()
+
+    def _neighbours(self, storage: Storage) -> Neighbours | None:
+        """Return the parts of the buffer that uses this view on `storage`, if any does."""
+        found = (listener.parts for listener in storage.listeners)
+        return next((parts for parts in found if any(v is self for v in parts.views)), None)
+
+    def _stream(self, storage: Storage) -> RandomStream:
+        parts = self._neighbours(storage)
+        return RandomStream() if parts is None else parts.sampler.random_stream
+
+    def _table(self, storage: Storage) -> EpisodeIndex:
+        tables = vars(self).setdefault("_tables", {})
+        table: EpisodeIndex | None = tables.get(id(storage))
+        if table is None or table.storage is not storage:
+            parts = self._neighbours(storage) if self._defers else None
+            table = None if parts is None else parts.sampler.episode_index
+            if table is None or table.storage is not storage:
+                table = shared_table(storage, self._boundaries)
+            tables[id(storage)] = table
+        return table
+
+    def _check_batch(self, batch: Any) -> None:
+        if not is_tensor_collection(batch):
+            raise TypeError(
+                f"{type(self).__name__} needs batches that are TensorDicts, "
+                f"got {type(batch).__name__}"
+            )
+
+
+def read_rows(storage: Storage, slots: np.ndarray) -> Any:
+    """Return a copy of the rows in `slots`, as one batch."""
+    rows = storage.gather_rows(as_index(storage, slots), False)
+    return rows if storage.default_collate is None else storage.default_collate(rows)

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from tensorreplay import kernels
-from tensorreplay.arena import CPU, RandomStream
-from tensorreplay.indexes.boundaries import DONE, as_key, holds, missing, require
+from tensorreplay.arena import CPU
+from tensorreplay.indexes.boundaries import holds, missing, require
 from tensorreplay.indexes.episodes import flat_slots
-from tensorreplay.schema import Path, as_path
+from tensorreplay.interrupts import interruptible
+from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import DONE
 from tensorreplay.storages.lookup import Lookup
-from tensorreplay.views.episodic import EpisodeView, read_rows
+from tensorreplay.views.base import EpisodeView, Neighbours, read_rows
 from tensorreplay.views.units import STEP, Info
 
 GOAL_SLOT = "hindsight_goal_slot"
@@ -109,15 +111,15 @@ class Hindsight(EpisodeView):
     def strategy(self, value: HindsightStrategy | str) -> None:
         self._settings[1] = list(HindsightStrategy).index(HindsightStrategy(value))
 
-    def _attach(self, buffer: Any) -> None:
-        if sum(isinstance(view, Hindsight) for view in buffer._views) > 1:
+    def join_buffer(self, parts: Neighbours) -> None:
+        if sum(isinstance(view, Hindsight) for view in parts.views) > 1:
             raise ValueError("a buffer takes one Hindsight: a second would undo the first")
-        if any(getattr(v, "episode_boundary", "") == "include_reset" for v in buffer._views):
+        if any(getattr(v, "episode_boundary", "") == "include_reset" for v in parts.views):
             raise ValueError(
                 "a sequence gets one goal, so with Hindsight it must stay within one episode: "
                 "episode_boundary cannot be 'include_reset'"
             )
-        super()._attach(buffer)
+        super().join_buffer(parts)
 
     def _find_source(self, storage: Storage) -> Path:
         """Check the keys, and return the one that goals come from."""
@@ -150,8 +152,7 @@ class Hindsight(EpisodeView):
 
     def _choose(self, slots: np.ndarray, storage: Storage) -> np.ndarray:
         """Return the row that gives a goal to each of `slots`."""
-        buffer, strategy = self._buffer_on(storage), self.strategy
-        stream = RandomStream() if buffer is None else buffer._sampler._stream
+        stream, strategy = self._stream(storage), self.strategy
         noise = kernels.backend_for(CPU).uniform(stream, len(slots), 2**52, CPU).numpy()
         if strategy is HindsightStrategy.RANDOM:
             return noise % len(storage)
@@ -165,20 +166,19 @@ class Hindsight(EpisodeView):
 
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         self._check_batch(batch)
-        buffer = self._buffer_on(storage)
-        views = () if buffer is None else buffer._views
-        needed_later = any(getattr(view, "_follows_goals", False) for view in views)
+        parts = self._neighbours(storage)
+        needed_later = parts is not None and any(view.follows_goals for view in parts.views)
         sources = (info[GOAL_SLOT] if needed_later else info.pop(GOAL_SLOT)).numpy()
         which = np.flatnonzero(sources >= 0)
         if len(which):
             source = self._source.get(storage, self._find_source)
-            goals = storage._column(source, torch.from_numpy(sources[which]))
+            goals = storage.read_column(source, torch.from_numpy(sources[which]))
             rows = slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
             self._set_goals(batch, rows, goals)
             _fill(batch, self.reward_key, rows, self._rewards(batch[rows]))
         return batch
 
-    def _relabel_windows(
+    def relabel_windows(
         self, batch: Any, which: np.ndarray, window: np.ndarray, last: Any, storage: Storage
     ) -> torch.Tensor:
         """Return the rewards of the steps in `window`, for the goals of the batch's rows `which`.
@@ -203,7 +203,8 @@ class Hindsight(EpisodeView):
     def _rewards(self, rows: Any) -> torch.Tensor:
         """Return what `reward_fn` says of `rows`, in the form of their stored rewards."""
         stored = rows.get(self.reward_key)
-        rewards = torch.as_tensor(self.reward_fn(rows)).detach()
+        with interruptible():
+            rewards = torch.as_tensor(self.reward_fn(rows)).detach()
         if rewards.numel() != stored.numel():
             raise RuntimeError(
                 f"reward_fn must return rewards of shape {list(stored.shape)}, "

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from tensorreplay.checks import positive_int
-from tensorreplay.indexes.boundaries import DONE, MissingKeyError, as_key, holds, missing, require
+from tensorreplay.indexes.boundaries import MissingKeyError, holds, missing, require
 from tensorreplay.indexes.episodes import flat_slots
-from tensorreplay.schema import Path, as_path
+from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import DONE
 from tensorreplay.storages.lookup import Lookup, copied_column, on_device
-from tensorreplay.views.episodic import EpisodeView, read_rows
+from tensorreplay.views.base import EpisodeView, Neighbours, read_rows
 from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight
 from tensorreplay.views.units import Info
 
@@ -48,7 +49,7 @@ class NStep(EpisodeView):
     """
 
     _caches = ("_settings", "_end_flags")
-    _follows_goals = True
+    follows_goals = True
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class NStep(EpisodeView):
         self.n, self.gamma = n, gamma
         self.reward_key, self.next_keys = as_key(reward_key), [*map(as_key, next_keys)]
         self.done_key, self.discount_key = as_key(done_key), as_key(discount_key)
-        self._metadata_keys = (STEPS, self.discount_key)
+        self.added_keys = (STEPS, self.discount_key)
         self._find_episodes_by(traj_key, done_key, fragmented)
 
     def _bind(self) -> None:
@@ -95,16 +96,16 @@ class NStep(EpisodeView):
             raise ValueError(f"gamma must be in [0, 1], got {value}")
         self._settings[1] = float(value)
 
-    def _attach(self, buffer: Any) -> None:
-        views = buffer._views
+    def join_buffer(self, parts: Neighbours) -> None:
+        views = parts.views
         for later in views[[view is self for view in views].index(True) + 1 :]:
             if isinstance(later, Hindsight):
                 raise ValueError("list Hindsight before NStep, which sums the relabelled rewards")
             if isinstance(later, NStep):
                 raise ValueError("a buffer takes one NStep: set its n and gamma to change them")
-        if any(type(step).__name__ == "MultiStepTransform" for step in buffer._transform):
+        if any(type(step).__name__ == "MultiStepTransform" for step in parts.transforms):
             raise _summed_twice()
-        super()._attach(buffer)
+        super().join_buffer(parts)
 
     def _find_end_flags(self, storage: Storage) -> list[Path]:
         """Check the keys, and return the end flags that are stored."""
@@ -117,7 +118,9 @@ class NStep(EpisodeView):
         self._check_batch(batch)
         end_flags = self._end_flags.get(storage, self._find_end_flags)
         window, steps = self._window(flat_slots(storage, index), storage, end_flags)
-        rewards = storage._column(as_path(self.reward_key), torch.from_numpy(window.reshape(-1)))
+        rewards = storage.read_column(
+            as_path(self.reward_key), torch.from_numpy(window.reshape(-1))
+        )
         rewards = rewards.unflatten(0, window.shape)
         last = read_rows(storage, np.ascontiguousarray(window[:, -1]))
         if GOAL_SLOT in info:
@@ -161,8 +164,9 @@ class NStep(EpisodeView):
     ) -> None:
         """Give the windows of the relabelled rows their goal, and the rewards for it."""
         if len(which):
-            view = next(v for v in self._buffer_on(storage)._views if isinstance(v, Hindsight))
-            relabelled = view._relabel_windows(batch, which, window[which], last, storage)
+            parts = self._neighbours(storage)
+            view = next(v for v in (parts.views if parts else ()) if isinstance(v, Hindsight))
+            relabelled = view.relabel_windows(batch, which, window[which], last, storage)
             if view.reward_key == self.reward_key:
                 rewards[torch.from_numpy(which)] = relabelled
 
@@ -186,7 +190,7 @@ class NStep(EpisodeView):
     def _carry_flags(self, last: Any, ended: torch.Tensor | None, info: Info) -> None:
         """Bring a slice sampler's end flags, which replace the batch's, up to the last step."""
         for path in self._boundaries.end_keys:
-            key = path[0] if len(path) == 1 else path
+            key = as_key(path)
             if key in info:
                 flags = ended if path[-1] == "terminated" else last.get(key, None)
                 if flags is not None:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena import RandomStream
-from tensorreplay.indexes.boundaries import DONE, Boundaries
+from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import as_index, flat_slots
+from tensorreplay.schema import as_key
 from tensorreplay.storages import Storage
-from tensorreplay.views.episodic import EpisodeView
+from tensorreplay.storages.labels import DONE
+from tensorreplay.views.base import EpisodeView
 from tensorreplay.views.units import ANCHOR, VALID, Info, SampleUnit
 
 OFFSET = "step_offset"
@@ -39,7 +40,7 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
     """
 
     num_records = 4
-    _metadata_keys = (OFFSET, ANCHOR, VALID)
+    added_keys = (OFFSET, ANCHOR, VALID)
 
     def __init__(
         self,
@@ -50,15 +51,13 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
     ) -> None:
         self.goal_discount = _discount("goal_discount", goal_discount)
         self.policy_goal_discount = _discount("policy_goal_discount", policy_goal_discount)
-        self.done_key = done_key if isinstance(done_key, str) else tuple(done_key)
+        self.done_key = as_key(done_key)
         self._boundaries = Boundaries.of_views(None, self.done_key, False, False)
 
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
         anchors, rows = flat_slots(storage, index), self.num_records
-        buffer = self._buffer_on(storage)
-        stream = RandomStream() if buffer is None else buffer._sampler._stream
-        noise = stream.numpy_generator().random((3, len(anchors)))
-        with storage._lock:
+        noise = self._stream(storage).numpy_generator().random((3, len(anchors)))
+        with storage.mutex:
             table = self._table(storage)
             before, after = table.locate(anchors)
             back = (after == 0) & (before > 0)
@@ -69,8 +68,8 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
             offsets[:, 1] = noise[2] * offsets[:, 2]
             slots = table.shift(anchors, offsets - back[:, None]).reshape(-1)
         info, anchor = self._repeat_info(info, rows), as_index(storage, anchors.repeat(rows))
-        info[OFFSET] = torch.from_numpy(offsets.reshape(-1)).to(storage._slot_device)
-        info[VALID] = torch.from_numpy((reach > 0).repeat(rows)).to(storage._slot_device)
+        info[OFFSET] = torch.from_numpy(offsets.reshape(-1)).to(storage.grid.device)
+        info[VALID] = torch.from_numpy((reach > 0).repeat(rows)).to(storage.grid.device)
         info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
         return as_index(storage, slots), info
 

@@ -10,14 +10,16 @@ import torch
 
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import PriorityError
-from tensorreplay.indexes.boundaries import DONE, Boundaries, as_key
+from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import as_index, flat_slots
+from tensorreplay.indexes.updates import Update
 from tensorreplay.kernels.contract import priority_error
+from tensorreplay.schema import as_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import DONE
 from tensorreplay.storages.lookup import on_device
-from tensorreplay.views.base import View
-from tensorreplay.views.episodic import EpisodeView
+from tensorreplay.views.base import EpisodeView, Neighbours, View
 
 ANCHOR, VALID, STEP = "anchor_index", "validity_mask", "step_in_sequence"
 Info = dict[Any, Any]
@@ -51,9 +53,7 @@ class SampleUnit(View, ABC):
             for key, value in tensors.items()
         }
 
-    def _write_back(
-        self, sample: Any, update: tuple[Any, ...], storage: Storage
-    ) -> tuple[Any, ...]:
+    def redirect_update(self, sample: Any, update: Update, storage: Storage) -> Update:
         anchor, validity = get_entry(sample, ANCHOR), get_entry(sample, VALID)
         if anchor is None or not len(update[0]):
             return update
@@ -72,7 +72,7 @@ class SampleUnit(View, ABC):
         targets, group = np.unique(anchors[kept], return_inverse=True)
         highest = np.zeros(len(targets), values.dtype)
         np.maximum.at(highest, group, values)
-        generations, writes = None, storage._journal.writes
+        generations, writes = None, storage.journal.writes
         if update[2] is not None and len(writes):
             stale = writes.take(slots, mode="clip") - 1 != update[2].numpy(force=True)[kept]
             own = slots == targets[group]
@@ -80,7 +80,7 @@ class SampleUnit(View, ABC):
             judges = own | (np.bincount(group, own, len(targets)) == 0)[group]
             late = np.bincount(group, stale & judges, len(targets)) > 0
             generations = torch.from_numpy(writes.take(targets, mode="clip") - 1 - late)
-        return torch.from_numpy(targets), torch.from_numpy(highest), generations
+        return Update(torch.from_numpy(targets), torch.from_numpy(highest), generations)
 
 
 class Transition(SampleUnit):
@@ -121,7 +121,7 @@ class Sequence(SampleUnit, EpisodeView):
     (tensor([0, 0, 1, 0, 1, 1]), tensor([False,  True,  True,  True,  True, False]))
     """
 
-    _metadata_keys = ("sequence_id", STEP, "learning_mask", ANCHOR, VALID)
+    added_keys = ("sequence_id", STEP, "learning_mask", ANCHOR, VALID)
 
     def __init__(
         self,
@@ -155,23 +155,23 @@ class Sequence(SampleUnit, EpisodeView):
         elif traj_key is not None or fragmented:
             self._boundaries = Boundaries.of_slices(traj_key, fragmented=fragmented, step_key=None)
 
-    def _attach(self, buffer: Any) -> None:
-        if hasattr(buffer._sampler, "slice_len"):
+    def join_buffer(self, parts: Neighbours) -> None:
+        if parts.sampler.draw_traits.slices:
             raise ValueError(
-                f"a {type(buffer._sampler).__name__} already draws runs of steps, and a Sequence "
+                f"a {type(parts.sampler).__name__} already draws runs of steps, and a Sequence "
                 "would make another of each row. Use one of the two."
             )
-        views = buffer._views
+        views = parts.views
         for earlier in views[: [view is self for view in views].index(True)]:
             if isinstance(earlier, EpisodeView):
                 raise ValueError(f"a Sequence cannot come after a {type(earlier).__name__}")
-        super()._attach(buffer)
+        super().join_buffer(parts)
 
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
         anchors, total = flat_slots(storage, index), self.burn_in + self.length + self.bootstrap
         steps = np.arange(total)
         offsets = (steps[None] - self.burn_in) * self.dilation
-        with storage._lock:
+        with storage.mutex:
             table = self._table(storage)
             before, after = table.locate(anchors)[:, :, None]
             if self.episode_boundary == "stop":
@@ -185,7 +185,7 @@ class Sequence(SampleUnit, EpisodeView):
             VALID: ((offsets >= -before) & (offsets <= after)).reshape(-1),
         }
         info = self._repeat_info(info, total)
-        info.update({key: on_device(v, storage._slot_device) for key, v in added.items()})
+        info.update({key: on_device(v, storage.grid.device) for key, v in added.items()})
         anchor = as_index(storage, anchors.repeat(total))
         info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
         return as_index(storage, slots), info

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, NoReturn, Self
 
+import numpy as np
 import torch
 
 from tensorreplay.checkpoint import Persistent
+from tensorreplay.indexes.consumption import ConsumptionIndex
+from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages import Storage
+from tensorreplay.storages.foreign import as_storage
+from tensorreplay.storages.labels import INDEX
+from tensorreplay.transaction import Pending, unchecked
 
 
 class Writer(Persistent, ABC):
@@ -27,6 +33,11 @@ class Writer(Persistent, ABC):
 
     tracks_generations = False
     """Whether samples carry `index_generation` even without priorities."""
+    follows_ring: ClassVar[bool] = False
+    """Whether rows lie in the order of the storage's ring, with the oldest at its cursor."""
+    keeps_order: ClassVar[bool] = True
+    """Whether steps that are written one after the other stay neighbours."""
+    _part_kind = "writer"
     _storage: Storage = None  # type: ignore[assignment]
     _rng: torch.Generator | None = None
     _caches = ("_written",)
@@ -53,7 +64,10 @@ class Writer(Persistent, ABC):
 
     def register_storage(self, storage: Storage) -> None:
         """Write to `storage` from now on."""
-        self._storage = storage
+        self._storage = as_storage(self, storage)
+
+    def _slot_owner(self) -> Storage | None:
+        return self._storage
 
     @abstractmethod
     def add(self, data: Any) -> Any:
@@ -63,17 +77,41 @@ class Writer(Persistent, ABC):
     def extend(self, data: Any) -> torch.Tensor:
         """Write a batch of rows, and return their indices."""
 
+    def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
+        """Prepare what `extend` does, or without `batched` what `add` does. The lock is held."""
+        return unchecked(lambda: self.extend(data) if batched else self.add(data))
+
+    def _as_new(self, data: Any) -> Any:
+        """Drop a sample's `index`, with which a row that lands on its own slot would be an edit."""
+        indexed = self._storage.shows_index and is_tensordict(data)
+        return data.exclude(INDEX) if indexed and get_entry(data, INDEX) is not None else data
+
+    def refill_from(self, consumption: ConsumptionIndex | None) -> None:
+        """Write to the slots of used-up rows first, or refuse to."""
+        if consumption is not None:
+            raise TypeError(
+                "a ConsumingSampler needs a round-robin writer, whose write_at refills used slots; "
+                f"got a {type(self).__name__}"
+            )
+
+    def check_writable(self) -> None:
+        """Refuse if the rows are a dataset that must stay as it is."""
+
+    def rank_saved(self, saved: Storage) -> np.ndarray | None:
+        """Rank a checkpoint's rows, for a load into fewer slots. None keeps the newest."""
+        return None
+
     def generations_of(self, index: Any) -> torch.Tensor:
         """Return how often each slot has been overwritten: -1 if unwritten or not tracked."""
         storage = self._storage
         index = index if isinstance(index, tuple) else torch.as_tensor(index)
         if storage.ndim > 1 and not isinstance(index, tuple) and index.ndim < 2:
             index = (index, *(torch.zeros_like(index),) * (storage.ndim - 1))
-        with storage._lock:
-            slots, size = storage._slots_of(index), storage._journal.size
+        with storage.mutex:
+            slots, size = storage.grid.slots_of(index), storage.journal.size
             if not (self.tracks_generations and size):
                 return torch.full_like(slots, -1)
-            found = storage._journal.writes_on(slots.device)[slots.clamp(0, size - 1)] - 1
+            found = storage.journal.writes_on(slots.device)[slots.clamp(0, size - 1)] - 1
         return found.masked_fill((slots < 0) | (slots >= size), -1)
 
     def _empty(self, empty_write_count: bool = True) -> None:
@@ -83,6 +121,19 @@ class Writer(Persistent, ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+    # What a subclass that was written for TorchRL calls after `_storage.set`.
+
+    def _replicate_index(self, index: Any) -> Any:
+        """Return positions in time as the [n, ndim] index of every row written there."""
+        grid = self._storage.grid
+        if grid.ndim == 1:
+            return index
+        slots = torch.as_tensor(index).cpu().reshape(-1, 1) * grid.width + torch.arange(grid.width)
+        return grid.stacked_index_of(slots.reshape(-1))
+
+    def _mark_update_entities(self, index: Any) -> None:
+        """Do nothing: the storage has already told its buffers."""
 
 
 class ImmutableDatasetWriter(Writer):
@@ -95,12 +146,19 @@ class ImmutableDatasetWriter(Writer):
     """
 
     WRITING_ERR = "This dataset doesn't allow writing."
+    follows_ring = True
+
+    def check_writable(self) -> NoReturn:
+        raise RuntimeError(self.WRITING_ERR)
 
     def add(self, data: Any) -> Any:
-        raise RuntimeError(self.WRITING_ERR)
+        self.check_writable()
 
     def extend(self, data: Any) -> torch.Tensor:
-        raise RuntimeError(self.WRITING_ERR)
+        self.check_writable()
+
+    def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
+        self.check_writable()
 
     def _empty(self, empty_write_count: bool = True) -> None:
-        raise RuntimeError(self.WRITING_ERR)
+        self.check_writable()

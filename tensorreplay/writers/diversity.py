@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.indexes.scores import all_rows, given_rows
+from tensorreplay.indexes.scores import ScoreIndex, all_rows, given_rows
+from tensorreplay.interrupts import atomic, poll
 from tensorreplay.schema import as_path
+from tensorreplay.transaction import Pending
 from tensorreplay.writers.max_value import TensorDictMaxValueWriter
 from tensorreplay.writers.neighbours import Distance, Neighbourhood
 from tensorreplay.writers.selective import REJECTED
@@ -63,17 +65,18 @@ class DiversityWriter(TensorDictMaxValueWriter):
             as_path(state_key), self._scores.mask_key, bool(final_step), distance, float(cutoff)
         )
 
-    def _admit(self, data: Any, batched: bool) -> np.ndarray:
+    def _admit(self, data: Any, batched: bool) -> Pending[np.ndarray]:
         around = self._neighbourhood
         if around.cutoff < 0:
             return super()._admit(data, batched)
         readers = given_rows(data, batched)
         scores, points = self._rank(readers).tolist(), around.new_points(readers)
-        plan = _Plan(self, scores)
+        plan = _Plan(self._scores, scores, self._replaces)
         order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
         order = [row for row in order if plan.has_place_for(row)]
         stored = around.points(all_rows(self._storage)) if order else []
         for start in range(0, len(order), _ROWS_AT_ONCE):
+            poll()
             rows = order[start : start + _ROWS_AT_ONCE]
             if not plan.has_place_for(rows[0]):
                 break
@@ -85,28 +88,21 @@ class DiversityWriter(TensorDictMaxValueWriter):
             old, new = _true_columns(near_stored), _true_columns(near_new)
             for row, near_slots, near_rows in zip(rows, old, new, strict=True):
                 plan.consider(row, near_slots, near_rows)
-        slots = np.array(plan.slots, np.int64)
-        self._store(data, batched, slots)
-        self._written[0] += len(plan.taken)
-        if plan.free:
-            self._close_gaps(plan.free, slots)
-        return slots
+        stored_rows = self._store(data, batched, np.array(plan.slots, np.int64), len(plan.taken))
+        return stored_rows.then(lambda slots: self._close_gaps(plan.free, slots))
 
-    def _check(self, data: Any, batched: bool) -> None:
-        super()._check(data, batched)
-        if self._neighbourhood.cutoff >= 0:
-            self._neighbourhood.new_points(given_rows(data, batched))
-
-    def _close_gaps(self, gaps: list[int], slots: np.ndarray) -> None:
-        """Drop the rows in `gaps`, moving the last rows there. `slots` follows the moves."""
+    def _close_gaps(self, gaps: list[int], slots: np.ndarray) -> np.ndarray:
+        """Drop the rows in `gaps`, moving the last rows there. Return `slots`, having followed."""
         storage = self._storage
         length = len(storage) - len(gaps)
         sources = sorted(set(range(length, len(storage))) - set(gaps))
-        for source, gap in zip(sources, sorted(gaps), strict=False):
-            storage.set(gap, storage.get(source))
-            slots[slots == source] = gap
-        storage._settle()
-        storage._journal.shrink(length)
+        with atomic:
+            for source, gap in zip(sources, sorted(gaps), strict=False):
+                storage.set(gap, storage.get(source))
+                slots[slots == source] = gap
+            if gaps:
+                storage.journal.shrink(length)
+        return slots
 
     def __repr__(self) -> str:
         around = self._neighbourhood
@@ -127,15 +123,15 @@ def _true_columns(matrix: np.ndarray) -> list[list[int]]:
 class _Plan:
     """Where the rows of one write go. They come best first, so none evicts another."""
 
-    def __init__(self, writer: DiversityWriter, scores: list[float]) -> None:
+    def __init__(self, index: ScoreIndex, scores: list[float], replaces: bool) -> None:
         self.scores, self.slots = scores, [REJECTED] * len(scores)
-        self.length, self.capacity = len(writer._storage), writer._storage.max_size
+        self.length, self.capacity = len(index.storage), index.storage.max_size
         self.worst: list[tuple[float, int]] = []
         """A heap of the scores and slots that could be evicted."""
         if self.length + len(scores) > self.capacity:
-            values, places = writer._scores.lowest(len(scores))
+            values, places = index.lowest(len(scores))
             self.worst = list(zip(values.tolist(), places.tolist(), strict=True))
-        self.stored_scores = writer._scores.scores() if writer._replaces else None
+        self.stored_scores = index.scores() if replaces else None
         self.taken: set[int] = set()
         self.free: list[int] = []
         """Slots whose rows were replaced, and that no new row has taken."""

@@ -12,7 +12,8 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.indexes.scores import Reader, ScoreIndex, all_rows, given_rows
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
-from tensorreplay.writers.selective import REJECTED, SelectiveWriter
+from tensorreplay.transaction import Pending, unchecked
+from tensorreplay.writers.selective import REJECTED, SelectiveWriter, only_slot
 
 
 class TensorDictMaxValueWriter(SelectiveWriter):
@@ -44,41 +45,37 @@ class TensorDictMaxValueWriter(SelectiveWriter):
 
     def register_storage(self, storage: Storage) -> None:
         super().register_storage(storage)
-        storage._label()
-        self._scores.follow(storage)
+        self._storage.show_index()
+        self._scores.follow(self._storage)
 
     def get_insert_index(self, data: Any) -> int | None:
         """Give one row its slot and return that, or None if the row is rejected.
 
         The row is stored there at once. A subclass may override this to choose slots itself.
         """
-        with self._storage._lock:
-            slot = int(self._admit(data, False)[0])
-        return None if slot == REJECTED else slot
+        with self._storage.mutex:
+            return only_slot(self._admit(data, False).commit())
 
-    def _offer(self, data: Any, batched: bool) -> np.ndarray:
-        if not self._custom_slots:
-            return self._admit(data, batched)
-        slots = np.full(len(data) if batched else 1, REJECTED)
-        for number, row in enumerate(data if batched else [data]):
+    def _offer(self, data: Any, batched: bool) -> Pending[np.ndarray]:
+        if self._custom_slots:
+            return unchecked(lambda: self._place_each(data if batched else [data]))
+        return self._admit(data, batched)
+
+    def _place_each(self, rows: Any) -> np.ndarray:
+        slots = np.full(len(rows), REJECTED)
+        for number, row in enumerate(rows):
             if (slot := self.get_insert_index(row)) is not None:
                 slots[slots == slot], slots[number] = REJECTED, slot
-                self._store(row, False, slots[number : number + 1])
+                with self._storage.mutex:
+                    self._store(row, False, slots[number : number + 1], 0).commit()
         return slots
 
-    def _admit(self, data: Any, batched: bool) -> np.ndarray:
-        """Rank some rows, store those that get in, and return each one's slot."""
+    def _admit(self, data: Any, batched: bool) -> Pending[np.ndarray]:
+        """Rank some rows, and prepare those that get in."""
         slots, admitted = self._scores.admit(self._rank(given_rows(data, batched)))
-        self._store(data, batched, slots)
-        self._written[0] += admitted
-        return slots
+        return self._store(data, batched, slots, admitted)
 
-    def _check(self, data: Any, batched: bool) -> None:
-        """Raise if these rows cannot be ranked."""
-        self._rank(given_rows(data, batched))
-
-    def _worth(self, saved: Storage) -> np.ndarray:
-        """Rank the rows of a checkpoint, for a load into fewer slots to keep the best."""
+    def rank_saved(self, saved: Storage) -> np.ndarray:
         return np.fmax(self._scores.scores_of(all_rows(saved)), -np.inf)
 
     def _rank(self, readers: list[Reader]) -> np.ndarray:

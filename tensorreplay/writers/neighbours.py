@@ -11,7 +11,7 @@ import torch
 
 from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.scores import Reader, as_numbers, valid_steps
-from tensorreplay.kernels import scores as kernels
+from tensorreplay.kernels import score_kernels
 from tensorreplay.schema import Path, show_key
 
 Distance = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -85,7 +85,7 @@ class Neighbourhood(NamedTuple):
             left, right = (x.to(right.device).reshape(len(x), -1).double() for x in (left, right))
             found = torch.cdist(left, right, self.distance, "donot_use_mm_for_euclid_dist")
             return (found <= self.cutoff).numpy(force=True)
-        return kernels.fastest().within(_flat(left), _flat(right), self.distance, self.cutoff)
+        return score_kernels().within(_flat(left), _flat(right), self.distance, self.cutoff)
 
     def _near_by(self, distance: Distance, left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
         with torch.no_grad():

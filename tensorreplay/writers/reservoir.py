@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Part, RandomStream
+from tensorreplay.journal import CLOCK
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import CLOCK
+from tensorreplay.transaction import Pending
 from tensorreplay.writers.selective import REJECTED, SelectiveWriter
 
 _RESOLUTION = 2**53
@@ -29,10 +30,11 @@ class ReservoirWriter(SelectiveWriter):
     """
 
     _caches = ("_offered",)
+    _renamed: ClassVar[dict[str, str]] = {"_stream": "random_stream"}
 
     def __init__(self) -> None:
         super().__init__()
-        self._stream = RandomStream()
+        self.random_stream = RandomStream()
         self._bind()
 
     def _bind(self) -> None:
@@ -40,29 +42,32 @@ class ReservoirWriter(SelectiveWriter):
         self._offered = self._arena.counters("offered", 1)
 
     def _parts(self) -> dict[str, Part]:
-        return {**super()._parts(), "stream": self._stream}
+        return {**super()._parts(), "stream": self.random_stream}
 
     @property
     def _rng(self) -> torch.Generator | None:
-        return self._stream.generator
+        return self.random_stream.generator
 
     @_rng.setter
     def _rng(self, generator: torch.Generator | None) -> None:
-        self._stream.generator = generator
+        self.random_stream.generator = generator
 
-    def _worth(self, saved: Storage) -> np.ndarray:
-        """Rank the rows of a checkpoint at random, for a load into fewer slots to stay uniform."""
-        return np.random.default_rng(saved._header[CLOCK]).random(len(saved))
+    def rank_saved(self, saved: Storage) -> np.ndarray:
+        """Rank at random, so that the rows that stay are a uniform sample too."""
+        return np.random.default_rng(saved.journal.header[CLOCK]).random(len(saved))
 
-    def _offer(self, data: Any, batched: bool) -> np.ndarray:
+    def _offer(self, data: Any, batched: bool) -> Pending[np.ndarray]:
         count = leading_shape(data, 1)[0] if batched else 1
         length, capacity = len(self._storage), self._storage.max_size
         before = length if length < capacity else max(length, self._offered[0])
         slots = np.arange(before, before + count)
         late = slots[max(0, capacity - before) :]
         admitted = count - len(late)
+        undraw = self.random_stream.bookmark()
         if len(late):
-            draws = kernels.backend_for(CPU).uniform(self._stream, len(late), _RESOLUTION, CPU)
+            draws = kernels.backend_for(CPU).uniform(
+                self.random_stream, len(late), _RESOLUTION, CPU
+            )
             late[:] = draws.numpy() / _RESOLUTION * (late + 1)
             late[late >= capacity] = REJECTED
             admitted += int(np.count_nonzero(late != REJECTED))
@@ -70,7 +75,18 @@ class ReservoirWriter(SelectiveWriter):
                 places, last = np.unique(slots[::-1], return_index=True)
                 slots[:] = REJECTED
                 slots[count - 1 - last] = places
-        self._store(data, batched, slots)
-        self._offered[0] = before + count
-        self._written[0] += admitted
-        return slots
+        try:
+            stored = self._store(data, batched, slots, admitted)
+        except BaseException:
+            undraw()
+            raise
+
+        def commit() -> np.ndarray:
+            self._offered[0] = before + count
+            return stored.commit()
+
+        def abandon() -> None:
+            stored.abandon()
+            undraw()
+
+        return Pending(commit, abandon, stored.fallible)

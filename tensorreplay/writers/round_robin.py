@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
+from tensorreplay.checks import is_overridden
 from tensorreplay.indexes.consumption import ConsumptionIndex
+from tensorreplay.journal import CURSOR
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
-from tensorreplay.storages.journal import CURSOR
-from tensorreplay.storages.labels import INDEX
+from tensorreplay.transaction import Pending, unchecked
 from tensorreplay.writers.base import Writer
 
 
@@ -27,6 +27,7 @@ class RoundRobinWriter(Writer):
     ([0, 1, 0], tensor([2, 1]))
     """
 
+    follows_ring = True
     _vacancies: ConsumptionIndex | None = None
     """With a consuming sampler, what knows the slots to fill before those at the cursor."""
 
@@ -38,69 +39,87 @@ class RoundRobinWriter(Writer):
     def _cursor(self) -> int:
         """The next position along the storage's first dimension."""
         storage = self._storage
-        return 0 if storage is None else storage._header[CURSOR] // math.prod(storage._grid[1:])
+        return 0 if storage is None else storage.journal.header[CURSOR] // storage.grid.width
 
     @_cursor.setter
     def _cursor(self, value: int) -> None:
         storage = self._storage
         if storage is not None:
-            position = int(value) * math.prod(storage._grid[1:])
+            position = int(value) * storage.grid.width
             if not 0 <= position < storage.max_size:
-                raise IndexError(f"cursor {value} is out of range for {storage._grid[0]} rows")
-            storage._header[CURSOR] = min(position, len(storage))
+                raise IndexError(f"cursor {value} is out of range for {storage.grid.shape[0]} rows")
+            storage.journal.header[CURSOR] = min(position, len(storage))
+
+    def refill_from(self, consumption: ConsumptionIndex | None) -> None:
+        self._vacancies = consumption
 
     def add(self, data: Any) -> Any:
-        storage = self._storage
-        with storage._lock:
-            if self._vacancies is not None and len(spent := self._vacancies.spent(1)):
-                return self.write_at(int(spent[0]), data)
-            start, count = storage._append(data, False)
-            self._written[0] += 1
-        return start if storage.ndim == 1 else self._indices(start, count)
+        return self._write(data, False)
 
     def extend(self, data: Any) -> torch.Tensor:
-        storage = self._storage
-        with storage._lock:
-            if self._vacancies is not None:
-                count = len(data) if isinstance(data, list) else leading_shape(data, 1)[0]
-                if len(spent := self._vacancies.spent(count)):
-                    return self._refill(spent, count, data)
-            start, count = storage._append(data, True)
-            self._written[0] += (
-                count if storage.ndim == 1 else count // math.prod(storage._grid[1:])
-            )
-        return self._indices(start, count)
+        return self._write(data, True)
 
-    def _refill(self, spent: np.ndarray, count: int, data: Any) -> torch.Tensor:
+    def _write(self, data: Any, batched: bool) -> Any:
+        storage = self._storage
+        with storage.mutex:
+            if self._vacancies is not None:
+                return self.prepare_rows(data, batched).commit()
+            return self._appended(batched, storage.append_rows(data, batched))
+
+    def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
+        if self._vacancies is not None:
+            count = (
+                (len(data) if isinstance(data, list) else leading_shape(data, 1)[0])
+                if batched
+                else 1
+            )
+            if len(spent := self._vacancies.spent(count)):
+                return (
+                    self._refill(spent, count, data) if batched else self._at(int(spent[0]), data)
+                )
+        pending = self._storage.prepare_append(data, batched)
+        return pending.then(functools.partial(self._appended, batched))
+
+    def _appended(self, batched: bool, run: tuple[int, int]) -> Any:
+        """Count a run of slots, given by its start and length, and return their index."""
+        grid = self._storage.grid
+        self._written[0] += run[1] // grid.width
+        if grid.ndim == 1:
+            return torch.from_numpy(grid.ring(*run)) if batched else run[0]
+        if not run[1]:
+            return torch.zeros(0, grid.ndim, dtype=torch.int64)
+        return torch.from_numpy(np.stack(np.unravel_index(grid.ring(*run), grid.shape), -1))
+
+    def _refill(self, spent: np.ndarray, count: int, data: Any) -> Pending[torch.Tensor]:
         """Write to `spent` slots, and the other rows from the cursor on, passing over those."""
-        capacity, cursor = self._storage.max_size, self._storage._header[CURSOR]
+        capacity, cursor = self._storage.max_size, self._storage.journal.header[CURSOR]
         steps = np.arange(count)
         steps = steps[(steps >= capacity) | ~np.isin((cursor + steps) % capacity, spent)]
         ring = (cursor + steps[: count - len(spent)]) % capacity
-        index: torch.Tensor = self.write_at(torch.from_numpy(np.concatenate([spent, ring])), data)
-        if len(ring):
-            self._cursor = (int(ring[-1]) + 1) % capacity
-        return index
+
+        def move_on(index: torch.Tensor) -> torch.Tensor:
+            if len(ring):
+                self._cursor = (int(ring[-1]) + 1) % capacity
+            return index
+
+        return self._at(torch.from_numpy(np.concatenate([spent, ring])), data).then(move_on)
+
+    def _at(self, index: Any, data: Any) -> Pending[Any]:
+        if is_overridden(self, "write_at"):
+            return unchecked(lambda: self.write_at(index, data))
+        return self._prepare_at(index, data)
 
     def write_at(self, index: Any, data: Any) -> Any:
         """Write new rows at `index`, counting them as written, and return it."""
-        if self._storage._labelled and isinstance(data, TensorDictBase):
-            data = data.exclude(INDEX)  # With it, a sample would count as an edit of its old rows.
-        with self._storage._lock:
-            self._storage.set(index, data)
-            self._written[0] += torch.as_tensor(index).numel()
-        return index
+        with self._storage.mutex:
+            return self._prepare_at(index, data).commit()
 
-    def _indices(self, start: int, count: int) -> torch.Tensor:
-        storage = self._storage
-        slots = np.arange(start, start + count)
-        if start + count > storage.max_size:
-            slots %= storage.max_size
-        if storage.ndim == 1:
-            return torch.from_numpy(slots)
-        if not count:
-            return torch.zeros(0, storage.ndim, dtype=torch.int64)
-        return torch.from_numpy(np.stack(np.unravel_index(slots, storage._grid), -1))
+    def _prepare_at(self, index: Any, data: Any) -> Pending[Any]:
+        def count(_: None) -> Any:
+            self._written[0] += torch.as_tensor(index).numel()
+            return index
+
+        return self._storage.prepare_set(index, self._as_new(data)).then(count)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(cursor={self._cursor})"
@@ -117,4 +136,4 @@ class TensorDictRoundRobinWriter(RoundRobinWriter):
 
     def register_storage(self, storage: Storage) -> None:
         super().register_storage(storage)
-        storage._label()
+        self._storage.show_index()

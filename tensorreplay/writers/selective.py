@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
 
-from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import INDEX
+from tensorreplay.transaction import Pending
 from tensorreplay.writers.base import Writer
 
 REJECTED = -1
@@ -20,7 +18,7 @@ REJECTED = -1
 class SelectiveWriter(Writer):
     """A rejected row's index is -1, or None from `add`."""
 
-    _in_time_order = False
+    keeps_order = False
 
     def register_storage(self, storage: Storage) -> None:
         if storage.ndim > 1:
@@ -31,29 +29,40 @@ class SelectiveWriter(Writer):
         super().register_storage(storage)
 
     def add(self, data: Any) -> int | None:
-        with self._storage._lock:
-            slot = int(self._offer(data, False)[0])
-        return None if slot == REJECTED else slot
+        with self._storage.mutex:
+            return self.prepare_rows(data, False).commit()
 
     def extend(self, data: Any) -> torch.Tensor:
-        with self._storage._lock:
-            return torch.from_numpy(self._offer(data, True))
+        with self._storage.mutex:
+            return self.prepare_rows(data, True).commit()
+
+    def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
+        return self._offer(data, batched).then(torch.from_numpy if batched else only_slot)
 
     @abstractmethod
-    def _offer(self, data: Any, batched: bool) -> np.ndarray:
-        """Choose a slot for each row, `_store` them, and return the slots."""
+    def _offer(self, data: Any, batched: bool) -> Pending[np.ndarray]:
+        """Choose a slot for each row, and return what `_store` does."""
 
-    def _store(self, data: Any, batched: bool, slots: np.ndarray) -> None:
-        """Write the rows that got a slot."""
-        kept = (slots != REJECTED).nonzero()[0]
+    def _store(
+        self, data: Any, batched: bool, slots: np.ndarray, admitted: int
+    ) -> Pending[np.ndarray]:
+        """Prepare the rows that got a slot. The commit counts `admitted`, and gives `slots`."""
+        storage, kept = self._storage, (slots != REJECTED).nonzero()[0]
+
+        def count(_: None = None) -> np.ndarray:
+            self._written[0] += admitted
+            return slots
+
         if not len(kept):
-            return
-        if self._storage._labelled and (
-            type(data) is TensorDict or isinstance(data, TensorDictBase)
-        ):
-            # A sample that lands on its own slot is a new row here, not an edit.
-            data = data if get_entry(data, INDEX) is None else data.exclude(INDEX)
+            return Pending(count)
+        data = self._as_new(data)
         if not batched:
-            self._storage.set(int(slots[0]), data)
-        else:
-            self._storage._set_new(slots, data, None if len(kept) == len(slots) else kept)
+            return storage.prepare_set(int(slots[0]), data).then(count)
+        return storage.prepare_new(slots, data, None if len(kept) == len(slots) else kept).then(
+            count
+        )
+
+
+def only_slot(slots: np.ndarray) -> int | None:
+    """Return a single row's slot as `add` does."""
+    return None if slots[0] == REJECTED else int(slots[0])

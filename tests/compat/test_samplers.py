@@ -59,7 +59,7 @@ def test_consumption_against_a_naive_twin(history, limit, kind):
             with pytest.raises(RuntimeError, match="empty"):
                 rb.sample(count)
         assert (len(rb), rb.write_count, rb.can_sample(1)) == (len(left), serial, bool(left))
-        rb.sampler._index.check()
+        rb.sampler.consumption_index.check()
 
 
 @pytest.mark.parametrize("lib", LIBS)

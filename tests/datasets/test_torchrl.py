@@ -258,7 +258,7 @@ def test_any_wrong_value_in_a_description_is_read_or_refused(tmp_path):
                 except (DatasetError, tr.SchemaError):
                     assert serials(new) == [0, 1], (file, key, wrong)
                 else:
-                    new.sampler._index.check()
+                    new.sampler.priority_index.check()
         file.write_text(whole)
 
 

@@ -76,7 +76,7 @@ def late_buffer(request, monkeypatch):
     storage = tr.LazyTensorStorage(4, device=request.param)
     rb = tr.PrioritizedReplayBuffer(alpha=1, beta=1, eps=0, storage=storage)
     rb.update_priority(rb.extend(torch.zeros(3)), [1.0, 2.0, 3.0])
-    rb.sampler._index.tree._verdicts.immediate = False
+    rb.sampler.priority_index.tree._verdicts.immediate = False
     yield rb
     tr.kernels.backend_for.cache_clear()
 

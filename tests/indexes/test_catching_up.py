@@ -15,7 +15,7 @@ def test_priorities_survive_more_writes_than_the_journal_holds(storage):
         rb.extend(torch.zeros(100))
     expected = torch.cat([torch.arange(100) / 10, torch.full((3000,), 9.9)])
     assert torch.equal(rb.sampler.priorities, expected.double())
-    rb.sampler._index.check()
+    rb.sampler.priority_index.check()
 
 
 def test_ten_million_extreme_updates_leave_the_total_exact():
@@ -26,7 +26,7 @@ def test_ten_million_extreme_updates_leave_the_total_exact():
         values = torch.where(torch.rand(100_000) < 0.5, 1e-8, 1e8)
         rb.update_priority(torch.randint(1001, (100_000,)), values)
     rb.update_priority(torch.arange(1001), 1e-8)
-    rb.sampler._index.check()
+    rb.sampler.priority_index.check()
     assert rb.sample(10_000, return_info=True)[1]["index"].max() == 1000
 
 

@@ -68,7 +68,7 @@ class PackedAgainstPlain(RuleBasedStateMachine):
 
     def slots(self, places):
         slots = torch.tensor(places) % len(self.twin)
-        return slots, self.twin.storage._index_of(slots)
+        return slots, self.twin.storage.grid.index_of(slots)
 
     @rule(world=st.integers(0, 2), end=ENDS)
     def add(self, world, end):
@@ -118,11 +118,13 @@ class PackedAgainstPlain(RuleBasedStateMachine):
     def read(self, places):
         slots, index = self.slots(places)
         ours, theirs = self.rb.storage, self.twin.storage
-        assert_same(ours._gather(index), theirs._gather(index), ignore=())
+        assert_same(ours.gather_rows(index), theirs.gather_rows(index), ignore=())
         assert_same(ours[-1], theirs[-1], ignore=())
         assert_same(ours[::2], theirs[::2], ignore=())
         for path in (("next", "pixels"), ("action",), ("collector", "traj_ids")):
-            torch.testing.assert_close(ours._column(path, slots), theirs._column(path, slots))
+            torch.testing.assert_close(
+                ours.read_column(path, slots), theirs.read_column(path, slots)
+            )
             torch.testing.assert_close(self.rb[path], self.twin[path])
 
     @filled

@@ -121,15 +121,19 @@ REFUSED = {
 
 def leaves(rb):
     """The buffers that hold rows."""
-    return list(rb._leaves()) if isinstance(rb, tr.ReplayBufferEnsemble) else [rb]
+    return (
+        [leaf.buffer for leaf in rb._roster.leaves()]
+        if isinstance(rb, tr.ReplayBufferEnsemble)
+        else [rb]
+    )
 
 
 def seed(rb, number):
     """Make the next draws the same in every process, which otherwise each has its own stream."""
     torch.manual_seed(number)
     for _, part in rb._walk():
-        if hasattr(part, "_salt"):
-            part._salt = 0
+        if hasattr(part, "salt"):
+            part.salt = 0
 
 
 def write(rb, turn):

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import tensorreplay as tr
-from tensorreplay.buffers import pieces
+from tensorreplay.buffers import shared
 from tests.processes import parts
 from tests.processes.test_sharing import prioritized
 from tests.processes.workers import FORK, is_whole, run, serial_rows
 
 
 def test_large_copies_go_in_pieces_with_the_same_result(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(shared, "PIECE_BYTES", 1000)
     rb = prioritized(tr.LazyTensorStorage(100), shared=True)
     errors = torch.arange(1.0, 131.0)
     assert rb.extend(serial_rows(0, 130).set("td_error", errors)).tolist() == [
@@ -34,7 +34,7 @@ def test_large_copies_go_in_pieces_with_the_same_result(monkeypatch):
 
 @pytest.mark.parametrize("episodes", [False, True])
 def test_other_writers_get_into_a_large_write_but_cut_no_episode(episodes, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 300)
+    monkeypatch.setattr(shared, "PIECE_BYTES", 300)
     rb = parts.plain(tr.LazyTensorStorage(100_000), shared=True)
     make = parts.steps if episodes else serial_rows
     rb.extend(make(-5, 5))

@@ -77,7 +77,7 @@ def test_a_killed_writer_leaves_the_part_sound(name):
         rows = parts.steps(10 * turn, 10).reshape(shape)
         run(FORK, (workers.die_inside_write, rb, rows, int(lines * share)))
         for leaf in parts.leaves(rb):
-            with leaf.storage._lock:
+            with leaf.storage.mutex:
                 assert is_whole(leaf[:])
                 assert len(leaf["serial"].unique()) == len(leaf.storage)
                 for _, part in leaf._walk():

@@ -28,7 +28,7 @@ def test_a_writer_killed_at_any_line_leaves_all_of_its_write_or_none(stored):
         written = [*range(stored + 4 * kept), 100]
         assert is_whole(rb[:])
         assert sorted(rb["serial"].tolist()) == written[-10:]
-        rb.sampler._index.check()
+        rb.sampler.priority_index.check()
         assert (rb.sampler.priorities >= 1).all()
         outcomes.add(kept)
         if code == 0:

@@ -43,7 +43,7 @@ def test_buffers_handed_over_before_their_first_write_are_one_buffer(context):
         assert sorted(rb["serial"].tolist()) == list(range(42))
         assert is_whole(rb.sample(64))
         assert rb.sampler.priorities[rb["serial"] % 21 == 20].tolist() == [7.0, 7.0]
-        rb.sampler._index.check()
+        rb.sampler.priority_index.check()
 
 
 def test_forking_shares_a_memory_mapped_buffer():
@@ -75,11 +75,11 @@ def test_sending_a_buffer_does_not_drop_the_senders_lock():
     process = FORK.Process(target=child)
     process.start()
     ours.send(rb)
-    with rb.storage._lock:
+    with rb.storage.mutex:
         process.join(0.5)
         assert len(rb) == 0
     process.join(60)
-    assert (len(rb), rb.storage._lock.crashes) == (4, 0)
+    assert (len(rb), rb.storage.mutex.crashes) == (4, 0)
 
 
 def test_a_checkpoint_loaded_in_one_process_is_seen_in_all(tmp_path):

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from tensorreplay.remote import batches
 from tensorreplay.remote.routing import Router
+from tensorreplay.schema.batches import join_rows, take_rows
 
 writes = st.lists(st.lists(st.booleans(), max_size=12), max_size=12)
 
@@ -61,13 +61,13 @@ def test_parts_of_any_container_join_to_the_whole():
         "x": torch.arange(5),
         "pair": (torch.arange(5.0), TensorDict(y=torch.ones(5), batch_size=[5])),
     }
-    joined = batches.join([batches.take(whole, slice(2)), batches.take(whole, np.arange(2, 5))])
+    joined = join_rows([take_rows(whole, slice(2)), take_rows(whole, np.arange(2, 5))], fill=True)
     assert joined["x"].tolist() == joined["pair"][0].tolist() == [0, 1, 2, 3, 4]
     assert joined["pair"][1].shape == (5,)
-    assert batches.join([["a"], ["b", "c"]]) == ["a", "b", "c"]
+    assert join_rows([["a"], ["b", "c"]]) == ["a", "b", "c"]
 
 
 def test_a_key_that_one_shard_lacks_is_zero_in_its_rows():
     new = TensorDict(x=torch.ones(2), more={"y": torch.ones(2, 3)}, batch_size=[2])
-    joined = batches.join([TensorDict(x=torch.ones(1), batch_size=[1]), new])
+    joined = join_rows([TensorDict(x=torch.ones(1), batch_size=[1]), new], fill=True)
     assert joined["more", "y"].sum(1).tolist() == [0, 3, 3]

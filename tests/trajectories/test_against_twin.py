@@ -139,7 +139,7 @@ class Trajectories(RuleBasedStateMachine):
         assert self.slices.sampler._sampleable_count(self.storage, LENGTH) == len(windows)
         if windows:
             assert set(slices_of(self.slices.sample(8 * LENGTH))) <= windows
-        self.slices.sampler._episodes.check()
+        self.slices.sampler.episode_index.check()
 
     @precondition(lambda self: len(self.storage))
     @rule()
@@ -162,7 +162,7 @@ class Trajectories(RuleBasedStateMachine):
         windows = {window for window in self.windows() if priorities[window[0]]}
         assert self.weighted.can_sample(LENGTH) == bool(windows)
         if windows:
-            masses = self.weighted.sampler._index._start_masses
+            masses = self.weighted.sampler.priority_index._start_masses
             assert {serials[slot] for slot in masses.nonzero()[0]} == {w[0] for w in windows}
             batch = self.weighted.sample(2 * LENGTH)
             assert set(slices_of(batch)) <= windows

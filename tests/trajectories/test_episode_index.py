@@ -6,10 +6,10 @@ import torch
 from tensordict import TensorDict
 
 import tensorreplay as tr
-from tensorreplay.indexes import episode_upkeep
 from tensorreplay.indexes import episodes as module
 from tensorreplay.indexes.boundaries import DONE, Boundaries
-from tensorreplay.kernels.episodes import PLAIN, episode_kernels
+from tensorreplay.kernels import episode_kernels
+from tensorreplay.kernels.episodes import PLAIN
 from tests.trajectories.data import episodes, filled
 
 DEFINITIONS = {
@@ -62,8 +62,7 @@ def test_compiled_and_plain_loops_keep_the_table_that_a_rebuild_gives(name, lane
             rb.extend(TensorDict(data, shape))
         compiled.check()
         with monkeypatch.context() as patch:
-            for user in (module, episode_upkeep):
-                patch.setattr(user, "episode_kernels", lambda: PLAIN)
+            patch.setattr(module, "episode_kernels", lambda: PLAIN)
             expected = answers(interpreted)
         assert answers(compiled) == expected
 
@@ -73,9 +72,9 @@ def test_a_write_reads_only_the_rows_that_it_changed(name):
     class Counting(tr.ListStorage):
         read = 0
 
-        def _column(self, path, slots):
+        def read_column(self, path, slots):
             self.read = max(self.read, len(slots))
-            return super()._column(path, slots)
+            return super().read_column(path, slots)
 
     data = episodes(500)
     rb = tr.TensorDictReplayBuffer(storage=Counting(100))
@@ -138,7 +137,7 @@ def test_no_slot_out_of_range_reaches_a_loop():
 def test_sampler_and_views_share_one_table():
     views = [tr.Hindsight(lambda rows: rows["next", "reward"]), tr.NStep(2, 0.9)]
     rb = filled(episodes(4, 4), sampler=tr.SliceSampler(slice_len=2), views=views)
-    assert all(view._table(rb.storage) is rb.sampler._episodes for view in views)
+    assert all(view._table(rb.storage) is rb.sampler.episode_index for view in views)
     rb.set_sampler(tr.RandomSampler())
     assert views[0]._table(rb.storage) is views[1]._table(rb.storage)
 

@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import torch
 
+from tensorreplay.arena.dtypes import LOW_ADDRESS, require_memory
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.cpu.allocation import Allocator, allocator
 from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
@@ -18,7 +19,7 @@ from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
 # The lines of a mover's table, which has one entry per column. `_OTHER` is set for each call to
 # the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
 _OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
-_FINE, _OVERLAP = -1, -2
+_FINE, _OVERLAP, _SUSPECT = -1, -2, -3
 _IN_ORDER = np.zeros(0, np.int64)
 _AHEAD = 24
 _SHORTEST_RUN = 4
@@ -37,9 +38,11 @@ def _first_outside(slots: int, count: int, limit: int) -> int:
 
 
 @numba.njit(inline="always")
-def _overlaps(table: np.ndarray, count: int) -> bool:
+def _check_leaves(table: np.ndarray, count: int, floor: int) -> int:
     for leaf in range(table.shape[1]):
         start, size = table[_OTHER, leaf], count * table[_WIDTH, leaf]
+        if size and start < floor:
+            return _SUSPECT
         before, after = 0, table.shape[1]
         while before < after:
             middle = (before + after) // 2
@@ -48,8 +51,8 @@ def _overlaps(table: np.ndarray, count: int) -> bool:
             else:
                 after = middle
         if size and before and table[_HIGH, before - 1] > start:
-            return True
-    return False
+            return _OVERLAP
+    return _FINE
 
 
 @numba.njit(inline="always")
@@ -136,15 +139,18 @@ def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> i
 
 
 @kernel
-def _scatter(table: np.ndarray, slots: int, count: int, limit: int, rows: np.ndarray) -> int:
+def _scatter(
+    table: np.ndarray, slots: int, count: int, limit: int, rows: np.ndarray, floor: int
+) -> int:
     outside = _first_outside(slots, count, limit)
     if outside != _FINE:
         return outside
     extent = count
     for row in rows:
         extent = max(extent, row + 1)
-    if _overlaps(table, extent):
-        return _OVERLAP
+    problem = _check_leaves(table, extent, floor)
+    if problem != _FINE:
+        return problem
     for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
         for entry in range(count if width else 0):
@@ -155,9 +161,10 @@ def _scatter(table: np.ndarray, slots: int, count: int, limit: int, rows: np.nda
 
 
 @kernel
-def _write_ring(table: np.ndarray, start: int, count: int, capacity: int) -> int:
-    if _overlaps(table, count):
-        return _OVERLAP
+def _write_ring(table: np.ndarray, start: int, count: int, capacity: int, floor: int) -> int:
+    problem = _check_leaves(table, count, floor)
+    if problem != _FINE:
+        return problem
     for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
         row = max(0, count - capacity)
@@ -175,8 +182,8 @@ def _gather_long(table: np.ndarray, at: int, slots: int, count: int, limit: int)
 
 
 @kernel(nogil=True)
-def _write_ring_long(table: np.ndarray, start: int, count: int, capacity: int) -> int:
-    return _write_ring(table, start, count, capacity)
+def _write_ring_long(table: np.ndarray, start: int, count: int, capacity: int, floor: int) -> int:
+    return _write_ring(table, start, count, capacity, floor)
 
 
 class RowMover(contract.RowMover):
@@ -197,6 +204,7 @@ class RowMover(contract.RowMover):
         self._table_bytes = table.reshape(-1).data
         self._long_count = LONG_COPY // max(1, int(table[_WIDTH].sum()))
         self._rows = tuple((tuple(column.shape[1:]), column.dtype) for column in columns)
+        self._floor = LOW_ADDRESS
         self._allocator: tuple[tuple[int, ...] | None, Allocator] = (None, list)
 
     def allocate(self, lead: tuple[int, ...]) -> list[torch.Tensor]:
@@ -212,7 +220,9 @@ class RowMover(contract.RowMover):
         count = slots.numel()
         self._set_other(self._table_bytes, 0, *map(_address, out))
         gather = _gather if count < self._long_count else _gather_long
-        outside = gather(self._table, at, slots.data_ptr(), count, limit)
+        if not slots.is_contiguous() or slots.dtype is not torch.int64:
+            slots = slots.long().contiguous()
+        outside = gather(self._table, at, slots.data_ptr(), count, min(limit, self._capacity))
         if outside != _FINE:
             raise contract.slot_error(int(slots[outside]), limit)
 
@@ -223,17 +233,26 @@ class RowMover(contract.RowMover):
             return
         self._set_other(self._table_bytes, 0, *map(_address, leaves))
         chosen = _IN_ORDER if rows is None else rows
-        outcome = _scatter(self._table, slots.data_ptr(), slots.numel(), self._capacity, chosen)
-        if outcome == _OVERLAP:
-            self.scatter(slots, [leaf.clone() for leaf in leaves], rows)
-        elif outcome != _FINE:
-            raise contract.slot_error(int(slots[outcome]), self._capacity)
+        count, capacity = slots.numel(), self._capacity
+        outcome = _scatter(self._table, slots.data_ptr(), count, capacity, chosen, self._floor)
+        if outcome >= 0:
+            raise contract.slot_error(int(slots[outcome]), capacity)
+        if outcome != _FINE:
+            self.scatter(slots, self._mended(leaves, outcome), rows)
 
     def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
         self._set_other(self._table_bytes, 0, *map(_address, leaves))
         write = _write_ring if count < self._long_count else _write_ring_long
-        if write(self._table, start, count, self._capacity) == _OVERLAP:
-            self.write_ring(start, count, [leaf.clone() for leaf in leaves])
+        outcome = write(self._table, start, count, self._capacity, self._floor)
+        if outcome != _FINE:
+            self.write_ring(start, count, self._mended(leaves, outcome))
+
+    def _mended(self, leaves: Sequence[torch.Tensor], problem: int) -> Sequence[torch.Tensor]:
+        require_memory(leaves, "a written tensor")
+        if problem == _OVERLAP:
+            return [leaf.clone() for leaf in leaves]
+        self._floor = min(leaf.data_ptr() for leaf in leaves if leaf.numel())
+        return leaves
 
 
 @kernel

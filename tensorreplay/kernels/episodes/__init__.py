@@ -42,13 +42,3 @@ PLAIN = EpisodeKernels(
     reading.mark_starts,
     reading.weigh_starts,
 )
-
-
-@functools.cache
-def episode_kernels() -> EpisodeKernels:
-    """Return the loops, compiled if Numba is in use."""
-    if backend_for(CPU) is portable.BACKEND:
-        return PLAIN
-    from tensorreplay.kernels.cpu.episodes import COMPILED
-
-    return COMPILED

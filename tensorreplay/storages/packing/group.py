@@ -11,7 +11,8 @@ import torch
 from tensorreplay.arena import Arena
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
 from tensorreplay.errors import SchemaError
-from tensorreplay.kernels.frames import UNSHIFTED, frame_kernels
+from tensorreplay.kernels import frame_kernels
+from tensorreplay.kernels.frames import UNSHIFTED
 from tensorreplay.schema import Leaf, Path, show_key
 from tensorreplay.storages.packing.options import Overlap
 from tensorreplay.storages.packing.pool import CompressedPool, Pool

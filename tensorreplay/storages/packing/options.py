@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -126,7 +126,8 @@ def _paths(name: str, keys: Any) -> list[Path]:
     """A list or a set holds several keys. A tuple is one nested key."""
     if keys is None or keys is False:
         return []
-    return [_path(name, key) for key in (keys if isinstance(keys, (list, set)) else [keys])]
+    several = isinstance(keys, (Sequence, set)) and not isinstance(keys, (str, tuple))
+    return [_path(name, key) for key in (keys if several else [keys])]
 
 
 def _path(name: str, key: Any) -> Path:

@@ -13,24 +13,23 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Leaf, Path, Schema, show_key
 from tensorreplay.storages.layout import Layout, column_name, missing_arrays
 from tensorreplay.storages.packing.codecs import DEFAULT_CODEC
-from tensorreplay.storages.packing.group import Group, Plan, packed_name
+from tensorreplay.storages.packing.group import Group, Staged, packed_name
 from tensorreplay.storages.packing.narrow import check_narrower, narrowed
 from tensorreplay.storages.packing.options import NOTE, Options, Overlap
-from tensorreplay.storages.packing.succession import missing_key
+from tensorreplay.storages.packing.succession import Links, missing_key
 
 LARGE_LEAF = 256
 """The bytes a row from which `compress=True` takes a leaf."""
 
 
 class Packed(NamedTuple):
-    """A write that has passed every check and changed nothing yet."""
+    """A write that has passed every check, has room in the pools, and has changed no row yet."""
 
     leaves: dict[Path, Any]
     """In their stored dtypes."""
-    plans: dict[Path, Plan]
-    """By each group's key."""
-    packer: Packer
-    """Who checked it. A write that brings new keys is committed by another."""
+    stages: list[tuple[Group, Links | None, Staged]]
+    slots: np.ndarray
+    kept: slice | np.ndarray
 
 
 class Packer:
@@ -108,40 +107,37 @@ class Packer:
     def inherit(self, other: Packer) -> None:
         """Go on with the unfinished episodes that the packer of an earlier layout knows."""
         self.borrowed = other.borrowed
-        for group in other.groups:
-            succession = self._group_of[group.paths[0]].succession
-            if succession is not None and group.succession is not None:
-                succession.inherit(group.succession)
+        for old in other.groups:
+            new = self._group_of.get(old.paths[0])
+            if new is not None and new.succession is not None and old.succession is not None:
+                new.succession.inherit(old.succession)
 
-    def plan(self, leaves: dict[Path, Any], slots: np.ndarray, ring: bool) -> Packed:
-        """Check rows for `slots`. `leaves` may be some of a row's, with all their partners."""
+    def stage(
+        self, leaves: dict[Path, Any], slots: np.ndarray, kept: slice | np.ndarray, ring: bool
+    ) -> Packed:
+        """Check rows for `slots`, and make room for those that are `kept`.
+
+        `leaves` may be some of a row's, with all their partners.
+        """
         self.check_owner()
         stored = dict(leaves)
         for path, (_, dtype) in self._dtypes.items():
             if path in leaves:
                 stored[path] = narrowed(leaves[path], dtype, path)
-        width = math.prod(self._layout.grid[1:])
-        plans = {
-            group.paths[0]: group.plan(stored, slots, width, ring)
-            for group in self.groups
-            if group.paths[0] in leaves
-        }
-        return Packed(stored, plans, self)
+        width, groups = math.prod(self._layout.grid[1:]), self.groups
+        plans = [(g, g.plan(stored, slots, width, ring)) for g in groups if g.paths[0] in leaves]
+        stages = [
+            (group, plan.links, group.stage(plan, slots[kept], kept)) for group, plan in plans
+        ]
+        return Packed(stored, stages, slots, kept)
 
-    def commit(self, packed: Packed, slots: np.ndarray, kept: Any) -> dict[Path, Any]:
-        """Store the frames of the rows `kept`, and return what their columns must now be given.
-
-        If a pool cannot grow, no row has changed.
-        """
-        if packed.packer is not self:
-            self.inherit(packed.packer)
-        targets, leaves = slots[kept], dict(packed.leaves)
-        plans = [(self._group_of[key], plan) for key, plan in packed.plans.items()]
-        stages = [group.stage(plan, targets, kept) for group, plan in plans]
-        for (group, plan), staged in zip(plans, stages, strict=True):
+    def commit(self, packed: Packed) -> dict[Path, Any]:
+        """Store a write's frames, and return what its columns must now be given."""
+        leaves, stages, slots, kept = packed
+        for group, links, staged in stages:
             leaves.update(zip(group.paths, group.commit(staged, len(slots), kept), strict=True))
             if group.succession is not None:
-                group.succession.advance(plan.links, slots, len(slots) - len(targets))
+                group.succession.advance(links, slots, len(slots) - len(staged.table))
         return leaves
 
     def reset(self, length: int) -> None:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import Arena, ArraySpec, Role
-from tensorreplay.kernels.frames import frame_kernels
+from tensorreplay.interrupts import poll
+from tensorreplay.kernels import frame_kernels
 from tensorreplay.storages.packing.codecs import CODECS, most_compressed_bytes
 
 _LEAST_GROWTH = 1 << 20
@@ -87,15 +88,18 @@ class Pool:
         self._counts[ids] = uses
         return ids
 
+    def allocate_tables(self) -> None:
+        """Make the arrays that a checkpoint leaves out, for `reset` to fill."""
+        specs = self._specs(self._size).items()
+        derived = {name: spec for name, spec in specs if spec.role is Role.DERIVED}
+        if self._size and any(self._arena.specs.get(n) != spec for n, spec in derived.items()):
+            self._arena.allocate(derived)
+            self._bind()
+
     def reset(self, ids: list[np.ndarray]) -> None:
         """Recompute which blocks are in use from `ids`, which are all the references there are."""
         if not self._size:
             return
-        specs = self._specs(self._size).items()
-        derived = {name: spec for name, spec in specs if spec.role is Role.DERIVED}
-        if any(self._arena.specs.get(name) != spec for name, spec in derived.items()):
-            self._arena.allocate(derived)
-            self._bind()
         self._counts[:] = self._free[0] = 0
         for part in ids:
             np.add.at(self._counts, part.reshape(-1), self._counts.dtype.type(1))
@@ -107,6 +111,7 @@ class Pool:
         """Read every frame that is in use, and so raise if one cannot be."""
         ids, step = np.flatnonzero(self._counts), max(1, _LEAST_GROWTH // self.frame_bytes)
         for start in range(0, len(ids), step):
+            poll()
             self.read([ids[start : start + step].astype(self._counts.dtype)])
 
     def _recount(self, gained: np.ndarray, lost: np.ndarray) -> np.ndarray:
@@ -181,6 +186,7 @@ class CompressedPool(Pool):
     def encode(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         data, ends = bytearray(), []
         for frame in frames:
+            poll()
             data += self._compress(frame.data)
             data += bytes(-len(data) % self._width)
             ends.append(len(data) // self._width)

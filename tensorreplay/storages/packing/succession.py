@@ -10,12 +10,10 @@ import numpy as np
 import torch
 
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Leaf, Path, show_key
+from tensorreplay.schema import Leaf, Path, as_key, show_key
+from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS, IS_INIT
 from tensorreplay.storages.packing.options import Overlap
 
-_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
-_END_NAMES = ("done", "terminated", "truncated")
-_IS_INIT = ("is_init",)
 _MOST_OPEN = 1 << 16
 """Episodes that never say that they ended are forgotten, oldest first, past this many."""
 
@@ -44,14 +42,14 @@ class Succession:
         for path in (overlap.traj_key, overlap.end_key):
             if path is not None and path not in tensors:
                 raise missing_key(path, "deduplicate", tensors)
-        ids = (overlap.traj_key,) if overlap.traj_key else _TRAJ_KEYS
+        ids = (overlap.traj_key,) if overlap.traj_key else EPISODE_IDS
         self._traj = next((path for path in ids if path in tensors), None)
         self._ends = (
             ([overlap.end_key] if overlap.end_key else [])
-            or [("next", name) for name in _END_NAMES if ("next", name) in tensors]
-            or [(name,) for name in _END_NAMES if (name,) in tensors]
+            or [("next", name) for name in END_NAMES if ("next", name) in tensors]
+            or [(name,) for name in END_NAMES if (name,) in tensors]
         )
-        self._starts = [_IS_INIT] if _IS_INIT in tensors else []
+        self._starts = [IS_INIT] if IS_INIT in tensors else []
         self._open: dict[Any, tuple[int, Any]] = {}
         self._streams: dict[int, Any] = {}
 
@@ -106,7 +104,7 @@ class Succession:
 
 def missing_key(path: Path, argument: str, tensors: list[Path]) -> SchemaError:
     """Return the error for a key that an argument names and the data lacks."""
-    known = [key[0] if len(key) == 1 else key for key in tensors]
+    known = [as_key(key) for key in tensors]
     return SchemaError(f"{argument} needs {show_key(path)}, but the data's tensors are {known}")
 
 

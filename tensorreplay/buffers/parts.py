@@ -1,0 +1,109 @@
+"""A buffer's parts: how they are made from its arguments, and the record that plans go by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from tensorreplay import registry
+from tensorreplay.arena import Part
+from tensorreplay.buffers.transforms import Transforms
+from tensorreplay.checks import positive_int
+from tensorreplay.rate_limiter import RateLimiter
+from tensorreplay.samplers import RandomSampler, Sampler
+from tensorreplay.samplers.consuming import ConsumingSampler
+from tensorreplay.storages import Storage
+from tensorreplay.views import View
+from tensorreplay.writers import Writer
+
+T = TypeVar("T")
+Collate = Callable[[Any], Any]
+SAMPLE_CALLS, SAMPLED_ROWS = range(2)
+
+
+class Rules:
+    """What one kind of buffer adds to its reads, writes and priorities. These run under the lock."""
+
+    def refusal(self) -> str | None:
+        """Say why there can be no sample yet, or return None."""
+        return None
+
+    def tally(self, rows: Any, batched: bool) -> Callable[[Any], None]:
+        """Check rows that are about to be written, and return what hears of their index."""
+        return lambda index: None
+
+    def priorities_of(self, rows: Any, given: Any) -> Any:
+        """Return the priorities of a sample or of new rows, from `given` values or their own."""
+        return given
+
+
+class BufferParts(NamedTuple):
+    """A buffer as it is now. Any change to it makes a new record, and new plans."""
+
+    storage: Storage
+    sampler: Sampler
+    writer: Writer
+    views: tuple[View, ...]
+    transforms: Transforms
+    limiter: RateLimiter | None
+    collate_fn: Collate | None
+    pin_memory: bool
+    labelled: bool
+    """Whether samples carry their metadata, as those of TensorDict buffers do."""
+    priority_key: Any
+    dim_extend: int
+    counts: memoryview
+    """At `SAMPLE_CALLS` and `SAMPLED_ROWS`."""
+    closed: memoryview
+    """One flag, which `shutdown` sets."""
+    rules: Rules | None
+
+    @property
+    def added_keys(self) -> list[Any]:
+        """The keys that the sampler and the views put in a sample."""
+        return [*self.sampler.draw_traits.keys, *(k for v in self.views for k in v.added_keys)]
+
+    def collate(self, rows: Any) -> Any:
+        """Turn what the storage returned into a batch."""
+        collate = self.collate_fn or self.storage.default_collate
+        return rows if collate is None else collate(rows)
+
+
+def as_ours(part: Any) -> Any:
+    """Return `part`, or our equal of it if it is another library's."""
+    return part if isinstance(part, Part) else registry.convert_part(part)
+
+
+def made(part: Any, kind: Callable[..., T], default: Callable[[], Any] = lambda: None) -> T:
+    """Return the part, calling it if it is a factory."""
+    assert isinstance(kind, type)
+    if part is None:
+        part = default()
+    elif not isinstance(part, kind) and callable(part):
+        part = part()
+    part = as_ours(part)
+    if not isinstance(part, kind):
+        name = kind.__name__
+        raise TypeError(
+            f"{name.lower()} must be a tensorreplay {name}, or a callable that returns one; "
+            f"got {type(part).__module__}.{type(part).__name__}"
+        )
+    return cast(T, part)
+
+
+def consuming_sampler(given: Sampler, limit: Any) -> ConsumingSampler:
+    """Return the sampler that `consume_after_n_samples=limit` and `sampler=given` stand for."""
+    limit = positive_int("consume_after_n_samples", limit)
+    if isinstance(given, RandomSampler):
+        return ConsumingSampler(limit)
+    if not isinstance(given, ConsumingSampler):
+        raise ValueError(
+            "consume_after_n_samples only supports the default RandomSampler or a "
+            f"ConsumingSampler, got a {type(given).__name__}"
+        )
+    if given.max_sample_count != limit:
+        raise ValueError(
+            f"consume_after_n_samples={limit} conflicts with the sampler's "
+            f"max_sample_count={given.max_sample_count}"
+        )
+    return given

@@ -1,0 +1,171 @@
+"""One buffer's plans, and all that storages, ensembles and multi-agent buffers may ask of it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorreplay.arena import Part
+from tensorreplay.arena.locks import Held
+from tensorreplay.arena.part import share
+from tensorreplay.arena.space import Space
+from tensorreplay.buffers.gate import Gate
+from tensorreplay.buffers.outputs import Reuse, copy_into, tensors_of
+from tensorreplay.buffers.parts import BufferParts, Collate
+from tensorreplay.buffers.prefetch import Prefetcher
+from tensorreplay.buffers.priorities import Priorities
+from tensorreplay.buffers.reads import ReadPlan, Reads, Sample, UserReads, plan_read
+from tensorreplay.buffers.shared import SharedReadPlan, SharedWritePath
+from tensorreplay.buffers.transforms import Transforms
+from tensorreplay.buffers.writes import Offer, WritePath
+from tensorreplay.checks import is_overridden
+from tensorreplay.indexes import updates
+from tensorreplay.interrupts import atomic
+from tensorreplay.kernels.contract import slot_error
+
+
+class Port:
+    """It never changes: a buffer that does makes a new one, and this one `expired`.
+
+    It holds its buffer weakly, only to call a subclass's own methods.
+    """
+
+    expired = False
+    roster: Any = None
+    """An ensemble's members."""
+
+    def __init__(
+        self,
+        buffer: Any,
+        parts: BufferParts,
+        prefetcher: Prefetcher | None,
+        reads: Reads | None = None,
+    ) -> None:
+        self._buffer, self.parts, self.prefetcher = weakref.ref(buffer), parts, prefetcher
+        self.dependents: weakref.WeakSet[Port] = weakref.WeakSet()
+        """The ports of the ensembles that have planned with this one."""
+        storage, shared = parts.storage, parts.storage.is_shared
+        if reads is None:
+            steps = plan_read(parts)
+            brief = shared and steps.direct and steps.traits.flat_info and steps.traits.independent
+            reads = (SharedReadPlan if brief else ReadPlan)(parts, steps)
+        self.own_reads = self.reads = reads
+        """`reads` is what `sample` uses. They differ for a subclass with its own `_sample`."""
+        if (method := self._overriding("_sample")) is not None:
+            self.reads = UserReads(reads, method)
+        self.gate, self._reuse = Gate(parts), Reuse()
+        self.priorities = Priorities(parts, self._overriding("update_priority"))
+        self.writes = (SharedWritePath if shared else WritePath)(parts, self.priorities, self.gate)
+        self._own_methods = self._overriding("add"), self._overriding("extend")
+        self._hooked = is_overridden(parts.sampler, "mark_update") or is_overridden(
+            buffer, "mark_update"
+        )
+        self._hearing = False
+        storage.listen(self, self._hooked)
+
+    def _overriding(self, name: str) -> weakref.WeakMethod[Callable[..., Any]] | None:
+        buffer = self.buffer
+        return weakref.WeakMethod(getattr(buffer, name)) if is_overridden(buffer, name) else None
+
+    @property
+    def buffer(self) -> Any:
+        """The buffer, or None once it is gone or has another port."""
+        return None if self.expired else self._buffer()
+
+    def expire(self) -> None:
+        """Hear that the buffer has changed, and tell the ensembles that it is in."""
+        self.expired = True
+        for dependent in list(self.dependents):
+            dependent.outdate()
+
+    def outdate(self) -> None:
+        """Hear that a member has changed. Only an ensemble has any."""
+
+    def next_batch(self, size: int) -> Sample:
+        """Return the prefetcher's next batch, where prefetching pays."""
+        prefetcher, reads, sampler = self.prefetcher, self.reads, self.parts.sampler
+        if prefetcher is None or not (
+            prefetcher.depth and (prefetcher or reads.worth_a_thread(size))
+        ):
+            return reads.sample(size)
+        return prefetcher.take(
+            lambda: reads.claim(size, True), lambda: not sampler.ran_out, self._count
+        )
+
+    def copy_sample(self, out: Any, take: Callable[[], Sample]) -> Sample:
+        """Return what `take` does, with the batch copied into `out`."""
+        with Held([self.parts.storage]):
+            apart = self._reuse.allows(tensors_of(out), self.parts.storage)
+        batch, info = take()
+        return copy_into(out, batch, apart), info
+
+    def _count(self, rows: int) -> None:
+        with self.parts.storage.mutex:
+            self.reads.count(rows)
+
+    # For composites.
+
+    def plan_within(self, collate_fn: Collate | None, transforms: Transforms) -> ReadPlan:
+        """Plan the reads of this buffer as a member, with the ensemble's functions for it."""
+        parts, first = self.parts, self.parts.transforms
+        if collate_fn is not None and parts.views:  # Views need a batch, so it comes after them.
+            first = Transforms().followed_by(collate_fn, *first.reads)
+        elif collate_fn is not None:
+            parts = parts._replace(collate_fn=collate_fn)
+        parts = parts._replace(transforms=first.followed_by(*transforms.reads))
+        return ReadPlan(parts, plan_read(parts))
+
+    def offer(self, data: Any, batched: bool, update_priority: bool | None = None) -> Offer | None:
+        """Return what `extend` or `add` would store, for `write_all`. None if it is nothing."""
+        reference = self._own_methods[batched]
+        if reference is not None and (method := reference()) is not None:
+            options = {} if update_priority is None else {"update_priority": update_priority}
+            return Offer(
+                self.writes, data, batched, own_method=functools.partial(method, **options)
+            )
+        rows = self.writes.inverse(data, batched)
+        return (
+            None
+            if rows is None
+            else Offer(self.writes, rows, batched, update_priority is not False)
+        )
+
+    # For the storage.
+
+    def hear_write(self, index: torch.Tensor) -> None:
+        if self._hooked:
+            hearing, self._hearing = self._hearing, True
+            try:
+                self.buffer.mark_update(index)
+            finally:
+                self._hearing = hearing
+
+    def hear_edit(self, index: Any) -> None:
+        self.parts.sampler.mark_update(index, storage=self.parts.storage)
+
+    def mark_update(self, index: Any) -> None:
+        """Do a buffer's `mark_update`, which its own override calls when it hears of a write."""
+        storage = self.parts.storage
+        with storage.mutex, atomic:
+            if self._hearing:
+                return self.hear_edit(index)
+            slots = updates.as_slots(index, storage).reshape(-1).numpy(force=True)
+            if len(slots) and slots.max() >= storage.max_size:
+                raise slot_error(slots.max(), storage.max_size)
+            storage.journal.edit(slots[(slots >= 0) & (slots < len(storage))])
+            storage.announce_edit(index)
+
+    def join_storage(self) -> None:
+        buffer, space = self.buffer, self.parts.storage.mutex
+        assert isinstance(space, Space)
+        with space:
+            parts: list[Part] = [part for _, part in buffer._walk()]
+            share(parts, space)
+            for transform in self.parts.transforms:
+                if callable(getattr(transform, "share_memory_", None)):
+                    transform.share_memory_()
+            buffer.shared = True

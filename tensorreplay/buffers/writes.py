@@ -1,0 +1,175 @@
+"""The write path: inverse transforms once, then every check and reservation, then the commit."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import is_tensor_collection
+
+from tensorreplay import interrupts
+from tensorreplay.arena.locks import Held
+from tensorreplay.buffers.gate import Gate
+from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.priorities import Priorities
+from tensorreplay.checks import is_overridden
+from tensorreplay.schema.batches import join_rows, transposed
+from tensorreplay.schema.flatten import leading_shape
+from tensorreplay.storages import indexing
+from tensorreplay.storages.packing.group import OverlapError
+from tensorreplay.transaction import Pending, Step, carry_out, unchecked
+from tensorreplay.writers import Writer
+
+
+class WritePath:
+    """How rows get into one buffer."""
+
+    def __init__(self, parts: BufferParts, priorities: Priorities, gate: Gate) -> None:
+        self.parts, self.priorities, self.gate = parts, priorities, gate
+        self._users_writer = is_overridden(parts.writer, "add", "extend")
+        self._users_sampler = is_overridden(parts.sampler, "add", "extend")
+        self._as_given = not (parts.transforms.writes or parts.dim_extend)
+        self._unheard = not (self._users_sampler or parts.rules)
+
+    def write(self, data: Any, batched: bool, with_priorities: bool = True) -> Any:
+        """Do a buffer's `extend`, or without `batched` its `add`."""
+        rows = data if self._as_given else self.inverse(data, batched)
+        if rows is None:
+            return torch.zeros(0, self.parts.storage.ndim, dtype=torch.int64)
+        if self.parts.limiter is None:
+            return self.store(rows, batched, with_priorities)
+        with interrupts.deferred, self.gate.admitting(self.count(rows, batched)):
+            return self.store(rows, batched, with_priorities)
+
+    def inverse(self, data: Any, batched: bool) -> Any:
+        """Return the rows to store for `data`, or None. This needs no lock."""
+        parts = self.parts
+        if parts.transforms.writes:
+            # Transforms expect a time dimension.
+            timed = not (batched or parts.labelled) and is_tensor_collection(data)
+            data = parts.transforms.inv(data.unsqueeze(-1) if timed else data)
+            data = data.squeeze(-1) if timed and data is not None else data
+        return transposed(data, parts.dim_extend) if batched and data is not None else data
+
+    def count(self, rows: Any, batched: bool) -> int:
+        """Return how many slots some rows fill."""
+        return math.prod(leading_shape(rows, self.parts.storage.ndim - 1 + batched))
+
+    def store(self, rows: Any, batched: bool, with_priorities: bool) -> Any:
+        """Write what `inverse` returned. Where only the writer has anything to do, it does all."""
+        priorities, writer = self.priorities, self.parts.writer
+        if self._unheard and not (
+            priorities.active and with_priorities and priorities.are_in(rows)
+        ):
+            return writer.extend(rows) if batched else writer.add(rows)
+        with self.parts.storage.mutex:
+            return self.prepare(rows, batched, with_priorities).commit()
+
+    def prepare(self, rows: Any, batched: bool, with_priorities: bool) -> Pending[Any]:
+        """Make the checks of the priorities, the writer and the storage. The lock is held."""
+        parts, values = self.parts, None
+        if with_priorities and self.priorities.are_in(rows):
+            values = self.priorities.brought_by(rows, self.count(rows, batched))
+        hearers = [] if parts.rules is None else [parts.rules.tally(rows, batched)]
+        if self._users_sampler:
+            hearers.append(parts.sampler.extend if batched else parts.sampler.add)
+        prepare = Writer.prepare_rows if self._users_writer else type(parts.writer).prepare_rows
+        pending = prepare(parts.writer, rows, batched)
+        if hearers:
+            pending = pending.then(functools.partial(_tell, hearers))
+        return pending if values is None else self.priorities.after(pending, values)
+
+    def overwrite(self, index: Any, rows: Any) -> None:
+        """Put what `inverse` would return at an index of the storage."""
+        storage = self.parts.storage
+        with storage.mutex:
+            pending = Pending(lambda: storage.__setitem__(index, rows))
+            if len(storage) and self.priorities.are_in(rows):
+                slots = indexing.resolve(index, storage.live_shape(), storage.grid.shape[0]).ravel()
+                if (values := self.priorities.brought_by(rows, len(slots))) is not None:
+                    pending = self.priorities.after(pending.then(lambda _: slots), values)
+            pending.commit()
+
+
+def _tell(hearers: list[Callable[[Any], None]], index: Any) -> Any:
+    for hear in hearers:
+        hear(index)
+    return index
+
+
+class Offer(NamedTuple):
+    """One buffer's share of a write to several."""
+
+    path: WritePath
+    rows: Any
+    batched: bool
+    with_priorities: bool = True
+    own_method: Callable[[Any], Any] | None = None
+    """A subclass's `add` or `extend`. It gets the rows as they came, and cannot be split."""
+    within: Callable[[Any], AbstractContextManager[Any]] = contextlib.nullcontext
+    """The context of the checks. It takes the rows, and gives those to write."""
+    then: Callable[[Any], Any] = lambda index: index
+    """Makes the result from the rows' index, right after they are written."""
+
+    def prepare(self) -> Pending[Any]:
+        """Check this share, and reserve its memory."""
+        if self.own_method is not None:
+            return unchecked(self._call_own_method).then(self.then)
+        with self.within(self.rows) as rows:
+            return self.path.prepare(rows, self.batched, self.with_priorities).then(self.then)
+
+    def _call_own_method(self) -> Any:
+        assert self.own_method is not None
+        with self.within(self.rows) as rows:
+            return self.own_method(rows)
+
+    def rehearse(self) -> Pending[Any]:
+        """Do the same, but for how the rows follow on from earlier ones: `write_all` asks that."""
+        try:
+            return self.prepare()
+        except OverlapError:
+            return Pending(lambda: None)
+
+
+def write_all(offers: Sequence[Offer]) -> list[Any]:
+    """Write every offer or none, and return their results."""
+    by_storage = collections.defaultdict(list)
+    with interrupts.deferred, contextlib.ExitStack() as stack:
+        for offer in offers:
+            path = offer.path
+            by_storage[id(path.parts.storage)].append(offer)
+            if path.parts.limiter is not None and offer.own_method is None:
+                stack.enter_context(path.gate.admitting(path.count(offer.rows, offer.batched)))
+        stack.enter_context(Held(group[0].path.parts.storage for group in by_storage.values()))
+        for group in by_storage.values():
+            if len(group) > 1 and group[0].path.parts.storage.links_rows:
+                _check_in_line(group)
+        targets = (id(offer.path.parts.storage) for offer in offers)
+        return carry_out(
+            [Step(o.prepare, at, o.rehearse) for o, at in zip(offers, targets, strict=True)]
+        )
+
+
+def _check_in_line(group: list[Offer]) -> None:
+    """Refuse offers to one storage whose rows, end to end, do not follow on as it demands."""
+    first, ours = group[0], [offer for offer in group if offer.own_method is None]
+    if ours and all(offer.path.parts.writer.follows_ring for offer in ours):
+        batches = [offer.rows if offer.batched else offer.rows.unsqueeze(0) for offer in ours]
+        with first.within(join_rows(batches, fill=True)) as rows:
+            first.path.parts.storage.prepare_append(rows, True).abandon()
+
+
+def empty_all(buffers: Sequence[Any], empty_write_count: bool = True) -> None:
+    """Empty some buffers that hold rows, or none if one refuses."""
+    with Held([buffer.storage for buffer in buffers]), interrupts.atomic:
+        for buffer in buffers:
+            buffer.writer.check_writable()
+            buffer.storage.begin_write()
+        for buffer in buffers:
+            buffer.empty(empty_write_count)

@@ -1,0 +1,69 @@
+"""The names that stored checkpoints and pickles go by. They never change, wherever a class moves."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+
+from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.compat import foreign
+from tensorreplay.ensemble.offline_to_online import OfflineShare
+from tensorreplay.schema import Branch, Kind, Leaf
+from tensorreplay.storages.compressed import CompressedCollection, CompressedTensor
+from tensorreplay.storages.layout import Layout
+
+_PUBLIC = """
+    ReplayBuffer TensorDictReplayBuffer PrioritizedReplayBuffer TensorDictPrioritizedReplayBuffer
+    HERReplayBuffer RateLimitedReplayBuffer RateLimiter RolloutStateBuffer MultiAgentReplayBuffer
+    PolicyReplayBuffer ReplayBufferEnsemble OfflineToOnlineReplayBuffer
+    Storage TensorStorage LazyTensorStorage LazyMemmapStorage ListStorage LazyStackStorage
+    CompressedListStorage StorageEnsemble
+    Sampler RandomSampler SamplerWithoutReplacement PrioritizedSampler SliceSampler
+    SliceSamplerWithoutReplacement PrioritizedSliceSampler StreamingSliceSampler ConsumingSampler
+    FIFOSampler MixInSampler PrioritizedMixInSampler PromptGroupSampler SoftmaxSampler
+    StalenessAwareSampler SamplerEnsemble
+    Writer RoundRobinWriter TensorDictRoundRobinWriter TensorDictMaxValueWriter DiversityWriter
+    ReservoirWriter ImmutableDatasetWriter WriterEnsemble
+    View SampleUnit Transition Sequence NStep Hindsight HindsightStrategy SubgoalTriplet
+    ConditionalUpdateResult Trajectory
+""".split()  # noqa: SIM905
+_INNER: dict[str, type] = {
+    "ArraySpec": ArraySpec,
+    "Role": Role,
+    "Layout": Layout,
+    "Branch": Branch,
+    "Leaf": Leaf,
+    "Kind": Kind,
+    "CompressedTensor": CompressedTensor,
+    "CompressedCollection": CompressedCollection,
+    "OfflineShare": OfflineShare,
+    "ForeignWriter": foreign.ForeignWriter,
+}
+_MOVED = {
+    "arena.random_stream": "arena.pins",
+    "buffers.base": "compat.grafts compat.grafts.buffers",
+    "buffers.presets": "buffers.hindsight buffers.prioritized buffers.rate_limited buffers.tensordict",
+    "ensemble.offline_to_online": "datasets.offline_to_online",
+    "episodes.listing": "buffers.episodes",
+    "episodes.predicates": "buffers.predicates",
+    "episodes.query": "buffers.query",
+    "episodes.trajectory": "buffers.trajectory",
+    "journal": "storages.journal",
+    "rollouts.ledger": "rollouts.dice",
+    "storages.foreign": "compat.foreign_storage compat.hosted",
+    "storages.lazy": "storages.memmap",
+}
+"""Under each module, the former ones whose classes it has taken over."""
+
+
+def saved_classes(public: Mapping[str, type]) -> dict[str, type]:
+    """Return the classes that a manifest may name."""
+    return {name: public[name] for name in _PUBLIC} | _INNER
+
+
+def keep_former_modules() -> None:
+    """Let pickles, and imports, find a class under the module that it was released in."""
+    for present, former in _MOVED.items():
+        module = importlib.import_module(f"tensorreplay.{present}")
+        sys.modules.update({f"tensorreplay.{name}": module for name in former.split()})

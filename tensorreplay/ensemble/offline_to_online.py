@@ -1,0 +1,240 @@
+"""TorchRL's two ways to start online training from a dataset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from tensorreplay import registry
+from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.transforms import Transform
+from tensorreplay.checks import positive_int
+from tensorreplay.ensemble import ReplayBufferEnsemble
+from tensorreplay.ensemble.mixes import Exact
+from tensorreplay.ensemble.sources import Sources
+from tensorreplay.journal import CURSOR
+from tensorreplay.samplers.base import traits_of
+from tensorreplay.storages import LazyTensorStorage, Storage
+from tensorreplay.storages.labels import RESERVED
+
+Buffer = TypeVar("Buffer")
+
+
+class OfflineShare(Exact):
+    """Rounds the first member's share the same way in every batch, and falls back on it."""
+
+    def shares(self, sources: Sources, size: int) -> np.ndarray:
+        shares = super().shares(sources, size)
+        return shares if shares.any() or not len(sources.storages[0]) else np.array([1.0, 0.0])
+
+    def _split(self, shares: np.ndarray, count: int) -> tuple[list[int], list[float] | None]:
+        if not shares.any():
+            return super()._split(shares, count)
+        offline = round(float(shares[0]) * count)
+        return [offline, count - offline], None
+
+
+class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
+    """An exact mixture of a fixed dataset, "offline", and a growing buffer, "online".
+
+    A batch is flat: `round(offline_fraction * batch_size)` offline rows, then the online ones.
+    Until the first write all rows are offline. Writes go to the online buffer.
+
+    Args:
+        offline_dataset: A buffer; or a path or `"minari:ID"` of a local dataset, which
+            `import_dataset` reads with `dataset_kwargs`.
+        online_storage: The storage of the online buffer.
+        online_capacity: In its place, the size of a `LazyTensorStorage`.
+        online_buffer: In its place, the online buffer itself, such as a prioritized one.
+        transform: A callable for the whole batch, on read.
+
+    >>> offline = ReplayBuffer(storage=TensorStorage(TensorDict(x=torch.zeros(9), batch_size=[9])))
+    >>> rb = OfflineToOnlineReplayBuffer(offline, online_capacity=9, offline_fraction=0.25)
+    >>> _ = rb.extend(TensorDict(x=torch.ones(2), batch_size=[2]))
+    >>> len(rb), rb.sample(4)["x"]
+    (11, tensor([0., 1., 1., 1.]))
+    """
+
+    _caches = ("_first_fraction",)
+
+    def __init__(
+        self,
+        offline_dataset: Any,
+        *,
+        online_storage: Storage | None = None,
+        online_capacity: int | None = None,
+        offline_fraction: float = 0.5,
+        batch_size: int | None = None,
+        transform: Transform | None = None,
+        online_buffer: ReplayBuffer | None = None,
+        **dataset_kwargs: Any,
+    ) -> None:
+        online = {
+            "online_storage": online_storage,
+            "online_capacity": online_capacity,
+            "online_buffer": online_buffer,
+        }
+        given = [name for name, value in online.items() if value is not None]
+        if not given:
+            raise ValueError("Provide one of online_storage, online_capacity or online_buffer.")
+        if len(given) > 1:
+            raise ValueError(f"Provide {given[0]} or {given[1]}, not both.")
+        if not 0 < offline_fraction < 1:
+            raise ValueError(f"offline_fraction must be in (0, 1), got {offline_fraction}")
+        if online_capacity is not None:
+            online_storage = LazyTensorStorage(online_capacity)
+        self._offline = _opened(offline_dataset, dataset_kwargs)
+        super().__init__(
+            self._offline,
+            ReplayBuffer(storage=online_storage) if online_buffer is None else online_buffer,
+            names=["offline", "online"],
+            mix="exact",
+            on_short="skip",
+            batch_size=batch_size,
+            transform=transform,
+        )
+        self._sampler.mixer = OfflineShare(2)
+        self._offline_fraction = self._base_offline_fraction = offline_fraction
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._first_fraction = self._arena.counters("first_fraction", 1, torch.float64)
+
+    def _recipe(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        kept = {k: v for k, v in super()._recipe()[1].items() if k in ("batch_size", "transform")}
+        offline, online = self._rbs
+        return (offline,), {**kept, "online_buffer": online}
+
+    def _check_changeable(self) -> None:
+        raise RuntimeError("the two members are fixed: use a ReplayBufferEnsemble for more")
+
+    @property
+    def offline_buffer(self) -> Any:
+        """The dataset, which is never written to."""
+        return self._offline
+
+    @property
+    def online_buffer(self) -> ReplayBuffer:
+        """The buffer that writes go to."""
+        return self._members[1].buffer
+
+    @property
+    def offline_fraction(self) -> float:
+        """The offline share of a batch now, after any annealing."""
+        return self._offline_fraction
+
+    # TorchRL's trainer saves and restores these two.
+
+    @property
+    def _offline_fraction(self) -> float:
+        with self._storage.mutex:
+            return float(self._sampler.member_weights.shares()[0])
+
+    @_offline_fraction.setter
+    def _offline_fraction(self, fraction: float) -> None:
+        self.p = [fraction, 1 - fraction]
+
+    @property
+    def _base_offline_fraction(self) -> float:
+        return self._first_fraction[0]
+
+    @_base_offline_fraction.setter
+    def _base_offline_fraction(self, fraction: float) -> None:
+        self._first_fraction[0] = float(fraction)
+
+    def anneal(self, step: int, total_steps: int) -> None:
+        """Lower the offline share in a line from its first value, to 0 at `total_steps`."""
+        if not (step >= 0 and total_steps > 0):
+            raise ValueError(f"cannot anneal at step {step} of {total_steps}")
+        self._offline_fraction = self._base_offline_fraction * max(0.0, 1 - step / total_steps)
+
+    def add(self, data: Any) -> Any:
+        """Write one row to the online buffer, and return its index there."""
+        return self.online_buffer.add(data)
+
+    def extend(self, data: Any, *, update_priority: bool | None = None) -> torch.Tensor:
+        """Write rows to the online buffer, and return their indices there."""
+        return self.online_buffer.extend(data, update_priority=update_priority)
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Forget the online rows."""
+        self.online_buffer.empty(empty_write_count)
+
+    def _size_of(self, batch_size: int | None) -> int:
+        if batch_size is None and self._batch_size is None:
+            raise ValueError("batch_size must be provided, to the constructor or to sample()")
+        return super()._size_of(batch_size)
+
+    def _warn_of_batch_size(self, size: int) -> None:
+        """The constructor's batch size is only a default."""
+
+    def __len__(self) -> int:
+        return sum(len(leaf.buffer) for leaf in self._roster.leaves())
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(offline={type(self._offline).__name__}, "
+            f"offline_fraction={self.offline_fraction:.3f}, "
+            f"online_size={len(self.online_buffer)}, batch_size={self._batch_size})"
+        )
+
+
+def prefill_replay_buffer(
+    rb: Buffer, dataset: Any, n_samples: int | None = None, chunk_size: int = 1000
+) -> Buffer:
+    """Copy a dataset, or at most `n_samples` of its rows, into `rb`, and return `rb`.
+
+    `dataset` is given as to `OfflineToOnlineReplayBuffer`, and its transforms run. One that is
+    sampled uniformly gives no row twice, and keeps its order. Any other chooses rows by itself.
+
+    >>> dataset = ReplayBuffer(storage=TensorStorage(torch.arange(3)))
+    >>> prefill_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(9)), dataset)[:]
+    tensor([0, 1, 2])
+    """
+    chunk_size, dataset = positive_int("chunk_size", chunk_size), _opened(dataset, {})
+    total = (
+        int(dataset.stats()["size"]) if isinstance(dataset, ReplayBufferEnsemble) else len(dataset)
+    )
+    if n_samples is not None:
+        total = min(total, n_samples and positive_int("n_samples", n_samples))
+    target: Any = rb
+    for rows in _chunks(dataset, total, chunk_size):
+        target.extend(rows.exclude(*RESERVED) if isinstance(rows, TensorDictBase) else rows)
+    return rb
+
+
+def _chunks(dataset: Any, total: int, size: int) -> Iterator[Any]:
+    uniform = isinstance(dataset, ReplayBuffer) and traits_of(dataset.sampler).uniform
+    if uniform and total and dataset.storage.ndim == 1 and not dataset._own_port.parts.views:
+        stored = len(dataset)
+        chosen = np.sort(
+            dataset.sampler.random_stream.numpy_generator().choice(stored, total, replace=False)
+        )
+        oldest_first = torch.from_numpy((chosen + dataset.storage.journal.header[CURSOR]) % stored)
+        yield from (dataset[slots] for slots in oldest_first.split(size))
+        return
+    stacks = isinstance(dataset, ReplayBuffer) and getattr(dataset.sampler, "mix", None) == "parts"
+    for start in range(0, total, size):
+        count = min(size, total - start)
+        if stacks:
+            parts = dataset.sampler.num_buffer_sampled
+            yield dataset.sample(-(-count // parts) * parts).transpose(0, 1).flatten(0, 1)[:count]
+        else:
+            yield dataset.sample(count)
+
+
+def _opened(dataset: Any, options: dict[str, Any]) -> Any:
+    """Return the buffer that `dataset` is or names."""
+    if not isinstance(dataset, (str, os.PathLike)):
+        if options:
+            raise ValueError(
+                f"dataset_kwargs ({', '.join(options)}) are only forwarded when offline_dataset "
+                "is a string or a path"
+            )
+        return dataset
+    return registry.open_dataset(os.fspath(dataset), **options)

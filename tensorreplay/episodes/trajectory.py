@@ -1,0 +1,132 @@
+"""One episode's rows, and the splitting of a flat batch into them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorClass, TensorDictBase
+
+from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS
+
+Record: Any = TensorClass["nocast"]
+"""The base of tensorclasses that keep their fields as they are given."""
+DEFAULT_DONE_KEYS = (END_NAMES[0], *END_NAMES[:0:-1])
+"""The flags that end an episode, in TorchRL's order."""
+_IDS = (EPISODE_IDS[0], ("traj_ids",), *EPISODE_IDS[1:])
+"""TorchRL's queries, unlike its samplers, also look for a bare `traj_ids`."""
+
+
+class Trajectory(Record):
+    """One episode's rows, under `data`. An attribute reads a key, at the root or under `next`.
+
+    >>> steps = TensorDict({"next": {"reward": torch.ones(3)}}, batch_size=[3])
+    >>> episode = Trajectory(steps)
+    >>> episode.length, episode.reward, episode.total_reward
+    (3, tensor([1., 1., 1.]), tensor(3.))
+    """
+
+    data: TensorDictBase
+
+    def __post_init__(self) -> None:
+        shape = getattr(self.data, "batch_size", None)
+        if shape and not self.batch_size:  # type: ignore[has-type]
+            if len(shape) > 1:
+                raise ValueError(f"a Trajectory has a single batch dimension, got {list(shape)}")
+            self.batch_size = shape
+
+    @property
+    def length(self) -> int:
+        """The number of steps."""
+        return int(self.batch_size[0])
+
+    @property
+    def total_reward(self) -> torch.Tensor:
+        """The sum of the rewards."""
+        return self.reward.sum()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        """Return the value under `key`, or for a plain name else under `("next", key)`."""
+        found = (self.data.get(path, None) for path in places_of(key))
+        return next((value for value in found if value is not None), default)
+
+    def keys(self, *args: Any, **kwargs: Any) -> Any:
+        """The keys of `data`."""
+        return self.data.keys(*args, **kwargs)
+
+
+def _forward_keys(cls: Any) -> None:
+    """Send keys on to `data`. A tensorclass replaces these methods if its body defines them."""
+    field, rows = cls.__getattr__, cls.__getitem__
+
+    def attribute(self: Trajectory, name: str) -> Any:
+        try:
+            return field(self, name)
+        except AttributeError:
+            value = None if name.startswith("_") else self.get(name)
+            if value is None:
+                raise
+            return value
+
+    def item(self: Trajectory, index: Any) -> Any:
+        named = all(isinstance(part, str) for part in as_path(index) or (0,))
+        return self.data[index] if named else rows(self, index)
+
+    cls.__getattr__, cls.__getitem__ = attribute, item
+
+
+_forward_keys(Trajectory)
+
+
+def places_of(key: Any) -> tuple[Path, ...]:
+    """Return where a trajectory looks for `key`, in order."""
+    return ((key,), ("next", key)) if isinstance(key, str) else (as_path(key),)
+
+
+def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundaries:
+    """Choose the keys that tell episodes apart, given a test of which keys rows have."""
+    ids = _IDS if trajectory_key is None else (as_path(trajectory_key),)
+    for path in filter(holds, ids):
+        return Boundaries(id_keys=(path,))
+    if trajectory_key is not None:
+        raise KeyError(f"the trajectory_key, {show_key(ids[0])}, is not found in the data")
+    for parent in (("next",), ()):
+        ends = tuple(filter(holds, [(*parent, name) for name in DEFAULT_DONE_KEYS]))
+        if ends:
+            warnings.warn(
+                f"No trajectory id is stored, so rows are split on the flags {ends}. An episode "
+                "that stops without one is joined to the next. Pass trajectory_key to be sure.",
+                stacklevel=3,
+            )
+            return Boundaries(end_keys=ends)
+    raise KeyError(
+        f"Cannot split data into trajectories: it has no ids, under any of {_IDS}, and no flags "
+        f"named {DEFAULT_DONE_KEYS}. Pass trajectory_key."
+    )
+
+
+def iter_trajectories(data: TensorDictBase, trajectory_key: Any = None) -> Iterator[Trajectory]:
+    """Yield views of the episodes in a flat batch, split where ids change or else on end flags.
+
+    >>> steps = TensorDict(episode=torch.tensor([4, 4, 9]), batch_size=[3])
+    >>> [episode.length for episode in iter_trajectories(steps)]
+    [2, 1]
+    """
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"iter_trajectories expects a TensorDictBase, got {type(data).__name__}")
+    if data.ndim != 1:
+        raise ValueError(f"expected a single batch dimension, got {list(data.batch_size)}")
+    if not len(data):
+        return
+    keys = boundaries_of(lambda path: data.get(path, None) is not None, trajectory_key)
+    cuts = torch.zeros(len(data) - 1, dtype=torch.bool)
+    for path in (*keys.id_keys, *keys.end_keys):
+        values = data.get(path).reshape(len(data)).cpu()
+        cuts |= values[:-1] != values[1:] if keys.id_keys else values[:-1].bool()
+    starts = [0, *(cuts.nonzero()[:, 0] + 1).tolist()]
+    for start, end in zip(starts, [*starts[1:], len(data)], strict=True):
+        yield Trajectory(data[start:end])

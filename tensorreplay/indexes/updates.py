@@ -1,0 +1,88 @@
+"""Bring the many forms of a priority update into one: flat slots, and one value for each."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorreplay.errors import PriorityError
+from tensorreplay.kernels.contract import slot_error
+from tensorreplay.reductions import reduce_rows
+from tensorreplay.storages import Storage, indexing
+
+
+class Update(NamedTuple):
+    """One priority per flat slot, and the generation that each row had when it was sampled."""
+
+    slots: torch.Tensor
+    values: torch.Tensor
+    generations: torch.Tensor | None = None
+
+
+def as_slots(index: Any, storage: Storage | None) -> torch.Tensor:
+    """Return an index of any form as int64 slots. Negative entries stay negative."""
+    if isinstance(index, tuple):
+        index = torch.stack(torch.broadcast_tensors(*map(_integers, index)), -1)
+    elif isinstance(index, slice) and storage is not None:
+        return torch.arange(*index.indices(len(storage)))
+    else:
+        index = _integers(index)
+    if storage is not None and storage.ndim > 1 and index.ndim > 1:
+        grid = storage.grid.shape
+        if index.shape[-1] != len(grid):
+            raise IndexError(
+                f"expected an index of shape [n, {len(grid)}], got {list(index.shape)}"
+            )
+        if index.is_cpu and index.numel():
+            for high, size in zip(index.reshape(-1, len(grid)).amax(0).tolist(), grid, strict=True):
+                if high >= size:
+                    raise slot_error(high, size)
+        index = storage.grid.slots_of(index)
+    return index
+
+
+def _integers(index: Any) -> torch.Tensor:
+    if isinstance(index, torch.Tensor) and index.dtype is torch.int64:
+        return index.contiguous()
+    array = indexing.as_array(index)
+    return torch.from_numpy(
+        np.flatnonzero(array) if array.dtype.kind == "b" else array.astype(np.int64)
+    )
+
+
+def as_values(priority: Any) -> torch.Tensor:
+    """Return priorities of any form as a detached float32 or float64 tensor."""
+    if type(priority) is not torch.Tensor and not isinstance(priority, torch.Tensor):
+        if isinstance(priority, (list, tuple)) and any(map(torch.is_tensor, priority)):
+            return torch.stack([as_values(value).double() for value in priority])
+        array = np.asarray(priority)
+        if array.dtype.kind not in "biuf":
+            raise PriorityError(f"priorities must be real numbers, got {priority!r}")
+        return torch.from_numpy(array.astype(np.float64))
+    if priority.requires_grad:
+        priority = priority.detach()
+    if priority.dtype is torch.float32 or priority.dtype is torch.float64:
+        return priority
+    if priority.is_complex():
+        raise PriorityError(f"priorities must be real numbers, got {priority.dtype}")
+    return priority.double()
+
+
+def per_row(values: torch.Tensor, rows: int, reduction: str | None) -> torch.Tensor:
+    """Return one value for each of `rows`. Several per row are only taken with a `reduction`."""
+    count = values.numel()
+    if count == rows:
+        return values if values.ndim == 1 else values.reshape(rows)
+    if count == 1:
+        return values.reshape(1).expand(rows).contiguous()
+    if reduction is None or rows not in np.cumprod((1, *values.shape)) or not count:
+        raise PriorityError(
+            f"expected one priority for each of {rows} rows, got shape {list(values.shape)}"
+        )
+    # A reduction could hide a bad value, so one takes its row's place, to be refused with it.
+    values = values.reshape(rows, -1)
+    bad = ~(values.isfinite() & (values >= 0))
+    first = values.gather(1, bad.byte().argmax(1, keepdim=True))[:, 0]
+    return torch.where(bad.any(1), first, reduce_rows(values, rows, reduction))

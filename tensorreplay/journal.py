@@ -1,0 +1,209 @@
+"""A storage's record of its writes: how indexes learn what changed."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.arena.dtypes import for_keeps
+from tensorreplay.kernels import backend_for
+
+LENGTH, CURSOR, CLOCK, FLOOR, CLEARED, APPENDED, LAST = range(7)
+"""Positions in `Journal.header`, which the checkpoint format fixes.
+
+LENGTH   rows stored; they fill the slots below it
+CURSOR   the ring's next slot, which equals LENGTH until the ring is full
+CLOCK    ticks once per journal entry, and never goes back
+FLOOR    the log says nothing about ticks up to this one
+CLEARED  the tick of the last `clear`
+APPENDED rows ever written at the cursor, through clears too
+LAST     one past the slot that was last written as the newest row, or 0
+"""
+_MIN_LOG = 1024
+_ROWS_PER_LOG_ENTRY = 16
+_FEW = 16
+"""Slots up to which a Python loop beats NumPy."""
+
+
+class Journal:
+    """Counters, a bounded log of changed slots, and two numbers per slot.
+
+    `writes` counts a slot's rows so far: a row's generation is that count less one. `stamps`
+    holds the tick of its last write, so that a reader who fell behind the log can still find
+    the new rows. The log holds `slot` for a new row, and `~slot` for an edit of a stored row.
+    """
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self.header = arena.counters("header", 7)
+        self._bind()
+
+    def _bind(self) -> None:
+        self._mirror: tuple[int, torch.Tensor] | None = None
+        if "writes" not in self._arena:
+            self.size = 0
+            self.writes = self.stamps = self._log = np.zeros(0, np.int64)
+        else:
+            self.writes, self.stamps, self._log = map(
+                self._arena.array, ("writes", "stamps", "log")
+            )
+            self.size = len(self.writes)
+        with for_keeps():
+            self._writes_tensor = torch.from_numpy(self.writes)
+        self._cells = self.writes.data, self.stamps.data, self._log.data, len(self._log)
+
+    @staticmethod
+    def specs(size: int) -> dict[str, ArraySpec]:
+        """Return the arrays for `size` slots, for a storage to allocate along with its rows."""
+        per_slot = ArraySpec((size,), torch.int64, Role.ROWS)
+        log = ArraySpec((max(_MIN_LOG, size // _ROWS_PER_LOG_ENTRY),), torch.int64)
+        return {"writes": per_slot, "stamps": per_slot, "log": log}
+
+    def reserve(self, size: int, capacity: int) -> None:
+        """Make room for `size` slots in a storage that grows as it goes."""
+        if size > self.size:
+            writes, stamps = self.writes, self.stamps
+            self._arena.allocate(self.specs(min(capacity, max(size, 2 * self.size, _MIN_LOG))))
+            self._bind()
+            self.writes[: len(writes)], self.stamps[: len(stamps)] = writes, stamps
+            self.header[FLOOR] = self.header[CLOCK]
+
+    def append(self, count: int, capacity: int) -> None:
+        """Record `count` new rows from the cursor on, and advance it."""
+        header = self.header
+        start, clock = header[CURSOR], header[CLOCK]
+        end = start + count
+        if count == 1:
+            writes, stamps, log, room = self._cells
+            writes[start] += 1
+            stamps[start] = header[CLOCK] = clock + 1
+            log[clock % room] = start
+        elif end <= capacity:
+            backend_for(CPU).mark_run(self.writes, self.stamps, self._log, start, end, clock)
+            header[CLOCK] = clock + count
+        else:
+            laps, rest = divmod(count, capacity)
+            if laps:
+                self.writes[:capacity] += laps
+            self.writes[np.arange(start, start + rest) % capacity] += 1
+            slots = np.arange(max(start, end - capacity), end) % capacity
+            self._stamp(slots, slots)
+        header[CURSOR] = end % capacity
+        header[LAST] = (end - 1) % capacity + 1
+        header[APPENDED] += count
+        if end > header[LENGTH]:
+            header[LENGTH] = min(end, capacity)
+
+    def replace(self, slots: np.ndarray) -> None:
+        """Record new rows in distinct `slots`, away from the cursor."""
+        if len(slots) > _FEW:
+            self.writes[slots] += 1
+            self._stamp(slots, slots)
+            return
+        writes, stamps, log, room = self._cells
+        clock = self.header[CLOCK]
+        for slot in slots.tolist():
+            writes[slot] += 1
+            log[clock % room] = slot
+            stamps[slot] = clock = clock + 1
+        self.header[CLOCK] = clock
+
+    def edit(self, slots: np.ndarray) -> None:
+        """Record that stored rows changed in place. They keep their generation and priority."""
+        self._push(~slots)
+
+    def edit_all(self) -> None:
+        """Record that any stored row may have changed in place."""
+        self.header[FLOOR] = self.header[CLOCK] = self.header[CLOCK] + 1
+
+    def lengthen(self, capacity: int) -> None:
+        """Count as stored the written slots that directly follow the last row."""
+        header = self.header
+        end = start = header[LENGTH]
+        while end < self.size:
+            written = self.stamps[end : 2 * end - start + 16] > header[CLEARED]
+            if not written.all():
+                end += int(written.argmin())
+                break
+            end += len(written)
+        if end > start:
+            self._arena.changing(slice(start, end), ("stamps",))
+            self._stamp(slice(start, end), np.arange(start, end))
+            header[LENGTH], header[CURSOR] = end, end % capacity
+            header[APPENDED] += end - start
+
+    def shrink(self, length: int) -> None:
+        """Record that the rows from `length` on are gone. Every index rebuilds itself."""
+        header = self.header
+        self._arena.changing(slice(length, header[LENGTH]), ("writes", "stamps"))
+        self.writes[length : header[LENGTH]] += 1
+        self.stamps[length : header[LENGTH]] = 0
+        self.edit_all()
+        header[LENGTH] = header[CURSOR] = length
+        header[LAST] = min(header[LAST], length)
+
+    def clear(self) -> None:
+        """Record that no row is stored. Samples taken before now are stale."""
+        header = self.header
+        self._arena.changing(slice(header[LENGTH]), ("writes",))
+        self.writes[: header[LENGTH]] += 1
+        self.edit_all()
+        header[CLEARED] = header[CLOCK]
+        header[LENGTH] = header[CURSOR] = header[LAST] = 0
+
+    def since(self, tick: int) -> np.ndarray | None:
+        """Return the entries after `tick`, oldest first, or None if the log has lost some."""
+        clock, room = self.header[CLOCK], len(self._log)
+        if not max(self.header[FLOOR], clock - room) <= tick <= clock:
+            return None
+        start = tick % max(room, 1)
+        end = start + clock - tick
+        if end <= room:
+            return self._log[start:end]
+        return np.concatenate([self._log[start:], self._log[: end - room]])
+
+    def written_since(self, tick: int) -> np.ndarray:
+        """Return the stored slots that got a new row after `tick`, by a scan."""
+        return np.flatnonzero(self.stamps[: self.header[LENGTH]] > tick)
+
+    def writes_on(self, device: torch.device) -> torch.Tensor:
+        """Return `writes` as a tensor on `device`, so that it is read without a round trip."""
+        if device is CPU or device == CPU:
+            return self._writes_tensor
+        if self._mirror is None or self._mirror[1].device != device:
+            with for_keeps():
+                self._mirror = (self.header[CLOCK], self._writes_tensor.to(device))
+        tick, mirror = self._mirror
+        if tick != self.header[CLOCK]:
+            changed = self.since(tick)
+            if changed is None:
+                mirror.copy_(self._writes_tensor)
+            else:
+                slots = changed[changed >= 0]
+                update = torch.from_numpy(np.stack([slots, self.writes[slots]]))
+                update = update.to(device, non_blocking=True)
+                mirror[update[0]] = update[1]
+            self._mirror = (self.header[CLOCK], mirror)
+        return mirror
+
+    def generations(self, slots: torch.Tensor) -> torch.Tensor:
+        """Return the generation of the rows in `slots`."""
+        if slots.is_cpu and slots.stride() == (1,) and slots.dtype is torch.int64:
+            return backend_for(CPU).generations(self.writes, slots)
+        return self.writes_on(slots.device)[slots] - 1
+
+    def _stamp(self, where: slice | np.ndarray, slots: np.ndarray) -> None:
+        first = self.header[CLOCK] + 1
+        self.stamps[where] = np.arange(first, first + len(slots))
+        self._push(slots)
+
+    def _push(self, entries: np.ndarray) -> None:
+        clock, room = self.header[CLOCK], len(self._log)
+        self.header[CLOCK] = clock + len(entries)
+        if 0 < len(entries) <= room:
+            start = clock % room
+            head = min(len(entries), room - start)
+            self._log[start : start + head] = entries[:head]
+            if head < len(entries):
+                self._log[: len(entries) - head] = entries[head:]
