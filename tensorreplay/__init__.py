@@ -19,7 +19,7 @@ try:
     from tensorreplay.buffers.conditional import ConditionalUpdateResult
     from tensorreplay.buffers.dataset import ReplayBufferDataset
     from tensorreplay.buffers.presets import HERReplayBuffer, RateLimitedReplayBuffer
-    from tensorreplay.buffers.transfer import ToDevice
+    from tensorreplay.buffers.transforms import ToDevice
     from tensorreplay.checkpoint import CheckpointError, load
     from tensorreplay.checkpoint.checkpointers import (
         StorageCheckpointerBase,
@@ -42,8 +42,8 @@ try:
     )
     from tensorreplay.compat.conversion import convert as _convert
     from tensorreplay.compat.foreign import adopt as _adopt
-    from tensorreplay.compat.missing import explain_missing as _explain_missing
     from tensorreplay.compat.registration import register_with_torchrl as _register_with_torchrl
+    from tensorreplay.compat.utilities import explain_missing as _explain_missing
     from tensorreplay.compat.utilities import find_start_stop_traj
     from tensorreplay.datasets.errors import DatasetError, DatasetWarning
     from tensorreplay.datasets.importing import import_dataset
@@ -62,8 +62,7 @@ try:
         prefill_replay_buffer,
     )
     from tensorreplay.episodes.listing import Episodes
-    from tensorreplay.episodes.predicates import TrajectoryPredicate, traj
-    from tensorreplay.episodes.query import filter_trajectories
+    from tensorreplay.episodes.predicates import TrajectoryPredicate, filter_trajectories, traj
     from tensorreplay.episodes.trajectory import DEFAULT_DONE_KEYS, Trajectory, iter_trajectories
     from tensorreplay.errors import CapacityError, LimitError, PriorityError, SchemaError
     from tensorreplay.multi_agent import MultiAgentReplayBuffer, PolicyReplayBuffer
@@ -77,15 +76,18 @@ try:
         Sampler,
         SamplerWithoutReplacement,
     )
-    from tensorreplay.samplers.consuming import ConsumingSampler
     from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
     from tensorreplay.samplers.prompt_groups import PromptGroupSampler
-    from tensorreplay.samplers.slice_epochs import SliceSamplerWithoutReplacement
-    from tensorreplay.samplers.slices import SliceSampler
+    from tensorreplay.samplers.slices import SliceSampler, SliceSamplerWithoutReplacement
     from tensorreplay.samplers.softmax import SoftmaxSampler
     from tensorreplay.samplers.staleness import StalenessAwareSampler
     from tensorreplay.samplers.streaming import StreamingSliceSampler
-    from tensorreplay.samplers.unseen import FIFOSampler, MixInSampler, PrioritizedMixInSampler
+    from tensorreplay.samplers.unseen import (
+        ConsumingSampler,
+        FIFOSampler,
+        MixInSampler,
+        PrioritizedMixInSampler,
+    )
     from tensorreplay.schedulers import (
         LambdaScheduler,
         LinearScheduler,
@@ -107,8 +109,7 @@ try:
     from tensorreplay.views import View
     from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
     from tensorreplay.views.n_step import NStep
-    from tensorreplay.views.subgoals import SubgoalTriplet
-    from tensorreplay.views.units import SampleUnit, Sequence, Transition
+    from tensorreplay.views.units import SampleUnit, Sequence, SubgoalTriplet, Transition
     from tensorreplay.writers import (
         ImmutableDatasetWriter,
         RoundRobinWriter,

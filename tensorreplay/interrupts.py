@@ -9,10 +9,10 @@ other threads pay nothing. No handler stays installed, as asyncio looks for the 
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]  # 7x as fast.
 from collections.abc import Callable
+from inspect import currentframe
 from threading import get_ident
 from types import FrameType
 
@@ -71,7 +71,7 @@ def resume() -> None:
         _depth -= 1
         due, _pending = _pending, False
     if due:
-        _handle(SIGINT, sys._getframe())
+        _handle(SIGINT, currentframe())
 
 
 def poll() -> None:
@@ -124,7 +124,7 @@ class interruptible:
         if _depth and not _atomic_depth and get_ident() == _main:
             self._outer, _open_at = _open_at, _depth
             if _pending:
-                _handle(SIGINT, sys._getframe())
+                _handle(SIGINT, currentframe())
 
     def __exit__(self, *outcome: object) -> None:
         global _open_at

@@ -17,7 +17,7 @@ _rank = operator.attrgetter("rank")
 
 
 class Lock(Protocol):
-    """A re-entrant lock for a `with`. Ctrl-C waits while it is held, but not while it is awaited."""
+    """A re-entrant lock. Ctrl-C waits while it is held, but not while it is awaited."""
 
     rank: int
     """Its place in the one order in which every thread and process takes several."""
@@ -27,7 +27,7 @@ class Lock(Protocol):
 
 
 class Mutex:
-    """A `Lock` among this process's threads. With `delays_forks`, no fork comes while it is held."""
+    """A `Lock` among this process's threads. With `delays_forks`, a fork waits for it."""
 
     __slots__ = ("__weakref__", "delays_forks", "rank", "threads")
 

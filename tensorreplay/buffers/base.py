@@ -46,7 +46,7 @@ from tensorreplay.buffers.transforms import (
 )
 from tensorreplay.checkpoint import CheckpointError, Persistent
 from tensorreplay.checks import is_ours, is_overridden, positive_int
-from tensorreplay.episodes.query import Predicate, query
+from tensorreplay.episodes.predicates import Predicate, query
 from tensorreplay.episodes.trajectory import Trajectory
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import LENGTH

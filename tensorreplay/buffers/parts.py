@@ -11,7 +11,7 @@ from tensorreplay.buffers.transforms import Transforms
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import RandomSampler, Sampler
-from tensorreplay.samplers.consuming import ConsumingSampler
+from tensorreplay.samplers.unseen import ConsumingSampler
 from tensorreplay.storages import Storage
 from tensorreplay.views import View
 from tensorreplay.writers import Writer
@@ -22,7 +22,7 @@ SAMPLE_CALLS, SAMPLED_ROWS = range(2)
 
 
 class Rules:
-    """What one kind of buffer adds to its reads, writes and priorities. These run under the lock."""
+    """What one kind of buffer adds to its reads, writes and priorities, under the lock."""
 
     def refusal(self) -> str | None:
         """Say why there can be no sample yet, or return None."""

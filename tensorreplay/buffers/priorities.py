@@ -23,7 +23,7 @@ Route = Callable[[], Callable[[torch.Tensor, torch.Tensor], object] | None]
 
 
 class Priorities:
-    """A buffer's priorities, whether our sampler keeps them or a user's. The caller holds the lock."""
+    """A buffer's priorities, in our sampler or a user's. The caller holds the lock."""
 
     def __init__(self, parts: BufferParts, route: Route | None) -> None:
         self._parts, self._route, self._routing = parts, route, False

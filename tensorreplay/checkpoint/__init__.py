@@ -1,8 +1,7 @@
 """Saving and loading, written once over arenas."""
 
 from tensorreplay.checkpoint.errors import CheckpointError
-from tensorreplay.checkpoint.inspection import Contents, contents, verify
-from tensorreplay.checkpoint.loading import load
+from tensorreplay.checkpoint.loading import Contents, contents, load, verify
 from tensorreplay.checkpoint.persistent import Persistent, PersistentStorage
 from tensorreplay.registry import FOREIGN_LOADERS
 

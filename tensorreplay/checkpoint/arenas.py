@@ -1,4 +1,7 @@
-"""Put saved arrays into arenas, in a way that can be taken back."""
+"""Put saved arrays, rows and indexes into parts, in a way that can be taken back.
+
+The loading index makes its own arrays, so a checkpoint does not depend on how a tree is laid out.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorreplay import interrupts
 from tensorreplay.arena import Arena, ArraySpec, Role
 from tensorreplay.arena.part import Part, Savepoint
 from tensorreplay.checkpoint import journal
-from tensorreplay.checkpoint.arrays import Stored
+from tensorreplay.checkpoint.arrays import Stored, mapped
 from tensorreplay.checkpoint.decoding import Decoder, unpack
-from tensorreplay.checkpoint.errors import require
+from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.checkpoint.image import Image, Record
-from tensorreplay.checkpoint.mapping import mapped
-from tensorreplay.checkpoint.sources import Source
+from tensorreplay.checkpoint.sources import PIECE, Source
+from tensorreplay.journal import CLOCK, CURSOR
 
 _BACKUP_BYTES = 1 << 26
 _ALWAYS_BACKED_UP = 1 << 12
+Spans = list[tuple[int, int]]
+"""The starts and stops of runs of saved slots, in the order of their new slots."""
+SEEN = "seen"
 
 
 class Backup:
@@ -175,3 +182,103 @@ def _set_notes(arena: Arena, notes: dict[str, Any]) -> None:
     arena.notes.clear()
     arena.notes.update(notes)
     arena.changed()
+
+
+def newest(saved: Any, target: Any, ring: bool, writer: Any = None) -> Spans:
+    """Return the slots of the newest rows of `saved` that fit `target`, oldest first.
+
+    Without a `ring`, a writer chose the slots, and their stamps tell the rows' ages.
+    If the target's `writer` ranks the rows, that decides in place of age which rows stay.
+    """
+    if saved.ndim != target.ndim:
+        raise CheckpointError(
+            f"the checkpoint's storage has ndim={saved.ndim}, and this one ndim={target.ndim}"
+        )
+    width, length = saved.grid.width, len(saved)
+    count = min(length, -(-target.max_size // width) * width)
+    ranks = writer.rank_saved(saved) if count < length and writer is not None else None
+    if (ranks is not None or not ring) and width == 1 and count:
+        stamps = saved.journal.stamps[:length]
+        slots = np.argsort(stamps if ranks is None else ranks, kind="stable")[-count:]
+        slots = slots[np.argsort(stamps[slots], kind="stable")]
+        runs = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
+        return [(int(run[0]), int(run[-1]) + 1) for run in runs]
+    end = saved.journal.header[CURSOR]
+    spans = [(end - count + length, length), (0, end)] if count > end else [(end - count, end)]
+    return [(start, stop) for start, stop in spans if start < stop]
+
+
+def move_rows(saved: Any, target: Any, spans: Spans) -> None:
+    """Append rows of `saved` to `target`, a few at a time."""
+    width = saved.grid.width
+    size = sum(spec.nbytes // max(1, spec.shape[0]) for spec in saved._arena.specs.values())
+    step = max(1, min(1 << 16, PIECE // max(1, size * width)))
+    for start, stop in spans:
+        for first in range(start // width, stop // width, step):
+            interrupts.poll()
+            target.append_rows(saved.get(slice(first, min(first + step, stop // width))), True)
+
+
+def prepare(index: Any) -> None:
+    """Have an index that holds state of its own take in every write."""
+    arena = index._arena
+    own = any(s.role is not Role.DERIVED and n not in arena.counted for n, s in arena.specs.items())
+    if (own or index.carried) and journal.storage_of(index) is not None:
+        index.catch_up()
+
+
+def load(change: Change, index: Any, record: Record, spans: Spans | None, apart: bool) -> None:
+    """Load an index, with its storage or `apart` from it.
+
+    `spans` says where the storage's rows came from, if they are in other slots now.
+    """
+    arena, storage = index._arena, journal.storage_of(index)
+    saved = {name: each for name, each in change.saved(record, on_cpu=True).items() if name != SEEN}
+    if spans is not None and saved.keys() - arena.counted:
+        saved = {name: each for name, each in saved.items() if name in index.carried}
+    tables = {name: spec for name, (spec, _) in saved.items() if name not in arena.counted}
+    early = storage is None or (apart and not len(storage))
+    in_place = not (early or spans is not None) and _has_room(index, tables, storage)
+    if in_place:
+        change.keep_counters(arena)
+        index.await_rows(-1)
+    else:
+        change.reset(index)
+        index._bind()
+        index.await_rows(-1)
+        if tables and early:
+            _make_room(index, max(saved[name][1].shape[0] for name in tables))
+        elif tables:
+            index.catch_up()
+    for name in saved.keys() & arena.specs.keys():
+        own, (spec, source) = arena.specs[name], saved[name]
+        alike = own[1:3] == spec[1:3] and own.shape[1:] == spec.shape[1:]
+        require(alike and (own.role is Role.ROWS or own.shape == spec.shape), f"bad {name!r}")
+        if own.role is Role.ROWS and spans is not None:
+            at = 0
+            for start, stop in spans:
+                source.copy_rows(arena.arrays[name], at, start, stop)
+                at += stop - start
+        else:
+            rows = min(source.shape[0], own.shape[0])
+            change.fill(arena, name, source, rows, fresh=not in_place, clear=in_place)
+    if tables and early:
+        index.await_rows(int(record["arrays"][SEEN]["values"][0]))
+    elif tables:
+        index.seen[0] = storage.journal.header[CLOCK]
+
+
+def _has_room(index: Any, tables: dict[str, ArraySpec], storage: Any) -> bool:
+    """Tell whether an index's arrays are like the saved ones, so that none need be made."""
+    specs, size = index._arena.specs, storage.journal.size
+    alike = all(specs.get(name) == spec for name, spec in tables.items())
+    rows = [spec.shape[0] for spec in tables.values() if spec.role is Role.ROWS]
+    return alike and bool(rows) and min(rows) >= size
+
+
+def _make_room(index: Any, rows: int) -> None:
+    if not index.make_room(rows):
+        raise CheckpointError(
+            "this sampler's state is about a storage's rows. Put the sampler in its buffer, and "
+            "load the storage first."
+        )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Part, RandomStream, Role, locks
-from tensorreplay.checkpoint import compaction, custom, hooks, indexes, journal, names
+from tensorreplay.checkpoint import arenas, checkpointers, compaction, journal, names
 from tensorreplay.checkpoint.checkpointers import Compacting, hooks_of
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError, dtype_name, to_json
 from tensorreplay.checkpoint.image import HEAP, Image, Record
@@ -98,7 +98,7 @@ class Capture:
         RandomStream.pin([part for _, part in parts if isinstance(part, RandomStream)])
         for _, part in parts:
             if journal.is_index(part):
-                indexes.prepare(part)
+                arenas.prepare(part)
         # A part comes after its own parts, so going backwards meets a mention before the part.
         self.records = [self._record(path, part) for path, part in reversed(parts)][::-1]
         for live in live_arrays(parts):
@@ -139,7 +139,7 @@ class Capture:
             if record["keeps_rows_as"] == journal.PACKED:
                 record["whole_chains"] = True
             if self._folder is not None:
-                values["hooked"] = hooks.on_save(part, self._folder)
+                values["hooked"] = checkpointers.on_save(part, self._folder)
                 if any(hooks_of(part, saving=False)):
                     record["load_hooks"] = True
         elif storage is not None and id(storage) in self._numbers:
@@ -147,7 +147,9 @@ class Capture:
         notes = {} if journal.is_index(part) else part._arena.notes
         record["notes"] = {name: self._encode(note) for name, note in notes.items()}
         record["arrays"] = {}
-        values["own_state"], folders = custom.save(part, part is self._root, self._add_folder)
+        values["own_state"], folders = checkpointers.save(
+            part, part is self._root, self._add_folder
+        )
         if folders:
             record["folders"] = folders
         values["state"] = part._saved_state()

@@ -87,45 +87,45 @@ class Decoder:
         require(tag in _TAGS, f"unknown tag {tag!r}")
         return _TAGS[tag](self, content)
 
-    def _tensor(self, content: Any) -> torch.Tensor:
+    def tensor(self, content: Any) -> torch.Tensor:
         name, shape, device, span = content
         dtype = dtype_named(name)
         tensor = to_tensor(self.span(span).view(carrier(dtype)[0]).reshape(shape), dtype)
         return tensor if device == "cpu" else tensor.to(self.device(device))
 
-    def _array(self, content: Any) -> np.ndarray:
+    def array(self, content: Any) -> np.ndarray:
         dtype, shape, span = content
         require(np.dtype(dtype).kind in "biufcSUMm", f"bad dtype {dtype!r}")
         return self.span(span).view(dtype).reshape(shape)
 
-    def _objects(self, content: Any) -> np.ndarray:
+    def objects(self, content: Any) -> np.ndarray:
         items = self(content[1])
         return np.fromiter(items, object, len(items)).reshape(content[0])
 
-    def _tensordict(self, content: Any) -> TensorDict:
+    def tensordict(self, content: Any) -> TensorDict:
         batch_size, device, shown, entries = self(content)
         return TensorDict(dict(entries), batch_size, device=device, names=shown)
 
-    def _non_tensor(self, content: Any) -> Any:
+    def non_tensor(self, content: Any) -> Any:
         batch_size, device, data = self(content)
         return NonTensorData(data, batch_size=batch_size, device=device)
 
-    def _tensorclass(self, content: Any) -> Any:
+    def tensorclass(self, content: Any) -> Any:
         kind, fields = self(content)
         return fields if kind is None else kind.from_tensordict(fields)
 
-    def _treespec(self, content: Any) -> Any:
+    def treespec(self, content: Any) -> Any:
         kind, context, count = self(content)
         require(0 <= count <= MAX_LEAVES, "a container has too many children")
         if kind is None or (kind is collections.namedtuple and context is None):
             return None
         return pytree.TreeSpec(kind, context, [pytree.tree_structure(0)] * count)
 
-    def _enum(self, content: Any) -> Any:
+    def enum(self, content: Any) -> Any:
         kind = self(content[0])
         return content[1] if kind is None else kind.__members__[content[1]]
 
-    def _record(self, content: Any) -> Any:
+    def record(self, content: Any) -> Any:
         kind, fields = self(content[0]), dict(self(content[1]))
         if kind is None:
             return fields
@@ -140,14 +140,14 @@ class Decoder:
             object.__setattr__(record, field.name, fields[field.name])
         return record
 
-    def _user_type(self, name: str) -> type | None:
+    def user_type(self, name: str) -> type | None:
         if name not in self.trust.types and not self.trust.lenient:
             raise CheckpointError(
                 f"the checkpoint holds values of your class {name}. Pass it as types=[{name}]."
             )
         return self.trust.types.get(name)
 
-    def _generator(self, content: Any) -> torch.Generator:
+    def generator(self, content: Any) -> torch.Generator:
         name, span = content
         if span[0] not in self._generators:
             generator = self._generators[span[0]] = torch.Generator(self.device(name))
@@ -156,7 +156,7 @@ class Decoder:
                 generator.set_state(state)
         return self._generators[span[0]]
 
-    def _pickle(self, span: Any) -> Any:
+    def pickle(self, span: Any) -> Any:
         if self.trust.allow_pickle:
             return pickle.loads(self.span(span).data)
         if self.trust.lenient:
@@ -166,13 +166,13 @@ class Decoder:
             "If you trust it, pass allow_pickle=True."
         )
 
-    def _part(self, number: int) -> Any:
+    def part(self, number: int) -> Any:
         require(self._part_of is not None, "a value refers to a part")
         return self._part_of(number)  # type: ignore[misc]
 
 
 _TAGS: dict[str, Callable[[Decoder, Any], Any]] = {
-    "array": Decoder._array,
+    "array": Decoder.array,
     "bytearray": lambda decode, span: bytearray(decode.span(span).data),
     "bytes": lambda decode, span: decode.span(span).tobytes(),
     "complex": lambda _, text: complex(text),
@@ -180,27 +180,27 @@ _TAGS: dict[str, Callable[[Decoder, Any], Any]] = {
     "deque": lambda decode, content: collections.deque(decode(content[1]), content[0]),
     "device": Decoder.device,
     "dtype": lambda _, name: dtype_named(name),
-    "enum": Decoder._enum,
+    "enum": Decoder.enum,
     "float": lambda _, text: float(text),
-    "generator": Decoder._generator,
+    "generator": Decoder.generator,
     "lazy_stack": lambda decode, c: LazyStackedTensorDict(*decode(c[1]), stack_dim=c[0]),
-    "non_tensor": Decoder._non_tensor,
+    "non_tensor": Decoder.non_tensor,
     "non_tensor_stack": lambda decode, c: NonTensorStack(*decode(c[1]), stack_dim=c[0]),
-    "objects": Decoder._objects,
+    "objects": Decoder.objects,
     "own_type": lambda _, name: names.own_class(name, part=False),
-    "part": Decoder._part,
+    "part": Decoder.part,
     "path": lambda _, text: pathlib.Path(text),
-    "pickle": Decoder._pickle,
+    "pickle": Decoder.pickle,
     "range": lambda decode, content: range(*decode(content)),
-    "record": Decoder._record,
-    "scalar": lambda decode, content: decode._array(content)[()],
+    "record": Decoder.record,
+    "scalar": lambda decode, content: decode.array(content)[()],
     "slice": lambda decode, content: slice(*decode(content)),
     "standard_type": lambda _, name: names.STANDARD[name],
-    "tensor": Decoder._tensor,
-    "tensorclass": Decoder._tensorclass,
-    "tensordict": Decoder._tensordict,
-    "treespec": Decoder._treespec,
-    "user_type": Decoder._user_type,
+    "tensor": Decoder.tensor,
+    "tensorclass": Decoder.tensorclass,
+    "tensordict": Decoder.tensordict,
+    "treespec": Decoder.treespec,
+    "user_type": Decoder.user_type,
 }
 
 

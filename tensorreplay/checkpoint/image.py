@@ -1,9 +1,16 @@
-"""A checkpoint apart from where it is kept: its parts' records and its arrays."""
+"""A checkpoint apart from where it is kept: its format, its parts' records and its arrays.
+
+A manifest holds no module path and no attribute name. It does hold these names: the public
+classes and their arguments, the records in notes and their fields, the keys of `_parts`, and the
+names and contents of arrays that are not derived. To change any of them, raise `VERSION` and add
+the step that turns the last version's records into the new ones.
+"""
 
 from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +18,41 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.arena.dtypes import carrier
-from tensorreplay.checkpoint import migration
 from tensorreplay.checkpoint.arrays import shape_from
 from tensorreplay.checkpoint.compaction import Following
 from tensorreplay.checkpoint.decoding import Decoder, dtype_named
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError, blaming, require
-from tensorreplay.checkpoint.migration import FORMAT
 from tensorreplay.checkpoint.sources import Held, Source
 from tensorreplay.errors import MAX_ROWS
 
+FORMAT, VERSION = "tensorreplay", 1
+STEPS: dict[int, Callable[[list[dict[str, Any]], dict[str, Any]], None]] = {}
+"""Under a version, what edits its records and its arrays' sources into the next version's."""
 HEAP = "heap"
 Record = dict[str, Any]
 """One part, as the manifest describes it."""
+
+
+def version_of(content: Any, origin: Any) -> int:
+    """Return the format version of a manifest or a state dict, if this release reads it."""
+    if not isinstance(content, Mapping) or content.get("format") != FORMAT:
+        raise CheckpointError(f"{origin} is not from tensorreplay, or is damaged")
+    version = content.get("version")
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"{origin} is damaged: it has no format version")
+    if version > VERSION:
+        raise CheckpointError(
+            f"{origin} has format version {version}, newer than the version {VERSION} that this "
+            "release reads. Upgrade tensorreplay."
+        )
+    return version
+
+
+def upgrade(version: int, parts: list[dict[str, Any]], arrays: dict[str, Any]) -> None:
+    """Bring what was read from a checkpoint of `version` up to this release's."""
+    for step in range(version, VERSION):
+        STEPS[step](parts, arrays)
 
 
 class Image:
@@ -40,9 +69,9 @@ class Image:
         folder: Path | None = None,
         version: int | None = None,
     ) -> None:
-        self.version = version or migration.VERSION
+        self.version = version or VERSION
         """The format that it was written in. `parts` and `arrays` are in this release's."""
-        migration.upgrade(self.version, parts, arrays)
+        upgrade(self.version, parts, arrays)
         self.parts, self.arrays, self.origin, self.folder = parts, arrays, origin, folder
         require(type(parts) is list and parts, "it has no parts")
         for number, record in enumerate(parts):
@@ -106,12 +135,12 @@ class Image:
         """Return a copy made of strings, numbers and tensors."""
         arrays = {name: torch.from_numpy(source.copy()) for name, source in self.arrays.items()}
         parts = to_json(self.parts).decode()
-        return {"format": FORMAT, "version": migration.VERSION, "parts": parts, "arrays": arrays}
+        return {"format": FORMAT, "version": VERSION, "parts": parts, "arrays": arrays}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> Image:
         """Undo `to_state_dict`."""
-        version = migration.version_of(state, "the state dict")
+        version = version_of(state, "the state dict")
         with blaming("the state dict"):
             arrays: dict[str, Source] = {k: Held(v.cpu()) for k, v in state["arrays"].items()}
             return cls(json.loads(state["parts"]), arrays, version=version)

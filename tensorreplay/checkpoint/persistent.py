@@ -13,9 +13,9 @@ from tensorreplay.checkpoint.checkpointers import (
     Hook,
     StorageCheckpointerBase,
     checked_checkpointer,
+    is_covered,
     require_columns,
 )
-from tensorreplay.checkpoint.custom import is_covered
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.image import Image
 from tensorreplay.checkpoint.journal import OWN

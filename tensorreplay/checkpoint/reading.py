@@ -15,8 +15,7 @@ import xxhash
 from tensorreplay.checkpoint.arrays import Stored, file_in, npy_header, shape_from, size_of
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError, MissingFileError, blaming, require
-from tensorreplay.checkpoint.image import HEAP, Image
-from tensorreplay.checkpoint.migration import version_of
+from tensorreplay.checkpoint.image import HEAP, Image, version_of
 from tensorreplay.checkpoint.sources import PIECE, Source
 from tensorreplay.interrupts import interruptible, poll
 

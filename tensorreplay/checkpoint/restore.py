@@ -12,7 +12,7 @@ from typing import Any
 from tensorreplay import interrupts
 from tensorreplay.arena import CPU, Part, Role
 from tensorreplay.arena.dtypes import for_keeps
-from tensorreplay.checkpoint import custom, hooks, indexes, journal, moving, names
+from tensorreplay.checkpoint import arenas, checkpointers, journal, names
 from tensorreplay.checkpoint.arenas import Backup, Change
 from tensorreplay.checkpoint.building import Builder
 from tensorreplay.checkpoint.capture import standing_still
@@ -21,7 +21,6 @@ from tensorreplay.checkpoint.encoding import Encoder
 from tensorreplay.checkpoint.errors import CheckpointError, blaming, require
 from tensorreplay.checkpoint.frozen import wait_for_saves
 from tensorreplay.checkpoint.image import HEAP, Image, Record
-from tensorreplay.checkpoint.pairing import pair
 from tensorreplay.journal import APPENDED, CLOCK, FLOOR, LENGTH
 
 
@@ -110,7 +109,7 @@ class _Load:
         self._storages = [(part, number) for part, number in pairs if journal.is_storage(part)]
         self._decode = Decoder(image.arrays[HEAP].copy(), trust)
         self._change = Change(image, self._decode)
-        self._moved: dict[int, moving.Spans] = {}
+        self._moved: dict[int, arenas.Spans] = {}
         """For each storage that is written anew, by id, where its rows come from."""
         self._clocks = {id(each): each.journal.header[CLOCK] for each, _ in self._storages}
 
@@ -133,14 +132,14 @@ class _Load:
         """Do all that can fail."""
         own = [] if self._rows_only else self._pairs
         for part, record in own:
-            custom.check(part, record)
+            checkpointers.check(part, record)
         for storage, number in self._storages:
             self._load_storage(storage, self._image.parts[number], number)
         for part, record in self._pairs:
             if journal.is_index(part):
                 storage = id(journal.storage_of(part))
                 spans, apart = self._moved.get(storage), storage not in self._clocks
-                indexes.load(self._change, part, record, spans, apart)
+                arenas.load(self._change, part, record, spans, apart)
             elif not journal.is_storage(part):
                 self._change.install(part, record)
                 part._bind()
@@ -159,7 +158,7 @@ class _Load:
         journal.check_specs(record, specs, layout)
         if not self._rows_only:
             rows = functools.partial(self._saved_rows, record, number)
-            hooks.on_load(storage, self._image, record, layout, rows)
+            checkpointers.on_load(storage, self._image, record, layout, rows)
         if not (self._rows_only or self._mmap or _fits(storage, record, layout)):
             return self._move(storage, record, number)
         log = storage.journal.specs(specs["writes"].shape[0]) if "writes" in specs else {}
@@ -186,12 +185,12 @@ class _Load:
         writers = [r for r in self._image.parts if r.get("storage") == number and _is_writer(r)]
         ring = all(names.own_class(r["class"], part=True).follows_ring for r in writers)
         ours = (p for p, r in self._pairs if _is_writer(r) and journal.storage_of(p) is storage)
-        self._moved[id(storage)] = spans = moving.newest(saved, storage, ring, next(ours, None))
+        self._moved[id(storage)] = spans = arenas.newest(saved, storage, ring, next(ours, None))
         self._change.reset(storage, _settings(storage._arena.notes))
         storage.journal.header[LENGTH] = 0
         storage._bind()
         storage._empty()
-        moving.move_rows(saved, storage, spans)
+        arenas.move_rows(saved, storage, spans)
         storage.journal.header[APPENDED] = saved.journal.header[APPENDED]
 
     def _load_own(self, part: Any, record: Record) -> None:
@@ -199,7 +198,7 @@ class _Load:
         installed = journal.is_storage(part) and id(part) not in self._moved
         clock = part.journal.header[CLOCK] if installed else None
         state = functools.partial(self._value, record.get("own_state"))
-        custom.load(part, record, state, self._image.folder)
+        checkpointers.load(part, record, state, self._image.folder)
         if installed and part.journal.header[CLOCK] != clock:
             for name, (_, source) in self._change.saved(record).items():
                 if name in ("header", *journal.ARRAYS):
@@ -249,3 +248,71 @@ def _settings(notes: dict[str, Any]) -> dict[str, Any]:
 
 def _is_writer(record: Record) -> bool:
     return record.get("kind") == "writer"
+
+
+def pair(image: Image, root: Any, number: int | None = None) -> list[tuple[Any, int]]:
+    """Return each part with its record's number, a part after its own parts.
+
+    A part that the checkpoint lacks is left out, and starts afresh. Saved state that has no
+    place is an error.
+    """
+    pairs: dict[int, tuple[Any, int]] = {}
+
+    def visit(part: Any, number: int) -> None:
+        record = image.parts[number]
+        if id(part) in pairs:
+            if pairs[id(part)][1] != number:
+                raise CheckpointError(
+                    f"{_shown(record)} and {_shown(image.parts[pairs[id(part)][1]])} are apart in "
+                    "the checkpoint, but are one here"
+                )
+            return
+        # Buffers and their three parts can stand in for each other. A view cannot.
+        unlike = "kwargs" in record and "kind" not in record
+        unlike = unlike and record["class"] not in names.own_bases(part)
+        if unlike or journal.is_storage(part) != ("length" in record):
+            raise CheckpointError(f"cannot load {_shown(record)} into a {type(part).__name__}")
+        children = part._parts()
+        for name, child in record["parts"].items():
+            if name in children:
+                visit(children[name], child)
+            elif _has_state(image, child):
+                raise CheckpointError(
+                    f"the checkpoint has {_shown(image.parts[child])}, for which this "
+                    f"{type(part).__name__} has no place. Build the buffer as it was saved, use "
+                    "tensorreplay.load(path), or take the rows alone with rb.storage.loads(path)."
+                )
+        for name in children.keys() - record["parts"].keys():
+            if any(journal.is_storage(each) for _, each in children[name]._walk()):
+                raise CheckpointError(f"the checkpoint has nothing for this buffer's {name!r}")
+        pairs[id(part)] = part, number
+
+    visit(root, _root_for(image, root) if number is None else number)
+    return list(pairs.values())
+
+
+def _root_for(image: Image, root: Any) -> int:
+    """A storage, a sampler or a writer can also be loaded from its buffer's checkpoint."""
+    top, wanted = image.parts[-1], names.kind_of(root)
+    if top.get("kind") == wanted:
+        return len(image.parts) - 1
+    if wanted not in top["parts"]:
+        raise CheckpointError(f"the checkpoint is of a {top['class']}, not a {type(root).__name__}")
+    return top["parts"][wanted]
+
+
+def _has_state(image: Image, number: int) -> bool:
+    """Tell whether a part, or one below it, holds more than can be worked out again."""
+    waiting, seen = [number], {number}
+    while waiting:
+        record = image.parts[waiting.pop()]
+        if record["arrays"].keys() - {"seen"} or "own_state" in record or "folders" in record:
+            return True
+        fresh = set(record["parts"].values()) - seen
+        seen |= fresh
+        waiting += fresh
+    return False
+
+
+def _shown(record: Record) -> str:
+    return f"{record['path'] or 'the root'!r} ({record.get('user_class', record['class'])})"

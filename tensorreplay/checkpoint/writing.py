@@ -19,12 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorreplay.checkpoint import arrays, migration, reading
+from tensorreplay.checkpoint import arrays, image, reading
 from tensorreplay.checkpoint.arrays import CHECKSUM, FILE_NAME, LENGTH, Layer, Stored
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError
-from tensorreplay.checkpoint.image import Record
-from tensorreplay.checkpoint.migration import FORMAT
+from tensorreplay.checkpoint.image import FORMAT, Record
 from tensorreplay.checkpoint.reading import MANIFEST, TABLE_DTYPE
 from tensorreplay.checkpoint.sources import BYTE, Source, checksums
 from tensorreplay.errors import LimitError
@@ -104,7 +103,7 @@ class Draft:
             "count": len(table),
             "checksum": reading.file_checksum(table_path),
         }
-        manifest: dict[str, Any] = {"format": FORMAT, "version": migration.VERSION, "checksum": ""}
+        manifest: dict[str, Any] = {"format": FORMAT, "version": image.VERSION, "checksum": ""}
         manifest |= {"parts": parts, "arrays": entries, "blocks": blocks}
         manifest["checksum"] = reading.manifest_checksum(manifest)
         text = to_json(manifest)

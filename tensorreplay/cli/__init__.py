@@ -1,18 +1,24 @@
-"""The `tensorreplay` command."""
+"""The `tensorreplay` command and its options."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
 
-from tensorreplay.cli.arguments import UsageError, parser
+import tensorreplay
+from tensorreplay.cli import converting, inspecting
 from tensorreplay.cli.text import in_flags, one_line
 from tensorreplay.datasets import DatasetWarning
+from tensorreplay.datasets.tables.roles import ROLES
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 _EXPECTED = (OSError, ValueError, RuntimeError, ImportError, MemoryError)
+_SOURCE = "a checkpoint, a TorchRL folder, a Minari dataset or its id, an HDF5 or .npz file"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,3 +51,100 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _fail(message: str, status: int) -> int:
     print(f"tensorreplay: error: {one_line(message)}", file=sys.stderr)
     return status
+
+
+class UsageError(Exception):
+    """The command line itself is wrong."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Return the parser. What it parses has `run`, which takes it and returns the output."""
+    root = _Parser(prog="tensorreplay", description="Look into, check and convert replay data.")
+    root.add_argument("--version", action="version", version=f"%(prog)s {tensorreplay.__version__}")
+    commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    inspect = _command(
+        commands,
+        "inspect",
+        inspecting.inspect,
+        "show schema, size, episodes, returns and priorities",
+    )
+    inspect.add_argument("--json", action="store_true", help="print JSON in place of text")
+    inspect.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw returns, lengths and priorities to a .png, .svg or .pdf file",
+    )
+    inspect.add_argument(
+        "--reward-key", metavar="KEY", help="what returns add up (default: next/reward)"
+    )
+    inspect.add_argument(
+        "--no-verify", action="store_true", help="skip the checksums of a checkpoint's large arrays"
+    )
+
+    _command(commands, "verify", inspecting.verify, "read every byte, and fail if one is damaged")
+
+    convert = _command(
+        commands, "convert", converting.run, "write a checkpoint or a Minari dataset"
+    )
+    convert.add_argument("destination", help="a new folder; with --to minari, an id or a folder")
+    convert.add_argument(
+        "--to", choices=("checkpoint", "minari"), default="checkpoint", help="default: checkpoint"
+    )
+    minari = convert.add_argument_group("writing Minari datasets")
+    minari.add_argument("--storage", metavar="NAME", help="which of several, as inspect names it")
+    minari.add_argument("--env", metavar="ID", help="the Gymnasium environment, for its spaces")
+    minari.add_argument(
+        "--observation-key",
+        action="append",
+        metavar="KEY",
+        help="repeat it for a dict (default: observation)",
+    )
+    minari.add_argument("--action-key", metavar="KEY", help="default: action")
+    return root
+
+
+def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+    )
+    command.set_defaults(run=run)
+    command.add_argument("source", help=_SOURCE)
+    command.add_argument(
+        "--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal"
+    )
+    command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    add = command.add_argument_group("reading datasets").add_argument
+    add(
+        "--key",
+        action="append",
+        default=[],
+        type=_role_and_name,
+        metavar="ROLE=NAME",
+        help=f"the array for a role, or with ROLE= none. The roles: {', '.join(ROLES)}",
+    )
+    add("--exclude", action="append", default=[], metavar="NAME", help="an array or group to skip")
+    add("--max-episode-steps", type=int, metavar="N", help="the time limit, if it is not recorded")
+    add(
+        "--ends",
+        choices=("auto", "flags", "jumps"),
+        default="auto",
+        help="whether a jump between observations ends an episode",
+    )
+    add("--final-step", choices=("drop", "keep"), help="for a last step without a next observation")
+    add("--time-dim", type=int, choices=(0, 1), help="0 for [time, envs], 1 for [episodes, time]")
+    add("--dtype", choices=("float16", "bfloat16", "float32", "float64"), help="for all floats")
+    return command
+
+
+def _role_and_name(text: str) -> tuple[str, str | None]:
+    role, equals, name = text.partition("=")
+    if not equals or role not in ROLES:
+        raise argparse.ArgumentTypeError(f"expected ROLE=NAME with a role of {', '.join(ROLES)}")
+    return role, name or None

@@ -52,7 +52,7 @@ def _is_vacant(folder: Path) -> bool:
 
 
 def _rows_in(buffer: ReplayBuffer) -> int:
-    return sum(map(_rows_in, buffer._rbs)) if hasattr(buffer, "_rbs") else len(buffer)
+    return int(buffer.stats()["size"])
 
 
 def _to_minari(source: Source, options: argparse.Namespace) -> tuple[Path, int]:

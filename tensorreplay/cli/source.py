@@ -11,7 +11,7 @@ import torch
 
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.datasets import sources
-from tensorreplay.datasets.tables.reading import Reading
+from tensorreplay.datasets.tables.roles import Reading
 from tensorreplay.datasets.torchrl_dump import Dump
 
 FORMAT_NAMES = {

@@ -1,4 +1,4 @@
-"""The names that stored checkpoints and pickles go by. They never change, wherever a class moves."""
+"""The names that stored checkpoints and pickles go by, wherever a class has moved since."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.compat import foreign
 from tensorreplay.ensemble.offline_to_online import OfflineShare
 from tensorreplay.schema import Branch, Kind, Leaf
+from tensorreplay.storages.columns import Layout
 from tensorreplay.storages.compressed import CompressedCollection, CompressedTensor
-from tensorreplay.storages.layout import Layout
 
 _PUBLIC = """
     ReplayBuffer TensorDictReplayBuffer PrioritizedReplayBuffer TensorDictPrioritizedReplayBuffer
@@ -41,18 +41,33 @@ _INNER: dict[str, type] = {
     "ForeignWriter": foreign.ForeignWriter,
 }
 _MOVED = {
+    "arena.memory": "arena.blocks",
     "arena.random_stream": "arena.pins",
     "buffers.base": "compat.grafts compat.grafts.buffers",
-    "buffers.presets": "buffers.hindsight buffers.prioritized buffers.rate_limited buffers.tensordict",
+    "buffers.presets": "buffers.hindsight buffers.prioritized buffers.rate_limited "
+    "buffers.tensordict",
+    "buffers.transforms": "buffers.transfer",
     "ensemble.offline_to_online": "datasets.offline_to_online",
+    "ensemble.weights": "ensemble.sources",
     "episodes.listing": "buffers.episodes",
-    "episodes.predicates": "buffers.predicates",
-    "episodes.query": "buffers.query",
+    "episodes.predicates": "buffers.predicates buffers.query",
     "episodes.trajectory": "buffers.trajectory",
+    "indexes.priority": "indexes.slice_starts",
+    "indexes.scores": "indexes.softmax",
     "journal": "storages.journal",
+    "multi_agent.policy": "multi_agent.priorities",
     "rollouts.ledger": "rollouts.dice",
+    "samplers.slices": "samplers.slice_marks samplers.slice_epochs",
+    "samplers.uniform": "samplers.epoch",
+    "samplers.unseen": "samplers.consuming",
+    "storages.columns": "storages.layout",
     "storages.foreign": "compat.foreign_storage compat.hosted",
     "storages.lazy": "storages.memmap",
+    "storages.packing.group": "storages.packing.succession",
+    "storages.packing.packer": "storages.packing.columns",
+    "views.units": "views.subgoals",
+    "writers.base": "writers.selective",
+    "writers.diversity": "writers.neighbours",
 }
 """Under each module, the former ones whose classes it has taken over."""
 

@@ -14,11 +14,11 @@ from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.datasets import sources, torchrl_import
 from tensorreplay.datasets.errors import DatasetError, warn
 from tensorreplay.datasets.stored_episodes import column
-from tensorreplay.datasets.streaming import progress_bar, spans
-from tensorreplay.datasets.tables.reading import Reading
+from tensorreplay.datasets.tables.arrays import progress_bar, spans
+from tensorreplay.datasets.tables.roles import Reading
 from tensorreplay.datasets.tables.steps import EPISODE, Steps
 from tensorreplay.datasets.torchrl_dump import open_dump
-from tensorreplay.datasets.torchrl_restore import restore
+from tensorreplay.datasets.torchrl_import import restore
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.storages import LazyTensorStorage
 

@@ -18,10 +18,9 @@ from tensordict import LazyStackedTensorDict, TensorDict
 
 from tensorreplay.arena.dtypes import carrier, to_tensor
 from tensorreplay.datasets.errors import DatasetError, warn
-from tensorreplay.datasets.streaming import OBJECT_BYTES
-from tensorreplay.datasets.tables.arrays import Key, show
+from tensorreplay.datasets.tables.arrays import OBJECT_BYTES, Key, show
 from tensorreplay.errors import MAX_DEPTH
-from tensorreplay.schema import objects
+from tensorreplay.schema import tree
 
 _ESCAPED = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
 _SINGLE = "_-single-tensor-_"
@@ -159,14 +158,14 @@ def _non_tensor(folder: Path, meta: dict[str, Any], outer: tuple[int, ...], key:
     stacked = "Stack" in str(meta["_type"])
 
     def read(start: int, stop: int) -> Any:
-        values = objects.filled((stop - start, *outer[1:]), meta["data"])
+        values = tree.filled((stop - start, *outer[1:]), meta["data"])
         for place in np.ndindex(values.shape) if stacked else ():
             value = meta["data"]
             for position, size in zip((start + place[0], *place[1:]), outer, strict=True):
                 if isinstance(value, list) and len(value) == size:
                     value = value[position]
             values[place] = value
-        return objects.to_tensordict(values, None)
+        return tree.to_tensordict(values, None)
 
     return Stored(outer, OBJECT_BYTES * math.prod(outer[1:]), read, lambda: read(0, outer[0]))
 

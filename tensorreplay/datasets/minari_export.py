@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
+
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.datasets.errors import DatasetError, optional_module
-from tensorreplay.datasets.minari_episodes import EpisodePieces
+from tensorreplay.datasets import stored_episodes as stored
+from tensorreplay.datasets.errors import DatasetError, optional_module, warn
 from tensorreplay.datasets.minari_import import DATASET_ID, datasets_root
-from tensorreplay.datasets.streaming import progress_bar
+from tensorreplay.datasets.tables.arrays import differ, progress_bar, show, spans
+from tensorreplay.datasets.tables.steps import FLAGS, REWARD
 from tensorreplay.ensemble import ReplayBufferEnsemble
+from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import RESERVED
 
 _PURPOSE = "writing a Minari dataset"
 _TEXTS = ("algorithm_name", "code_permalink", "description")
@@ -119,3 +128,206 @@ def _described(dataset_id: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
         if name in ("author", "author_email"):
             described[name] = {value} if isinstance(value, str) else set(value)
     return described | own
+
+
+class EpisodePieces:
+    """A storage's steps by episode. `spaces` has None for those to work out from the rows."""
+
+    def __init__(
+        self, storage: Storage, observed: Any, action: Any, spaces: dict[str, Any]
+    ) -> None:
+        if not len(storage):
+            raise DatasetError("the buffer is empty")
+        self._storage, self._action = storage, as_path(action)
+        self._several = isinstance(observed, list)
+        self._observed = [as_path(key) for key in (observed if self._several else [observed])]
+        if len({key[-1] for key in self._observed}) != max(len(self._observed), 1):
+            raise ValueError(f"observation_key must list keys with distinct names, got {observed}")
+        first = self._rows(np.zeros(1, np.int64))
+        leaves = stored.leaves_in(first, 1)
+        self._row_bytes = stored.bytes_of(leaves)
+        self._infos = [key for key in leaves if key[0] == "info" and ("next", *key) in leaves]
+        self._check(first, list(leaves))
+        examples = {"observation": self._observations(first), "action": _plain(first.get(action))}
+        self.spaces = {n: unbounded(examples[n]) if s is None else s for n, s in spaces.items()}
+        self.long_episodes: dict[int, int] = {}
+        """The length of each episode that `read` gave in several pieces."""
+
+    def _check(self, first: TensorDictBase, keys: list[tuple[Any, ...]]) -> None:
+        needed = [*self._observed, *(("next", *key) for key in self._observed), self._action]
+        for key in (*needed, REWARD):
+            if not any(have[: len(key)] == key for have in keys):
+                raise DatasetError(
+                    f"steps have no {show(key)!r}, only {sorted(map(show, keys))}. "
+                    "Name other keys with observation_key=NAME and action_key=NAME."
+                )
+        if first[REWARD].numel() != 1:
+            raise DatasetError("Minari takes one reward per step, but steps have several")
+        if stored.Numbering()(lambda key: stored.as_column(first.get(key, None), 1)) is None:
+            raise DatasetError("each step needs one ('next', 'done') flag or episode id")
+        used = [*needed, *self._infos, *(("next", *key) for key in self._infos), *stored.ID_KEYS]
+        used += [(*at, name) for at in ((), ("next",)) for name in (*FLAGS, "reward", "is_init")]
+        used += [(name,) for name in RESERVED]
+        rest = [show(key) for key in keys if not any(key[: len(u)] == u for u in used)]
+        if rest:
+            warn(f"Minari's episodes have no place for {sorted(rest)}, which are left out.")
+
+    def _rows(self, slots: np.ndarray) -> TensorDictBase:
+        storage = self._storage
+        rows = storage.get(storage.grid.index_of(torch.from_numpy(slots)))
+        if isinstance(rows, list) and all(hasattr(row, "to_tensordict") for row in rows):
+            rows = torch.stack(rows)
+        if not hasattr(rows, "to_tensordict"):
+            raise DatasetError("the buffer holds no steps: its rows are not TensorDicts")
+        return rows if isinstance(rows, TensorDictBase) else rows.to_tensordict()
+
+    def _observations(self, rows: TensorDictBase) -> Any:
+        found = {key[-1]: _plain(rows.get(key)) for key in self._observed}
+        return found if self._several else found.popitem()[1]
+
+    def read(self, scratch: Path, bar: Any) -> Iterator[dict[str, Any]]:
+        """Yield the fields of `EpisodeBuffer`s. Those with the same id continue each other."""
+        slots, starts = _by_episode(self._storage, self._row_bytes, scratch / "slots")
+        number = steps = 0
+        for start, stop in itertools.pairwise(starts):
+            for first, end in spans(start, stop, 2 * self._row_bytes):
+                # One more row shows whether the piece's last step is continued.
+                rows = self._rows(np.array(slots[first : min(end + 1, stop)]))
+                now, then = self._observations(rows), self._observations(rows["next"])
+                closing = {*(np.flatnonzero(_jumps(now, then)) + 1).tolist(), stop - first}
+                edges = sorted({0, end - first, *(at for at in closing if at < end - first)})
+                for a, b in itertools.pairwise(edges):
+                    piece = rows if b - a == len(rows) else rows[a:b]
+                    yield {"id": number, **self._fields(piece, b in closing)}
+                    if steps:
+                        self.long_episodes[number] = steps + b - a
+                    number, steps = (number + 1, 0) if b in closing else (number, steps + b - a)
+                bar.update(end - first)
+        if splits := number - (len(starts) - 1):
+            warn(
+                f"In {splits} steps, the next observation is not the following step's. Minari "
+                "keeps only one of the two, so an episode was ended at each, as truncated."
+            )
+
+    def _fields(self, rows: TensorDictBase, closing: bool) -> dict[str, Any]:
+        after = rows["next"]
+        flag = {name: bool(after.get(name)[-1].any()) for name in FLAGS if name in after}
+        cut = flag.get("truncated", False)
+        ended = flag.get("terminated", flag.get("done", False) and not cut)
+        last = (np.arange(len(rows)) == len(rows) - 1) & closing
+        states = self._states(rows)
+        if closing:
+            states = _with_final(states, self._states(after))
+        return {
+            "observations": fitted(states["seen"], self.spaces["observation"], "observation"),
+            "actions": fitted(_plain(rows.get(self._action)), self.spaces["action"], "action"),
+            "rewards": _plain(after["reward"]).reshape(-1),
+            "terminations": last & ended,
+            "truncations": last & (cut or not ended),
+            "infos": states["infos"],
+        }
+
+    def _states(self, side: TensorDictBase) -> dict[str, Any]:
+        infos = _plain(side.select(*self._infos))["info"] if self._infos else {}
+        return {"seen": self._observations(side), "infos": infos}
+
+
+def _by_episode(storage: Storage, row_bytes: int, path: Path) -> tuple[np.ndarray, list[int]]:
+    """Return the slots episode by episode, mapped from a new file, and where each one starts."""
+
+    def numbered() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        numbering = stored.Numbering(storage.grid.width)
+        for slots, columns in stored.in_time_order(storage, row_bytes):
+            found = numbering(columns)
+            if found is None:
+                raise DatasetError("some rows lack the ('next', 'done') flag or the episode id")
+            yield slots, found.episode
+
+    lengths = np.zeros(0, np.int64)
+    for _, episodes in numbered():
+        counts = np.bincount(episodes, minlength=len(lengths))
+        counts[: len(lengths)] += lengths
+        lengths = counts
+    starts = np.concatenate([[0], np.cumsum(lengths)])
+    ordered, filled = np.memmap(path, np.int64, "w+", shape=len(storage)), starts[:-1].copy()
+    for slots, episodes in numbered():
+        order = np.argsort(episodes, kind="stable")
+        episodes = episodes[order]
+        ordered[filled[episodes] + np.arange(len(order)) - episodes.searchsorted(episodes)] = slots[
+            order
+        ]
+        np.add.at(filled, episodes, 1)
+    return ordered, starts.tolist()
+
+
+def _plain(value: Any) -> Any:
+    """Return NumPy arrays, lists of strings, and dicts of those."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    if is_non_tensor(value):
+        texts = value.tolist()
+        if not all(isinstance(text, str) for text in texts):
+            raise DatasetError("Minari takes tensors and strings, but steps hold other objects")
+        return texts
+    for key in value.keys():  # noqa: SIM118
+        if "/" in key or key in ("", "."):
+            raise DatasetError(f"Minari cannot store the key {key!r}, which HDF5 takes for a path")
+    return {key: _plain(item) for key, item in value.items()}
+
+
+def _with_final(now: Any, then: Any) -> Any:
+    if isinstance(now, dict):
+        return {key: _with_final(now[key], then[key]) for key in now}
+    return now + then[-1:] if isinstance(now, list) else np.concatenate([now, then[-1:]])
+
+
+def _jumps(now: Any, then: Any) -> np.ndarray:
+    if isinstance(now, dict):
+        return np.any([_jumps(now[key], then[key]) for key in now], axis=0)
+    return differ(np.asarray(now)[1:], np.asarray(then)[:-1])
+
+
+def unbounded(rows: Any) -> Any:
+    """Return the widest space for rows of arrays, strings, or dicts of those."""
+    spaces = optional_module("gymnasium.spaces", "writing a Minari dataset", "minari")
+    if isinstance(rows, dict):
+        inner = {key: unbounded(item) for key, item in rows.items()}
+        numbered = list(inner) == list(map(str, range(len(inner))))
+        return spaces.Tuple(inner.values()) if numbered else spaces.Dict(inner)
+    if isinstance(rows, list):
+        return spaces.Text(1 << 16, min_length=0)
+    low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(rows.dtype.kind) or (
+        np.iinfo(rows.dtype).min,
+        np.iinfo(rows.dtype).max,
+    )
+    return spaces.Box(low, high, rows.shape[1:], rows.dtype)
+
+
+def fitted(rows: Any, space: Any, name: str) -> Any:
+    """Give rows their space's form. TorchRL stores a discrete value one-hot, or in a column."""
+    inner = getattr(space, "spaces", None)
+    if inner is not None:
+        named = inner if isinstance(inner, Mapping) else {str(n): s for n, s in enumerate(inner)}
+        if not isinstance(rows, dict) or rows.keys() != named.keys():
+            raise DatasetError(f"the stored {name} does not have the keys of {space}")
+        parts = {key: fitted(rows[key], named[key], f"{name}/{key}") for key in named}
+        return parts if isinstance(inner, Mapping) else tuple(parts.values())
+    if isinstance(rows, list) and space.shape is None:
+        return rows
+    if isinstance(rows, np.ndarray):
+        if {rows.shape[1:], space.shape} == {(), (1,)}:
+            rows = rows.reshape(len(rows), *space.shape)
+        if rows.shape[1:] == space.shape:
+            return _cast(rows, space, name)
+        one_hot = space.shape == () and rows.shape[1:] == (getattr(space, "n", None),)
+        if one_hot and ((rows == 1).sum(1) == 1).all() and ((rows != 0).sum(1) == 1).all():
+            return rows.argmax(1) + space.start
+    raise DatasetError(f"the stored {name} does not have the shape of {space}")
+
+
+def _cast(rows: np.ndarray, space: Any, name: str) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        cast = rows.astype(space.dtype, copy=False)
+    if cast.dtype.kind != "f" and not np.array_equal(cast, rows):
+        raise DatasetError(f"the stored {name} has values that {space} cannot hold")
+    return cast

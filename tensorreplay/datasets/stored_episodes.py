@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tensorreplay.datasets.streaming import OBJECT_BYTES, spans
-from tensorreplay.datasets.tables.arrays import Key
+from tensorreplay.datasets.tables.arrays import OBJECT_BYTES, Key, spans
 from tensorreplay.datasets.tables.steps import EPISODE, FLAGS
 from tensorreplay.journal import CURSOR
 from tensorreplay.schema import Leaf, Path

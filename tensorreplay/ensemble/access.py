@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.ensemble import routing
+from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.ensemble.parts import select
 from tensorreplay.ensemble.reading import EnsemblePort
@@ -38,28 +38,28 @@ def stored_rows(member: Member, index: Any) -> Any:
     return (member.collate_fn or parts.collate)(rows) if rank(index) else rows
 
 
-def read_again(port: EnsemblePort, address: routing.Address) -> Any:
+def read_again(port: EnsemblePort, address: labels.Address) -> Any:
     """Return the rows at a sample's address, as the sample showed them."""
     ids, index, inner = address
     while ids.ndim > 2 and (ids == ids[:, :, :1]).all() and (index == index[:, :, :1]).all():
         ids, index = ids[:, :, 0], index[:, :, 0]  # Rows with dimensions of their own.
         inner = None if inner is None else inner[:, :, 0]
     if ids.ndim < 2:
-        return port.parts.transforms(_rows_at(port, routing.Address(ids, index, inner)))
+        return port.parts.transforms(_rows_at(port, labels.Address(ids, index, inner)))
     lines = zip(ids, index, [None] * len(ids) if inner is None else inner, strict=True)
-    parts = [_rows_at(port, routing.Address(*line)) for line in lines]
+    parts = [_rows_at(port, labels.Address(*line)) for line in lines]
     return port.parts.transforms(port.assembly.joined(parts, stacked=True))
 
 
-def _rows_at(port: EnsemblePort, address: routing.Address) -> Any:
+def _rows_at(port: EnsemblePort, address: labels.Address) -> Any:
     """Return rows of any members, in the order and shape of the address."""
-    (ids, index, inner), roster = routing.flat(address), port.roster
+    (ids, index, inner), roster = labels.flat(address), port.roster
     parts, positions = [], []
     for number, rows in group_rows(ids):
         member = roster.members[roster.place_of(number)]
         with member.blamed():
             if not isinstance(member.port, EnsemblePort):
-                own = routing.own_index(member, index[rows])
+                own = labels.own_index(member, index[rows])
                 part = member.buffer.transform(
                     stored_rows(member, tuple(own.T) if own.ndim > 1 else own)
                 )
@@ -68,7 +68,7 @@ def _rows_at(port: EnsemblePort, address: routing.Address) -> Any:
             else:
                 below = inner[rows]
                 part = read_again(
-                    member.port, routing.Address(below[:, 0], index[rows], below[:, 1:])
+                    member.port, labels.Address(below[:, 0], index[rows], below[:, 1:])
                 )
             parts.append(member.transform(part))
         positions.append(np.arange(len(ids))[rows])

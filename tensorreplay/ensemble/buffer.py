@@ -18,7 +18,7 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.parts import BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
-from tensorreplay.ensemble import access, edits, routing
+from tensorreplay.ensemble import access, labels, writing
 from tensorreplay.ensemble import dense as padding
 from tensorreplay.ensemble.assembly import Assembly
 from tensorreplay.ensemble.members import PARTS, ROWS, Member, Roster, as_member
@@ -326,13 +326,13 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """
         port, members = self._own_port, self._members
         if isinstance(index, TensorDictBase):
-            return access.read_again(port, routing.address_of(index))
+            return access.read_again(port, labels.address_of(index))
         index, *rest = index if isinstance(index, tuple) else (index,)
         if rest and access.rank(index) > 1:
             ids, slots = indexing.as_array(index), indexing.as_array(rest[0])
             if len(rest) > 1 or slots.shape[: ids.ndim] != ids.shape:
                 raise IndexError(f"member ids of shape {ids.shape} do not pair with {slots.shape}")
-            return access.read_again(port, routing.Address(ids, slots, None))
+            return access.read_again(port, labels.Address(ids, slots, None))
         chosen = access.chosen_members(port.roster, index)
         if isinstance(chosen, int):
             return members[chosen].buffer[tuple(rest)] if rest else members[chosen].buffer
@@ -383,7 +383,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         It works as a member's own method does. A patch that one member refuses changes none.
         """
         with self._storage.mutex:
-            return edits.update_if_present(
+            return writing.update_if_present(
                 self._roster, index, generation, patch, version_key, version, require_newer
             )
 
@@ -400,7 +400,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """
         leaves = [leaf.port.parts for leaf in self._roster.leaves()]
         with Held([self._storage]):
-            edits.end_streams(leaves, end_key, terminated_key, truncated_key)
+            writing.end_streams(leaves, end_key, terminated_key, truncated_key)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Empty every member, or none if one holds a dataset that refuses."""
@@ -469,8 +469,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
     def split(self, sample: TensorDictBase) -> dict[str | int, TensorDictBase]:
         """Return each member's rows of a sample, less the keys and the padding that it lacks."""
         grouped: dict[str | int, list[Any]] = {}
-        for piece, _ in routing.pieces(sample, None):
-            ids = routing.address_of(piece).ids
+        for piece, _ in labels.pieces(sample, None):
+            ids = labels.address_of(piece).ids
             dims = min(ids.ndim, 1 if self._sampler.mix != "parts" or piece is not sample else 2)
             rows = piece.reshape(-1, *piece.batch_size[dims:])
             ids = ids.reshape(len(rows), -1)
@@ -610,5 +610,5 @@ def _members_from(
             writer=None if writers is None else writers[number],
             transform=storages.member_transforms[number],
         )
-        for number, storage in enumerate(storages._storages)
+        for number, storage in enumerate(storages.member_storages)
     )

@@ -11,7 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, Schema, objects, show_key
+from tensorreplay.schema import Path, Schema, show_key, tree
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.schema.tree import Leaf, Node
@@ -197,7 +197,7 @@ def _nested(
             branches.setdefault(path[len(at)], {})[path] = leaf
         else:
             is_objects = isinstance(leaf, np.ndarray)
-            source[str(path[-1])] = objects.to_tensordict(leaf, device) if is_objects else leaf
+            source[str(path[-1])] = tree.to_tensordict(leaf, device) if is_objects else leaf
     for key, branch in branches.items():
         if key in source:
             raise SchemaError(f"key {key!r} is a leaf in some members and nested in others")

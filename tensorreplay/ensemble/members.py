@@ -14,7 +14,7 @@ from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.transforms import Transforms
 
 ID, PARTS, ROWS = range(3)
-"""The columns of the roster's array, which has a line for each member: its id, and what it served."""
+"""The columns of the roster's array. A line has a member's id, and what it served."""
 
 
 def as_member(candidate: Any) -> ReplayBuffer:

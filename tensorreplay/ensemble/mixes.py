@@ -12,13 +12,12 @@ import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Part
 from tensorreplay.ensemble import splitting
-from tensorreplay.ensemble.sources import Sources
-from tensorreplay.ensemble.weights import SAMPLEABLE, Label
+from tensorreplay.ensemble.weights import SAMPLEABLE, Label, Sources
 from tensorreplay.samplers import (
     Sampler,
 )
 from tensorreplay.samplers.base import traits_of
-from tensorreplay.samplers.epoch import Epoch
+from tensorreplay.samplers.uniform import Epoch
 
 
 class Plan(NamedTuple):

@@ -16,7 +16,7 @@ from tensorreplay.buffers.transforms import Transform
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.ensemble.mixes import Exact
-from tensorreplay.ensemble.sources import Sources
+from tensorreplay.ensemble.weights import Sources
 from tensorreplay.journal import CURSOR
 from tensorreplay.samplers.base import traits_of
 from tensorreplay.storages import LazyTensorStorage, Storage

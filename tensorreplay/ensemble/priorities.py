@@ -12,9 +12,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena.locks import Held
-from tensorreplay.ensemble import routing
+from tensorreplay.ensemble import labels
+from tensorreplay.ensemble.labels import Address
 from tensorreplay.ensemble.members import Member, Roster
-from tensorreplay.ensemble.routing import Address
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
 from tensorreplay.kernels import contract
@@ -31,7 +31,7 @@ def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> No
     steps, storages, orphans = [], [], 0
     for sample, given in _pieces(index, priority):
         piece = Piece(sample, given)
-        for member, rows in routing.route(roster, piece.ids, piece.inner):
+        for member, rows in labels.route(roster, piece.ids, piece.inner):
             if member is None:
                 orphans += len(piece.ids[rows])
             elif (port := member.port).priorities.active:
@@ -45,7 +45,7 @@ def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> No
 
 def _pieces(index: Any, priority: Any) -> Iterator[tuple[Any, torch.Tensor | None]]:
     if type(index) is TensorDict or not _is_parts(index):
-        return routing.pieces(index, None if priority is None else updates.as_values(priority))
+        return labels.pieces(index, None if priority is None else updates.as_values(priority))
     keys = list(index) if isinstance(index, Mapping) else range(len(index))
     if priority is None:
         return (piece for key in keys for piece in _pieces(index[key], None))
@@ -59,7 +59,7 @@ def _is_parts(index: Any) -> bool:
         return False
     parts = index.values() if type(index) is dict else index
     return all(
-        isinstance(part, TensorDictBase) and routing.is_container(part.get(INDEX, None))
+        isinstance(part, TensorDictBase) and labels.is_container(part.get(INDEX, None))
         for part in parts
     )
 
@@ -77,10 +77,10 @@ class Piece:
     """A dense sample or its like, made flat, and the priorities that were given for it."""
 
     def __init__(self, sample: Any, given: torch.Tensor | None) -> None:
-        self._address = routing.address_of(sample)
-        self.ids, self._index, self.inner = routing.flat(self._address)
-        self._sample = sample if routing.is_container(sample) else {}
-        if given is None and not routing.is_container(get_entry(self._sample, INDEX)):
+        self._address = labels.address_of(sample)
+        self.ids, self._index, self.inner = labels.flat(self._address)
+        self._sample = sample if labels.is_container(sample) else {}
+        if given is None and not labels.is_container(get_entry(self._sample, INDEX)):
             raise TypeError("update_priority needs priorities, unless it is given a sample")
         self._given = None if given is None else _per_element(given, self._address)
         self._highest_index = _highest(self._index)
@@ -100,7 +100,7 @@ class Piece:
 
     def _own_sample(self, member: Member, rows: Any, values: Values | None) -> tuple[Any, Any]:
         """Return a member's `rows` as a sample of its own, and their priorities."""
-        index, parts = routing.own_index(member, self._index[rows]), member.port.parts
+        index, parts = labels.own_index(member, self._index[rows]), member.port.parts
         arrays = {INDEX: index}
         for name in (GENERATION, *(key for view in parts.views for key in view.added_keys)):
             if (entry := self._entry(name)) is not None:

@@ -16,8 +16,7 @@ from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of, select
-from tensorreplay.ensemble.sources import Sources
-from tensorreplay.ensemble.weights import EQUAL, Label, Weights
+from tensorreplay.ensemble.weights import EQUAL, Label, Sources, Weights
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.base import DrawTraits, Mass
 from tensorreplay.storages import Storage

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +11,15 @@ import torch
 
 from tensorreplay.errors import PriorityError
 from tensorreplay.kernels.contract import slot_error
-from tensorreplay.reductions import reduce_rows
 from tensorreplay.storages import Storage, indexing
+
+_REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "max": lambda values: values.amax(1),
+    "min": lambda values: values.amin(1),
+    "mean": lambda values: values.mean(1),
+    "median": lambda values: values.median(1).values,
+    "sum": lambda values: values.sum(1),
+}
 
 
 class Update(NamedTuple):
@@ -86,3 +95,31 @@ def per_row(values: torch.Tensor, rows: int, reduction: str | None) -> torch.Ten
     bad = ~(values.isfinite() & (values >= 0))
     first = values.gather(1, bad.byte().argmax(1, keepdim=True))[:, 0]
     return torch.where(bad.any(1), first, reduce_rows(values, rows, reduction))
+
+
+def check_reduction(name: str) -> str:
+    """Return `name` if it is a known reduction."""
+    if name not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {sorted(_REDUCTIONS)}, got {name!r}")
+    return name
+
+
+def reduce_rows(values: torch.Tensor, rows: int, name: str) -> torch.Tensor:
+    """Return one value for each of the `rows` equal parts of `values`."""
+    if values.numel() == rows:
+        return values if values.ndim == 1 else values.reshape(rows)
+    return _REDUCTIONS[name](values.reshape(rows, -1).double())
+
+
+def reduce_masked(values: torch.Tensor, mask: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Reduce each row of `values` over the places in `mask`. A row with none gives -inf."""
+    counts = mask.sum(1)
+    if reduction == "median":
+        found = values.masked_fill(~mask, math.nan).nanmedian(1).values
+        found = found.masked_fill((values.isnan() & mask).any(1), math.nan)
+    elif reduction == "mean":
+        found = values.masked_fill(~mask, 0).sum(1) / counts
+    else:
+        neutral = {"max": -math.inf, "min": math.inf, "sum": 0}[reduction]
+        found = reduce_rows(values.masked_fill(~mask, neutral), len(values), reduction)
+    return found.masked_fill(counts == 0, -math.inf)

@@ -222,9 +222,8 @@ class MultiAgentReplayBuffer(Persistent):
             raise TypeError("this is the batch of one policy: name it with policy=")
         if isinstance(errors, (torch.Tensor, np.ndarray, list, float)):
             raise TypeError("errors must map policies to their errors")
-        ports = {
-            name: self[name]._own_port for name in (sample if errors is None else errors).keys()
-        }
+        names = (sample if errors is None else errors).keys()
+        ports = {name: self[name]._own_port for name in names}
 
         def prepare(name: str) -> Pending[None]:
             priorities, given = ports[name].priorities, None if errors is None else errors[name]

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from tensordict import TensorDict, is_tensor_collection
@@ -56,17 +56,17 @@ class Client(ABC):
     @property
     def sampler(self) -> Any:
         """A stand-in through which the sampler's settings, such as `beta`, are read and set."""
-        return _RemoteSampler(self, "sampler")
+        return _RemoteSampler("sampler", self._get, self._set)
 
     @property
     def storage(self) -> Any:
         """A stand-in for the storage's settings, such as `max_size`. Rows are read with `[]`."""
-        return _RemotePart(self, "storage")
+        return _RemotePart("storage", self._get, self._set)
 
     @property
     def writer(self) -> Any:
         """A stand-in for the writer's settings."""
-        return _RemotePart(self, "writer")
+        return _RemotePart("writer", self._get, self._set)
 
     def share(self, shared: bool = True) -> Self:
         """Return the buffer, which any process can use already."""
@@ -148,19 +148,21 @@ def is_sample(index: Any) -> bool:
 class _RemotePart:
     """Reads and sets the attributes of one of a remote buffer's parts."""
 
-    def __init__(self, client: Client, part: str) -> None:
-        vars(self).update(_client=client, _part=part)
+    def __init__(
+        self, part: str, get: Callable[[str], Any], put: Callable[[str, Any], None]
+    ) -> None:
+        vars(self).update(_part=part, _read=get, _write=put)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_client", "_part"):
+        if name.startswith("__") or name in ("_part", "_read", "_write"):
             raise AttributeError(name)
-        return self._client._get(f"{self._part}.{name}")
+        return self._read(f"{self._part}.{name}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._client._set(f"{self._part}.{name}", value)
+        self._write(f"{self._part}.{name}", value)
 
     def __repr__(self) -> str:
-        return f"<the {self._part} of {self._client!r}>"
+        return f"<the {self._part} of {self._read.__self__!r}>"
 
 
 @Sampler.register

@@ -11,7 +11,7 @@ from tensorreplay.arena import RandomStream
 from tensorreplay.ensemble.splitting import split_by_mass
 from tensorreplay.remote import addressing
 from tensorreplay.remote.fleet import Fleet
-from tensorreplay.remote.masses import Mass
+from tensorreplay.remote.shard import Mass
 from tensorreplay.schema.batches import join_rows
 from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages.labels import INDEX, WEIGHT

@@ -1,4 +1,4 @@
-"""Import Ray, join a running one, or start one that serves this machine only."""
+"""Ray itself: joining one, starting one that serves this machine only, and its head's store."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from tensorreplay.remote.wire import pack, unpack
 
 _LOCAL_ENVIRONMENT = {
     # Despite its name, on every system this makes Ray's processes take the loopback address.
@@ -17,6 +19,8 @@ _LOCAL_ENVIRONMENT = {
     # By default Ray's workers are nice, so busy processes would starve the actor they wait for.
     "RAY_worker_niceness": "0",
 }
+Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+_NAMESPACE = b"tensorreplay"
 _lock = threading.RLock()
 _owners = 0
 _started = False
@@ -153,3 +157,39 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
+
+
+class Edits(NamedTuple):
+    """Method calls and attribute values, kept by Ray's head node under `key`."""
+
+    key: str
+
+    def read(self) -> tuple[list[Call], dict[str, Any]]:
+        """Return the calls in order, and each attribute's last value."""
+        return self._get("calls", []), self._get("values", {})
+
+    def add_call(self, call: Call) -> None:
+        self._put("calls", [*self._get("calls", []), call])
+
+    def set_value(self, name: str, value: Any) -> None:
+        self._put("values", {**self._get("values", {}), name: value})
+
+    def forget_values(self, prefix: str = "") -> None:
+        values = self._get("values", {})
+        self._put("values", {name: values[name] for name in values if not name.startswith(prefix)})
+
+    def delete(self) -> None:
+        _store()._internal_kv_del(self.key, del_by_prefix=True, namespace=_NAMESPACE)
+
+    def _get(self, kind: str, default: Any) -> Any:
+        block = _store()._internal_kv_get(f"{self.key}/{kind}", namespace=_NAMESPACE)
+        return default if block is None else unpack(block)
+
+    def _put(self, kind: str, value: Any) -> None:
+        _store()._internal_kv_put(f"{self.key}/{kind}", bytes(pack(value)), namespace=_NAMESPACE)
+
+
+def _store() -> Any:
+    from ray.experimental import internal_kv
+
+    return internal_kv

@@ -13,17 +13,67 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDictBase
 
+from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checkpoint.reading import MANIFEST
-from tensorreplay.remote import masses, runtime
+from tensorreplay.remote import runtime
 from tensorreplay.remote.client import is_sample
-from tensorreplay.remote.edits import Edits
 from tensorreplay.remote.host import Host
 from tensorreplay.remote.link import ShardError
+from tensorreplay.remote.runtime import Edits
+from tensorreplay.samplers import Sampler
+from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.storages import TensorStorage
 from tensorreplay.storages.labels import GENERATION
 from tensorreplay.storages.packing.group import OverlapError
 
 _GENERATION_BITS = 40
+
+
+class Mass(NamedTuple):
+    """A shard's standing in the draw of one batch."""
+
+    draws: int
+    """The rows or slices in a whole batch."""
+    total: float
+    """The shard gets each draw in proportion to this."""
+    least: float = 0.0
+    """The mass that has weight 1 within the shard, or 0 if there is none."""
+    beta: float = 0.0
+
+
+def check_sampler(sampler: Sampler) -> None:
+    """Refuse a sampler whose distribution cannot be put together from shards."""
+    traits = sampler.draw_traits
+    if not (traits.independent and (traits.uniform or traits.slices or sampler.draws_by_priority)):
+        raise TypeError(
+            f"{type(sampler).__name__} cannot be sharded: shards draw independently, so rows or "
+            "slices must be drawn with replacement, uniformly or by priority. Use RayReplayBuffer."
+        )
+
+
+def mass_of(buffer: ReplayBuffer, batch_size: int) -> Mass:
+    """Return the standing of `buffer` in a batch of `batch_size` from all shards."""
+    sampler, storage = buffer.sampler, buffer.storage
+    length, draws = sampler.split_batch(batch_size)
+    with storage.mutex:
+        ready = sampler.can_sample(storage, batch_size)
+        mass = sampler.priority_mass(storage, length if ready else None)
+        if mass is None:
+            return Mass(draws, sampler.population(storage, length) if ready else 0.0)
+    return Mass(draws, mass.total if ready else 0.0, mass.least, mass.beta)
+
+
+def draw_share(buffer: ReplayBuffer, batch_size: int, draws: int) -> tuple[Any, Any]:
+    """Return a sample of `draws` of a batch's rows or slices, and its info."""
+    sampler = buffer.sampler
+    if not isinstance(sampler, SliceSampler):
+        return buffer.sample(draws, True)
+    length, whole = sampler.split_batch(batch_size)[0], sampler.num_slices
+    sampler.num_slices = whole and draws
+    try:
+        return buffer.sample(draws * length, True)
+    finally:
+        sampler.num_slices = whole
 
 
 class Status(NamedTuple):
@@ -48,7 +98,7 @@ class Shard(Host):
         self._unsaved, self._generator = False, torch.Generator()
         try:
             super()._build(cls, args, kwargs, seed)
-            masses.check_sampler(self.buffer.sampler)
+            check_sampler(self.buffer.sampler)
             if self.buffer.rate_limiter is not None:
                 raise ValueError("a rate limiter cannot count across shards: use RayReplayBuffer")
             if len(self.buffer) and not restarted:
@@ -129,11 +179,11 @@ class Shard(Host):
 
     def do_draw(self, batch_size: int, draws: int, seed: int, with_info: bool) -> Any:
         """Return the shard's mass, and unless it has none or `draws` is 0, (batch, info)."""
-        mass = masses.mass_of(self.buffer, batch_size)
+        mass = mass_of(self.buffer, batch_size)
         if not (draws and mass.total):
             return tuple(mass), None
         self.buffer.set_rng(self._generator.manual_seed(seed))
-        batch, info = masses.draw_share(self.buffer, batch_size, draws)
+        batch, info = draw_share(self.buffer, batch_size, draws)
         if self.buffer._own_port.parts.labelled:
             self._shift(batch, 1)
         return tuple(mass), (batch, self._shift(dict(info), 1) if with_info else None)

@@ -27,8 +27,17 @@ from tensorreplay.checkpoint.restore import restore, undone_on_failure
 from tensorreplay.checks import positive_int
 from tensorreplay.interrupts import deferred, interruptible
 from tensorreplay.rollouts.ledger import Dice, Ledger
-from tensorreplay.rollouts.seeds import SeedFn, Seeds, checked_seeds
-from tensorreplay.rollouts.states import Leaves, Pinned, States, finite_rows, leaves_of, staged
+from tensorreplay.rollouts.states import (
+    Leaves,
+    Pinned,
+    SeedFn,
+    Seeds,
+    States,
+    checked_seeds,
+    finite_rows,
+    leaves_of,
+    staged,
+)
 from tensorreplay.schema.private_api import get_entry, make_tensordict
 from tensorreplay.storages import LazyTensorStorage, Storage, indexing
 

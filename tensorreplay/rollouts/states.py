@@ -1,11 +1,11 @@
-"""The states of a pool: checked against the first seed, and stored in their own dtype."""
+"""A pool's states and seeds: checked against the first seed, and stored in their own dtype."""
 
 from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from tensordict import TensorDict, TensorDictBase
 from tensorreplay.arena import CPU, Part, Ram
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.rollouts.ledger import CURSOR_KEYS, Cursors
+from tensorreplay.schema import Path, as_path, private_api, show_key
 from tensorreplay.storages import Storage
 
 Leaves = dict[Path, torch.Tensor]
 """A batch of states. A plain tensor is the one leaf with the path ()."""
 _SMALL = 1 << 14
 """Numbers up to which NumPy checks a tensor sooner than torch."""
+SeedFn = Callable[[int, torch.Generator], Any]
+_SEED_KEYS = frozenset({"state", *CURSOR_KEYS})
 
 
 class Pinned(Ram):
@@ -141,3 +144,48 @@ def _keys(leaves: dict[Path, Any]) -> str:
     if () in leaves:
         return "a tensor"
     return f"a TensorDict of {sorted('/'.join(map(str, path)) for path in leaves)}"
+
+
+class Seeds(NamedTuple):
+    """Checked ground truth for some slots."""
+
+    states: Leaves
+    cursors: Cursors
+
+
+def checked_seeds(given: Any, count: int, store: States, known: dict[str, np.ndarray]) -> Seeds:
+    """Return what a `seed_fn` gave, held to the states and the cursors that are `known`."""
+    if type(given) is TensorDict:
+        entries = private_api.entries(given)
+    elif isinstance(given, (Mapping, TensorDictBase)):
+        entries = dict(given.items())
+    elif isinstance(given, torch.Tensor):
+        entries = {"state": given}
+    else:
+        raise TypeError(f"seed_fn must return a TensorDict, got {type(given).__name__}")
+    if "state" not in entries or not _SEED_KEYS.issuperset(entries):
+        raise SchemaError(
+            f"seed_fn must return 'state' and any of {list(CURSOR_KEYS)}, got {list(entries)}"
+        )
+    states = store.checked(entries["state"], count, "seed_fn's state")
+    if finite_rows(states) is not None:
+        raise ValueError("seed_fn returned a state that is not finite in the stored dtype")
+    cursors = {key: _cursor(key, entries.get(key), count, known.get(key)) for key in CURSOR_KEYS}
+    if not len(store.storage):
+        store.adopt_form(leaves_of(entries["state"]))
+    return Seeds(states, cursors)
+
+
+def _cursor(key: str, given: Any, count: int, known: np.ndarray | None) -> np.ndarray | int:
+    if given is None:
+        return int(key == "stride")
+    values = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+    inner = known.shape[1:] if known is not None else values.shape[1:] * (key == "stride")
+    if values.dtype.kind not in "iu" or values.shape not in ((count, *inner), ()):
+        raise SchemaError(
+            f"seed_fn's {key!r}: expected integers of shape {[count, *inner]}, "
+            f"got {values.dtype} of {list(values.shape)}"
+        )
+    if key == "lead" and values.min() < 0:
+        raise ValueError("seed_fn returned a negative lead")
+    return values

@@ -10,8 +10,8 @@ import torch
 from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import non_negative, row_count
 from tensorreplay.indexes import PriorityIndex, updates
+from tensorreplay.indexes.updates import check_reduction
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, slot_error
-from tensorreplay.reductions import check_reduction
 from tensorreplay.samplers.base import DrawTraits, Info, Mass, Sampler, stored_rows
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.indexes.slice_starts import SliceStarts
+from tensorreplay.indexes.priority import SliceStarts
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.contract import no_mass_error
 from tensorreplay.samplers.base import Mass

@@ -10,22 +10,109 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import positive_int
-from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError
+from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError, holds
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.kernels import episode_kernels
-from tensorreplay.kernels.episodes.reading import CLOSES, REAL
+from tensorreplay.kernels.episodes.reading import CLOSES, OPENS, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
-from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
-from tensorreplay.samplers.slice_marks import MASK, SliceInfo, SliceMarks
-from tensorreplay.schema import as_key
+from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.samplers.uniform import SamplerWithoutReplacement
+from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.schema.batches import map_tensors
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE
-from tensorreplay.storages.lookup import on_device
+from tensorreplay.storages.labels import DONE, END_NAMES
+from tensorreplay.storages.lookup import Lookup, live_numbers, on_device
 
+MASK = ("collector", "mask")
+_UNMARKED = -1
 Span = bool | int | tuple[bool | int, bool | int]
+
+
+class SliceInfo(dict[Any, Any]):
+    """A slice sampler's metadata. It also tells views which rows belong together."""
+
+    slots: np.ndarray
+    flags: np.ndarray
+    """The drawn rows, as `EpisodeIndex.lay_out` returned them."""
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """True at the first row of each slice."""
+        return self.flags[OPENS]
+
+
+class SliceMarks(Part):
+    """Makes the flags under `truncated_key`, its siblings and `init_key` from the stored ones."""
+
+    _caches = ("_flags", "_added")
+
+    def __init__(self, truncated_key: Any, init_key: Any) -> None:
+        self._keys: dict[str, Any] = {}
+        if truncated_key is not None:
+            *parents, last = as_path(truncated_key)
+            for role in ("truncated", *END_NAMES[:2]):
+                self._keys[role] = as_key((*parents, last if role == "truncated" else role))
+        self._init_key = init_key
+        self._bind()
+
+    def _bind(self) -> None:
+        self._flags: Lookup[list[tuple[Any, Flag]]] = Lookup()
+        self._added = self._arena.counters("added", 3)
+        """Which flags samples have carried though rows did not."""
+
+    def excuse(self, storage: Storage) -> None:
+        """Let writes bring or lack the flags that only samples had. Stored ones stay required."""
+        pairs = zip(self._keys.values(), self._added, strict=False)
+        storage.optional_keys |= {as_path(key) for key, added in pairs if added}
+
+    def _find(self, storage: Storage) -> list[tuple[Any, Flag]]:
+        found = []
+        for place, (role, key) in enumerate(self._keys.items()):
+            stored = holds(storage, as_path(key))
+            self._added[place] |= not stored
+            path = as_path(key) if stored and role != "truncated" else None
+            found.append((key, Flag(storage, path, _UNMARKED if role == "terminated" else CLOSES)))
+        if self._init_key is not None and holds(storage, as_path(self._init_key)):
+            found.append((self._init_key, Flag(storage, as_path(self._init_key), OPENS)))
+        self.excuse(storage)
+        return found
+
+    def write(self, info: SliceInfo, storage: Storage) -> None:
+        """Add the flags of its rows to `info`."""
+        for key, flag in self._flags.get(storage, self._find):
+            info[key] = flag.read(info.slots, info.flags)
+
+
+class Flag:
+    """The flag under `path`, of any shape and dtype, or with None one that is never set.
+
+    Reads also set it in the rows of the line `which` of a slice's flags.
+    """
+
+    def __init__(self, storage: Storage, path: Path | None, which: int) -> None:
+        self._storage, self._path, self._which = storage, path, which
+        self._column = np.zeros(0, np.bool_) if path is None else live_numbers(storage, path)
+        self._device = storage.grid.device
+        self._shape: tuple[int, ...] = (1,)
+        if path is not None:
+            first = storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+            self._device, self._shape = first.device, tuple(first.shape[1:])
+            self._column = self._column if first.dtype is torch.bool else None
+
+    def read(self, slots: np.ndarray, flags: np.ndarray) -> torch.Tensor:
+        """Return a copy of it for the rows in `slots`."""
+        if self._column is not None:
+            out = np.empty((len(slots), *self._shape), np.bool_)
+            episode_kernels().read_flag(self._column, slots, flags, self._which, out)
+            return on_device(out, self._device)
+        assert self._path is not None
+        stored = self._storage.read_column(self._path, torch.from_numpy(slots))
+        if self._which != _UNMARKED:
+            marks = flags[self._which].reshape(-1, *(1,) * len(self._shape))
+            stored.logical_or_(on_device(marks, self._device))
+        return stored
 
 
 class SliceSampler(Sampler):
@@ -215,7 +302,8 @@ class SliceSampler(Sampler):
     def _too_short(self, length: int) -> RuntimeError:
         return RuntimeError(
             "Did not find a single trajectory with sufficient length: slices need "
-            f"{length} rows, and the longest stored has {self.episode_index.select()[1].max()}. Write "
+            f"{length} rows, and the longest stored has {self.episode_index.select()[1].max()}. "
+            "Write "
             "more, or pass strict_length=False; for interleaved episodes, fragmented=True."
         )
 
@@ -287,3 +375,53 @@ def _table(
     if ends is None:
         return EpisodeIndex(Boundaries(), ids=torch.as_tensor(ids))
     return EpisodeIndex(Boundaries(), ends=torch.as_tensor(ends))
+
+
+class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
+    """Serves one slice of every episode per epoch. A change in their number begins a new epoch.
+
+    It takes the options of `SliceSampler`. With `shuffle=False` episodes come in storage order.
+
+    >>> sampler = SliceSamplerWithoutReplacement(slice_len=2, shuffle=False)
+    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler, batch_size=2)
+    >>> _ = rb.extend(TensorDict(episode=torch.tensor([7, 7, 8, 8]), batch_size=[4]))
+    >>> [batch["episode"].tolist() for batch in rb]
+    [[7, 7], [8, 8]]
+    """
+
+    requires_shared_state = True
+
+    def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **options: Any) -> None:
+        SliceSampler.__init__(self, **options)
+        SamplerWithoutReplacement.__init__(self, drop_last=drop_last, shuffle=shuffle)
+
+    @property
+    def draw_traits(self) -> DrawTraits:
+        return super().draw_traits._replace(independent=False, epochs=True)
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
+        self._last_batch_size = batch_size
+        return super().sample(storage, batch_size)
+
+    def _next_episodes(self, available: int, count: int) -> np.ndarray:
+        return self._epoch.take(
+            self.random_stream,
+            available,
+            count,
+            CPU,
+            shuffle=self.shuffle,
+            drop_last=self.drop_last,
+        ).numpy()
+
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        with (storage := self._meet(storage)).mutex:
+            if not self._sampleable_count(storage, batch_size):
+                return False
+            length, count = self.split_batch(batch_size)
+            least = length if self.strict_length else 1
+            return not self.drop_last or self.episode_index.count(least) >= count
+
+
+WITHOUT_REPLACEMENT.update(
+    dict.fromkeys((SliceSampler, SliceSamplerWithoutReplacement), SliceSamplerWithoutReplacement)
+)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorreplay.arena import Part
-from tensorreplay.indexes.softmax import SoftmaxIndex
+from tensorreplay.indexes.scores import SoftmaxIndex
 from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage

@@ -10,7 +10,7 @@ import torch
 
 from tensorreplay.arena.dtypes import require_memory
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import objects
+from tensorreplay.schema import tree
 from tensorreplay.schema.private_api import is_zero_tensor
 from tensorreplay.schema.tree import Leaf, Path, show_key
 
@@ -31,7 +31,7 @@ def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device,
             f"{show_key(path)}: expected shape {list(shape)}, got {list(value.shape)}"
         )
     if leaf.dtype is None:
-        return objects.copied(value)
+        return tree.copied(value)
     if value.is_meta and device.type != "meta":
         raise SchemaError(f"{show_key(path)}: a tensor on the meta device has no values to store")
     if type(value) is torch.Tensor:
@@ -56,7 +56,7 @@ def conform_optional(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torc
     shape = (*lead, *leaf.shape)
     if leaf.dtype is None:
         fits = isinstance(value, np.ndarray) and value.shape == shape
-        return objects.copied(value) if fits else objects.filled(shape, None)
+        return tree.copied(value) if fits else tree.filled(shape, None)
     rows = torch.zeros(shape, dtype=leaf.dtype, device=device)
     if isinstance(value, torch.Tensor) and value.numel() == math.prod(shape):
         rows.copy_(value.detach().reshape(shape))

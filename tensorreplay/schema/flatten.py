@@ -18,7 +18,7 @@ from tensordict import (
 from tensordict.utils import is_non_tensor
 
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES, LimitError, SchemaError
-from tensorreplay.schema import objects
+from tensorreplay.schema import tree
 from tensorreplay.schema.private_api import entries, one_level, tensorclass_fields
 from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, show_key
 
@@ -184,7 +184,7 @@ def _as_leaf(value: Any, path: Path) -> torch.Tensor | np.ndarray:
             raise _unsupported(path)
         return value
     if is_non_tensor(value):
-        return objects.from_tensordict(value)
+        return tree.from_tensordict(value)
     if isinstance(value, (np.ndarray, np.generic)):
         array = np.asarray(value)
         if array.dtype.kind not in "biufc":
@@ -192,7 +192,7 @@ def _as_leaf(value: Any, path: Path) -> torch.Tensor | np.ndarray:
         return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     if isinstance(value, (bool, int, float, complex)):
         return torch.tensor(value, device="cpu")
-    return objects.filled((), value)
+    return tree.filled((), value)
 
 
 def _unsupported(path: Path) -> SchemaError:

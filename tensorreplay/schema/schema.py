@@ -12,7 +12,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 
 from tensorreplay.errors import MAX_LEAVES, LimitError
-from tensorreplay.schema import objects
+from tensorreplay.schema import tree
 from tensorreplay.schema.private_api import entries, make_tensordict, pytree
 from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, leaves_of
 
@@ -194,7 +194,7 @@ def _build(
         leaf = next(leaves)
         if not isinstance(leaf, np.ndarray):
             return leaf
-        return objects.to_tensordict(leaf, device) if in_tensordict else leaf.tolist()
+        return tree.to_tensordict(leaf, device) if in_tensordict else leaf.tolist()
     inside = node.kind in (Kind.TENSORDICT, Kind.TENSORCLASS)
     values = [_build(child, leaves, lead, device, inside) for child in node.children]
     if node.kind is Kind.LAZY_STACK:

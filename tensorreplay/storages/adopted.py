@@ -16,7 +16,7 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Schema, show_key
 from tensorreplay.schema.flatten import flatten, leading_shape
 from tensorreplay.schema.private_api import is_zero_tensor
-from tensorreplay.storages.layout import Layout, column_name
+from tensorreplay.storages.columns import Layout, column_name
 
 _address = torch.Tensor.data_ptr
 
@@ -46,7 +46,7 @@ class Adopted:
         return list(map(_address, self._tensors)) != self._addresses
 
     def is_in(self, arena: Arena) -> bool:
-        """Tell whether the container's tensors are still the columns of `arena`, and all of them."""
+        """Tell whether the container's tensors are still all the columns of `arena`."""
         layout = arena.notes.get("layout")
         if layout is None or set(Schema(layout.root).paths) != self._found.keys():
             return False

@@ -65,7 +65,7 @@ class _Capacity:
 
 
 class _Derived:
-    """One of TorchRL's attributes, which follows from the writes unless a subclass keeps its own."""
+    """One of TorchRL's attributes: it follows from the writes, unless a subclass keeps its own."""
 
     def __init__(self, read: Callable[[Storage], Any]) -> None:
         self._read = read
@@ -292,7 +292,7 @@ class Storage(PersistentStorage, ABC):
         return any(member.overlaps_rows(tensors) for member in self.member_storages)
 
     def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
-        """Prepare one row or a batch for the ring's cursor. It gives the first slot and the count."""
+        """Prepare one row or a batch for the ring's cursor. It gives the first slot and count."""
         steps = leading_shape(data, 1)[0] if batched else 1
 
         def append() -> tuple[int, int]:

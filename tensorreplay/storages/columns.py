@@ -5,27 +5,94 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
 from tensorreplay import kernels
-from tensorreplay.arena import Arena
+from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, overlap, require_memory, to_tensor
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, Schema, as_key, objects, show_key
+from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.batches import copy_row
-from tensorreplay.schema.conform import conform
+from tensorreplay.schema.conform import conform, conform_optional
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import Guard, make_guard
-from tensorreplay.schema.tree import merge
+from tensorreplay.schema.tree import Node, merge
 from tensorreplay.storages.indexing import last_of_each
-from tensorreplay.storages.layout import Layout, Write, column_name, plan_write
 
+COLUMN_PREFIX = "rows["
 _MAX_GUARDS = 64
 _address = torch.Tensor.data_ptr
+
+
+class Layout(NamedTuple):
+    """All that is needed to read a tensor storage's arena. It is the note `layout` there."""
+
+    root: Node
+    grid: tuple[int, ...]
+    """The capacity along each storage dimension. Arrays hold these dimensions flattened."""
+    device: torch.device
+    shown_device: torch.device | None
+    """The `device` of the TensorDicts that are read."""
+
+
+def column_name(path: Path) -> str:
+    """Return the name of a leaf's array in the arena."""
+    return f"{COLUMN_PREFIX}{', '.join(map(repr, path))}]"
+
+
+class Write(NamedTuple):
+    """A write that has passed every check and changed nothing yet."""
+
+    leaves: Any
+    """A list in the schema's order, or for a write of some keys, a dict by path."""
+    layout: Layout | None = None
+    """Set if arrays must be allocated first."""
+
+
+def plan_write(
+    layout: Layout,
+    stored: Schema | None,
+    found: dict[Path, Any],
+    lead: tuple[int, ...],
+    optional: Collection[Path],
+    devices: dict[Path, torch.device],
+) -> Write:
+    """Check the leaves `found` in a write against `layout`, which may add keys to `stored`."""
+    unchanged = stored is not None and layout.root == stored.root
+    schema = stored if stored is not None and unchanged else Schema(layout.root)
+    leaves = []
+    for path, leaf in zip(schema.paths, schema.leaves, strict=True):
+        device = devices.get(path, layout.device)
+        if path in optional:
+            leaves.append(conform_optional(found.get(path), leaf, lead, device))
+        elif path in found:
+            leaves.append(conform(found[path], leaf, lead, device, path))
+        else:
+            kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
+            raise SchemaError(
+                f"{show_key(path)} is missing: expected {kind} of shape {[*lead, *leaf.shape]}, "
+                f"got only {[as_key(key) for key in found]}"
+            )
+    return Write(leaves, None if unchanged else layout)
+
+
+def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
+    """Return the columns of `layout` that `arena` does not hold yet."""
+    schema, capacity = Schema(layout.root), math.prod(layout.grid)
+    return {
+        column_name(path): ArraySpec(
+            (capacity, *leaf.shape),
+            leaf.dtype,
+            Role.ROWS,
+            CPU if leaf.dtype is None else layout.device,
+        )
+        for path, leaf in zip(schema.paths, schema.leaves, strict=True)
+        if column_name(path) not in arena
+    }
 
 
 class Columns:
@@ -157,7 +224,7 @@ class Columns:
         self.mover.gather_into(leaves, 0, slots, length)
         for place, array in self._objects:
             rows = array[slots.numpy(force=True)].reshape((*lead, *array.shape[1:]))
-            leaves.insert(place, objects.copied(rows))
+            leaves.insert(place, tree.copied(rows))
         return self._build(leaves, lead, self.layout.shown_device)
 
     def reusable(self, batch: Any, size: int) -> list[torch.Tensor] | None:
@@ -217,7 +284,7 @@ class Columns:
         for array, dtype in zip(self._arrays, self._dtypes, strict=True):
             rows: Any = array[:count].reshape((*shape, *array.shape[1:]))[index]
             if dtype is None:
-                rows = objects.copied(rows)
+                rows = tree.copied(rows)
             elif isinstance(rows, np.ndarray):
                 # Cut in NumPy, so that saving or sending the view takes these rows alone.
                 rows = to_tensor(rows, dtype)

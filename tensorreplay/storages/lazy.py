@@ -9,17 +9,15 @@ from typing import Any
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Files
-from tensorreplay.arena.blocks import ConsolidatedRam, InterleavedRam
+from tensorreplay.arena.memory import ConsolidatedRam, InterleavedRam
 from tensorreplay.arena.shared import Shared
 from tensorreplay.checks import is_overridden
 from tensorreplay.journal import Journal
 from tensorreplay.schema import Path
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.columns import Columns
-from tensorreplay.storages.layout import COLUMN_PREFIX, Layout
-from tensorreplay.storages.packing.columns import PackedColumns
+from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout
 from tensorreplay.storages.packing.options import NOTE, Options, describe
-from tensorreplay.storages.packing.packer import Packer, check_device
+from tensorreplay.storages.packing.packer import PackedColumns, Packer, check_device
 from tensorreplay.storages.tensor import Device, TensorStorage
 
 

@@ -24,9 +24,8 @@ from tensorreplay.schema.private_api import set_entry
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.columns import Columns
+from tensorreplay.storages.columns import Columns, Layout, Write, missing_arrays, plan_write
 from tensorreplay.storages.indexing import Grid
-from tensorreplay.storages.layout import Layout, Write, missing_arrays, plan_write
 from tensorreplay.transaction import Pending
 
 Device = torch.device | str | int

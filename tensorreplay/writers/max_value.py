@@ -13,7 +13,7 @@ from tensorreplay.indexes.scores import Reader, ScoreIndex, all_rows, given_rows
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
 from tensorreplay.transaction import Pending, unchecked
-from tensorreplay.writers.selective import REJECTED, SelectiveWriter, only_slot
+from tensorreplay.writers.base import REJECTED, SelectiveWriter, only_slot
 
 
 class TensorDictMaxValueWriter(SelectiveWriter):

@@ -13,7 +13,7 @@ from tensorreplay.journal import CLOCK
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
 from tensorreplay.transaction import Pending
-from tensorreplay.writers.selective import REJECTED, SelectiveWriter
+from tensorreplay.writers.base import REJECTED, SelectiveWriter
 
 _RESOLUTION = 2**53
 

@@ -12,7 +12,7 @@ from tensordict import TensorClass, TensorDict
 
 import tensorreplay as tr
 from tensorreplay import CheckpointError, LazyTensorStorage, ReplayBuffer
-from tensorreplay.checkpoint import arenas, migration
+from tensorreplay.checkpoint import arenas, image
 from tests.checkpoint import kills, kinds
 from tests.checkpoint.folders import manifest_of, record_of, sign, sizes
 from tests.helpers import (
@@ -364,8 +364,8 @@ def test_a_later_release_can_translate_names(tmp_path, monkeypatch):
         for record in parts:
             record["class"] = record["class"].replace("OldStorage", "LazyTensorStorage")
 
-    monkeypatch.setattr(migration, "VERSION", 2)
-    monkeypatch.setitem(migration.STEPS, 1, rename)
+    monkeypatch.setattr(image, "VERSION", 2)
+    monkeypatch.setitem(image.STEPS, 1, rename)
     assert_priorities(tr.load(tmp_path), [1, 2, 3, 4, 5])
     assert tr.checkpoint.contents(tmp_path).version == 1
 

@@ -3,7 +3,7 @@
     python -m tests.checkpoint.write_format1
 
 Only kinds that have no checkpoint yet are written. One that a release has shipped is never
-written again: if it stops loading, add a step to `tensorreplay.checkpoint.migration`.
+written again: if it stops loading, add a step to `tensorreplay.checkpoint.image`.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tensorreplay.checkpoint import migration
+from tensorreplay.checkpoint import image
 from tests.checkpoint.kinds import KINDS
 
 FOLDER = Path(__file__).with_name("format1")
@@ -40,8 +40,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--replace", action="store_true", help="write every kind anew")
     replace = parser.parse_args().replace
-    if migration.VERSION != 1:
-        parser.error(f"this release writes format {migration.VERSION}")
+    if image.VERSION != 1:
+        parser.error(f"this release writes format {image.VERSION}")
     for name in KINDS:
         if replace or not (FOLDER / name).exists():
             write(name)

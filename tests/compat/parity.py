@@ -15,7 +15,7 @@ import torch
 import torchrl.data.replay_buffers as theirs
 
 import tensorreplay.replay_buffers as ours
-from tensorreplay.compat.missing import DOWNLOADERS, LEFT_OUT
+from tensorreplay.compat.utilities import DOWNLOADERS, LEFT_OUT
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "migrating.md"
 TABLES = re.compile(r"(?<=<!-- parity -->\n).*(?=<!-- end of parity -->)", re.DOTALL)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tensorreplay.datasets import streaming
+from tensorreplay.datasets.tables import arrays
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch, tmp_path):
-    monkeypatch.setattr(streaming, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(arrays, "CHUNK_ROWS", 4)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import tensorreplay as tr
 from tensorreplay import DatasetError, DatasetWarning, import_dataset
-from tensorreplay.datasets import streaming
 from tests.datasets.tables import expected, found, table, without, write
 
 pytestmark = pytest.mark.filterwarnings("error::tensorreplay.DatasetWarning")
@@ -194,7 +193,7 @@ def test_damaged_files(tmp_path, kind):
 
 @every_format
 def test_memory_does_not_follow_the_files_size(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(streaming, "CHUNK_ROWS", 64)
+    monkeypatch.setattr("tensorreplay.datasets.tables.arrays.CHUNK_ROWS", 64)
     arrays = without(table([(500, True)] * 8), "next_observations")
     path = write(tmp_path, kind, arrays | {"observations": np.zeros((4000, 1024), "f4")})
     rb = import_dataset(path, lambda n: tr.ReplayBuffer(storage=tr.LazyMemmapStorage(n)))

@@ -12,7 +12,6 @@ from tensordict import NonTensorStack, TensorDict
 
 import tensorreplay as tr
 from tensorreplay import DatasetError, DatasetWarning, import_dataset
-from tensorreplay.datasets import streaming
 from tests.datasets.tables import EPISODES, expected, found, table, without, write
 from tests.helpers import assert_same
 
@@ -81,7 +80,7 @@ def test_time_limits_inside_an_environments_lane(time_dim):
 
 @every_format
 def test_lanes_longer_than_a_piece(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(streaming, "CHUNK_BYTES", 40)
+    monkeypatch.setattr("tensorreplay.datasets.tables.arrays.CHUNK_BYTES", 40)
     episodes = [(3, False), (4, True), (7, False)]
     arrays = without(table(episodes), "next_observations")
     arrays = {name: a.reshape(2, 7, *a.shape[1:]) for name, a in arrays.items()}
@@ -203,7 +202,7 @@ def test_a_pickle_in_an_npz_is_not_run(tmp_path):
 
 @pytest.mark.parametrize("held", [0, 13])
 def test_damage_deep_in_a_file_changes_nothing(tmp_path, held, monkeypatch):
-    monkeypatch.setattr(streaming, "CHUNK_ROWS", 500)
+    monkeypatch.setattr("tensorreplay.datasets.tables.arrays.CHUNK_ROWS", 500)
     arrays = without(table([(1000, False)] * 3), "next_observations")
     path, last = write(tmp_path, "npz", arrays), arrays["actions"][-1500:].tobytes()
     path.write_bytes(path.read_bytes().replace(last, last[:-1] + b"\1"))

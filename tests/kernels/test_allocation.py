@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from tensorreplay.kernels.cpu.allocation import allocator, numpy_allocator
+from tensorreplay.kernels.cpu.rows import allocator, numpy_allocator
 
 SHAPES = [(), (4,), (4, 0), (2, 3, 5), (4, 1)]
 DTYPES = [torch.int64, torch.bool, torch.float32, torch.bfloat16, torch.complex64]

@@ -10,7 +10,7 @@ from scipy import stats
 from tensorreplay.arena import CPU, RandomStream
 from tensorreplay.errors import PriorityError
 from tensorreplay.kernels import contract, cpu, portable
-from tensorreplay.kernels.cpu.power import power
+from tensorreplay.kernels.cpu.nodes import power
 
 BACK_ENDS = [cpu.BACKEND, portable.BACKEND]
 both = pytest.mark.parametrize("backend", BACK_ENDS, ids=["numba", "torch"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from tensorreplay.remote.routing import Router
+from tensorreplay.remote.addressing import Router
 from tensorreplay.schema.batches import join_rows, take_rows
 
 writes = st.lists(st.lists(st.booleans(), max_size=12), max_size=12)

@@ -1,21 +1,24 @@
-"""Arrays that stay on disk, and are read a run of rows at a time."""
+"""Arrays that stay on disk, and the work on them in pieces of a bounded size."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tensorreplay.datasets.streaming import OBJECT_BYTES
-from tensorreplay.schema import objects
+from tensorreplay.schema import tree
 
 Key = tuple[str, ...]
 TEXT = np.dtype(str)
 """The dtype of an array of strings of any length. Its rows may be read as objects or bytes."""
+CHUNK_BYTES = 16 << 20
+CHUNK_ROWS = 1 << 17
+OBJECT_BYTES = 4096
+"""What one string or other object takes while it passes through a TensorDict."""
 
 
 class Lazy(NamedTuple):
@@ -87,7 +90,7 @@ def as_rows(columns: dict[Key, np.ndarray], count: int, floats: torch.dtype | No
     rows = TensorDict(batch_size=[count])
     for key, values in columns.items():
         if values.dtype.kind in "USO":
-            rows.set(key, objects.to_tensordict(_texts(values), None))
+            rows.set(key, tree.to_tensordict(_texts(values), None))
             continue
         # Through its string, the dtype loses aliases that torch does not know, such as `ulonglong`.
         native = np.dtype(values.dtype.newbyteorder("=").str)
@@ -108,3 +111,17 @@ def _text(value: Any) -> Any:
     if isinstance(value, list):
         return [_text(item) for item in value]
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def spans(start: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int]]:
+    """Cut a run of rows into pieces of about `CHUNK_BYTES`."""
+    step = min(max(CHUNK_BYTES // max(row_bytes, 1), 1), CHUNK_ROWS)
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def progress_bar(total: int, task: str, progress: bool | None, unit: str = "row") -> Any:
+    """Return a bar on stderr. With `progress=None`, only a terminal shows it."""
+    from tqdm.auto import tqdm
+
+    hidden = None if progress is None else not progress
+    return tqdm(total=total, desc=task, unit=unit, unit_scale=True, disable=hidden)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
 from tensordict import TensorDict
 
 from tensorreplay.datasets.errors import DatasetError, warn
-from tensorreplay.datasets.streaming import spans
-from tensorreplay.datasets.tables import lanes
-from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, as_rows, show
-from tensorreplay.datasets.tables.checking import checked_count
-from tensorreplay.datasets.tables.ends import find_ends
-from tensorreplay.datasets.tables.marks import NO_ROWS, among
-from tensorreplay.datasets.tables.reading import Reading
-from tensorreplay.datasets.tables.roles import Roles
+from tensorreplay.datasets.tables import episodes
+from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, as_rows, show, spans
+from tensorreplay.datasets.tables.ends import NO_ROWS, among, find_ends
+from tensorreplay.datasets.tables.roles import MARKS, Reading, Roles
+from tensorreplay.errors import MAX_ROWS
 from tensorreplay.storages.labels import RESERVED
 
 FLAGS = ("done", "terminated", "truncated")
@@ -74,7 +72,7 @@ class Steps:
         for group in (*roles.groups.values(), roles.others):
             for key, array in group.items():
                 if len(array.shape) > 1 and array.shape[1 - time_dim] == width:
-                    group[key] = lanes.merged(array, time_dim, stack)
+                    group[key] = episodes.merged(array, time_dim, stack)
         return np.arange(1, width + 1) * steps - 1
 
     def _finals(self, array: Lazy) -> np.ndarray | None:
@@ -198,3 +196,49 @@ def _as_reward(values: np.ndarray) -> np.ndarray:
 def _overlap(first: Key, second: Key) -> bool:
     """Tell whether one key is the other, or lies below it."""
     return first[: len(second)] == second[: len(first)]
+
+
+def checked_count(roles: Roles) -> int:
+    """Return the number of steps, having checked the shape of each array with a role."""
+    measure, first = roles.measure()
+    marks = [role for role in MARKS if role in roles.groups]
+    for role in marks or roles.groups.keys() & {"reward"}:
+        shape = roles.groups[role][()].shape
+        if math.prod(shape[1:]) != 1:
+            raise DatasetError(
+                f"{roles.names[role]!r} has shape {list(shape)}, not one value per step. Pass "
+                "time_dim=0 if arrays are [time, envs], or time_dim=1 if [episodes, time]."
+            )
+    if not first.rows:
+        raise DatasetError(f"the dataset is empty: {measure!r} has no rows")
+    if first.rows > MAX_ROWS:
+        raise DatasetError(f"{measure!r} has {first.rows} rows, past the limit of 2^40")
+    has_next = "next_observation" in roles.groups
+    for role, group in roles.groups.items():
+        for key, array in group.items():
+            if array.rows != first.rows and (has_next or role != "observation"):
+                raise DatasetError(
+                    f"{show((roles.names[role], *key))!r} has {array.rows} rows, "
+                    f"but {measure!r} has {first.rows}"
+                )
+    if has_next:
+        _check_next(roles)
+    reward = roles.single("reward")
+    if reward is not None and reward.dtype.kind not in "biuf":
+        raise DatasetError(f"{roles.names['reward']!r} has dtype {reward.dtype}, not numbers")
+    return first.rows
+
+
+def _check_next(roles: Roles) -> None:
+    now, then = (
+        {
+            show(key): f"{'text' * array.is_text}{list(array.shape)}"
+            for key, array in roles.groups[role].items()
+        }
+        for role in ("observation", "next_observation")
+    )
+    if now != then:
+        raise DatasetError(
+            f"observations are {now.get('', now)} but next ones {then.get('', then)}; "
+            "keys={'next_observation': None} takes them from the following rows"
+        )

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from tensorreplay.kernels.cpu.draws import random_below
-from tensorreplay.kernels.cpu.intrinsics import load_int64, prefetch
-from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
+from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel, load_int64, prefetch
 from tensorreplay.kernels.cpu.rows import gather_leaf
 
 _FINE = _GIVEN = -1

@@ -12,9 +12,9 @@ from numba.extending import overload, register_jitable
 
 from tensorreplay.kernels.cpu.draws import random_bits
 from tensorreplay.kernels.cpu.jit import kernel
-from tensorreplay.kernels.episodes import PLAIN, EpisodeKernels, chains, editing, reading, table
+from tensorreplay.kernels.episodes import PLAIN, EpisodeKernels, editing, reading, table
 
-_MODULES = (table, chains, editing, reading)
+_MODULES = (table, editing, reading)
 _INLINED = ("hop", "rows_before", "place_of", "_belong_together", "_enter", "_note")
 """These run for every row, and passing a `Table` to them would cost more than they do."""
 

@@ -6,8 +6,7 @@ import numba
 import numpy as np
 
 from tensorreplay.kernels import contract, frames
-from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
-from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
+from tensorreplay.kernels.cpu.jit import LONG_COPY, copy_bytes, kernel, load_int64, prefetch
 from tensorreplay.kernels.frames import DISCONTINUOUS, UNSHIFTED
 
 _FINE = -1

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numba
 import numpy as np
 import torch
 
-from tensorreplay.arena.dtypes import LOW_ADDRESS, require_memory
+from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, require_memory
 from tensorreplay.kernels import contract
-from tensorreplay.kernels.cpu.allocation import Allocator, allocator
-from tensorreplay.kernels.cpu.intrinsics import copy_bytes, load_int64, prefetch
-from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel
+from tensorreplay.kernels.cpu.jit import LONG_COPY, copy_bytes, kernel, load_int64, prefetch
+from tensorreplay.schema.private_api import undispatched_empty
 
+Allocator = Callable[[], list[torch.Tensor]]
+Shape = tuple[int, ...]
+_LARGE = 1 << 18
+"""Bytes from which NumPy allocates, as its large arrays get huge pages."""
 # The lines of a mover's table, which has one entry per column. `_OTHER` is set for each call to
 # the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
 _OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
@@ -27,6 +31,37 @@ _SHORTEST_RUN = 4
 _RUN_PREFETCH = 768
 
 _address = torch.Tensor.data_ptr
+
+
+@functools.lru_cache(maxsize=1024)
+def allocator(lead: Shape, rows: tuple[tuple[Shape, torch.dtype], ...]) -> Allocator:
+    """Return a call that makes a contiguous CPU tensor of `lead` rows of each shape and dtype."""
+    shapes, dtypes = [(*lead, *shape) for shape, _ in rows], [dtype for _, dtype in rows]
+    pairs = zip(shapes, dtypes, strict=True)
+    small = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs) < _LARGE
+    empty = undispatched_empty() if small else None
+    if empty is None:
+        return numpy_allocator(shapes, dtypes)
+    strides = [_strides(shape) for shape in shapes]
+    return lambda: list(map(empty, shapes, strides, dtypes))
+
+
+def numpy_allocator(shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Allocator:
+    """Return an allocator of public means only. They are three times as fast as `torch.empty`."""
+    carriers = [carrier(dtype)[0] for dtype in dtypes]
+    carried = [(leaf, dtype) for leaf, dtype in enumerate(dtypes) if carrier(dtype)[1] is not dtype]
+
+    def allocate() -> list[torch.Tensor]:
+        leaves = list(map(torch.from_numpy, map(np.empty, shapes, carriers)))
+        for leaf, dtype in carried:
+            leaves[leaf] = leaves[leaf].view(dtype)
+        return leaves
+
+    return allocate
+
+
+def _strides(shape: Shape) -> Shape:
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @numba.njit(inline="always")

@@ -13,15 +13,14 @@ from tensorreplay.arena.dtypes import carrier
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
 from tensorreplay.kernels.cpu.draws import random_fraction
-from tensorreplay.kernels.cpu.intrinsics import (
+from tensorreplay.kernels.cpu.jit import (
+    kernel,
     load_float32,
     load_float64,
     load_int64,
     prefetch,
 )
-from tensorreplay.kernels.cpu.jit import kernel
-from tensorreplay.kernels.cpu.nodes import descend, greatest, least_positive, total
-from tensorreplay.kernels.cpu.power import power
+from tensorreplay.kernels.cpu.nodes import descend, greatest, least_positive, power, total
 
 Array = np.ndarray
 _SCRATCH = 1024

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tensorreplay.arena import CPU
-from tensorreplay.kernels import backend_for, portable
 from tensorreplay.kernels.episodes import editing, reading
 
 

@@ -6,7 +6,6 @@ episode's length.
 
 from __future__ import annotations
 
-from tensorreplay.kernels.episodes.chains import hop, place_of, probe, rows_before, vacate
 from tensorreplay.kernels.episodes.table import (
     ADJACENT,
     ARRIVAL,
@@ -30,6 +29,11 @@ from tensorreplay.kernels.episodes.table import (
     Table,
     as_bool,
     as_int,
+    hop,
+    place_of,
+    probe,
+    rows_before,
+    vacate,
 )
 
 DONE, REORDERED = -1, -2

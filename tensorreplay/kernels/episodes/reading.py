@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorreplay.kernels.episodes.chains import hop, rows_before
 from tensorreplay.kernels.episodes.table import (
     ADJACENT,
     BLOCK,
@@ -15,6 +14,8 @@ from tensorreplay.kernels.episodes.table import (
     Array,
     Table,
     as_int,
+    hop,
+    rows_before,
 )
 
 REAL, OPENS, CLOSES = range(3)
