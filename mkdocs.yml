@@ -20,6 +20,7 @@ nav:
   - Saving and loading:
       - checkpoints.md
       - checkpoint-format.md
+      - failures.md
       - datasets.md
       - command-line.md
   - Many actors:

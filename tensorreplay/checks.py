@@ -47,6 +47,8 @@ def is_overridden(part: object, *methods: str) -> bool:
 
     Fast paths skip public methods, so they are only taken where this is false.
     """
+    if is_ours(type(part)) and not hasattr(type(part), "_wraps_foreign"):
+        return False
     for method in methods:
         owner = next((cls for cls in type(part).__mro__ if method in vars(cls)), None)
         if owner is not None and (not is_ours(owner) or "_wraps_foreign" in vars(owner)):

@@ -39,39 +39,62 @@ def _handle(number: int, frame: FrameType | None) -> None:
         _open_at = opened
 
 
-def put_off() -> None:
-    """Begin a step that Ctrl-C must not cut. `resume` ends it. Steps nest."""
-    global _depth, _installed, _previous
-    if get_ident() != _main:
-        return
-    if _depth:
-        _depth += 1
-        return
-    previous = getsignal(SIGINT)
-    _installed = callable(previous) and previous is not _handle  # Else it is ignored, or kills.
-    _depth = 1
-    if _installed:
-        _previous = previous
+class Guard:
+    """A step for a `with`, which Ctrl-C must not cut. Steps nest.
+
+    A Ctrl-C that came during it is delivered at its end, unless an outer step goes on. With
+    `threads` it holds that lock too, and the wait for it can be interrupted.
+    """
+
+    __slots__ = ("threads",)
+
+    def __init__(self, threads: threading.RLock | None = None) -> None:
+        self.threads = threads
+
+    def __enter__(self) -> None:
+        global _depth, _installed, _previous
+        if get_ident() == _main:
+            if _depth:
+                _depth += 1
+            else:
+                previous = getsignal(SIGINT)
+                _installed = (
+                    callable(previous) and previous is not _handle
+                )  # Or it is not Python's.
+                _depth = 1
+                if _installed:
+                    _previous = previous
+                    try:
+                        signal(SIGINT, _handle)
+                    except BaseException:  # A signal that was already on its way.
+                        _depth = 0
+                        raise
+        threads = self.threads
+        if threads is not None and not threads.acquire(False):
+            try:
+                while not threads.acquire(timeout=_NAP):
+                    poll()
+            except BaseException:
+                deferred.__exit__(None)
+                raise
+
+    def __exit__(self, kind: object = None, error: object = None, trace: object = None) -> None:
+        global _depth, _pending
         try:
-            signal(SIGINT, _handle)
-        except BaseException:  # A signal that was already on its way.
-            _depth = 0
-            raise
-
-
-def resume() -> None:
-    """End a step, and deliver a Ctrl-C that came during it unless an outer step goes on."""
-    global _depth, _pending
-    if get_ident() != _main or not _depth:
-        return
-    try:
-        if _depth == 1 and _installed and (found := signal(SIGINT, _previous)) is not _handle:
-            signal(SIGINT, found)  # The user's code has installed its own meanwhile.
-    finally:
-        _depth -= 1
-        due, _pending = _pending, False
-    if due:
-        _handle(SIGINT, currentframe())
+            if self.threads is not None:
+                self.threads.release()
+        finally:
+            if _depth and get_ident() == _main:
+                try:
+                    if _depth == 1 and _installed:
+                        found = signal(SIGINT, _previous)
+                        if found is not _handle:  # The user's code has installed its own meanwhile.
+                            signal(SIGINT, found)
+                finally:
+                    _depth -= 1
+                    due, _pending = _pending, False
+                if due:
+                    _handle(SIGINT, currentframe())
 
 
 def poll() -> None:
@@ -88,29 +111,26 @@ def wait(attempt: Callable[[float], object]) -> None:
             poll()
 
 
-class _Deferred:
-    def __enter__(self) -> None:
-        put_off()
-
-    def __exit__(self, *outcome: object) -> None:
-        resume()
-
-
 class _Atomic:
+    """A step in which `poll` and `interruptible` let nothing through."""
+
     def __enter__(self) -> None:
-        global _atomic_depth
-        put_off()
+        global _atomic_depth, _depth
         if get_ident() == _main:
+            if _depth:
+                _depth += 1
+            else:
+                deferred.__enter__()
             _atomic_depth += 1
 
-    def __exit__(self, *outcome: object) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
         global _atomic_depth
-        if get_ident() == _main and _atomic_depth:
+        if _atomic_depth and get_ident() == _main:
             _atomic_depth -= 1
-        resume()
+        deferred.__exit__()
 
 
-deferred, atomic = _Deferred(), _Atomic()
+deferred, atomic = Guard(), _Atomic()
 
 
 class interruptible:

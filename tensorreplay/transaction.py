@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+import collections
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from tensorreplay import interrupts
 
@@ -20,23 +20,33 @@ class Pending(Generic[T]):
     """A change that has passed every check and has its memory, and that nobody can see yet.
 
     Whoever prepared it holds the storage's lock until it has called `commit`, which cannot fail,
-    or `abandon`. The exception is a `fallible` one, whose commit runs the user's own code.
+    or `abandon`. The exception is a `fallible` one, whose commit runs the user's own code. A
+    `steady` one stays valid while other steady changes are made to its storage.
     """
 
-    __slots__ = ("abandon", "commit", "fallible")
+    __slots__ = ("_afters", "_make", "abandon", "fallible", "steady")
 
     def __init__(
         self,
-        commit: Callable[[], T],
+        make: Callable[[], T],
         abandon: Callable[[], None] = _nothing,
         fallible: bool = False,
+        steady: bool = False,
     ) -> None:
-        self.commit, self.abandon, self.fallible = commit, abandon, fallible
+        self._make, self.abandon, self.fallible, self.steady = make, abandon, fallible, steady
+        self._afters: tuple[Callable[[Any], Any], ...] = ()
 
-    def then(self, after: Callable[[T], U]) -> Pending[U]:
-        """Return this change, with `after` as the end of its commit."""
-        commit = self.commit
-        return Pending(lambda: after(commit()), self.abandon, self.fallible)
+    def then(self: Any, after: Callable[[T], U]) -> Pending[U]:
+        """Make `after` the end of the commit, and return this change."""
+        self._afters += (after,)
+        return self
+
+    def commit(self) -> T:
+        """Make the change."""
+        result = self._make()
+        for after in self._afters:
+            result = after(result)
+        return result
 
 
 def unchecked(call: Callable[[], T]) -> Pending[T]:
@@ -49,61 +59,77 @@ def unchecked(call: Callable[[], T]) -> Pending[T]:
     return Pending(commit, fallible=True)
 
 
-class Step(NamedTuple, Generic[T]):
+class Change(Protocol[T]):
     """One change of several. Those with the same `target`, unless it is None, affect each other."""
 
+    @property
+    def target(self) -> object: ...
+    @property
+    def prepare(self) -> Callable[[], Pending[T]]: ...
+    @property
+    def rehearse(self) -> Callable[[], Pending[T]] | None:
+        """What checks it beside the earlier steps on its target, if `prepare` cannot."""
+
+
+class Step(NamedTuple, Generic[T]):
+    """A `Change` that is made of a function."""
+
     prepare: Callable[[], Pending[T]]
-    target: int | None = None
-    rehearse: Callable[[], Pending[T]] | None = None
-    """What checks it beside the earlier steps on its target, if `prepare` cannot."""
+    target: object = None
+    rehearse: None = None
 
 
-def carry_out(steps: Sequence[Step[T]]) -> list[T]:
+def carry_out(steps: Sequence[Change[T]]) -> list[T]:
     """Make every change or none, and return their results. The caller holds all their locks.
 
-    A plan holds only until its target next changes. So several steps on one target are rehearsed
-    together, taken back, and each prepared again when its turn comes.
+    A plan holds only until its target next changes. So unless they are steady, several steps on
+    one target are rehearsed together, taken back, and each prepared again when its turn comes.
     """
     if len(steps) == 1:
         return [steps[0].prepare().commit()]
-    targets = sorted(step.target for step in steps if step.target is not None)
-    shared = {one for one, other in itertools.pairwise(targets) if one == other}
-    repeated = [step for step in steps if step.target in shared]
-    rehearsed = _prepared([step.rehearse or step.prepare for step in repeated])
-    _abandon(rehearsed)
-    risky = {step.target for step, seen in zip(repeated, rehearsed, strict=True) if seen.fallible}
-    alone = [place for place, step in enumerate(steps) if step.target not in shared]
-    waiting = dict(zip(alone, _prepared([steps[place].prepare for place in alone]), strict=True))
-    results: dict[int, T] = {}
-
-    def commit(place: int) -> None:
-        results[place] = (waiting.pop(place, None) or steps[place].prepare()).commit()
-
+    shared = _repeated([step.target for step in steps if step.target is not None])
+    waiting: list[Pending[T] | None] = []
+    results: list[Any] = [None] * len(steps)
     try:
-        # The user's code goes first, so that a refusal of its own finds nothing else changed.
-        for place, step in enumerate(steps):
-            if step.target in risky or (place in waiting and waiting[place].fallible):
-                commit(place)
+        risky = False
+        for step in steps:
+            crowded = step.target in shared
+            pending = step.rehearse() if crowded and step.rehearse else step.prepare()
+            waiting.append(pending)
+            risky = risky or pending.fallible or (crowded and not pending.steady)
+        rest = _settle_risks(steps, shared, waiting, results) if risky else range(len(steps))
         with interrupts.atomic:
-            for place in range(len(steps)):
-                if place not in results:
-                    commit(place)
-    finally:
-        _abandon(list(waiting.values()))
-    return [results[place] for place in range(len(steps))]
-
-
-def _prepared(calls: Sequence[Callable[[], Pending[T]]]) -> list[Pending[T]]:
-    found: list[Pending[T]] = []
-    try:
-        for prepare in calls:
-            found.append(prepare())
+            for place in rest:
+                ready, waiting[place] = waiting[place], None
+                results[place] = (ready or steps[place].prepare()).commit()
     except BaseException:
-        _abandon(found)
+        for left in filter(None, reversed(waiting)):
+            left.abandon()
         raise
-    return found
+    return results
 
 
-def _abandon(changes: Sequence[Pending[T]]) -> None:
-    for pending in reversed(changes):
-        pending.abandon()
+def _repeated(targets: list[object]) -> Collection[object]:
+    if len(set(targets)) == len(targets):
+        return ()
+    return {target for target, count in collections.Counter(targets).items() if count > 1}
+
+
+def _settle_risks(
+    steps: Sequence[Change[T]], shared: Collection[object], waiting: list[Any], results: list[Any]
+) -> list[int]:
+    """Take the rehearsals back, and run the users' code while nothing else has changed.
+
+    Returns the places of the steps that are left.
+    """
+    places, fallible = range(len(steps)), [pending.fallible for pending in waiting]
+    first = {step.target for step, risky in zip(steps, fallible, strict=True) if risky} & {*shared}
+    early = [fallible[place] or steps[place].target in first for place in places]
+    for place in reversed(places):
+        if steps[place].target in shared:
+            rehearsed, waiting[place] = waiting[place], None
+            rehearsed.abandon()
+    for place in filter(early.__getitem__, places):
+        ready, waiting[place] = waiting[place], None
+        results[place] = (ready or steps[place].prepare()).commit()
+    return [place for place in places if not early[place]]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from tensorreplay.interrupts import interruptible, put_off, resume, wait
+from tensorreplay.interrupts import Guard, deferred, interruptible
 
 _LIVE: weakref.WeakValueDictionary[int, Mutex] = weakref.WeakValueDictionary()
 _HELD_FOR_FORK = threading.local()
@@ -23,32 +24,21 @@ class Lock(Protocol):
     """Its place in the one order in which every thread and process takes several."""
 
     def __enter__(self) -> None: ...
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object = None, trace: object = None, /
+    ) -> None: ...
 
 
-class Mutex:
+class Mutex(Guard):
     """A `Lock` among this process's threads. With `delays_forks`, a fork waits for it."""
 
-    __slots__ = ("__weakref__", "delays_forks", "rank", "threads")
+    __slots__ = ("__weakref__", "delays_forks", "rank")
+    threads: threading.RLock
 
     def __init__(self, delays_forks: bool = True) -> None:
-        self.threads, self.rank, self.delays_forks = threading.RLock(), id(self), delays_forks
+        super().__init__(threading.RLock())
+        self.rank, self.delays_forks = id(self), delays_forks
         _LIVE[id(self)] = self
-
-    def __enter__(self) -> None:
-        put_off()
-        if not self.threads.acquire(False):
-            try:
-                wait(lambda seconds: self.threads.acquire(timeout=seconds))
-            except BaseException:
-                resume()
-                raise
-
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        try:
-            self.threads.release()
-        finally:
-            resume()
 
 
 class Lent:
@@ -88,7 +78,7 @@ class Held:
     An ensemble comes before its members, and otherwise locks go by their rank.
     """
 
-    __slots__ = ("_locks",)
+    __slots__ = ("_locks", "_releases")
 
     def __init__(self, storages: Iterable[Guarded]) -> None:
         storages = list(storages)
@@ -101,23 +91,28 @@ class Held:
             self._locks = [entry[2] for entry in sorted(ranked)]
 
     def __enter__(self) -> None:
-        taken = 0
-        put_off()
+        deferred.__enter__()
+        releases: list[Callable[[], object]] = []
+        self._releases = releases
         try:
             for lock in self._locks:
-                lock.__enter__()
-                taken += 1
+                if type(lock) is Mutex and lock.threads.acquire(
+                    False
+                ):  # Ctrl-C is put off already.
+                    releases.append(lock.threads.release)
+                else:
+                    lock.__enter__()
+                    releases.append(functools.partial(lock.__exit__, None))
         except BaseException:
-            del self._locks[taken:]
             self.__exit__()
             raise
 
     def __exit__(self, *outcome: object) -> None:
         try:
-            for lock in reversed(self._locks):
-                lock.__exit__(None)
+            for release in reversed(self._releases):
+                release()
         finally:
-            resume()
+            deferred.__exit__()
 
 
 def _list_by_height(storages: Iterable[Guarded], ranked: list[tuple[int, int, Lock]]) -> int:

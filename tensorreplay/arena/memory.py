@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import hashlib
 import math
 import mmap
@@ -177,10 +178,8 @@ class Files(Memory):
         return self._folder
 
     def path(self, name: str) -> Path:
-        """Return the file of an array. The digest keeps any two names apart on any disk."""
-        hint = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
-        digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
-        return self.folder / f"{hint}.{digest}{_SUFFIX}"
+        """Return the file of an array."""
+        return self.folder / _file_name(name)
 
     def claim(self, path: str) -> None:
         """Count a file that another process made as one of these."""
@@ -231,8 +230,9 @@ class Files(Memory):
             return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
 
     def set_aside(self, name: str) -> Settle:
-        if self._folder is None or not (path := self.path(name)).exists():
+        if self._folder is None or not os.path.exists(os.path.join(self._folder, _file_name(name))):
             return _needs_no_settling
+        path = self.path(name)
         spare, ours = path.with_name(f"{secrets.token_hex(8)}{_SUFFIX}"), path in self._paths
         path.rename(spare)
         self._paths.discard(path)
@@ -257,6 +257,14 @@ class Files(Memory):
         if self._folder is not None:
             _remove_files(self._folder, self._paths, os.getpid())
         return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_name(name: str) -> str:
+    """The digest keeps any two names apart on any disk."""
+    hint = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
+    return f"{hint}.{digest}{_SUFFIX}"
 
 
 def _files_in(folder: Path) -> list[Path]:

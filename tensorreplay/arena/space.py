@@ -238,7 +238,8 @@ class Space:
         # Only the processes that were handed this file can write to it.
         payload = pickle.dumps(self.catalog)
         old, offset = self._control[_CATALOG], self.take(8 + len(payload), 0)
-        os.pwrite(self._data, struct.pack("q", len(payload)) + payload, offset)
+        end = offset + 8 + len(payload)
+        self.mapping(end)[offset:end] = struct.pack("q", len(payload)) + payload
         self._control[_CATALOG] = offset
         if old:
             self.free(old, 8 + struct.unpack("q", os.pread(self._data, 8, old))[0])

@@ -199,7 +199,7 @@ class ReplayBuffer(Persistent):
             self._assemble(**given)
         except BaseException:
             for name in vars(self).keys() - known:
-                delattr(self, name)
+                del vars(self)[name]
             self._pending = given
             raise
 
@@ -574,7 +574,8 @@ class ReplayBuffer(Persistent):
         port, size = self._own_port, self._batch_size
         if size is None or (batch_size is not None and batch_size != size):
             size = self._size_of(batch_size)
-            self._warn_of_batch_size(size)
+            if self._batch_size is not None:
+                self._warn_of_batch_size(size)
         if wait or self._limiter is not None or self._closed[0] or port.prefetcher is not None:
             take = functools.partial(self._queued_sample, size, wait, timeout, cancel_event)
             drawn = take() if out is None else port.copy_sample(out, take)
@@ -637,7 +638,7 @@ class ReplayBuffer(Persistent):
         return self._batch_size
 
     def _warn_of_batch_size(self, size: int) -> None:
-        if self._batch_size is not None and not self._warned_of_batch_size:
+        if not self._warned_of_batch_size:
             self._warned_of_batch_size = True
             warnings.warn(
                 f"Got conflicting batch_sizes: {self._batch_size} in the constructor and {size} in "
@@ -865,7 +866,10 @@ class ReplayBuffer(Persistent):
         return [self._transform]
 
     def _saved_state(self) -> dict[str, Any] | None:
-        transforms, batches = saved_states(self._chains()), self._prefetched()
+        transforms = saved_states(self._chains())
+        batches = [
+            (b, dict(info) if isinstance(info, dict) else info) for b, info in self._prefetched()
+        ]
         return {"transforms": transforms, "batches": batches} if transforms or batches else None
 
     def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:

@@ -84,8 +84,9 @@ class Gate:
             nonlocal attempts
             attempts += 1
             if can_sample(size):
-                claims.append(reads.claim(size, False))
-                self._count(reads, claims[0].rows, 1)
+                with atomic:  # Even a user's view must not come between the draw and its count.
+                    claims.append(reads.claim(size, False))
+                    self._count(reads, claims[0].rows, size, 1)
             elif limiter is not None and wait and attempts == 1:
                 limiter.count_wait()
             return bool(claims)
@@ -102,13 +103,13 @@ class Gate:
             return claims[0].finish()
         except Exception:
             with self._storage.mutex:
-                self._count(reads, -claims[0].rows, -1)
+                self._count(reads, claims[0].rows, size, -1)
             raise
 
-    def _count(self, reads: Reads, rows: int, calls: int) -> None:
-        reads.count(rows, calls)
-        if self._limiter is not None:
-            self._limiter.count_sampled(rows)
+    def _count(self, reads: Reads, rows: int, size: int, sign: int) -> None:
+        reads.count(sign * rows, sign)
+        if self._limiter is not None:  # The rows that a view adds to each drawn one are free.
+            self._limiter.count_sampled(sign * min(rows, size))
 
     @contextlib.contextmanager
     def admitting(self, rows: int) -> Iterator[None]:

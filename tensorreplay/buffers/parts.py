@@ -28,9 +28,9 @@ class Rules:
         """Say why there can be no sample yet, or return None."""
         return None
 
-    def tally(self, rows: Any, batched: bool) -> Callable[[Any], None]:
-        """Check rows that are about to be written, and return what hears of their index."""
-        return lambda index: None
+    def tally(self, rows: Any, batched: bool) -> Callable[[Any], Any]:
+        """Check rows that are about to be written, and return what passes their index on."""
+        return lambda index: index
 
     def priorities_of(self, rows: Any, given: Any) -> Any:
         """Return the priorities of a sample or of new rows, from `given` values or their own."""

@@ -121,18 +121,14 @@ class Port:
 
     def offer(self, data: Any, batched: bool, update_priority: bool | None = None) -> Offer | None:
         """Return what `extend` or `add` would store, for `write_all`. None if it is nothing."""
-        reference = self._own_methods[batched]
+        writes, storage, reference = self.writes, self.parts.storage, self._own_methods[batched]
+        offer = Offer(writes, storage, id(storage), data, batched, update_priority is not False)
         if reference is not None and (method := reference()) is not None:
             options = {} if update_priority is None else {"update_priority": update_priority}
-            return Offer(
-                self.writes, data, batched, own_method=functools.partial(method, **options)
-            )
-        rows = self.writes.inverse(data, batched)
-        return (
-            None
-            if rows is None
-            else Offer(self.writes, rows, batched, update_priority is not False)
-        )
+            offer.own_method = functools.partial(method, **options)
+        elif not writes.as_given:
+            offer.rows = writes.inverse(data, batched)
+        return None if offer.rows is None else offer
 
     # For the storage.
 

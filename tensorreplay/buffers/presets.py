@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.buffers.base import ReplayBuffer
 from tensorreplay.errors import MAX_ROWS
@@ -40,7 +40,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         """Write a batch of rows. With `update_priority=False` their priority key is not used."""
-        if not is_tensordict(tensordicts):
+        if type(tensordicts) is not TensorDict and not is_tensordict(tensordicts):
             raise ValueError(
                 f"{type(self).__name__} only takes TensorDicts, got {type(tensordicts).__name__}. "
                 "Use a ReplayBuffer for other data."

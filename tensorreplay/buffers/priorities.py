@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.checks import is_overridden
@@ -122,18 +124,27 @@ class Priorities:
         A finite bound also says that no value is negative or NaN.
         """
         slots, capacity, index = update.slots, self._parts.storage.max_size, self.index
-        if bounds[0] >= capacity and len(slots) and (slot := int(slots.max())) >= capacity:
+        if (
+            bounds[0] >= capacity
+            and slots.numel()
+            and (slot := int(updates.greatest(slots))) >= capacity
+        ):
             raise slot_error(slot, capacity)
         if index is not None:
-            index.catch_up()  # Which makes the tree, if it has yet to be.
-            if not index.fits(bounds[1]):
+            if index.tree is None:
+                index.catch_up()  # Which makes it, if there are rows.
+            if bounds[1] == math.inf or not index.fits(bounds[1]):
                 index.validate(update.values)
-        return Pending(lambda: self.apply(update), fallible=self._users or bool(self._route))
+        if self._users or self._route or index is None:
+            return Pending(functools.partial(self.apply, update), fallible=True)
+        return Pending(functools.partial(index.update, *update))
 
     def are_in(self, rows: Any) -> bool:
         """Tell whether new rows bring priorities that count."""
         key = self._parts.priority_key
-        keyed = self.active and key is not None and is_tensordict(rows)
+        keyed = (
+            self.active and key is not None and (type(rows) is TensorDict or is_tensordict(rows))
+        )
         return keyed and get_entry(rows, key) is not None
 
     def brought_by(self, rows: Any, count: int) -> torch.Tensor | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,14 +34,14 @@ WORTH_A_THREAD = 1 << 18
 """Bytes in a plain batch below which handing it to a thread costs more than copying it."""
 
 
-class Reads(ABC):
+class Reads:
     """How a buffer makes its batches."""
 
     parts: BufferParts
 
-    @abstractmethod
     def sample(self, size: int, counted: bool = True) -> Sample:
         """Return a batch. It is counted as it is drawn, so Ctrl-C cannot come between the two."""
+        raise NotImplementedError
 
     def claim(self, size: int, ahead: bool) -> Claim:
         """Fix a batch's rows now, uncounted. With `ahead`, their copy may wait for a thread."""
@@ -166,14 +165,25 @@ class ReadPlan(Reads):
         self.parts, self.steps, self.traits = parts, steps, steps.traits
         self._storage, self._sampler = parts.storage, parts.sampler
         self._reuse = Reuse()
+        self._unruled = steps.traits.trusted and parts.rules is None
 
     def sample(self, size: int, counted: bool = True) -> Sample:
+        steps = self.steps
         with self._storage.mutex:
             info = self.draw(size)
-            rows = self.fetch(info)
+            index = info[INDEX]
+            rows = steps.gather(index) if steps.direct else self.fetch(info)
             if counted:
-                self.count(self.rows_in(info))
+                self.count((index[0] if type(index) is tuple else index).numel())
+        if steps.label is not None and steps.label(rows, info):
+            return rows, info
         return self.finish(rows, info)
+
+    def can_sample(self, size: int) -> bool:
+        if not (self.traits.independent and self.traits.flat_info):
+            return super().can_sample(size)
+        rules = self.parts.rules  # Any row will do.
+        return len(self._storage) > 0 and not (rules and rules.refusal())
 
     def claim(self, size: int, ahead: bool) -> Claim:
         with self._storage.mutex:
@@ -189,7 +199,10 @@ class ReadPlan(Reads):
 
     def draw(self, size: int, generations: bool = False) -> Info:
         """Choose the rows. Returns their metadata, with the `index`."""
-        return self.expand(*self.draw_anchors(size), generations)
+        index, info = (
+            self._sampler.sample(self._storage, size) if self._unruled else self.draw_anchors(size)
+        )
+        return self.expand(index, info, generations)
 
     def draw_anchors(self, size: int) -> tuple[Any, Info]:
         """Return what the sampler draws, before any view has seen it."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import is_tensor_collection
@@ -21,9 +21,9 @@ from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.checks import is_overridden
 from tensorreplay.schema.batches import join_rows, transposed
 from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.storages import indexing
+from tensorreplay.storages import Storage, indexing
 from tensorreplay.storages.packing.group import OverlapError
-from tensorreplay.transaction import Pending, Step, carry_out, unchecked
+from tensorreplay.transaction import Pending, carry_out, unchecked
 from tensorreplay.writers import Writer
 
 
@@ -32,14 +32,25 @@ class WritePath:
 
     def __init__(self, parts: BufferParts, priorities: Priorities, gate: Gate) -> None:
         self.parts, self.priorities, self.gate = parts, priorities, gate
-        self._users_writer = is_overridden(parts.writer, "add", "extend")
         self._users_sampler = is_overridden(parts.sampler, "add", "extend")
-        self._as_given = not (parts.transforms.writes or parts.dim_extend)
+        self.as_given = not (parts.transforms.writes or parts.dim_extend)
         self._unheard = not (self._users_sampler or parts.rules)
+        self.is_fussy = parts.limiter is not None or parts.storage.links_rows
+        """Whether a write to several buffers has to ask more than `prepare` does."""
+        self._prepare_rows = (
+            functools.partial(Writer.prepare_rows, parts.writer)
+            if is_overridden(parts.writer, "add", "extend")
+            else parts.writer.prepare_rows
+        )
+        self._bare = (
+            self.as_given and self._unheard and not (parts.limiter or parts.storage.is_shared)
+        )
 
     def write(self, data: Any, batched: bool, with_priorities: bool = True) -> Any:
         """Do a buffer's `extend`, or without `batched` its `add`."""
-        rows = data if self._as_given else self.inverse(data, batched)
+        if self._bare and not (self.priorities.active and self.priorities.are_in(data)):
+            return self.parts.writer.extend(data) if batched else self.parts.writer.add(data)
+        rows = data if self.as_given else self.inverse(data, batched)
         if rows is None:
             return torch.zeros(0, self.parts.storage.ndim, dtype=torch.int64)
         if self.parts.limiter is None:
@@ -76,13 +87,14 @@ class WritePath:
         parts, values = self.parts, None
         if with_priorities and self.priorities.are_in(rows):
             values = self.priorities.brought_by(rows, self.count(rows, batched))
-        hearers = [] if parts.rules is None else [parts.rules.tally(rows, batched)]
+        count = None if parts.rules is None else parts.rules.tally(rows, batched)
+        pending = self._prepare_rows(rows, batched)
+        if count is not None:
+            pending.then(count)
         if self._users_sampler:
-            hearers.append(parts.sampler.extend if batched else parts.sampler.add)
-        prepare = Writer.prepare_rows if self._users_writer else type(parts.writer).prepare_rows
-        pending = prepare(parts.writer, rows, batched)
-        if hearers:
-            pending = pending.then(functools.partial(_tell, hearers))
+            pending.then(
+                functools.partial(_tell, parts.sampler.extend if batched else parts.sampler.add)
+            )
         return pending if values is None else self.priorities.after(pending, values)
 
     def overwrite(self, index: Any, rows: Any) -> None:
@@ -97,37 +109,44 @@ class WritePath:
             pending.commit()
 
 
-def _tell(hearers: list[Callable[[Any], None]], index: Any) -> Any:
-    for hear in hearers:
-        hear(index)
+def _tell(hear: Callable[[Any], None], index: Any) -> Any:
+    hear(index)
     return index
 
 
-class Offer(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Offer:
     """One buffer's share of a write to several."""
 
     path: WritePath
+    storage: Storage
+    target: int
+    """The storage's id."""
     rows: Any
     batched: bool
     with_priorities: bool = True
     own_method: Callable[[Any], Any] | None = None
     """A subclass's `add` or `extend`. It gets the rows as they came, and cannot be split."""
-    within: Callable[[Any], AbstractContextManager[Any]] = contextlib.nullcontext
+    within: Callable[[Any], AbstractContextManager[Any]] | None = None
     """The context of the checks. It takes the rows, and gives those to write."""
-    then: Callable[[Any], Any] = lambda index: index
+    then: Callable[[Any], Any] | None = None
     """Makes the result from the rows' index, right after they are written."""
 
     def prepare(self) -> Pending[Any]:
         """Check this share, and reserve its memory."""
         if self.own_method is not None:
-            return unchecked(self._call_own_method).then(self.then)
-        with self.within(self.rows) as rows:
-            return self.path.prepare(rows, self.batched, self.with_priorities).then(self.then)
+            pending = unchecked(functools.partial(self.given_to, self.own_method))
+        elif self.within is None:
+            pending = self.path.prepare(self.rows, self.batched, self.with_priorities)
+        else:
+            with self.within(self.rows) as rows:
+                pending = self.path.prepare(rows, self.batched, self.with_priorities)
+        return pending if self.then is None else pending.then(self.then)
 
-    def _call_own_method(self) -> Any:
-        assert self.own_method is not None
-        with self.within(self.rows) as rows:
-            return self.own_method(rows)
+    def given_to(self, call: Callable[[Any], Any]) -> Any:
+        """Call a function with the rows, in their context."""
+        with (self.within or contextlib.nullcontext)(self.rows) as rows:
+            return call(rows)
 
     def rehearse(self) -> Pending[Any]:
         """Do the same, but for how the rows follow on from earlier ones: `write_all` asks that."""
@@ -139,30 +158,27 @@ class Offer(NamedTuple):
 
 def write_all(offers: Sequence[Offer]) -> list[Any]:
     """Write every offer or none, and return their results."""
-    by_storage = collections.defaultdict(list)
+    storages = [offer.storage for offer in offers]
+    if not any([offer.path.is_fussy for offer in offers]):
+        with Held(storages):
+            return carry_out(offers)
+    ours = [offer for offer in offers if offer.own_method is None]
     with interrupts.deferred, contextlib.ExitStack() as stack:
-        for offer in offers:
-            path = offer.path
-            by_storage[id(path.parts.storage)].append(offer)
-            if path.parts.limiter is not None and offer.own_method is None:
+        for offer in ours:
+            if (path := offer.path).parts.limiter is not None:
                 stack.enter_context(path.gate.admitting(path.count(offer.rows, offer.batched)))
-        stack.enter_context(Held(group[0].path.parts.storage for group in by_storage.values()))
-        for group in by_storage.values():
-            if len(group) > 1 and group[0].path.parts.storage.links_rows:
-                _check_in_line(group)
-        targets = (id(offer.path.parts.storage) for offer in offers)
-        return carry_out(
-            [Step(o.prepare, at, o.rehearse) for o, at in zip(offers, targets, strict=True)]
-        )
+        stack.enter_context(Held(storages))
+        for storage in {id(each): each for each in storages if each.links_rows}.values():
+            _check_in_line([offer for offer in ours if offer.storage is storage])
+        return carry_out(offers)
 
 
 def _check_in_line(group: list[Offer]) -> None:
     """Refuse offers to one storage whose rows, end to end, do not follow on as it demands."""
-    first, ours = group[0], [offer for offer in group if offer.own_method is None]
-    if ours and all(offer.path.parts.writer.follows_ring for offer in ours):
-        batches = [offer.rows if offer.batched else offer.rows.unsqueeze(0) for offer in ours]
-        with first.within(join_rows(batches, fill=True)) as rows:
-            first.path.parts.storage.prepare_append(rows, True).abandon()
+    if len(group) > 1 and all(offer.path.parts.writer.follows_ring for offer in group):
+        batches = [offer.rows if offer.batched else offer.rows.unsqueeze(0) for offer in group]
+        whole = dataclasses.replace(group[0], rows=join_rows(batches, fill=True))
+        whole.given_to(lambda rows: whole.storage.prepare_append(rows, True).abandon())
 
 
 def empty_all(buffers: Sequence[Any], empty_write_count: bool = True) -> None:

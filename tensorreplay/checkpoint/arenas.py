@@ -5,6 +5,7 @@ The loading index makes its own arrays, so a checkpoint does not depend on how a
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.checkpoint.sources import PIECE, Source
 from tensorreplay.journal import CLOCK, CURSOR
 
+ADMITTED = contextvars.ContextVar("admitted", default=False)
+"""Whether the rows being written were let into a deduplicated storage before, in any order."""
 _BACKUP_BYTES = 1 << 26
 _ALWAYS_BACKED_UP = 1 << 12
 Spans = list[tuple[int, int]]
@@ -213,10 +216,14 @@ def move_rows(saved: Any, target: Any, spans: Spans) -> None:
     width = saved.grid.width
     size = sum(spec.nbytes // max(1, spec.shape[0]) for spec in saved._arena.specs.values())
     step = max(1, min(1 << 16, PIECE // max(1, size * width)))
-    for start, stop in spans:
-        for first in range(start // width, stop // width, step):
-            interrupts.poll()
-            target.append_rows(saved.get(slice(first, min(first + step, stop // width))), True)
+    token = ADMITTED.set(saved.links_rows)
+    try:
+        for start, stop in spans:
+            for first in range(start // width, stop // width, step):
+                interrupts.poll()
+                target.append_rows(saved.get(slice(first, min(first + step, stop // width))), True)
+    finally:
+        ADMITTED.reset(token)
 
 
 def prepare(index: Any) -> None:

@@ -49,13 +49,24 @@ class Member:
     def port(self) -> Port:
         return self.buffer._own_port
 
+    def blame(self, error: Exception) -> None:
+        """Name this member in an error, which keeps its type and its traceback."""
+        where, args = f"in ensemble member {self.label!r}", error.args
+        plain = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
+        if plain and not args:
+            error.args = (where,)
+        elif plain and len(args) == 1 and isinstance(args[0], str):
+            error.args = (f"{args[0]} ({where})",)
+        else:
+            error.add_note(where)
+
     def blamed(self, given: Any = None) -> Blame:
-        """Return a context that names this member in any error, and that gives `given`."""
+        """Return a context that does so for any error, and that gives `given`."""
         return Blame(self, given)
 
 
 class Blame:
-    """Adds a member's label to the error that passes, which keeps its type and its traceback."""
+    """What `Member.blamed` returns."""
 
     __slots__ = ("_given", "_member")
 
@@ -66,16 +77,8 @@ class Blame:
         return self._given
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not isinstance(error, Exception):
-            return
-        where, args = f"in ensemble member {self._member.label!r}", error.args
-        plain = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
-        if plain and not args:
-            error.args = (where,)
-        elif plain and len(args) == 1 and isinstance(args[0], str):
-            error.args = (f"{args[0]} ({where})",)
-        else:
-            error.add_note(where)
+        if isinstance(error, Exception):
+            self._member.blame(error)
 
 
 class Needs(NamedTuple):

@@ -185,11 +185,19 @@ class Parts(Exact):
         return not size % (sources.owner.num_buffer_sampled * sources.unit())
 
     def _chances(self, sources: Sources, rows: int) -> np.ndarray:
-        shares = sources.shares(rows)
-        if sources.owner.on_short == "skip":
-            shares = np.where(sources.short((shares > 0) * rows), 0.0, shares)
+        shares, skips = sources.shares(rows), sources.owner.on_short == "skip"
+        while skips and (short := self._lacking(sources, shares, rows)).any():
+            shares = np.where(short, 0.0, shares)
             shares = shares / (shares.sum() or 1)
         return shares
+
+    def _lacking(self, sources: Sources, shares: np.ndarray, rows: int) -> np.ndarray:
+        """Tell for each member whether it is short of the most parts that it may get."""
+        owner, parts = sources.owner, (shares > 0).astype(np.int64)
+        most = parts * owner.num_buffer_sampled
+        if owner.sample_from_all:
+            most = np.ceil(shares * len(shares) - 1e-9) if owner.on_short == "skip" else parts
+        return sources.short(np.where(sources.dry, most, parts).astype(np.int64) * rows)
 
     def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         if nested and not self._fits(sources, size):
@@ -201,7 +209,8 @@ class Parts(Exact):
         rows = _divided(size, parts)
         if weights.constant:  # Nothing here visits every member, unless one turns out short.
             places = splitting.draw_sources(owner.random_stream, weights.bounds, parts).tolist()
-            if owner.on_short == "raise" or not any(sources.fault(at, rows) for at in places):
+            faults = (sources.fault(at, size if sources.dry[at] else rows) for at in places)
+            if owner.on_short == "raise" or not any(faults):
                 return Plan(places, [rows] * parts, weights.shares())
         shares = self._chances(sources, rows)
         if not shares.any():
@@ -227,7 +236,7 @@ class Parts(Exact):
         if rest:
             return False
         shares = self._chances(sources, rows)
-        return bool(shares.any() and not sources.short((shares > 0) * rows).any())
+        return bool(shares.any() and not self._lacking(sources, shares, rows).any())
 
 
 def _divided(size: int, parts: int) -> int:

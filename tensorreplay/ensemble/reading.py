@@ -202,8 +202,11 @@ class EnsembleReads(Reads):
         inner = Request(True, False, request.ahead, generations, request.comparable)
         draws = []
         for part, (member, reader) in enumerate(zip(members, readers, strict=True)):
-            with member.blamed():
+            try:
                 draws.append(_draw(reader, plan, part, inner))
+            except Exception as error:
+                member.blame(error)
+                raise
         own = [
             draw.labels if isinstance(draw, Read) else Labels.of_draw(draw, reader.traits.dims)
             for reader, draw in zip(readers, draws, strict=True)

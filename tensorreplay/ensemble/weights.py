@@ -203,7 +203,12 @@ class Sources:
         )
         self.nested = [place for place, each in enumerate(self.storages) if each.member_storages]
         traits = list(map(traits_of, self.samplers))
-        self._uniform = [each.uniform for each in traits]
+        self._any_row = [each.independent and each.flat_info for each in traits]
+        """Whether a member can serve any count from a single row."""
+        self.dry = [each.runs_dry for each in traits]
+        """Whether each member's rows run out, so that its parts of a batch have to share them."""
+        for place in self.nested:
+            self.dry[place] = any(self.inner(place).dry)
         self._slicers = [s for s, each in zip(self.samplers, traits, strict=True) if each.slices]
 
     def inner(self, place: int) -> Sources:
@@ -227,7 +232,7 @@ class Sources:
     def fault(self, place: int, count: int) -> str | None:
         """Say why a member cannot serve `count` rows, or return None if it can."""
         sampler, storage, least = self.samplers[place], self.storages[place], self.owner.min_rows
-        if self._uniform[place] and len(storage) >= least:
+        if self._any_row[place] and len(storage) >= least:
             return None
         with storage.mutex:
             inner = self.inner(place) if place in self.nested else None
@@ -239,12 +244,16 @@ class Sources:
             if inner is not None:
                 ready = sampler.mixer.can_fill(inner, count, nested=True)
             else:
-                ready = sampler.can_sample(storage, count)
+                ready = sampler.can_fill(storage, count)
         return None if ready else f"cannot serve {count} rows from the {size} that it has"
 
     def require(self, places: Sequence[int], counts: Sequence[int]) -> None:
         """Raise if one of these members is short, so that no other draws in vain."""
+        asked: dict[int, int] = {}
         for place, count in zip(places, counts, strict=True):
+            if self.dry[place]:
+                key = id(self.samplers[place])
+                count = asked[key] = asked.get(key, 0) + count
             fault = self.fault(place, count)
             if fault is not None:
                 raise RuntimeError(

@@ -73,9 +73,8 @@ def _route(port: Port, data: Any, update_priority: bool | None, offers: list[Off
             offer = member.port.offer(rows, True, update_priority)
         if offer is not None:
             receipts.append((positions, operator.itemgetter(len(offers))))
-            offers.append(
-                offer._replace(within=member.blamed, then=functools.partial(_receipt, storage))
-            )
+            offer.within, offer.then = member.blamed, functools.partial(_receipt, storage)
+            offers.append(offer)
     return lambda results: _joint_receipt(
         roster.needs, ids, [(at, of(results)) for at, of in receipts]
     )

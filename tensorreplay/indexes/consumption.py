@@ -35,6 +35,10 @@ class ConsumptionIndex(Index):
         self.catch_up()
         return self._state[_LIVE]
 
+    def draws_of_live_rows(self) -> int:
+        """Return how often the rows that may be drawn have been already, in all."""
+        return int(self._uses[self._pool[: self.live()]].sum())
+
     def use(self, positions: np.ndarray, limit: int) -> np.ndarray:
         """Count a draw of distinct positions below `live()`, and return their slots."""
         slots = self._pool[positions]

@@ -16,6 +16,7 @@ from tensorreplay.checks import non_negative
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes.base import Index
 from tensorreplay.indexes.episodes import EpisodeIndex
+from tensorreplay.indexes.updates import extremes
 from tensorreplay.journal import CLEARED, LENGTH
 from tensorreplay.kernels import contract, episode_kernels
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, MAX_MASS
@@ -25,6 +26,8 @@ _TREE = ("priorities", "masses", "nodes", "highest")
 _INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
 _VALID, _TICK, _LEAST, _HEADS = range(4)
 _CHUNK = 1 << 16
+
+_LOG_MAX_MASS = math.log(MAX_MASS)
 
 
 class PriorityIndex(Index):
@@ -171,9 +174,9 @@ class PriorityIndex(Index):
     def validate(self, values: torch.Tensor) -> None:
         """Raise the error that `update` would for these priorities, and change nothing."""
         if values.numel():
-            for value in map(float, values.aminmax()):
-                if not (0 <= value < math.inf and self.fits(value)):
-                    raise contract.priority_error(value)
+            low, high = extremes(values)
+            if not (low >= 0 and high < math.inf and self.fits(high)):
+                raise contract.priority_error(high if low >= 0 else low)
 
     def _check_slots(self, slots: torch.Tensor) -> None:
         if slots.numel() and slots.max() >= self.storage.max_size:
@@ -182,7 +185,7 @@ class PriorityIndex(Index):
     def fits(self, priority: float, alpha: float | None = None) -> bool:
         """Tell whether a priority's mass is small enough, under `alpha` or the present one."""
         alpha = self.settings[ALPHA] if alpha is None else alpha
-        return alpha * math.log(max(priority + self.settings[EPS], 1.0)) <= math.log(MAX_MASS)
+        return alpha * math.log(max(priority + self.settings[EPS], 1.0)) <= _LOG_MAX_MASS
 
     def update(
         self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None

@@ -16,7 +16,7 @@ from tensorreplay.indexes.updates import check_reduction, reduce_masked, reduce_
 from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels import scores as trees
 from tensorreplay.kernels.scores import FAN_OUT, SHARE
-from tensorreplay.schema import Path, as_key, as_path, show_key
+from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import ListStorage, Storage
 
@@ -39,7 +39,7 @@ def given_rows(data: Any, batched: bool) -> list[Reader]:
         raise RuntimeError("extend() needs a batch dimension. Use add() for one row.")
 
     def read(path: Path) -> torch.Tensor:
-        values = get_entry(data, as_key(path))
+        values = get_entry(data, path[0] if len(path) == 1 else path)
         if not isinstance(values, torch.Tensor):
             raise KeyError(f"the {show_key(path)} is missing from the data, or is not a tensor")
         return values if batched else values[None]

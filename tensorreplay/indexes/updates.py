@@ -123,3 +123,15 @@ def reduce_masked(values: torch.Tensor, mask: torch.Tensor, reduction: str) -> t
         neutral = {"max": -math.inf, "min": math.inf, "sum": 0}[reduction]
         found = reduce_rows(values.masked_fill(~mask, neutral), len(values), reduction)
     return found.masked_fill(counts == 0, -math.inf)
+
+
+def greatest(values: torch.Tensor) -> float:
+    """Return the greatest of some values, or NaN if there is one. NumPy is sooner at it."""
+    array = (values if values.is_cpu else values.max()).numpy(force=True)
+    return array.item(array.argmax())
+
+
+def extremes(values: torch.Tensor) -> tuple[float, float]:
+    """Return the least of some values too."""
+    array = (values if values.is_cpu else torch.stack(values.aminmax())).numpy(force=True)
+    return array.item(array.argmin()), array.item(array.argmax())

@@ -45,7 +45,7 @@ class RowMover(ABC):
 
     @abstractmethod
     def scatter(
-        self, slots: torch.Tensor, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
+        self, slots: np.ndarray, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
     ) -> None:
         """Write the leaves' rows, or those in `rows`, to `slots`, which are distinct."""
 

@@ -79,7 +79,7 @@ class RowMover(contract.RowMover):
                 torch.index_select(_bits(column), 0, slots.to(column.device), out=_bits(rows))
 
     def scatter(
-        self, slots: torch.Tensor, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
+        self, slots: np.ndarray, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
     ) -> None:
         if rows is not None:
             pairs = zip(leaves, self.columns, strict=True)
@@ -87,10 +87,11 @@ class RowMover(contract.RowMover):
                 leaf.reshape(-1, *column.shape[1:])[rows] if leaf.numel() else column[: len(rows)]
                 for leaf, column in pairs
             ]
+        index = torch.from_numpy(slots)
         if self.columns:
-            _check_slots(slots, len(self.columns[0]))
+            _check_slots(index, len(self.columns[0]))
         for column, new in zip(self.columns, self._rows(len(slots), leaves), strict=True):
-            _bits(column).index_copy_(0, slots.to(column.device), _bits(new))
+            _bits(column).index_copy_(0, index.to(column.device), _bits(new))
 
     def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
         for column, rows in zip(self.columns, self._rows(count, leaves), strict=True):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +16,7 @@ from tensorreplay.arena.locks import Held, Mutex
 from tensorreplay.buffers.writes import empty_all
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.errors import SchemaError
-from tensorreplay.interrupts import atomic
+from tensorreplay.interrupts import atomic, deferred
 from tensorreplay.multi_agent import joint
 from tensorreplay.multi_agent.policy import PolicyReplayBuffer
 from tensorreplay.multi_agent.streams import Unfinished
@@ -50,7 +49,7 @@ class MultiAgentReplayBuffer(Persistent):
     (2, torch.Size([4, 2]), tensor([3, 3, 3, 3]))
     """
 
-    _caches = ("_lock",)
+    _caches = ("_lock", "_limited")
     _lock: Mutex
 
     def __init__(
@@ -80,6 +79,7 @@ class MultiAgentReplayBuffer(Persistent):
 
     def _bind(self) -> None:
         vars(self).setdefault("_lock", Mutex(delays_forks=False))  # A child has its own streams.
+        self._limited = any(each.rate_limiter is not None for each in self._buffers.values())
 
     def _paused(self) -> AbstractContextManager[Any]:
         """Keep a save from falling between the parts of one write."""
@@ -187,8 +187,7 @@ class MultiAgentReplayBuffer(Persistent):
             return batch if policy in (None, JOINT) else self._only(batch, policy)
         if policy is not None:
             return self[policy].sample(batch_size)
-        limited = any(buffer.rate_limiter is not None for buffer in self._buffers.values())
-        with self._lock, contextlib.nullcontext() if limited else atomic:
+        with self._lock, deferred if self._limited else atomic:
             # Asked first, or one policy's failure would use up another's unseen rows.
             for name, buffer in self._buffers.items():
                 if not (buffer._own_port.prefetcher or buffer.can_sample(batch_size)):

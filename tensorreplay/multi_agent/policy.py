@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -110,7 +111,7 @@ class _PolicyRules(Rules):
             f"cannot sample before learning_starts={self.starts} steps: {steps} have been written"
         )
 
-    def tally(self, rows: Any, batched: bool) -> Callable[[Any], None]:
+    def tally(self, rows: Any, batched: bool) -> Callable[[Any], Any]:
         kind, steps = self.errors.unit.kind, None
         if kind != "timesteps":
             if (mask := get_entry(rows, LEARNED)) is None:
@@ -118,15 +119,17 @@ class _PolicyRules(Rules):
                     f"{kind} need a {LEARNED!r}. Write steps to the MultiAgentReplayBuffer."
                 )
             steps = int(mask.sum())
-        return lambda index: self._count(index.shape[0] if batched else 1, steps)
+        return functools.partial(self._count, batched, steps)
 
-    def _count(self, rows: int, steps: int | None) -> None:
+    def _count(self, batched: bool, steps: int | None, index: Any) -> Any:
+        rows = index.shape[0] if batched else 1
         totals, (span, first, final) = self.totals, self.annealing
         totals[_ROWS] += rows
         totals[_STEPS] += rows if steps is None else steps
         if span and isinstance(self.sampler, PrioritizedSampler):
             share = min(1.0, totals[_STEPS] / span)
             self.sampler.beta = (1 - share) * first + share * final
+        return index
 
     def priorities_of(self, rows: Any, given: Any) -> torch.Tensor:
         return self.errors.of(rows, given, self.priority_key)

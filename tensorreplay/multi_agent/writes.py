@@ -140,9 +140,10 @@ class Write:
         offers = []
         for buffer, rows in writes:
             offer = buffer._own_port.offer(rows, bool(rows.batch_size))
-            if offer is not None and self._lockstep:
-                offer = offer._replace(within=functools.partial(_with_every_agent, buffer.storage))
-            offers += [] if offer is None else [offer]
+            if offer is not None:
+                offers.append(offer)
+                if self._lockstep:
+                    offer.within = functools.partial(_with_every_agent, offer.storage)
         return offers
 
 

@@ -111,8 +111,11 @@ class States(Part):
         """Store checked states, or only those in `rows`, each in its entry of `slots`."""
         kept = None if rows is None or len(rows) == len(slots) else np.array(list(rows))
         if kept is None or len(kept):
+            pending = self.storage.prepare_new(slots, _joined(leaves, len(slots)), kept)
+            if not pending.fallible:
+                return pending.commit()
             with atomic:  # The ledger has to follow, even if the storage is a user's.
-                self.storage.prepare_new(slots, _joined(leaves, len(slots)), kept).commit()
+                pending.commit()
 
     def read(self, slots: torch.Tensor) -> Any:
         """Return copies of some states, in the dtypes that the seeds had."""

@@ -37,6 +37,8 @@ class DrawTraits(NamedTuple):
     """Rows come in a random order that favours none and leaves none out."""
     epochs: bool = False
     """Its state is a position in a pass over the rows, which follows from one seed."""
+    runs_dry: bool = False
+    """Drawing uses rows up, until a write brings more."""
     exact_info: bool = False
     """All info is tensors on the rows' device, with one entry for each drawn row."""
     flat_info: bool = False
@@ -174,6 +176,10 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         """Tell whether `sample` would succeed."""
         return self._sampleable_count(as_storage(self, storage), batch_size) > 0
+
+    def can_fill(self, storage: Storage, rows: int) -> bool:
+        """Tell whether one draw after another would give `rows` rows, as an ensemble needs."""
+        return self.can_sample(storage, rows)
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return len(storage)

@@ -25,7 +25,7 @@ class _ServesUnseen(Sampler):
     """Iteration ends when `sample` would fail, and can go on after the next write."""
 
     requires_shared_state = True
-    draw_traits = DrawTraits(trusted=True)
+    draw_traits = DrawTraits(trusted=True, runs_dry=True)
     _unseen: UnseenIndex
 
     def _parts(self) -> dict[str, Part]:
@@ -68,6 +68,9 @@ class FIFOSampler(_ServesUnseen):
     def __init__(self) -> None:
         self._unseen = UnseenIndex()
 
+    def can_fill(self, storage: Storage, rows: int) -> bool:
+        return self.can_sample(storage, rows) and self._unseen.count() >= rows
+
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:
             return storage.grid.index_of(self._take(storage, batch_size, newest=False)), {}
@@ -92,7 +95,8 @@ class _MixIn(_ServesUnseen):
 
     @property
     def draw_traits(self) -> DrawTraits:  # type: ignore[override]
-        return DrawTraits(trusted=True, generations=self.priority_index is not None, keys=(IS_NEW,))
+        weighted = self.priority_index is not None
+        return DrawTraits(trusted=True, runs_dry=True, generations=weighted, keys=(IS_NEW,))
 
     @property
     def replay_ratio(self) -> float:
@@ -102,21 +106,32 @@ class _MixIn(_ServesUnseen):
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return len(storage) if self._ratio == 1 else super()._sampleable_count(storage, batch_size)
 
-    def _counts(self, unseen: int, batch_size: int) -> tuple[int, int, float]:
+    def can_fill(self, storage: Storage, rows: int) -> bool:
+        if (ready := self.can_sample(storage, rows)) and self._ratio < 1:
+            unseen, owed = self._unseen.count(), self._owed[0]
+            while unseen and rows:
+                new, old, owed = self._counts(unseen, rows, owed)
+                unseen, rows = unseen - new, rows - new - old
+            return not rows
+        return ready
+
+    def _counts(self, unseen: int, batch_size: int, owed: float) -> tuple[int, int, float]:
         """Return the numbers of new and replayed rows, and what is owed after them."""
         if self._ratio == 1:
             return 0, batch_size, 0.0
         new = min(unseen, max(1, round(batch_size * (1 - self._ratio))))
         if new and new == round(batch_size * (1 - self._ratio)):
-            return new, batch_size - new, self._owed[0]
-        owed = self._owed[0] + new * self._ratio / (1 - self._ratio)
+            return new, batch_size - new, owed
+        owed += new * self._ratio / (1 - self._ratio)
         whole = math.floor(owed + 1e-9)
         return new, min(whole, batch_size - new), max(0.0, owed - whole)
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:
             stored_rows(storage)
-            new, old, owed = self._counts(self._sampleable_count(storage, 1), batch_size)
+            new, old, owed = self._counts(
+                self._sampleable_count(storage, 1), batch_size, self._owed[0]
+            )
             # At least one, so that the metadata has the same keys in every batch.
             index, info = super().sample(storage, max(1, old))  # type: ignore[safe-super]
             slots = storage.grid.slots_of(index)[:old]
@@ -175,7 +190,7 @@ class ConsumingSampler(Sampler):
     _caches = ("_ran_out",)
     _renamed: ClassVar[dict[str, str]] = {"_index": "consumption_index"}
     consumption_index: ConsumptionIndex
-    draw_traits = DrawTraits(trusted=True)
+    draw_traits = DrawTraits(trusted=True, runs_dry=True)
 
     def __init__(self, max_sample_count: int = 1) -> None:
         self.max_sample_count = positive_int("max_sample_count", max_sample_count)
@@ -201,6 +216,10 @@ class ConsumingSampler(Sampler):
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return self.live_length(storage)
+
+    def can_fill(self, storage: Storage, rows: int) -> bool:
+        live, index = self.live_length(storage), self.consumption_index
+        return live >= rows or live * self.max_sample_count - index.draws_of_live_rows() >= rows
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,16 +21,22 @@ from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, leaves_of
 _Getter = Callable[[Any], tuple[Any, ...]]
 
 
+class Reader(Protocol):
+    def __call__(self, data: Any, skip: Collection[str] | None = (), /) -> list[Any] | None: ...
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> types.CodeType:
+    return compile(text, "<schema>", "exec")
+
+
 class _Step(NamedTuple):
     """How to read or build one TensorDict of a row."""
 
     branch: Branch
-    leaves: _Getter
-    """From its entries: the leaves."""
-    nested: _Getter | None
-    """From its entries: the TensorDicts."""
+    places: list[int]
+    """Where its values are among all leaves, followed by the TensorDicts in reverse."""
     values: _Getter
-    """From all leaves followed by the TensorDicts built so far: its values."""
 
 
 def _getter(keys: Sequence[Any]) -> _Getter:
@@ -59,7 +67,6 @@ class Schema:
         if isinstance(root, Branch) and _is_plain(root):
             self._compile(root)
         self.leaves = [leaves[path] for path in self.paths]
-        self._plans: tuple[tuple[int, ...] | None, list[Any]] = (None, [])
 
     @property
     def is_tensordict(self) -> bool:
@@ -87,41 +94,67 @@ class Schema:
         order = [*self.paths, *(path for path, _ in reversed(queue))]
         place = {path: number for number, path in enumerate(order)}
         for path, branch in queue:
-            pairs = list(zip(branch.keys, branch.children, strict=True))
-            nested = [key for key, child in pairs if isinstance(child, Branch)]
-            self._steps.append(
-                _Step(
-                    branch,
-                    _getter([key for key, child in pairs if isinstance(child, Leaf)]),
-                    _getter(nested) if nested else None,
-                    _getter([place[(*path, key)] for key in branch.keys]),
-                )
-            )
+            places = [place[(*path, key)] for key in branch.keys]
+            self._steps.append(_Step(branch, places, _getter(places)))
 
-    def read(self, data: Any, skip: Collection[str] | None = ()) -> list[Any] | None:
-        """Return the unchecked leaves of a plain TensorDict with exactly these keys, else None.
+    @functools.cached_property
+    def read(self) -> Reader:
+        """Returns the unchecked leaves of a plain TensorDict with exactly these keys, else None.
 
         Other top-level keys may only be those in `skip`; with None, any other key is let through.
         A bare tensor is its own leaf.
         """
         if not self._steps:
-            return [data] if self.paths == [()] and type(data) is torch.Tensor else None
-        leaves: list[Any] = []
-        queue = [data]
-        try:
-            for node, (branch, own, nested, _) in zip(queue, self._steps):  # noqa: B905
-                if type(node) is not TensorDict:
-                    return None
-                source = entries(node)
-                extra = len(source) != len(branch.keys) and skip is not None
-                if extra and (node is not data or not _all_skipped(source, branch, skip)):
-                    return None
-                leaves += own(source)
-                if nested is not None:
-                    queue += nested(source)
-        except KeyError:
-            return None
-        return leaves
+            bare = self.paths == [()]
+            return lambda data, skip=(): [data] if bare and type(data) is torch.Tensor else None
+        lines, root = ["def made(value_root, skip=()):", " try:"], self._steps[0].branch
+        for number, (branch, places, _) in enumerate(self._steps):
+            node = (
+                f"value_{len(self.paths) + len(self._steps) - 1 - number}"
+                if number
+                else "value_root"
+            )
+            excused = "" if number else " and not all_skipped(source, root, skip)"
+            lines += [
+                f"  if type({node}) is not TensorDict: return None",
+                f"  source = entries({node})",
+                f"  if len(source) != {len(branch.keys)} and skip is not None{excused}:",
+                "   return None",
+                *(f"  value_{place} = source[key_{place}]" for place in places),
+            ]
+        leaves = ", ".join(f"value_{place}" for place in range(len(self.paths)))
+        lines += [" except KeyError: return None", f" return [{leaves}]"]
+        return self._function(lines, root=root, all_skipped=_all_skipped, entries=entries)
+
+    @functools.cached_property
+    def build(self) -> Callable[[list[Any], tuple[int, ...], torch.device | None], Any]:
+        """Returns rows made of `leaves`, whose first dimensions are `lead`, on a `device`."""
+        root, count = self.root, len(self.paths)
+        if not self._steps:
+            return lambda leaves, lead, device: _build(root, iter(leaves), lead, device, False)
+        lines = ["def made(leaves, lead, device):", " size = Size(lead)"]
+        branches = [step.branch for step in reversed(self._steps)]
+        for number, (branch, places, _) in enumerate(reversed(self._steps)):
+            values = (
+                f"key_{at}: " + (f"leaves[{at}]" if at < count else f"value_{at}") for at in places
+            )
+            size = f"size + branches[{number}].shape" if branch.shape else "size"
+            names = "None" if branch.names is None else f"names(branches[{number}], lead)"
+            lines.append(
+                f" value_{count + number} = make({{{', '.join(values)}}}, {size}, device, {names})"
+            )
+        lines.append(f" return value_{count + len(branches) - 1}")
+        return self._function(
+            lines, make=make_tensordict, Size=torch.Size, names=_names, branches=branches
+        )
+
+    def _function(self, lines: list[str], **known: object) -> Any:
+        """Return the function in `lines`. Keys reach it as values, and never as code."""
+        for branch, places, _ in self._steps:
+            known.update({f"key_{at}": key for at, key in zip(places, branch.keys, strict=True)})
+        known["TensorDict"] = TensorDict
+        exec(_compiled("\n".join(lines)), known)
+        return known.pop("made")
 
     def read_each(self, rows: Sequence[Any]) -> list[list[Any]] | None:
         """Like `read` for many rows, a leaf at a time: return each leaf's value in every row."""
@@ -146,7 +179,7 @@ class Schema:
     ) -> Sequence[Any]:
         """Like `build` for many compiled rows, given each leaf's value in every one of them."""
         count = len(columns[0])
-        for branch, _, _, values in reversed(self._steps):
+        for branch, _, values in reversed(self._steps):
             rows = zip(*values(columns), strict=True) if branch.keys else repeat((), count)
             sources = map(dict, map(zip, repeat(branch.keys), rows))
             size, names = torch.Size((*lead, *branch.shape)), _names(branch, lead)
@@ -154,22 +187,6 @@ class Schema:
             made = map(make_tensordict, sources, repeat(size), repeat(device), each_names)
             columns.append(list(made))
         return columns[-1]
-
-    def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
-        """Return rows made of `leaves`, whose first dimensions are `lead`. Takes over the list."""
-        if not self._steps:
-            return _build(self.root, iter(leaves), lead, device, False)
-        known, plans = self._plans
-        if lead != known:
-            plans = [
-                (branch.keys, values, torch.Size((*lead, *branch.shape)), _names(branch, lead))
-                for branch, _, _, values in reversed(self._steps)
-            ]
-            self._plans = (lead, plans)
-        for keys, values, size, names in plans:
-            source = dict(zip(keys, values(leaves)))  # noqa: B905
-            leaves.append(make_tensordict(source, size, device, names and list(names)))
-        return leaves[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schema, (self.root,)

@@ -52,12 +52,17 @@ class Branch(NamedTuple):
 
 
 Node = Branch | Leaf
+_TEXT = frozenset({str})
 _KEYED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
 
 
 def as_path(key: Any) -> Path:
     """Return a TensorDict key as a flat tuple. Configuration files give nested ones as lists."""
-    if type(key) is not str and isinstance(key, Sequence) and not isinstance(key, (str, bytes)):
+    if type(key) is str:
+        return (key,)
+    if type(key) is tuple and _TEXT.issuperset(map(type, key)):
+        return key
+    if isinstance(key, Sequence) and not isinstance(key, (str, bytes)):
         return tuple(name for part in key for name in as_path(part))
     return (key,)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -24,6 +25,8 @@ from tensorreplay.schema.tree import Node, merge
 from tensorreplay.storages.indexing import last_of_each
 
 COLUMN_PREFIX = "rows["
+_new = tuple.__new__
+"""Makes a named tuple in half the time that its class takes."""
 _MAX_GUARDS = 64
 _address = torch.Tensor.data_ptr
 
@@ -101,7 +104,6 @@ class Columns:
     def __init__(self, arena: Arena, name: Callable[[Path], str] = column_name) -> None:
         self.layout: Layout = arena.notes["layout"]
         self.schema = schema = Schema(self.layout.root)
-        self._build = schema.build
         self.capacity = math.prod(self.layout.grid)
         self._places = {path: place for place, path in enumerate(schema.paths)}
         self._arrays = [arena.arrays[name(path)] for path in schema.paths]
@@ -126,7 +128,12 @@ class Columns:
         """Whether rows are plain TensorDicts of tensors, without dimensions of their own."""
         self.row_bytes = sum(tensor[:1].nbytes for tensor in tensors.values())
         self._guards: dict[tuple[int, ...], Guard] = {}
+        self._numbers: dict[Path, np.ndarray | None] = {}
         self._output: tuple[int, Guard] | None = None
+
+    @functools.cached_property
+    def _build(self) -> Callable[..., Any]:
+        return self.schema.build
 
     def moved(self) -> bool:
         """Tell whether a `borrowed` column is no longer where the kernels look for it."""
@@ -139,7 +146,7 @@ class Columns:
         given = self.schema.read(data, skip)
         guard = self._guards.get(lead)
         if given is not None and guard is not None and guard(given):
-            return Write(given)
+            return _new(Write, (given, None))
         if given and all(isinstance(leaf, torch.Tensor) and not leaf.is_nested for leaf in given):
             found, layout = dict(zip(self.schema.paths, given, strict=True)), self.layout
         else:
@@ -190,10 +197,16 @@ class Columns:
     def stage(self, leaves: Any, slots: np.ndarray, kept: np.ndarray | None, ring: bool) -> Any:
         """Make the last checks of rows for `slots`, and return what the three writes take."""
         if type(leaves) is list:
-            tensors = [leaf for leaf in leaves if type(leaf) is torch.Tensor]
-            if min(map(_address, tensors), default=LOW_ADDRESS) < LOW_ADDRESS:
-                require_memory(tensors, "a written tensor")
+            self.check_memory(leaves)
         return leaves
+
+    def check_memory(self, leaves: list[Any]) -> None:
+        """Refuse freed tensors now. The kernels would too, but only in the commit."""
+        tensors = (
+            [leaf for leaf in leaves if type(leaf) is not np.ndarray] if self._objects else leaves
+        )
+        if tensors and min(map(_address, tensors)) < LOW_ADDRESS:
+            require_memory(tensors, "a written tensor")
 
     def write_keys(self, rows: dict[Path, Any], slots: np.ndarray) -> None:
         """Write what `check_keys` returned. The last duplicate slot wins."""
@@ -216,7 +229,7 @@ class Columns:
         slots = np.ascontiguousarray(slots) if kept is None else slots[kept]
         if self._objects:
             leaves = self._put_objects(slots, leaves, count, slice(None) if kept is None else kept)
-        self.mover.scatter(torch.from_numpy(slots), leaves, kept)
+        self.mover.scatter(slots, leaves, kept)
 
     def gather(self, slots: torch.Tensor, lead: tuple[int, ...], length: int) -> Any:
         """Return copies of the rows in `slots`, shaped as `lead`."""
@@ -251,10 +264,13 @@ class Columns:
 
     def live_numbers(self, path: Path) -> np.ndarray | None:
         """Return the flat column of a leaf with one number a row, if NumPy can read it in place."""
-        column = self._tensors.get(path)
-        if column is None or not column.is_cpu or math.prod(column.shape[1:]) != 1:
-            return None
-        return column.numpy().reshape(-1) if carrier(column.dtype)[1] is column.dtype else None
+        if path not in self._numbers:
+            column, numbers = self._tensors.get(path), None
+            single = column is not None and column.is_cpu and math.prod(column.shape[1:]) == 1
+            if column is not None and single and carrier(column.dtype)[1] is column.dtype:
+                numbers = column.numpy().reshape(-1)
+            self._numbers[path] = numbers
+        return self._numbers[path]
 
     def column(self, path: Path) -> torch.Tensor:
         """Return one leaf's live tensor, with one row per slot."""

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from tensorreplay.arena import Part
 from tensorreplay.journal import CURSOR, LAST, LENGTH
 from tensorreplay.schema import Path
 from tensorreplay.storages.base import Storage
@@ -107,8 +108,8 @@ class HostStorage(ForeignStorage):
 
 def as_storage(part: object, storage: Any) -> Storage:
     """Return the storage that was handed to a sampler or a writer, or a stand-in for TorchRL's."""
-    if isinstance(storage, Storage):
-        return storage
+    if isinstance(storage, Part):  # Far sooner asked than of an abstract class.
+        return storage  # type: ignore[return-value]
     host: HostStorage | None = vars(part).get("_host")
     if host is None or host.original() is not storage:
         host = vars(part)["_host"] = HostStorage(storage)

@@ -24,7 +24,13 @@ from tensorreplay.schema.private_api import set_entry
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.columns import Columns, Layout, Write, missing_arrays, plan_write
+from tensorreplay.storages.columns import (
+    Columns,
+    Layout,
+    Write,
+    missing_arrays,
+    plan_write,
+)
 from tensorreplay.storages.indexing import Grid
 from tensorreplay.transaction import Pending
 
@@ -210,8 +216,10 @@ class TensorStorage(Storage):
         return rows
 
     def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
-        slots = self.grid.slots_of(index)
-        rows = self._current().gather(slots, (slots.numel(),), self._header[LENGTH])
+        flat = self.ndim == 1 and type(index) is torch.Tensor
+        slots: Any = index if flat else self.grid.slots_of(index)
+        columns = self.current_columns() or self._current()
+        rows = columns.gather(slots, (slots.numel(),), self._header[LENGTH])
         return self.with_index(rows, slots.clone()) if label and self._skip else rows
 
     def read_column(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
@@ -250,12 +258,14 @@ class TensorStorage(Storage):
         return self._prepare_scatter(write, slots, indexing.last_of_each(slots), set_cursor, edits)
 
     def prepare_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None) -> Pending[None]:
-        columns = self._columns
+        columns = self.current_columns()
         whole = kept is None or (
             type(data) in (TensorDict, torch.Tensor) and type(columns) is Columns
         )
         if whole and columns is not None and not self._custom_set:
-            return self._prepare_scatter(self._check(data, slots.shape), slots, kept, True, None)
+            write = columns.check(data, slots.shape, self._skip, self.optional_keys)
+            store = functools.partial(self._store_at, slots, kept, True, None)
+            return self._reserve(write, slots, kept, False, store)
         return super().prepare_new(slots, data, kept)
 
     def _prepare_scatter(
@@ -266,34 +276,58 @@ class TensorStorage(Storage):
         set_cursor: bool,
         edits: np.ndarray | None,
     ) -> Pending[None]:
-        def store(columns: Columns, leaves: Any) -> None:
-            columns.scatter(slots, leaves, kept)
-            chosen = slice(None) if kept is None else kept
-            self.record_write(slots[chosen], set_cursor, None if edits is None else edits[chosen])
-
+        store = functools.partial(self._store_at, slots, kept, set_cursor, edits)
         return self._reserve(write, slots, kept, False, store)
 
-    def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
+    def _store_at(
+        self,
+        slots: np.ndarray,
+        kept: np.ndarray | None,
+        set_cursor: bool,
+        edits: np.ndarray | None,
+        columns: Columns,
+        leaves: Any,
+    ) -> None:
+        columns.scatter(slots, leaves, kept)
+        if kept is not None:
+            slots, edits = slots[kept], None if edits is None else edits[kept]
+        self.record_write(slots, set_cursor, edits)
+
+    def append_rows(self, data: Any, batched: bool, later: bool = False) -> Any:
+        """With `later`, return what `prepare_append` does."""
         columns = self.current_columns()
-        alone = not (self._undo or self._deferred or self._arena.keeper or self.mapped_from)
-        if type(columns) is not Columns or self._custom_set or self.ndim > 1 or not alone:
-            return self.prepare_append(data, batched).commit()
-        # Nothing has to be reserved or told beforehand, so the copy may follow the check.
-        start, lead = self._header[CURSOR], leading_shape(data, 1) if batched else ()
+        undo = self._undo
+        busy = self._deferred or self._arena.keeper or self.mapped_from or (undo and later)
+        if busy or type(columns) is not Columns or self._custom_set or self.ndim > 1:
+            pending = self._prepare_append(data, batched)
+            return pending if later else pending.commit()
+        # Nobody has to be told beforehand, and only a new key needs memory.
+        lead = leading_shape(data, 1) if batched else ()
         count = lead[0] if batched else 1
-        if count:
-            write = columns.check(data, lead, self._skip, self.optional_keys)
-            if write.layout is not None:
-                return self._prepare_ring(write, count, self.grid).commit()
-            self._store_ring(start, count, columns, write.leaves)
-        return start, count
+        write = columns.check(data, lead, self._skip, self.optional_keys) if count else None
+        if write is None or write.layout is not None:
+            pending = self._prepare_ring(write, count, self.grid)
+            return pending if later else pending.commit()
+        if undo is not None:
+            undo.save(
+                undo.reserve(self.grid.ring(self._header[CURSOR], min(count, columns.capacity)))
+            )
+        if not later:
+            return self._store_ring(count, columns, write.leaves)
+        columns.check_memory(write.leaves)
+        return Pending(
+            functools.partial(self._store_ring, count, columns, write.leaves), steady=True
+        )
 
     def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
+        return self.append_rows(data, batched, True)
+
+    def _prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
         if self._custom_set:
             return super().prepare_append(data, batched)
         lead, grid = leading_shape(data, self.ndim - 1 + batched), self.grid
         if not (count := math.prod(lead)):
-            return Pending(lambda: (self._header[CURSOR], 0))
+            return self._prepare_ring(None, 0, grid)
         if self._columns is None:
             grid = Grid(self._first_grid(lead[batched:]), self.ndim)
         if lead[batched:] != grid.shape[1:]:
@@ -302,13 +336,18 @@ class TensorStorage(Storage):
             )
         return self._prepare_ring(self._check(data, lead, grid.shape), count, grid)
 
-    def _prepare_ring(self, write: Write, count: int, grid: Grid) -> Pending[tuple[int, int]]:
-        start = self._header[CURSOR]
+    def _prepare_ring(
+        self, write: Write | None, count: int, grid: Grid
+    ) -> Pending[tuple[int, int]]:
+        if write is None:
+            return Pending(lambda: (self._header[CURSOR], 0))
+        store = functools.partial(self._store_ring, count)
         kept = np.arange(count - grid.capacity, count) if count > grid.capacity else None
-        store = functools.partial(self._store_ring, start, count)
-        return self._reserve(write, grid.ring(start, count), kept, True, store)
+        slots = grid.ring(self._header[CURSOR], count)
+        return self._reserve(write, slots, kept, True, store)
 
-    def _store_ring(self, start: int, count: int, columns: Columns, leaves: Any) -> tuple[int, int]:
+    def _store_ring(self, count: int, columns: Columns, leaves: Any) -> tuple[int, int]:
+        start = self._header[CURSOR]
         columns.write_ring(start, count, leaves)
         self.journal.append(count, columns.capacity)
         if self._eager:
@@ -343,6 +382,12 @@ class TensorStorage(Storage):
         store: Callable[[Columns, Any], T],
     ) -> Pending[T]:
         """Get the memory for a checked write, whose rows in `kept` stay. `store` carries it out."""
+        plain = self._columns
+        busy = self._undo or self._deferred or self._arena.keeper or self.mapped_from
+        if not busy and write.layout is None and type(plain) is Columns:
+            return Pending(
+                functools.partial(store, plain, plain.stage(write.leaves, slots, kept, ring))
+            )
         self.begin_write()
         written, adopted, undo = slots if kept is None else slots[kept], self._adopted, self._undo
         grows = write.layout is not None or type(self._columns) is not Columns

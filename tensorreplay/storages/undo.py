@@ -85,7 +85,7 @@ class Undo(Part):
         if count != _NONE:
             self._prepare(max(1, count))
             slots, firsts = np.unique(self._slots[:count], return_index=True)
-            self._mover.scatter(torch.from_numpy(slots), [copy[firsts] for copy in self._copies])
+            self._mover.scatter(slots, [copy[firsts] for copy in self._copies])
             clock = max(journal.header[CLOCK], int(journal.stamps.max(initial=0)))
             journal.header[:] = self._state[1:]
             journal.header[CLOCK] = clock

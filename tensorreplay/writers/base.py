@@ -185,7 +185,7 @@ class SelectiveWriter(Writer):
 
     def extend(self, data: Any) -> torch.Tensor:
         with self._storage.mutex:
-            return self.prepare_rows(data, True).commit()
+            return torch.from_numpy(self._offer(data, True).commit())
 
     def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
         return self._offer(data, batched).then(torch.from_numpy if batched else only_slot)

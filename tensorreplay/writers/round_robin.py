@@ -54,17 +54,20 @@ class RoundRobinWriter(Writer):
         self._vacancies = consumption
 
     def add(self, data: Any) -> Any:
-        return self._write(data, False)
+        storage = self._storage
+        with storage.mutex:
+            if self._vacancies is not None or storage.ndim > 1:
+                return self.prepare_rows(data, False).commit()
+            slot = storage.append_rows(data, False)[0]
+            self._written[0] += 1
+        return slot
 
     def extend(self, data: Any) -> torch.Tensor:
-        return self._write(data, True)
-
-    def _write(self, data: Any, batched: bool) -> Any:
         storage = self._storage
         with storage.mutex:
             if self._vacancies is not None:
-                return self.prepare_rows(data, batched).commit()
-            return self._appended(batched, storage.append_rows(data, batched))
+                return self.prepare_rows(data, True).commit()
+            return self._appended(True, storage.append_rows(data, True))
 
     def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
         if self._vacancies is not None:

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorreplay
+import tensorreplay as tr
 from tensorreplay import CapacityError, CheckpointError, checkpoint
 from tests.checkpoint.folders import manifest_of, record_of, sign
 from tests.checkpoint.kinds import KINDS
@@ -219,3 +222,29 @@ def test_a_damaged_state_dict():
             with pytest.raises(CheckpointError, match="state dict"):
                 rb.load_state_dict({**state, "arrays": {**state["arrays"], name: broken}})
     assert serials(rb) == [0, 1]
+
+
+def rot(path):
+    """Change a byte as a bad disk would, which leaves the time stamp alone."""
+    times = path.stat()
+    with open(path, "r+b") as file:
+        file.seek(5000)
+        file.write(b"\xff")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+@pytest.mark.parametrize("finder", ["load", "loads", "verify", "another process", "nobody"])
+def test_a_save_never_builds_on_damage_that_was_found(finder, tmp_path):
+    rb = tr.ReplayBuffer(storage=tr.LazyTensorStorage(100_000))
+    rb.extend({"a": torch.arange(90_000), "b": torch.arange(90_000)})
+    rb.dumps(tmp_path)
+    for path in tmp_path.glob("*rows*.npy"):
+        rot(path)
+    if finder == "another process":
+        command = [sys.executable, "-m", "tensorreplay", "verify", str(tmp_path)]
+        assert "damaged" in subprocess.run(command, capture_output=True, text=True).stderr
+    elif finder != "nobody":
+        with pytest.raises(tr.CheckpointError, match="damaged"):
+            {"load": tr.load, "loads": rb.loads, "verify": tr.checkpoint.verify}[finder](tmp_path)
+    rb.dumps(tmp_path, full=finder == "nobody")
+    assert torch.equal(tr.load(tmp_path)["b"], rb["b"])

@@ -15,6 +15,7 @@ from tensorreplay import CheckpointError, LazyTensorStorage, ReplayBuffer
 from tensorreplay.checkpoint import arenas, image
 from tests.checkpoint import kills, kinds
 from tests.checkpoint.folders import manifest_of, record_of, sign, sizes
+from tests.checkpoint.kinds import doubled, plain, steps
 from tests.helpers import (
     assert_priorities,
     assert_same,
@@ -378,3 +379,21 @@ def test_between_devices(tmp_path):
     assert_same(tr.load(tmp_path).sample(4), batch, ignore=())
     on_cpu = tr.load(tmp_path, device="cpu")
     assert serials(on_cpu) == serials(rb) and on_cpu[:].device.type == "cpu"
+
+
+def test_deduplicated_rows_in_any_order_load_at_another_size(tmp_path):
+    rb = tr.ReplayBuffer(storage=tr.LazyTensorStorage(8, deduplicate={"obs": 2}))
+    rb.extend(steps(0, 4))
+    rb[2] = steps(11, 12)[0]
+    rb.dumps(tmp_path)
+    assert plain(tr.load(tmp_path, max_size=16)[:]) == plain(rb[:])
+
+
+def test_prefetched_slices_are_saved(tmp_path):
+    parts = {"storage": tr.LazyTensorStorage(16), "sampler": tr.SliceSampler(slice_len=2)}
+    rb = tr.TensorDictReplayBuffer(**parts, batch_size=4, prefetch=2, transform=doubled)
+    rb.extend(steps(0, 10))
+    rb.sample()
+    rb.dumps(tmp_path)
+    loaded = tr.load(tmp_path, transform=doubled)
+    assert [plain(loaded.sample()) for _ in range(4)] == [plain(rb.sample()) for _ in range(4)]

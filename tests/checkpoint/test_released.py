@@ -1,5 +1,6 @@
 """What release 0.1.0 stored still opens, or is reported as lost."""
 
+import importlib
 import json
 import pickle
 import zipfile
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 import tensorreplay as tr
-from tensorreplay import checkpoint
+from tensorreplay import checkpoint, registry
+from tensorreplay.arena import Part
 from tests.checkpoint.folders import manifest_of, record_of
 from tests.checkpoint.kinds import KINDS, plain, steps
 from tests.checkpoint.test_format1 import rounded
@@ -109,3 +111,15 @@ def test_a_checkpoint_that_is_beyond_repair_is_reported_and_replaces_nothing():
 @pytest.mark.parametrize("name", KINDS)
 def test_verify_passes_a_whole_checkpoint(name):
     assert checkpoint.verify(FOLDER.with_name("format1") / name) is None
+
+
+def test_each_public_name_is_still_in_the_module_that_defined_it():
+    for module, names in json.loads((FOLDER / "modules.json").read_text()).items():
+        for name in names:
+            assert getattr(importlib.import_module(module), name) is getattr(tr, name)
+
+
+def test_a_manifest_can_name_every_public_part():
+    public = [getattr(tr, name) for name in tr.__all__]
+    parts = {each for each in public if isinstance(each, type) and issubclass(each, Part)}
+    assert parts <= set(registry.SAVED_CLASSES.values())

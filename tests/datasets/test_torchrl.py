@@ -268,3 +268,23 @@ def test_rows_that_do_not_fit_change_nothing(tmp_path):
     with pytest.raises(tr.SchemaError, match="extra"):
         new.loads(dumped(buffer(8, 3, lib=theirs), tmp_path))
     assert serials(new) == [0, 1]
+
+
+def test_a_refusal_by_a_later_member_or_row_changes_nothing(tmp_path):
+    def members(lib, **options):
+        storages = (lib.LazyTensorStorage(8), lib.LazyTensorStorage(8, **options))
+        return [
+            lib.TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=each)
+            for each in storages
+        ]
+
+    old, new = members(theirs), members(tr, dtypes={"x": torch.uint8})
+    for saved, live in zip(old, new, strict=True):
+        saved.extend(TensorDict(x=torch.tensor([1, 2, 300]), batch_size=[3]))
+        live.update_priority(live.extend(TensorDict(x=torch.arange(5), batch_size=[5])), 4.0)
+    with pytest.raises(tr.SchemaError):
+        tr.ReplayBufferEnsemble(*new).loads(dumped(theirs.ReplayBufferEnsemble(*old), tmp_path))
+    for live in new:
+        assert live.add(TensorDict(x=5)) == live.write_count - 1 == 5
+        assert live["x"].tolist() == list(range(6))
+        assert_priorities(live, [4.0] * 6)

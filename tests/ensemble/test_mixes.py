@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
+import tensorreplay as tr
 from tensorreplay import (
     LazyTensorStorage,
     NStep,
@@ -270,3 +271,25 @@ def test_a_subclass_of_the_sampler_chooses_the_rows():
         samplers=FirstRows(*(part.sampler for part in parts), sample_from_all=True),
     )
     assert serials(rb.sample(4)) == [[0, 0], [100, 100]]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "supply"),
+    [(tr.FIFOSampler(), 3), (tr.ConsumingSampler(2), 6), (tr.MixInSampler(0.5), 6)],
+)
+def test_a_member_that_would_run_dry_is_short_and_loses_no_rows(sampler, supply):
+    dry, other = (
+        tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(8), sampler=each)
+        for each in (sampler, tr.RandomSampler())
+    )
+    for each in (dry, other):
+        each.extend(TensorDict(x=torch.arange(3), batch_size=[3]))
+    strict = tr.ReplayBufferEnsemble(dry, other, mix="exact")
+    twice = tr.ReplayBufferEnsemble(dry, other, p=[1, 0], num_buffer_sampled=2)
+    for rb, size in ((strict, 2 * supply + 2), (twice, 2 * supply)):
+        with pytest.raises(RuntimeError, match="member 0 cannot serve"):
+            rb.sample(size)
+    skipping = tr.ReplayBufferEnsemble(dry, other, mix="exact", on_short="skip")
+    assert skipping.sample(2 * supply + 2)["index", "buffer_ids"].all()
+    assert strict.can_sample(2 * supply) and not strict.can_sample(2 * supply + 2)
+    assert set(strict.sample(2 * supply)["x"][:supply].tolist()) == {0, 1, 2}

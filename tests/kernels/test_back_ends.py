@@ -68,7 +68,7 @@ def test_ring_writes_keep_the_last_rows(backend, start, count):
 @given(st.permutations(range(CAPACITY)))
 def test_a_scatter_may_read_the_columns_themselves(backend, order):
     columns = [torch.arange(CAPACITY), -torch.arange(CAPACITY)]
-    backend.RowMover(columns).scatter(torch.tensor(order), columns[::-1])
+    backend.RowMover(columns).scatter(np.array(order), columns[::-1])
     assert columns[1][order].tolist() == list(range(CAPACITY))
     assert torch.equal(columns[0], -columns[1])
 
@@ -76,7 +76,7 @@ def test_a_scatter_may_read_the_columns_themselves(backend, order):
 @both
 def test_a_scatter_may_pick_its_rows(backend):
     columns, expected, given = leaves(CAPACITY, 0), leaves(CAPACITY, 0), leaves(5, 1)
-    backend.RowMover(columns).scatter(torch.tensor([2, 0]), given, np.array([4, 1]))
+    backend.RowMover(columns).scatter(np.array([2, 0]), given, np.array([4, 1]))
     for column, leaf in zip(expected, given, strict=True):
         column[2], column[0] = leaf[4], leaf[1]
     assert same(columns, expected)
@@ -90,7 +90,7 @@ def test_no_slot_reaches_outside_the_columns(backend, slot):
     with pytest.raises(IndexError):
         mover.gather_into(mover.allocate((2,)), 0, slots, CAPACITY)
     with pytest.raises(IndexError):
-        mover.scatter(slots, leaves(2, 1))
+        mover.scatter(slots.numpy(), leaves(2, 1))
     assert same(columns, leaves(CAPACITY, 0))
 
 

@@ -174,12 +174,11 @@ def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> i
 
 
 @kernel
-def _scatter(
-    table: np.ndarray, slots: int, count: int, limit: int, rows: np.ndarray, floor: int
-) -> int:
-    outside = _first_outside(slots, count, limit)
-    if outside != _FINE:
-        return outside
+def _scatter(table: np.ndarray, slots: np.ndarray, limit: int, rows: np.ndarray, floor: int) -> int:
+    count = len(slots)
+    for entry in range(count):
+        if not 0 <= slots[entry] < limit:
+            return entry
     extent = count
     for row in rows:
         extent = max(extent, row + 1)
@@ -189,7 +188,7 @@ def _scatter(
     for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
         for entry in range(count if width else 0):
-            target = base + load_int64(slots + 8 * entry) * stride
+            target = base + slots[entry] * stride
             row = rows[entry] if len(rows) else entry
             copy_bytes(target, table[_OTHER, leaf] + row * width, width)
     return _FINE
@@ -262,16 +261,15 @@ class RowMover(contract.RowMover):
             raise contract.slot_error(int(slots[outside]), limit)
 
     def scatter(
-        self, slots: torch.Tensor, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
+        self, slots: np.ndarray, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
     ) -> None:
         if not self.columns:
             return
         self._set_other(self._table_bytes, 0, *map(_address, leaves))
         chosen = _IN_ORDER if rows is None else rows
-        count, capacity = slots.numel(), self._capacity
-        outcome = _scatter(self._table, slots.data_ptr(), count, capacity, chosen, self._floor)
+        outcome = _scatter(self._table, slots, self._capacity, chosen, self._floor)
         if outcome >= 0:
-            raise contract.slot_error(int(slots[outcome]), capacity)
+            raise contract.slot_error(int(slots[outcome]), self._capacity)
         if outcome != _FINE:
             self.scatter(slots, self._mended(leaves, outcome), rows)
 

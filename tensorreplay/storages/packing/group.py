@@ -11,6 +11,7 @@ import torch
 
 from tensorreplay.arena import Arena
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
+from tensorreplay.checkpoint.arenas import ADMITTED
 from tensorreplay.errors import SchemaError
 from tensorreplay.kernels import frame_kernels
 from tensorreplay.kernels.frames import UNSHIFTED
@@ -214,7 +215,7 @@ class Group:
             tails = self.pool.read([ids.reshape(-1)])[0].reshape(*ids.shape, -1)
         afters = frames[1] if len(frames) > 1 else np.empty((count, 0, tails.shape[2]), np.uint8)
         table, flaws = self._match(frames[0], afters, links.previous, tails, ids)
-        if self.overlap.strict and flaws.any():
+        if self.overlap.strict and flaws.any() and not ADMITTED.get():
             self._refuse(flaws if ring else flaws & UNSHIFTED, width)
         if not ring and packed_name(self.paths[0]) in self._arena:
             self._keep_unchanged(frames, table, slots)

@@ -183,7 +183,7 @@ class Buffer(Node):
             assert_rows(arrays_of(real.storage[:]), store.rows, store.side)
         if "limited" in self.words:
             assert real.rate_limiter.sample_budget == self.budget, (
-                f"the budget is not {self.budget}"
+                f"the budget is {real.rate_limiter.sample_budget}, not {self.budget}"
             )
 
     def audit(self, real):
