@@ -56,7 +56,7 @@ try:
         StorageEnsemble,
         WriterEnsemble,
     )
-    from tensorreplay.ensemble.dense import dense_batch
+    from tensorreplay.ensemble.contract import dense_batch
     from tensorreplay.ensemble.offline_to_online import (
         OfflineToOnlineReplayBuffer,
         prefill_replay_buffer,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -20,6 +22,9 @@ CLEARED  the tick of the last `clear`
 APPENDED rows ever written at the cursor, through clears too
 LAST     one past the slot that was last written as the newest row, or 0
 """
+MARK, TALLY, REMOVED = "mark ", "tally ", "removed"
+"""How the names of a mark's two arrays begin, and the mark of the rows that nobody may draw."""
+
 _MIN_LOG = 1024
 _ROWS_PER_LOG_ENTRY = 16
 _FEW = 16
@@ -32,11 +37,16 @@ class Journal:
     `writes` counts a slot's rows so far: a row's generation is that count less one. `stamps`
     holds the tick of its last write, so that a reader who fell behind the log can still find
     the new rows. The log holds `slot` for a new row, and `~slot` for an edit of a stored row.
+
+    `marks` are bytes that readers put on stored rows, and that a new row starts without. Each
+    comes with one number, its `tally`.
     """
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self.header = arena.counters("header", 7)
+        self.derived: dict[str, Any] = {}
+        """What this process has worked out from the marks, by their names."""
         self._bind()
 
     def _bind(self) -> None:
@@ -49,6 +59,12 @@ class Journal:
                 self._arena.array, ("writes", "stamps", "log")
             )
             self.size = len(self.writes)
+        self.marks = {
+            name.removeprefix(MARK): self._arena.array(name)
+            for name in self._arena.specs
+            if name.startswith(MARK)
+        }
+        self.removed = self.marks.get(REMOVED)
         with for_keeps():
             self._writes_tensor = torch.from_numpy(self.writes)
         self._cells = self.writes.data, self.stamps.data, self._log.data, len(self._log)
@@ -63,17 +79,52 @@ class Journal:
     def reserve(self, size: int, capacity: int) -> None:
         """Make room for `size` slots in a storage that grows as it goes."""
         if size > self.size:
-            writes, stamps = self.writes, self.stamps
-            self._arena.allocate(self.specs(min(capacity, max(size, 2 * self.size, _MIN_LOG))))
+            size = min(capacity, max(size, 2 * self.size, _MIN_LOG))
+            marks = {MARK + name: ArraySpec((size,), torch.uint8, Role.ROWS) for name in self.marks}
+            old = {name: self._arena.arrays.get(name, ()) for name in ("writes", "stamps", *marks)}
+            self._arena.allocate(self.specs(size) | marks)
             self._bind()
-            self.writes[: len(writes)], self.stamps[: len(stamps)] = writes, stamps
+            for name, values in old.items():
+                self._arena.array(name)[: len(values)] = values
             self.header[FLOOR] = self.header[CLOCK]
+
+    def mark(self, name: str) -> np.ndarray:
+        """Return a mark's byte for each slot, which are made on first use. There must be rows."""
+        if name not in self.marks:
+            per_slot = ArraySpec((self.size,), torch.uint8, Role.ROWS)
+            self._arena.allocate(
+                {MARK + name: per_slot, TALLY + name: ArraySpec((1,), torch.int64)}
+            )
+            self._bind()
+        return self.marks[name]
+
+    def put_mark(self, name: str, slots: np.ndarray, values: np.ndarray | int, count: int) -> None:
+        """Set a mark on stored rows, and add `count` to its tally."""
+        marks = self.mark(name)
+        self._arena.changing(slots, (MARK + name,))
+        marks[slots] = values
+        self._arena.array(TALLY + name)[0] += count
+
+    def tally(self, name: str) -> int:
+        """Return the number that comes with a mark."""
+        return self._arena.array(TALLY + name).item() if name in self.marks else 0
+
+    def remove(self, slots: np.ndarray) -> int:
+        """Take stored rows out of every draw, and return how many were not out yet."""
+        slots = np.unique(slots if self.removed is None else slots[self.removed[slots] == 0])
+        if len(slots):
+            self.edit(slots)  # First, so that no process can die with a mark that nobody hears of.
+            self.put_mark(REMOVED, slots, 1, len(slots))
+        return len(slots)
 
     def append(self, count: int, capacity: int) -> None:
         """Record `count` new rows from the cursor on, and advance it."""
         header = self.header
         start, clock = header[CURSOR], header[CLOCK]
         end = start + count
+        if self.marks:
+            for marks in self.marks.values():
+                marks[start:end] = marks[: max(0, end - capacity)] = 0
         if count == 1:
             writes, stamps, log, room = self._cells
             writes[start] += 1
@@ -97,6 +148,8 @@ class Journal:
 
     def replace(self, slots: np.ndarray) -> None:
         """Record new rows in distinct `slots`, away from the cursor."""
+        for marks in self.marks.values():
+            marks[slots] = 0
         if len(slots) > _FEW:
             self.writes[slots] += 1
             self._stamp(slots, slots)

@@ -167,6 +167,13 @@ class Arena:
         with for_keeps():
             return to_tensor(held, dtype)
 
+    def lent(self) -> Arena:
+        """Return a private arena with these same arrays, and copies of the counters."""
+        twin = Arena()
+        twin.specs, twin.notes = dict(self.specs), dict(self.notes)
+        twin.arrays = self.arrays | {name: self.array(name).copy() for name in self.counted}
+        return twin
+
     def move_to(self, space: Space, key: str | None = None) -> None:
         """Move the arrays into `space`, whose lock is held. Memory-mapped ones stay put."""
         memory = Shared(space, self.memory if isinstance(self.memory, Files) else None, key)

@@ -6,7 +6,8 @@ import contextlib
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 from tensorreplay.arena import locks
@@ -49,6 +50,12 @@ class Part:
     """The present names of the attributes that earlier releases pickled under others."""
     _part_kind: ClassVar[str | None] = None
     """Says "buffer", "storage", "sampler", "writer" or "index", if it is one of those."""
+    _expendable: ClassVar[bool] = False
+    """Whether a load may leave out this part's saved state where it has no place."""
+    _given_settings: Mapping[str, Any] = MappingProxyType({})
+    """Its constructor's values, as plain JSON, for the settings that a load restores."""
+    _first_settings: Mapping[str, Any] | None = None
+    """Those that the run began with, if it was resumed with others."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -95,6 +102,18 @@ class Part:
 
     def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
         """Undo `_saved_state`, and give `on_failure` what takes that back."""
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        """Take on one of `_given_settings` again."""
+        setattr(self, name, value)
+
+    def _member_names(self) -> list[str | None] | None:
+        """Return the names of its members, if it is an ensemble."""
+        return None
+
+    def _rearranged(self, state: Any, order: list[int | None]) -> Any:
+        """Return a `_saved_state` for members that had these places, or None, when it was saved."""
+        return state
 
     def _check_loaded(self) -> None:
         """Refuse what a load has put in the arena. Large arrays may not be filled yet."""

@@ -4,14 +4,61 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.selection import counted_slots, require_drawable
+from tensorreplay.indexes.drawable import Drawable, is_restricted
 from tensorreplay.schema import as_path
 from tensorreplay.schema.batches import copy_row, pinned, transposed
-from tensorreplay.storages.indexing import is_single
+from tensorreplay.storages.indexing import Index, is_single
 
 
 def read(parts: BufferParts, index: Any) -> Any:
     """Return rows, transformed, or one key of all rows."""
+    storage, sampler = parts.storage, parts.sampler
+    if is_restricted(storage, sampler.subset_index):
+        with storage.mutex:
+            if (drawable := sampler.drawable(storage)) is not None:
+                return _read_among(parts, drawable, index)
+    return _read(parts, index)
+
+
+def _read_among(parts: BufferParts, drawable: Drawable, index: Any) -> Any:
+    storage = parts.storage
+    busy = parts.transforms.reads or parts.collate_fn is not None or parts.pin_memory
+    columns = None if busy or not is_key(index) else storage.current_columns()
+    if columns is not None and columns.holds(as_path(index)):
+        return storage.read_column(as_path(index), torch.from_numpy(drawable.slots()))
+    if is_key(index) or _reaches_into_rows(index, storage.ndim):
+        return _read_among(parts, drawable, slice(None))[index]
+    if (own := index_among(parts, drawable, index)) is not None:
+        return _finished(parts, storage[own], False)
+    slots = storage.stored_slots(storage_index(index, parts.dim_extend, storage.ndim)[0])
+    require_drawable(drawable, slots.reshape(-1), "rb.storage[index] reads any stored row.")
+    return _read(parts, index)
+
+
+def index_among(parts: BufferParts, drawable: Drawable, index: Any) -> Index | None:
+    """Return the storage's index for a slice or a mask of the rows that may be drawn, flat."""
+    partial = isinstance(index, slice) and index != slice(None) and parts.storage.ndim > 1
+    slots = None if partial else counted_slots(parts, drawable, index)
+    return None if slots is None else parts.storage.grid.index_of(torch.from_numpy(slots))
+
+
+def written_index(parts: BufferParts, index: Any) -> Index | None:
+    """Return that for a write, or None if `index` means what it does in any buffer."""
+    with parts.storage.mutex:
+        drawable = parts.sampler.drawable(parts.storage)
+        return None if drawable is None else index_among(parts, drawable, index)
+
+
+def _reaches_into_rows(index: Any, ndim: int) -> bool:
+    several = isinstance(index, tuple) and len(index) > 1
+    return several and (len(index) != ndim or any(at is ... or at is None for at in index))
+
+
+def _read(parts: BufferParts, index: Any) -> Any:
     storage = parts.storage
     if is_key(index):
         busy = parts.transforms.reads or parts.collate_fn is not None or parts.pin_memory
@@ -19,12 +66,14 @@ def read(parts: BufferParts, index: Any) -> Any:
         return (
             read(parts, slice(None))[index] if leaf is None else transposed(leaf, parts.dim_extend)
         )
-    several = isinstance(index, tuple) and len(index) > 1
-    if several and (len(index) != storage.ndim or any(at is ... or at is None for at in index)):
+    if _reaches_into_rows(index, storage.ndim):
         return read(parts, slice(None))[index]
     index, swap = storage_index(index, parts.dim_extend, storage.ndim)
-    data = transposed(storage[index], swap)
-    if not is_single(index):
+    return _finished(parts, transposed(storage[index], swap), is_single(index))
+
+
+def _finished(parts: BufferParts, data: Any, single: bool) -> Any:
+    if not single:
         data = parts.collate(data)
     if parts.transforms.reads:
         data = parts.transforms(copy_row(data))

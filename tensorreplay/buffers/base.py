@@ -16,10 +16,10 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from tensorreplay import registry
-from tensorreplay.arena import Part, Role
+from tensorreplay.arena import Part, RandomStream, Role
 from tensorreplay.arena.locks import Lent
 from tensorreplay.arena.part import Arguments
-from tensorreplay.buffers import access
+from tensorreplay.buffers import access, subsets
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
 from tensorreplay.buffers.dataset import ReplayBufferDataset, exported_rows
 from tensorreplay.buffers.gate import Event
@@ -36,6 +36,7 @@ from tensorreplay.buffers.parts import (
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.prefetch import Claim, Prefetcher
 from tensorreplay.buffers.reads import Sample
+from tensorreplay.buffers.selection import named_slots
 from tensorreplay.buffers.transforms import (
     Inverted,
     Transform,
@@ -44,10 +45,14 @@ from tensorreplay.buffers.transforms import (
     load_states,
     saved_states,
 )
+from tensorreplay.buffers.watching import Watch
 from tensorreplay.checkpoint import CheckpointError, Persistent
-from tensorreplay.checks import is_ours, is_overridden, positive_int
+from tensorreplay.checkpoint.resizing import resize
+from tensorreplay.checks import is_ours, is_overridden, positive_int, row_count
 from tensorreplay.episodes.predicates import Predicate, query
 from tensorreplay.episodes.trajectory import Trajectory
+from tensorreplay.indexes.drawable import Drawable
+from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import LENGTH
 from tensorreplay.rate_limiter import RateLimiter, check_timeout
@@ -58,6 +63,7 @@ from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.storages.base import share_all
+from tensorreplay.storages.labels import DONE
 from tensorreplay.views import View
 from tensorreplay.writers import RoundRobinWriter, Writer
 
@@ -86,6 +92,7 @@ class ReplayBuffer(Persistent):
         generator: The source of randomness; torch's global generator by default.
         shared: Lets other processes use this same buffer. See `share`.
         rate_limiter: Keeps sampling in step with writing.
+        count_draws: Counts how often each row is drawn, for `diagnostics`.
         delayed_init: Makes the parts at first use.
 
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
@@ -99,13 +106,22 @@ class ReplayBuffer(Persistent):
     _part_kind = "buffer"
     _is_tensordict = False
     _default_writer: type[Writer] = RoundRobinWriter
-    _caches: ClassVar[tuple[str, ...]] = ("_own_port", "_closed", "_failed_update", "_iterator")
+    _caches: ClassVar[tuple[str, ...]] = (
+        "_own_port",
+        "_closed",
+        "_failed_update",
+        "_iterator",
+        "_watch",
+        "_evaluation_rng",
+    )
     _own_port: Port
     _storage: Storage
     _sampler: Sampler
     _writer: Writer
     _transform: Transforms
     _collate_fn: Collate | None
+    _subset_index: Drawable | None = None
+    _draw_counts: DrawCounts | None = None
     _warned_of_batch_size = False
     _iterator: Iterator[Any] | None = None
 
@@ -145,6 +161,7 @@ class ReplayBuffer(Persistent):
         transport_options: dict[str, Any] | None = None,
         rate_limiter: RateLimiter | None = None,
         views: Sequence[View] = (),
+        count_draws: bool = False,
     ) -> None:
         if transform is not None and transform_factory is not None:
             raise TypeError("transform and transform_factory are mutually exclusive")
@@ -165,6 +182,7 @@ class ReplayBuffer(Persistent):
         if prefetch and rate_limiter is not None:
             raise ValueError("a rate-limited buffer cannot prefetch: that would run ahead of it")
         self._limiter = rate_limiter
+        self._draw_counts = DrawCounts() if count_draws else None
         self._consume_after_n_samples = consume_after_n_samples
         sample_unit = None if sample_unit is None else as_ours(sample_unit)
         self._views = (*(() if sample_unit is None else (sample_unit,)), *views)
@@ -252,8 +270,19 @@ class ReplayBuffer(Persistent):
         storage, sampler = self._storage, self._sampler
         if self._prefetch and sampler.consumption_index is not None:
             raise ValueError("Prefetching is not supported with a ConsumingSampler")
-        self._writer.refill_from(sampler.consumption_index)
+        if self._subset_index is None:
+            self._writer.refill_from(sampler.consumption_index)
         with storage.mutex:
+            for other in (each for each in storage.listeners if each.buffer is not self):
+                if (
+                    other.parts.sampler is sampler
+                    and sampler.subset_index is not self._subset_index
+                ):
+                    raise ValueError("a subset needs a sampler of its own, not another buffer's")
+            for index in filter(None, (self._subset_index, self._draw_counts)):
+                index.follow(storage)
+            if sampler.subset_index is not self._subset_index:
+                sampler.subset_index = self._subset_index
             sampler.use_storage(storage)
             self._writer.register_storage(storage)
             self._bind()
@@ -282,10 +311,15 @@ class ReplayBuffer(Persistent):
             and not storage.member_storages
         ):
             vars(self)["_collate_fn"] = storage.default_collate or _unchanged  # It may call that.
+        watch = vars(self).get("_watch")
+        if watch is None or watch.storage is not storage:
+            watch = vars(self)["_watch"] = Watch(storage, None)
+        watch.counts = self._draw_counts
         parts = BufferParts(
             *(storage, self._sampler, self._writer, self._views, self._transform, self._limiter),
             *(self._collate_fn, self._pin_memory, self._is_tensordict, self.priority_key),
             *(self._dim_extend, self._arena.counters("counts", 2), self._closed, self._rules()),
+            watch,
         )
         prefetcher = (
             old.prefetcher if old else Prefetcher(self._prefetch) if self._prefetch else None
@@ -308,10 +342,16 @@ class ReplayBuffer(Persistent):
         self._queue_batches(())
 
     def _parts(self) -> dict[str, Part]:
-        views: dict[str, Part] = {f"view{number}": view for number, view in enumerate(self._views)}
-        if self._limiter is not None:
-            views["limiter"] = self._limiter
-        return {"storage": self._storage, "sampler": self._sampler, "writer": self._writer, **views}
+        parts: dict[str, Part | None] = {
+            "storage": self._storage,
+            "subset": self._subset_index,
+            "sampler": self._sampler,
+            "writer": self._writer,
+            **{f"view{number}": view for number, view in enumerate(self._views)},
+            "limiter": self._limiter,
+            "draws": self._draw_counts,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
 
     # The parts.
 
@@ -417,14 +457,16 @@ class ReplayBuffer(Persistent):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Overwrite rows, or one key of all rows. The length stays."""
-        if access.is_key(index):
-            self.set_(
-                index, transposed(value, self._dim_extend if getattr(value, "ndim", 0) else 0)
-            )
+        parts, is_key = self._own_port.parts, access.is_key(index)
+        among = access.written_index(parts, slice(None) if is_key else index)
+        if is_key:
+            laid_out = among is None and getattr(value, "ndim", 0) > 0
+            self.set_(index, transposed(value, self._dim_extend if laid_out else 0))
             return
         value = self._transform.inv(value) if self._transform.writes else value
         if value is not None or not self._transform.writes:
             index, swap = access.storage_index(index, self._dim_extend, self._storage.ndim)
+            index, swap = (index, swap) if among is None else (among, 0)
             self._own_port.writes.overwrite(index, transposed(value, swap))
 
     def set_(self, key: Any, value: Any) -> Self:
@@ -448,7 +490,8 @@ class ReplayBuffer(Persistent):
 
     def _edit(self, values: dict[Any, Any], index: Any) -> None:
         with self._storage.mutex:
-            self._storage.prepare_edit(values, index).commit()
+            among = access.written_index(self._own_port.parts, index)
+            self._storage.prepare_edit(values, index if among is None else among).commit()
 
     def update_if_present(
         self,
@@ -526,6 +569,7 @@ class ReplayBuffer(Persistent):
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget every row, and keep the allocation."""
         storage = self._storage
+        self._own_port.refuse_if_subset("empty")
         with storage.mutex, atomic:
             storage.begin_write()  # First, as a read-only storage refuses here.
             self._writer._empty(empty_write_count=empty_write_count)
@@ -535,6 +579,124 @@ class ReplayBuffer(Persistent):
                 self._limiter._empty()
             if storage.journal.header[LENGTH]:  # A user's `_empty` that does not call ours.
                 storage.journal.clear()
+
+    def resize(self, max_size: int) -> None:
+        """Change the capacity. The newest rows stay, oldest first, with their priorities.
+
+        They get new indices, in every buffer on the storage. Late updates are dropped.
+
+        >>> rb = ReplayBuffer(storage=LazyTensorStorage(4))
+        >>> _ = rb.extend(torch.arange(6))
+        >>> rb.resize(3)
+        >>> rb[:]
+        tensor([3, 4, 5])
+        """
+        port, size = self._own_port, row_count("max_size", max_size)
+        port.refuse_if_subset("resize")
+        self._writer.check_writable()
+        buffers = [listener.buffer for listener in self._storage.listeners]
+        for buffer in buffers:
+            if (table := buffer.sampler.episode_index) is not None and table.is_fixed:
+                raise ValueError(
+                    "a slice sampler's ends or trajectories are by slot, so rows cannot move"
+                )
+        resize(self._storage, buffers, size, port.parts.in_ring, self._writer)
+
+    # Choosing rows.
+
+    def remove(self, index: Any) -> int:
+        """Take rows out of all later draws from this storage, and return how many that is.
+
+        `index` is indices, a slice, a mask, or a sample or its info. A removed row ends the run
+        of steps before it, and keeps its slot until it is overwritten.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8))
+        >>> _ = rb.extend(TensorDict(x=torch.tensor([5, -1, 7]), batch_size=[3]))
+        >>> rb.remove(rb["x"] < 0), len(rb), rb["x"]
+        (1, 2, tensor([5, 7]))
+        """
+        with self._storage.mutex:
+            return self._storage.journal.remove(named_slots(self._own_port.parts, index))
+
+    def drawable_index(self) -> torch.Tensor:
+        """Return the index of each row that may be drawn, in the order of their slots."""
+        storage = self._storage
+        with storage.mutex:
+            slots = named_slots(self._own_port.parts, slice(None))
+            return storage.grid.stacked_index_of(torch.from_numpy(slots))
+
+    def subset(self, where: Any, **options: Any) -> ReplayBuffer:
+        """Return a buffer over some of these rows, without copying any.
+
+        `where` is what `remove` takes, or a predicate from a batch of stored rows to a mask,
+        which later and edited rows are put to as well. `options` are a buffer's, such as
+        `sampler`, `views` or `batch_size`; by default they are as here.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8))
+        >>> wins = rb.subset(lambda rows: rows["reward"] > 0)
+        >>> _ = rb.extend(TensorDict(reward=torch.tensor([0.0, 1.0, 0.0]), batch_size=[3]))
+        >>> len(wins), wins.sample(2)["index"]
+        (1, tensor([1, 1]))
+        """
+        subsets.check_options(options)
+        with self._storage.mutex:
+            return self._over(subsets.chosen_by(self._own_port.parts, where), options)
+
+    def split_episodes(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        end_key: Any = DONE,
+        traj_key: Any = None,
+        **options: Any,
+    ) -> list[ReplayBuffer]:
+        """Return subsets that get these fractions of the episodes, stored and to come.
+
+        The storage remembers each episode's side, so the same call finds it again after a load.
+        The two keys are those of `Episodes`, and `options` those of `subset`. Each side gets a
+        `sampler` of its own, like the given one.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(30))
+        >>> _ = rb.extend(TensorDict(episode=torch.arange(30) // 3, batch_size=[30]))
+        >>> train, valid = rb.split_episodes([0.9, 0.1], seed=0)
+        >>> len(train), len(valid)
+        (27, 3)
+        """
+        subsets.check_options(options)
+        with self._storage.mutex:
+            sides = subsets.sides_of(self._own_port.parts, fractions, seed, end_key, traj_key)
+            if isinstance(given := options.get("sampler"), Sampler):
+                options["sampler"] = functools.partial(subsets.fresh_like, given)
+            return [self._over(side, options) for side in sides]
+
+    def _over(self, rows: Drawable, options: dict[str, Any]) -> ReplayBuffer:
+        """Return a buffer like this one, on the rows of a subset's index."""
+        own = {} if {"views", "sample_unit"} & options.keys() else {"views": self._views}
+        inherited: dict[str, Any] = {
+            "sampler": functools.partial(subsets.fresh_like, self._sampler),
+            "collate_fn": self._collate_fn,
+            "transform": self._transform or None,
+            "batch_size": self._batch_size,
+            "prefetch": self._prefetch,
+            "pin_memory": self._pin_memory,
+            "dim_extend": self._dim_extend,
+            "generator": self._rng,
+            "count_draws": self.count_draws,
+        }
+        given = {"storage": self._storage, "writer": self._writer, "delayed_init": True}
+        buffer = self._plain_like(**(inherited | own | options | given))
+        buffer._narrow(rows)  # noqa: SLF001
+        subsets.inherit_priorities(self._own_port.parts, buffer._own_port.parts)
+        return buffer
+
+    def _plain_like(self, **options: Any) -> ReplayBuffer:
+        return ReplayBuffer(**options)
+
+    def _narrow(self, rows: Drawable) -> None:
+        """Make the parts of a buffer with `delayed_init`, as those of a subset."""
+        self._subset_index = rows
+        self._init()
 
     # Reading.
 
@@ -617,6 +779,37 @@ class ReplayBuffer(Persistent):
         batches = None if apart else port.reads.sample_together(count, size)
         return batches or [self.sample(batch_size) for _ in range(count)]
 
+    def evaluation_sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> Any:
+        """Return a batch without moving any epoch, counter, rate limit or training random stream.
+
+        A sampler that serves each row once draws with replacement here, from all its rows.
+        Without a `generator`, the buffer uses one that it keeps for this.
+
+        >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), sampler=FIFOSampler())
+        >>> _ = rb.add(torch.tensor(7))
+        >>> rb.evaluation_sample(2), rb.sample(2)
+        (tensor([7, 7]), tensor([7]))
+        """
+        reads = self._own_port.evaluation_reads(self._evaluation_stream(generator))
+        drawn = reads.sample_aside(self._size_of(batch_size))
+        return drawn if return_info else drawn[0]
+
+    def _evaluation_stream(self, generator: torch.Generator | None) -> RandomStream:
+        self._own_port.gate.refuse_if_closed()
+        if "_evaluation_rng" not in vars(self):
+            seed = (self._rng or torch.default_generator).initial_seed()
+            self._evaluation_rng = torch.Generator().manual_seed(hash((seed, 1)) % 2**63)
+        stream = RandomStream()
+        stream.generator = generator or self._evaluation_rng
+        stream.salt = 0 if generator else self._sampler.random_stream.salt
+        return stream
+
     def __iter__(self) -> Iterator[Any]:
         """Yield batches until the sampler's epoch ends, or for ever if it has none."""
         if self._batch_size is None:
@@ -671,6 +864,7 @@ class ReplayBuffer(Persistent):
         with self._storage.mutex:
             return query(
                 self._storage,
+                self._subset_index,
                 self._transform if self._transform.reads else None,
                 predicate,
                 trajectory_key,
@@ -682,7 +876,9 @@ class ReplayBuffer(Persistent):
         Rows are not transformed. With the two keys, they come by episode and then by step.
         """
         with self._storage.mutex:
-            rows = exported_rows(self._storage, trajectory_key, step_key)
+            rows = exported_rows(
+                self._storage, self._sampler.drawable(self._storage), trajectory_key, step_key
+            )
             with interruptible():
                 return exporter.to_external(rows)
 
@@ -721,6 +917,36 @@ class ReplayBuffer(Persistent):
         if capacity is not None:
             found.update(capacity=capacity, utilization=stored / capacity)
         return found
+
+    @property
+    def count_draws(self) -> bool:
+        """Whether each row's draws are counted. Set it before other processes get the buffer."""
+        return self._draw_counts is not None
+
+    @count_draws.setter
+    def count_draws(self, wanted: bool) -> None:
+        if bool(wanted) != self.count_draws:
+            self._swap(_draw_counts=DrawCounts() if wanted else None)
+
+    def draw_counts(self) -> torch.Tensor:
+        """Return how often each stored row has been drawn, by slot. This needs `count_draws`."""
+        if self._draw_counts is None:
+            raise RuntimeError("draws are not counted: pass or set count_draws=True")
+        with self._storage.mutex:
+            return torch.from_numpy(self._draw_counts.counts().astype("int64"))
+
+    def diagnostics(self) -> dict[str, int | float]:
+        """Return numbers on what is drawn, for a logger. This goes over every stored row.
+
+        >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), sampler=FIFOSampler(), count_draws=True)
+        >>> _ = rb.extend(torch.arange(4)), rb.sample(3)
+        >>> found = rb.diagnostics()
+        >>> found["age/mean"], found["never_drawn"], found["replay_ratio"]
+        (2.0, 0.25, 0.75)
+        """
+        with self._storage.mutex:
+            figures = self._own_port.parts.figures()
+        return figures.flat()
 
     # Priorities.
 
@@ -834,8 +1060,12 @@ class ReplayBuffer(Persistent):
         for name in ("storage", "sampler", "writer"):
             if name in kwargs:
                 kwargs[name] = getattr(self, f"_{name}")
-        for name in ("transform", "transform_factory", "collate_fn", "checkpointer"):
+        for name in ("transform", "transform_factory", "collate_fn", "checkpointer", "count_draws"):
             kwargs.pop(name, None)
+        if self._draw_counts is not None:
+            kwargs["count_draws"] = True
+        if self._subset_index is not None:
+            kwargs["subset"] = self._subset_index
         if self._collate_fn is not None:
             kwargs["collate_fn"] = self._collate_fn
         if self._transform:
@@ -850,7 +1080,11 @@ class ReplayBuffer(Persistent):
         """Undo `_recipe`. Transforms are given as one, or as a list of them in order."""
         given, inverted = kwargs.pop("transform", []), details["inverted"]
         given = list(given) if isinstance(given, (list, tuple, Transforms)) else [given]
-        buffer = cls(*args, **kwargs)
+        if (rows := kwargs.pop("subset", None)) is None:
+            buffer = cls(*args, **kwargs)
+        else:
+            buffer = cls(*args, **kwargs, delayed_init=True)
+            buffer._narrow(rows)
         for transform in given:
             invert = inverted[len(buffer.transform) :][:1] == [True]
             buffer.append_transform(bare(transform) if invert else transform, invert=invert)

@@ -16,6 +16,8 @@ from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 from tensorreplay.arena import RandomStream
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import LimitError
+from tensorreplay.indexes.drawable import Drawable
+from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.schema import as_path, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.dataset import StorageDataset
@@ -142,7 +144,10 @@ def _until_drained(buffer: Any) -> Iterator[Any]:
 def _with_own_epoch(buffer: Any, seed: int) -> Any:
     """Return a buffer over the same rows, whose sampler starts the epoch that `seed` stands for."""
     parts = [part for _, part in buffer._walk()]
-    kept = [part for part in parts if isinstance(part, Storage) and not part.member_storages]
+    kept: list[object] = [
+        part for part in parts if isinstance(part, Storage) and not part.member_storages
+    ]
+    kept += [part for part in parts if isinstance(part, Drawable | DrawCounts)]
     kept += [buffer._arena, buffer.rate_limiter, buffer.transform]
     twin = copy.deepcopy(buffer, {id(each): each for each in kept})
     _stop_prefetching(twin)
@@ -170,7 +175,9 @@ def _dealt(twin: Any, rank: int, ranks: int, worker: int, workers: int) -> Itera
         yield from own
 
 
-def exported_rows(storage: Storage, trajectory_key: Any, step_key: Any) -> Dataset[Any]:
+def exported_rows(
+    storage: Storage, drawable: Drawable | None, trajectory_key: Any, step_key: Any
+) -> Dataset[Any]:
     """Return the rows by slot, or with the two keys by episode and then step. Hold the lock."""
     if (trajectory_key is None) != (step_key is None):
         raise ValueError("Supply trajectory_key and step_key together.")
@@ -178,9 +185,11 @@ def exported_rows(storage: Storage, trajectory_key: Any, step_key: Any) -> Datas
         return Subset((), [])  # type: ignore[arg-type]
     dataset = StorageDataset(storage.flatten(), share_memory=False)
     if trajectory_key is None:
-        return dataset
+        return dataset if drawable is None else Subset(dataset, drawable.slots().tolist())
     ids, steps = _integers(storage, trajectory_key), _integers(storage, step_key)
     order = steps.argsort(stable=True)
+    if drawable is not None:
+        order = order[torch.from_numpy(drawable.flags)[order]]
     order = order[ids[order].argsort(stable=True)]
     if ((ids[order].diff() == 0) & (steps[order].diff() == 0)).any():
         raise RuntimeError("Found duplicate records: two rows share a trajectory and a step")

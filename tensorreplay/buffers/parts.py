@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
+
 from tensorreplay import registry
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, RandomStream
 from tensorreplay.buffers.transforms import Transforms
+from tensorreplay.buffers.watching import Figures, Watch
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import RandomSampler, Sampler
@@ -57,11 +60,31 @@ class BufferParts(NamedTuple):
     closed: memoryview
     """One flag, which `shutdown` sets."""
     rules: Rules | None
+    watch: Watch | None
+    """None for draws that are not to be noted."""
 
     @property
     def added_keys(self) -> list[Any]:
         """The keys that the sampler and the views put in a sample."""
         return [*self.sampler.draw_traits.keys, *(k for v in self.views for k in v.added_keys)]
+
+    @property
+    def in_ring(self) -> bool:
+        """Whether the rows' order in time is that of the ring."""
+        return self.writer.follows_ring and self.sampler.consumption_index is None
+
+    def figures(self) -> Figures:
+        """Return what `diagnostics` shows. The caller holds the lock."""
+        assert self.watch is not None
+        written = self.writer._write_count * self.storage.grid.width
+        return Figures.of(
+            self.watch, self.sampler, self.in_ring, written, self.counts[SAMPLED_ROWS]
+        )
+
+    def for_evaluation(self, stream: RandomStream) -> BufferParts:
+        """Return the parts of a buffer on the same rows, whose draws change nothing here."""
+        sampler, counts = self.sampler.for_evaluation(stream), np.zeros(2, np.int64).data
+        return self._replace(sampler=sampler, counts=counts, watch=None)
 
     def collate(self, rows: Any) -> Any:
         """Turn what the storage returned into a batch."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, RandomStream
 from tensorreplay.arena.locks import Held
 from tensorreplay.arena.part import share
 from tensorreplay.arena.space import Space
@@ -26,6 +26,8 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.indexes import updates
 from tensorreplay.interrupts import atomic
 from tensorreplay.kernels.contract import slot_error
+from tensorreplay.schema import as_path
+from tensorreplay.views import View
 
 
 class Port:
@@ -107,11 +109,44 @@ class Port:
         with self.parts.storage.mutex:
             self.reads.count(rows)
 
+    def evaluation_reads(self, stream: RandomStream) -> Reads:
+        """Plan reads that draw from `stream`, and change nothing."""
+        parts = self.parts.for_evaluation(stream)
+        return ReadPlan(parts, plan_read(parts))
+
+    def refuse_if_subset(self, method: str) -> None:
+        """Refuse a method that is about all stored rows."""
+        if self.parts.sampler.subset_index is not None:
+            raise RuntimeError(
+                f"a subset shares its rows, so it cannot {method} them: call {method} on the "
+                "buffer that it was taken from"
+            )
+
     # For composites.
 
-    def plan_within(self, collate_fn: Collate | None, transforms: Transforms) -> ReadPlan:
-        """Plan the reads of this buffer as a member, with the ensemble's functions for it."""
-        parts, first = self.parts, self.parts.transforms
+    def parts_within(self, views: tuple[View, ...]) -> BufferParts:
+        """Return the parts with an ensemble's `views` after its own, or refuse those."""
+        if not views:
+            return self.parts
+        parts = self.parts._replace(views=(*self.parts.views, *views))
+        if len(set(map(id, parts.views))) < len(parts.views):
+            raise ValueError("a view is given to both the ensemble and a member: choose one")
+        for view in parts.views:
+            view.join_buffer(parts)
+        if parts.labelled:
+            parts.storage.optional_keys |= set(map(as_path, parts.added_keys))
+        return parts
+
+    def plan_within(
+        self,
+        collate_fn: Collate | None,
+        transforms: Transforms,
+        views: tuple[View, ...],
+        evaluation: RandomStream | None,
+    ) -> ReadPlan:
+        """Plan the reads of this buffer as a member, with what the ensemble adds to them."""
+        parts, first = self.parts_within(views), self.parts.transforms
+        parts = parts if evaluation is None else parts.for_evaluation(evaluation)
         if collate_fn is not None and parts.views:  # Views need a batch, so it comes after them.
             first = Transforms().followed_by(collate_fn, *first.reads)
         elif collate_fn is not None:

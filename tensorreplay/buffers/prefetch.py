@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from tensorreplay import interrupts
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
-from tensorreplay.journal import CLEARED
+from tensorreplay.journal import CLEARED, REMOVED
 from tensorreplay.storages import Storage
 
 
@@ -27,13 +27,16 @@ class Claim(NamedTuple):
     """Returns the batch and its info. It needs no lock."""
     rows: int
     storages: Sequence[Storage]
+    still_holds: Callable[[], bool] = bool
+    """Tells, after a removal, whether none of its rows was removed. By default it cannot."""
 
 
 class _Queued(NamedTuple):
     batch: Future[tuple[Any, Any]]
     rows: int
-    emptied: list[tuple[Storage, int]]
-    """When each storage had last been emptied at the draw."""
+    still_holds: Callable[[], bool]
+    marks: list[tuple[Storage, int, int]]
+    """When each storage had last been emptied at the draw, and how many rows were removed."""
 
 
 def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
@@ -72,7 +75,7 @@ class Prefetcher:
 
     def __len__(self) -> int:
         with self._mutex:
-            self._drop_emptied()
+            self._drop_outdated()
             return len(self._queue)
 
     def take(
@@ -80,7 +83,7 @@ class Prefetcher:
     ) -> tuple[Any, Any]:
         """Return the oldest batch, having `count`ed its rows. Top up while `more` says to."""
         with self._mutex:
-            self._drop_emptied()
+            self._drop_outdated()
             own = None if self._queue else draw()
             with interrupts.atomic, for_keeps():
                 first = own or self._queue.popleft()
@@ -90,13 +93,13 @@ class Prefetcher:
                         claim = draw()
                     except Exception:  # The caller meets it once the queue is empty.
                         break
-                    self._push(self._pool.submit(claim.finish), claim.rows, claim.storages)
+                    self._push(self._pool.submit(claim.finish), claim)
         return first.finish() if isinstance(first, Claim) else _result(first.batch)
 
     def ready(self) -> list[tuple[Any, Any]]:
         """Wait for the queued batches and return them. They stay queued."""
         with self._mutex:
-            self._drop_emptied()
+            self._drop_outdated()
             return [_result(queued.batch) for queued in self._queue]
 
     @contextlib.contextmanager
@@ -114,20 +117,27 @@ class Prefetcher:
             for claim in claims:
                 future: Future[tuple[Any, Any]] = Future()
                 future.set_result(claim.finish())
-                self._push(future, claim.rows, claim.storages)
+                self._push(future, claim)
 
     def stop(self) -> None:
         """Drop the queue, and prepare no more."""
         self.depth = 0
         self.refill()
 
-    def _push(self, batch: Future[tuple[Any, Any]], rows: int, storages: Sequence[Storage]) -> None:
-        self._queue.append(_Queued(batch, rows, [(s, s.journal.header[CLEARED]) for s in storages]))
+    def _push(self, batch: Future[tuple[Any, Any]], claim: Claim) -> None:
+        marks = [(s, s.journal.header[CLEARED], s.journal.tally(REMOVED)) for s in claim.storages]
+        self._queue.append(_Queued(batch, claim.rows, claim.still_holds, marks))
 
-    def _drop_emptied(self) -> None:
-        ticks = (pair for queued in self._queue for pair in queued.emptied)
-        if any(storage.journal.header[CLEARED] != tick for storage, tick in ticks):
-            self._queue.clear()
+    def _drop_outdated(self) -> None:
+        """Drop all batches after an `empty`, and after a removal those that it may concern."""
+        for place in reversed(range(len(self._queue))):
+            queued = self._queue[place]
+            for storage, cleared, removed in queued.marks:
+                if storage.journal.header[CLEARED] != cleared:
+                    return self._queue.clear()
+                if storage.journal.tally(REMOVED) != removed and not queued.still_holds():
+                    del self._queue[place]
+                    break
 
 
 def _wait_for(future: Future[Any]) -> None:

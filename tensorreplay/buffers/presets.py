@@ -38,6 +38,9 @@ class TensorDictReplayBuffer(ReplayBuffer):
         self.priority_key = as_key(priority_key)
         super().__init__(**kwargs)
 
+    def _plain_like(self, **options: Any) -> ReplayBuffer:
+        return TensorDictReplayBuffer(**{"priority_key": self.priority_key, **options})
+
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         """Write a batch of rows. With `update_priority=False` their priority key is not used."""
         if type(tensordicts) is not TensorDict and not is_tensordict(tensordicts):

@@ -19,6 +19,7 @@ from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX
 from tensorreplay.transaction import Pending
+from tensorreplay.views import View
 
 Route = Callable[[], Callable[[torch.Tensor, torch.Tensor], object] | None]
 """A weak reference to the `update_priority` of a user's buffer."""
@@ -38,8 +39,11 @@ class Priorities:
     def _reduction(self) -> str:
         return getattr(self._parts.sampler, "reduction", "max")
 
-    def of_sample(self, sample: Any, priority: Any) -> Update:
-        """Return the update that a sample, with its priority key or `priority`, stands for."""
+    def of_sample(self, sample: Any, priority: Any, outer: tuple[View, ...] = ()) -> Update:
+        """Return the update that a sample, with its priority key or `priority`, stands for.
+
+        `outer` are the views of the ensemble that drew it.
+        """
         parts, index = self._parts, get_entry(sample, INDEX)
         if index is None:
             raise KeyError(f"the sample has no {INDEX!r} key, so its rows cannot be found")
@@ -53,7 +57,7 @@ class Priorities:
             raise TypeError("update_priority needs priorities, as this buffer has no priority_key")
         values = updates.as_values(priority)
         update = self._as_update(index, values, get_entry(sample, GENERATION), self._reduction)
-        for view in reversed(parts.views):
+        for view in reversed(parts.views + outer):
             update = view.redirect_update(sample, update, parts.storage)
         return update
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -15,7 +15,9 @@ from tensorreplay.buffers import metadata
 from tensorreplay.buffers.outputs import Reuse, copy_into
 from tensorreplay.buffers.parts import SAMPLE_CALLS, SAMPLED_ROWS, BufferParts
 from tensorreplay.buffers.prefetch import Claim, defer
-from tensorreplay.checks import is_overridden
+from tensorreplay.buffers.selection import require_drawable
+from tensorreplay.checks import is_ours, is_overridden
+from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import LENGTH
 from tensorreplay.samplers.base import DrawTraits, Info, traits_of
@@ -25,7 +27,9 @@ from tensorreplay.storages import ListStorage, Storage, indexing
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT
 from tensorreplay.views import View
+from tensorreplay.views.base import SERVING
 
+T = TypeVar("T")
 Sample = tuple[Any, Any]
 """A batch, and its info."""
 Stage = Callable[[Any, Info], Any]
@@ -63,6 +67,13 @@ class Reads:
         index = info[INDEX]
         return (index[0] if type(index) is tuple else index).numel()
 
+    def still_holds(self, index: Any) -> bool:
+        """Tell whether no row that went into a batch has been removed. Views read others too."""
+        storage = self.parts.storage
+        if (removed := storage.journal.removed) is None or self.parts.views:
+            return removed is None
+        return not removed.take(flat_slots(storage, index), mode="wrap").any()
+
     def worth_a_thread(self, size: int) -> bool:
         """Tell whether prefetching a batch would save time."""
         return True
@@ -74,6 +85,23 @@ class Reads:
     def sample_together(self, count: int, size: int) -> list[Any] | None:
         """Return `count` batches from one draw, or None if they would differ from single ones."""
         return None
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether making a batch calls code that may draw from torch's global generator."""
+        parts = self.parts
+        steps = (parts.sampler, *parts.views)
+        return bool(parts.transforms.reads or parts.collate_fn) or not all(
+            is_ours(type(step)) for step in steps
+        )
+
+    def sample_aside(self, size: int) -> Sample:
+        """Return a batch from a plan for evaluation, and leave the global generator where it is."""
+        if not self.runs_users_code:
+            return self.sample(size, False)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.parts.sampler.random_stream.seed())
+            return self.sample(size, False)
 
     def without_info(self, batch: Any) -> Any:
         """Remove the metadata from a batch, but for its `index`."""
@@ -146,7 +174,7 @@ def plan_read(parts: BufferParts) -> Steps:
     if parts.collate_fn or storage.default_collate:
         (locked if views else after).append(lambda rows, info: parts.collate(rows))
     locked += [
-        functools.partial(_apply, view, is_overridden(view, "apply"), storage) for view in views
+        functools.partial(_apply, view, is_overridden(view, "apply"), parts) for view in views
     ]
     if traits.dims > 1:
         after.append(lambda rows, info: parts.sampler.shape_batch(rows, info[INDEX][0].shape))
@@ -164,7 +192,7 @@ class ReadPlan(Reads):
     def __init__(self, parts: BufferParts, steps: Steps) -> None:
         self.parts, self.steps, self.traits = parts, steps, steps.traits
         self._storage, self._sampler = parts.storage, parts.sampler
-        self._reuse = Reuse()
+        self._reuse, self._watch = Reuse(), parts.watch
         self._unruled = steps.traits.trusted and parts.rules is None
 
     def sample(self, size: int, counted: bool = True) -> Sample:
@@ -183,7 +211,7 @@ class ReadPlan(Reads):
         if not (self.traits.independent and self.traits.flat_info):
             return super().can_sample(size)
         rules = self.parts.rules  # Any row will do.
-        return len(self._storage) > 0 and not (rules and rules.refusal())
+        return self._sampler.drawable_count(self._storage) > 0 and not (rules and rules.refusal())
 
     def claim(self, size: int, ahead: bool) -> Claim:
         with self._storage.mutex:
@@ -193,6 +221,7 @@ class ReadPlan(Reads):
             lambda: self.finish(rows() if ahead else rows, info),
             self.rows_in(info),
             [self._storage],
+            functools.partial(self.still_holds, info[INDEX]),
         )
 
     # Under the lock.
@@ -213,15 +242,22 @@ class ReadPlan(Reads):
             return self._sampler.sample(self._storage, size)
         with interruptible():
             index, info = self._sampler.sample(self._storage, size)
-        return _owned(index), dict(info)
+        index = _owned(index)
+        if (drawable := self._sampler.drawable(self._storage)) is not None:
+            name = type(self._sampler).__name__
+            advice = f"{name} has to draw among the slots of self.drawable(storage)."
+            require_drawable(drawable, self._storage.stored_slots(index).reshape(-1), advice)
+        return index, dict(info)
 
     def expand(self, index: Any, info: Info, generations: bool = False) -> Info:
         """Pass drawn rows through the views, and complete their metadata."""
         storage, trusted = self._storage, self.traits.trusted
         for view in self.parts.views:
             with contextlib.nullcontext() if trusted else interruptible():
-                index, info = view.expand(index, info, storage)
+                index, info = _serving(self.parts, view.expand, index, info, storage)
         info[INDEX] = index
+        if self._watch is not None:
+            self._watch.see(index)
         if generations or self.traits.generations or self.parts.writer.tracks_generations:
             if trusted:
                 slots = storage.grid.slots_of(index)
@@ -330,9 +366,17 @@ def _user_get(storage: Storage, index: Any) -> Any:
         return storage.get(index)
 
 
-def _apply(view: View, users: bool, storage: Storage, rows: Any, info: Info) -> Any:
+def _apply(view: View, users: bool, parts: BufferParts, rows: Any, info: Info) -> Any:
     with interruptible() if users else contextlib.nullcontext():
-        return view.apply(rows, info[INDEX], info, storage)
+        return _serving(parts, view.apply, rows, info[INDEX], info, parts.storage)
+
+
+def _serving(parts: BufferParts, step: Callable[..., T], *arguments: Any) -> T:
+    token = SERVING.set(parts)
+    try:
+        return step(*arguments)
+    finally:
+        SERVING.reset(token)
 
 
 def _owned(index: Any) -> Any:

@@ -18,6 +18,7 @@ from tensorreplay.arena.space import Space
 from tensorreplay.buffers.prefetch import Claim
 from tensorreplay.buffers.reads import ReadPlan, Sample
 from tensorreplay.buffers.writes import WritePath
+from tensorreplay.indexes.drawable import is_restricted
 from tensorreplay.journal import CLOCK, Journal
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema import Path, Schema
@@ -49,7 +50,7 @@ class SharedReadPlan(ReadPlan):
         columns = self._last or self._look()
         taken = None
         if columns is not None:
-            if self.traits.uniform and not self.parts.writer.tracks_generations:
+            if self._draws_unlocked:
                 taken = self._unlocked(columns, size, counted)
             if taken is None and columns.row_bytes * size > PIECE_BYTES:
                 taken = self._in_pieces(columns, size, counted)
@@ -60,6 +61,12 @@ class SharedReadPlan(ReadPlan):
         if self.steps.label is None:
             rows = self._storage.with_index(rows, self._storage.grid.slots_of(info[INDEX]).clone())
         return self.finish(rows, info)
+
+    @functools.cached_property
+    def _draws_unlocked(self) -> bool:
+        parts = self.parts
+        counted = parts.watch is not None and parts.watch.counts is not None
+        return self.traits.uniform and not (parts.writer.tracks_generations or counted)
 
     def claim(self, size: int, ahead: bool) -> Claim:
         columns = self._look()
@@ -83,6 +90,8 @@ class SharedReadPlan(ReadPlan):
         """
         storage, mover = self._storage, columns.mover
         with _space_of(storage).local:  # This process's threads share the mover.
+            if is_restricted(storage, self._sampler.subset_index):
+                return None
             tick = storage.journal.header[CLOCK]
             info = self.draw(size)
             slots, leaves = storage.grid.slots_of(info[INDEX]), mover.allocate((size,))

@@ -185,6 +185,7 @@ def empty_all(buffers: Sequence[Any], empty_write_count: bool = True) -> None:
     """Empty some buffers that hold rows, or none if one refuses."""
     with Held([buffer.storage for buffer in buffers]), interrupts.atomic:
         for buffer in buffers:
+            buffer._own_port.refuse_if_subset("empty")
             buffer.writer.check_writable()
             buffer.storage.begin_write()
         for buffer in buffers:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from tensorreplay.checkpoint.decoding import Decoder, unpack
 from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.checkpoint.sources import PIECE, Source
-from tensorreplay.journal import CLOCK, CURSOR
+from tensorreplay.journal import APPENDED, CLOCK, CURSOR
 
 ADMITTED = contextvars.ContextVar("admitted", default=False)
 """Whether the rows being written were let into a deduplicated storage before, in any order."""
@@ -30,6 +30,9 @@ _BACKUP_BYTES = 1 << 26
 _ALWAYS_BACKED_UP = 1 << 12
 Spans = list[tuple[int, int]]
 """The starts and stops of runs of saved slots, in the order of their new slots."""
+Saved = dict[str, tuple[ArraySpec, Source]]
+"""The description and the rows of each of a part's arrays."""
+
 SEEN = "seen"
 
 
@@ -64,6 +67,20 @@ class Backup:
         while self._savepoints:
             self._savepoints.pop().keep()
 
+    def keep_counters(self, arena: Arena) -> None:
+        """Keep a copy of the few numbers that a part holds on to."""
+        for name in arena.counted:
+            self.keep(arena.arrays[name])
+
+    def reset(self, part: Any, notes: dict[str, Any] | None = None) -> None:
+        """Leave a part with nothing but its counters and these notes, as before its first use."""
+        arena = part._arena
+        self.keep_counters(arena)
+        self.remember(part)
+        for name in arena.specs.keys() - arena.counted:
+            arena.put(name, None)
+        _set_notes(arena, notes or {})
+
 
 class Change(Backup):
     """The changes of one load.
@@ -85,7 +102,7 @@ class Change(Backup):
         while self._later:
             self._later.pop()()
 
-    def saved(self, record: Record, *, on_cpu: bool = False) -> dict[str, tuple[ArraySpec, Source]]:
+    def saved(self, record: Record, *, on_cpu: bool = False) -> Saved:
         """Return the description and the rows of each of a record's arrays."""
         decode = self._decoder
         if on_cpu:
@@ -127,6 +144,18 @@ class Change(Backup):
             rows, clear = record["arrays"][name]["rows"], is_storage and name in journal.ARRAYS
             self.fill(arena, name, source, rows, fresh=name in new, clear=clear)
 
+    def install_marks(self, storage: Any, record: Record) -> None:
+        """Give a storage whose rows stay as they are the marks that `record` has on them."""
+        arena, own = storage._arena, {**record, "arrays": journal.marks_in(record["arrays"])}
+        saved = self._image.arrays_of(own, self._decoder)
+        self.remember(storage)
+        for name in journal.marks_in(arena.specs):
+            arena.put(name, None)
+        arena.allocate({name: spec for name, (spec, _) in saved.items()})
+        for name, (_, source) in saved.items():
+            self.fill(arena, name, source, source.shape[0], fresh=True)
+        storage._bind()
+
     def fill(
         self,
         arena: Arena,
@@ -166,20 +195,6 @@ class Change(Backup):
         else:
             self._later.append(write)
 
-    def keep_counters(self, arena: Arena) -> None:
-        """Keep a copy of the few numbers that a part holds on to."""
-        for name in arena.counted:
-            self.keep(arena.arrays[name])
-
-    def reset(self, part: Any, notes: dict[str, Any] | None = None) -> None:
-        """Leave a part with nothing but its counters and these notes, as before its first use."""
-        arena = part._arena
-        self.keep_counters(arena)
-        self.remember(part)
-        for name in arena.specs.keys() - arena.counted:
-            arena.put(name, None)
-        _set_notes(arena, notes or {})
-
 
 def _set_notes(arena: Arena, notes: dict[str, Any]) -> None:
     arena.notes.clear()
@@ -212,7 +227,7 @@ def newest(saved: Any, target: Any, ring: bool, writer: Any = None) -> Spans:
 
 
 def move_rows(saved: Any, target: Any, spans: Spans) -> None:
-    """Append rows of `saved` to `target`, a few at a time."""
+    """Append rows of `saved` to an empty `target`, a few at a time, and then their marks."""
     width = saved.grid.width
     size = sum(spec.nbytes // max(1, spec.shape[0]) for spec in saved._arena.specs.values())
     step = max(1, min(1 << 16, PIECE // max(1, size * width)))
@@ -224,6 +239,10 @@ def move_rows(saved: Any, target: Any, spans: Spans) -> None:
                 target.append_rows(saved.get(slice(first, min(first + step, stop // width))), True)
     finally:
         ADMITTED.reset(token)
+    target.journal.header[APPENDED] = saved.journal.header[APPENDED]
+    for name, marks in saved.journal.marks.items() if spans else ():
+        kept = np.concatenate([marks[start:stop] for start, stop in spans])
+        target.journal.put_mark(name, np.arange(len(kept)), kept, saved.journal.tally(name))
 
 
 def prepare(index: Any) -> None:
@@ -241,38 +260,65 @@ def load(change: Change, index: Any, record: Record, spans: Spans | None, apart:
     """
     arena, storage = index._arena, journal.storage_of(index)
     saved = {name: each for name, each in change.saved(record, on_cpu=True).items() if name != SEEN}
-    if spans is not None and saved.keys() - arena.counted:
-        saved = {name: each for name, each in saved.items() if name in index.carried}
+    if spans is not None:
+        return carry(change, index, saved, spans)
     tables = {name: spec for name, (spec, _) in saved.items() if name not in arena.counted}
     early = storage is None or (apart and not len(storage))
-    in_place = not (early or spans is not None) and _has_room(index, tables, storage)
+    in_place = not early and _has_room(index, tables, storage)
     if in_place:
         change.keep_counters(arena)
         index.await_rows(-1)
     else:
-        change.reset(index)
-        index._bind()
-        index.await_rows(-1)
+        start_afresh(change, index)
         if tables and early:
             _make_room(index, max(saved[name][1].shape[0] for name in tables))
         elif tables:
-            index.catch_up()
-    for name in saved.keys() & arena.specs.keys():
-        own, (spec, source) = arena.specs[name], saved[name]
-        alike = own[1:3] == spec[1:3] and own.shape[1:] == spec.shape[1:]
-        require(alike and (own.role is Role.ROWS or own.shape == spec.shape), f"bad {name!r}")
-        if own.role is Role.ROWS and spans is not None:
-            at = 0
-            for start, stop in spans:
-                source.copy_rows(arena.arrays[name], at, start, stop)
-                at += stop - start
-        else:
-            rows = min(source.shape[0], own.shape[0])
-            change.fill(arena, name, source, rows, fresh=not in_place, clear=in_place)
+            _lay_out(index)
+    for name, source in _fitting(arena, saved):
+        rows = min(source.shape[0], arena.specs[name].shape[0])
+        change.fill(arena, name, source, rows, fresh=not in_place, clear=in_place)
     if tables and early:
         index.await_rows(int(record["arrays"][SEEN]["values"][0]))
     elif tables:
         index.seen[0] = storage.journal.header[CLOCK]
+
+
+def carry(backup: Backup, index: Any, saved: Saved, spans: Spans) -> None:
+    """Give an index what it knew of the rows in `spans`, which now fill its storage in order."""
+    arena = index._arena
+    if saved.keys() - arena.counted:
+        saved = {name: each for name, each in saved.items() if name in index.carried}
+    start_afresh(backup, index)
+    if saved.keys() - arena.counted:
+        _lay_out(index)
+        index.seen[0] = journal.storage_of(index).journal.header[CLOCK]
+    for name, source in _fitting(arena, saved):
+        at, by_slot = 0, arena.specs[name].role is Role.ROWS
+        for start, stop in spans if by_slot else [(0, source.shape[0])]:
+            source.copy_rows(arena.arrays[name], at, start, stop)
+            at += stop - start
+
+
+def start_afresh(backup: Backup, index: Any) -> None:
+    """Leave an index as it was before it saw any row."""
+    backup.reset(index)
+    index._bind()
+    index.await_rows(-1)
+
+
+def _lay_out(index: Any) -> None:
+    """Make an index's arrays without catching up, as the subset that it goes by is not loaded."""
+    size = journal.storage_of(index).journal.size
+    if not index.make_room(size):
+        index.rebuild()
+
+
+def _fitting(arena: Arena, saved: Saved) -> Iterator[tuple[str, Source]]:
+    for name in saved.keys() & arena.specs.keys():
+        own, (spec, source) = arena.specs[name], saved[name]
+        alike = own[1:3] == spec[1:3] and own.shape[1:] == spec.shape[1:]
+        require(alike and (own.role is Role.ROWS or own.shape == spec.shape), f"bad {name!r}")
+        yield name, source
 
 
 def _has_room(index: Any, tables: dict[str, ArraySpec], storage: Any) -> bool:

@@ -15,6 +15,7 @@ from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
 from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.checkpoint.image import HEAP, Image, Record
+from tensorreplay.checkpoint.references import REFERENCE
 from tensorreplay.interrupts import interruptible
 
 
@@ -32,15 +33,16 @@ class Need(NamedTuple):
     shown: str
 
 
-def needs_of(image: Image) -> list[Need]:
-    """List the user's code that rebuilding a checkpoint takes."""
+def needs_of(image: Image, top: int) -> list[Need]:
+    """List the user's code that rebuilding the part numbered `top` takes."""
     needs: list[Need] = []
-    waiting, seen = [len(image.parts) - 1], set()
+    waiting, seen = [top], set()
     for number in waiting:
         record = image.parts[number]
-        prefix = re.sub(r"\W", "_", record["path"])
+        path = record["path"].removeprefix(image.parts[top]["path"]).removeprefix("/")
+        prefix = re.sub(r"\W", "_", path)
         if "user_class" in record:
-            short = record["path"].rpartition("/")[2]
+            short = path.rpartition("/")[2]
             needs.append(Need(number, None, prefix, short, ("part", number), record["user_class"]))
             continue
         for key, node in (*enumerate(record["args"]), *record["kwargs"].items()):
@@ -160,11 +162,12 @@ class Builder:
         if "length" not in record:
             return {"shared": False} if self._mmap and "shared" in record["kwargs"] else {}
         accepted = inspect.signature(kind.__init__).parameters.keys() | record["kwargs"].keys()
-        replaced = {name: value for name, value in self._for_storages.items() if name in accepted}
-        self.used |= replaced.keys()
+        wanted = {"device": "cpu"} if REFERENCE in record else self._for_storages
+        replaced = {name: value for name, value in wanted.items() if name in accepted}
+        self.used |= replaced.keys() if REFERENCE not in record else set()
         if "scratch_dir" in replaced:
             replaced["existsok"] = True
-        if self._mmap and "shared_init" in record["kwargs"]:
+        if (self._mmap or REFERENCE in record) and "shared_init" in record["kwargs"]:
             replaced["shared_init"] = False
         return replaced
 

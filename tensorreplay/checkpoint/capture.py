@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Part, RandomStream, Role, locks
-from tensorreplay.checkpoint import arenas, checkpointers, compaction, journal, names
+from tensorreplay.checkpoint import arenas, checkpointers, compaction, journal, names, settings
 from tensorreplay.checkpoint.checkpointers import Compacting, hooks_of
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError, dtype_name, to_json
 from tensorreplay.checkpoint.image import HEAP, Image, Record
+from tensorreplay.checkpoint.references import REFERENCE, Reference
 from tensorreplay.checkpoint.sources import Held, Source, packed
 from tensorreplay.checks import is_ours
 from tensorreplay.journal import LENGTH
@@ -57,12 +58,13 @@ class Live(NamedTuple):
     rows: Any
 
 
-def live_arrays(parts: Parts) -> Iterator[Live]:
-    """Yield the arrays that cannot be worked out again."""
+def live_arrays(parts: Parts, referred: Collection[int]) -> Iterator[Live]:
+    """Yield the arrays that cannot be worked out again. Of `referred` storages, only the marks."""
     extents: dict[int, tuple[int, int]] = {}
     for path, part in parts:
         storage = journal.storage_of(part)
-        for name, spec in part._arena.specs.items():
+        specs = part._arena.specs
+        for name, spec in (journal.marks_in(specs) if id(part) in referred else specs).items():
             if spec.role is Role.DERIVED or (storage is part and name == journal.LOG):
                 continue
             rows = part._arena.arrays[name]
@@ -83,12 +85,14 @@ class Capture:
         self,
         parts: Parts,
         allow_pickle: bool,
+        referred: Mapping[int, Reference],
         folder: Path | None = None,
         add_folder: Callable[[Callable[[Path], Any]], Any] | None = None,
     ) -> None:
         self._numbers = {id(part): number for number, (_, part) in enumerate(parts)}
         self._encode = Encoder(allow_pickle, self._numbers)
         self._folder, self._add_folder, self._root = folder, add_folder, parts[-1][1]
+        self._referred = referred
         self._user_code: dict[Any, tuple[int, Any]] = {}
         self._objects: dict[str, np.ndarray] = {}
         self.arrays: dict[str, Source] = {}
@@ -101,7 +105,7 @@ class Capture:
                 arenas.prepare(part)
         # A part comes after its own parts, so going backwards meets a mention before the part.
         self.records = [self._record(path, part) for path, part in reversed(parts)][::-1]
-        for live in live_arrays(parts):
+        for live in live_arrays(parts, referred):
             record = self.records[self._numbers[id(live.part)]]
             replaced = "hooked" in record and live.name.startswith("rows[")
             record["arrays"][live.name] = self._array(live, replaced)
@@ -132,6 +136,10 @@ class Capture:
             if (details := part._recipe_details()) is not None:
                 record["recipe"] = details
         record["parts"] = {name: self._numbers[id(child)] for name, child in part._parts().items()}
+        if first := settings.first_of(part):
+            record["settings"] = dict(first)
+        if id(part) in self._referred:
+            record[REFERENCE] = self._referred[id(part)].entry(self._folder)
         storage, values = journal.storage_of(part), {}
         if storage is part:
             record |= {"length": part.journal.header[LENGTH], "max_size": part.max_size}
@@ -201,7 +209,7 @@ class Capture:
         asked = [hook for hook in storage.checkpointer._save_hooks if isinstance(hook, Compacting)]
         if asked:
             record["compact_but"] = asked[-1].spared
-        if asked and record["length"]:
+        if asked and record["length"] and REFERENCE not in record:
             layout, spared = storage._arena.notes["layout"], asked[-1].spared
             self.successions += compaction.successions(record["arrays"], layout, spared)
 

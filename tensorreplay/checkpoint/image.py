@@ -26,8 +26,10 @@ from tensorreplay.checkpoint.errors import CheckpointError, blaming, require
 from tensorreplay.checkpoint.sources import Held, Source
 from tensorreplay.errors import MAX_ROWS
 
-FORMAT, VERSION = "tensorreplay", 1
-STEPS: dict[int, Callable[[list[dict[str, Any]], dict[str, Any]], None]] = {}
+FORMAT, VERSION = "tensorreplay", 2
+STEPS: dict[int, Callable[[list[dict[str, Any]], dict[str, Any]], None]] = {
+    1: lambda parts, arrays: None,  # Version 2 only adds what an older reader would pass over.
+}
 """Under a version, what edits its records and its arrays' sources into the next version's."""
 HEAP = "heap"
 Record = dict[str, Any]
@@ -73,6 +75,8 @@ class Image:
         """The format that it was written in. `parts` and `arrays` are in this release's."""
         upgrade(self.version, parts, arrays)
         self.parts, self.arrays, self.origin, self.folder = parts, arrays, origin, folder
+        self.orders: dict[int, list[int | None]] = {}
+        """For the records that a load has rearranged, the saved place of each member, or None."""
         require(type(parts) is list and parts, "it has no parts")
         for number, record in enumerate(parts):
             require(type(record["path"]) is type(record["class"]) is str, "a part has no name")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from tensorreplay.arena import ArraySpec, Part, Role
 from tensorreplay.checkpoint.errors import require
-from tensorreplay.journal import APPENDED, CLEARED, CLOCK, CURSOR, FLOOR, LAST, LENGTH
+from tensorreplay.journal import APPENDED, CLEARED, CLOCK, CURSOR, FLOOR, LAST, LENGTH, MARK, TALLY
 from tensorreplay.schema.tree import Path, leaves_of
 
 ARRAYS = ("writes", "stamps")
@@ -17,6 +18,7 @@ ARRAYS = ("writes", "stamps")
 LOG = "log"
 COLUMNS, PACKED, OBJECTS, COMPRESSED = "columns", "packed", "objects", "compressed"
 MEMBERS, OWN = "members", "own"
+T = TypeVar("T")
 _SCAN = 1 << 20
 _SLACK = 1 << 16
 _FAR = 1 << 56
@@ -42,6 +44,16 @@ def storage_of(part: Part) -> Any:
 def column_name(path: Path) -> str:
     """Return the name of a leaf's array."""
     return f"rows{list(path)!r}"
+
+
+def marks_in(arrays: dict[str, T]) -> dict[str, T]:
+    """Return those of a storage's arrays that are its readers' marks, and no part of its rows."""
+    return {name: each for name, each in arrays.items() if name.startswith((MARK, TALLY))}
+
+
+def settings_in(notes: dict[str, Any]) -> dict[str, Any]:
+    """Return the notes that a storage's constructor makes."""
+    return {name: note for name, note in notes.items() if name != "layout"}
 
 
 def extents(storage: Any) -> tuple[int, int]:
@@ -94,6 +106,18 @@ def check(storage: Any, record: Any) -> None:
         require(header[LENGTH] % width == header[CURSOR] % width == 0, "bad length")
     for name, spec in storage.journal.specs(size).items() if size else ():
         require(storage._arena.specs[name] == spec, "bad journal")
+    check_marks(storage)
+
+
+def check_marks(storage: Any) -> None:
+    """Refuse loaded marks that do not fit the slots."""
+    specs, per_slot = storage._arena.specs, ((storage.journal.size,), torch.uint8, Role.ROWS)
+    for name in storage.journal.marks:
+        sound = specs[MARK + name][:3] == per_slot and specs[TALLY + name][:2] == (
+            (1,),
+            torch.int64,
+        )
+        require(sound and storage.journal.tally(name) >= 0, "bad marks")
 
 
 def follow_on(storage: Any, indexes: list[Any], clock: int) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,16 +12,39 @@ import torch
 
 from tensorreplay import interrupts
 from tensorreplay.arena.dtypes import for_keeps
-from tensorreplay.checkpoint import names
+from tensorreplay.checkpoint import members, names
 from tensorreplay.checkpoint.building import Builder, match, needs_of
 from tensorreplay.checkpoint.decoding import Decoder, Trust
 from tensorreplay.checkpoint.errors import blaming, require
-from tensorreplay.checkpoint.image import HEAP, Record
+from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.journal import COMPRESSED, MEMBERS, OWN
+from tensorreplay.checkpoint.members import Which
 from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
-from tensorreplay.checkpoint.restore import decode_rows, open_storage, restore
+from tensorreplay.checkpoint.references import resolved
+from tensorreplay.checkpoint.restore import Wishes, decode_rows, open_storage, restore
 from tensorreplay.checks import row_count
 from tensorreplay.registry import FOREIGN_LOADERS
+
+Folders = PathLike | Iterable[PathLike] | Mapping[Any, PathLike]
+
+
+def listed(folders: Folders) -> list[PathLike]:
+    """Return one folder, or several in any container, as a list."""
+    if isinstance(folders, str | os.PathLike):
+        return [folders]
+    return list(folders.values() if isinstance(folders, Mapping) else folders)
+
+
+@contextlib.contextmanager
+def _whole(path: PathLike, verify: bool, datasets: Folders) -> Iterator[Image]:
+    """Open a checkpoint, with all the rows that it refers to."""
+    with (
+        interrupts.deferred,
+        opened(path, verify=verify) as image,
+        resolved(image, range(len(image.parts)), listed(datasets)),
+        blaming(image.origin),
+    ):
+        yield image
 
 
 def load_foreign(path: PathLike, part: Any, **options: Any) -> Any:
@@ -53,6 +78,8 @@ def load(
     types: Iterable[type] = (),
     allow_pickle: bool = False,
     verify: bool = True,
+    member: Which | None = None,
+    datasets: Folders = (),
     **code: Any,
 ) -> Any:
     """Rebuild the buffer, or the single part, that `dumps` saved in a folder.
@@ -65,6 +92,8 @@ def load(
         types: Your tensorclasses, named tuples, enums and dataclasses that rows are made of.
         allow_pickle: Allows pickled objects, which can run any code.
         verify: Checks every byte first. Without it, `mmap=True` opens at once.
+        member: The one member of a saved ensemble to rebuild, by name or place.
+        datasets: Where the folders that mapped members were read from are now.
         **code: Your code that the buffer was made with, such as `transform` or `collate_fn`.
             An error lists what is missing.
 
@@ -86,22 +115,24 @@ def load(
     if not (verify or mmap):
         raise ValueError("verify=False needs mmap=True: any other load reads every byte anyway")
     trust = trusting(types, allow_pickle, False)._replace(on_cpu=on_cpu)
-    foreign = load_foreign(path, None, **({"mmap": True} if mmap else {}), **placement, **code)
+    asked = {"mmap": True} if mmap else {}
+    foreign = None if member is not None else load_foreign(path, None, **asked, **placement, **code)
     if foreign is not None:
         return foreign
     with interrupts.deferred, for_keeps(), opened(path, verify=verify) as image:
         with blaming(image.origin):
-            needs = needs_of(image)
+            top = len(image.parts) - 1 if member is None else members.find(image, member)
+            needs = needs_of(image, top)
         given = match(needs, code)
         with blaming(image.origin):
             builder = Builder(image, trust, given, {"device": "cpu"} if mmap else placement, mmap)
-            root = builder.part(len(image.parts) - 1)
+            root = builder.part(top)
             require(
                 callable(getattr(root, "loads", None)), "it is not of a buffer or one of its parts"
             )
         for name in placement.keys() - builder.used:
             raise ValueError(f"no storage that the checkpoint rebuilds takes a {name}")
-        restore(root, image, trust, mmap=mmap)
+        restore(root, image, trust, Wishes(mmap, top, True, listed(datasets), False, True))
     return root
 
 
@@ -121,7 +152,7 @@ class Contents(NamedTuple):
     """The keywords for the user's code that `load` asks for, and what each was."""
 
 
-def contents(path: PathLike, *, verify: bool = True) -> Contents:
+def contents(path: PathLike, *, verify: bool = True, datasets: Folders = ()) -> Contents:
     """Open a checkpoint for inspection. Nothing is unpickled, and none of your code is needed.
 
     Your tensorclasses come back as TensorDicts, other containers as plain ones, and pickled
@@ -137,7 +168,7 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
     (tensor([0, 1, 2]), {'transform': 'neg'})
     """
     trust = Trust({}, on_cpu=True, lenient=True)
-    with interrupts.deferred, opened(path, verify=verify) as image, blaming(image.origin):
+    with _whole(path, verify, datasets) as image:
         decode, storages = Decoder(image.arrays[HEAP].copy(), trust), {}
         priorities: dict[str, torch.Tensor] = {}
         for number, record in enumerate(image.parts):
@@ -147,18 +178,18 @@ def contents(path: PathLike, *, verify: bool = True) -> Contents:
             if entry is not None and "storage" in record:
                 source, storage = image.source(entry, image.spec(entry, decode)), record["storage"]
                 values = torch.from_numpy(source.copy()[: image.parts[storage]["length"]])
-                priorities.setdefault(image.parts[storage]["path"], values)
+                priorities.setdefault(image.parts[storage]["path"], values.clamp_(min=0))
         return Contents(
             image.version,
             sum(source.nbytes for source in image.arrays.values()),
             {each["path"]: each.get("user_class") or each["class"] for each in image.parts},
             storages,
             priorities,
-            {need.name: need.shown for need in needs_of(image)},
+            {need.name: need.shown for need in needs_of(image, len(image.parts) - 1)},
         )
 
 
-def verify(path: PathLike) -> None:
+def verify(path: PathLike, *, datasets: Folders = ()) -> None:
     """Check every byte of a checkpoint, and decode its rows. A `CheckpointError` names any damage.
 
     Rows that only your code can read, such as pickled ones, are checked as bytes.
@@ -168,7 +199,7 @@ def verify(path: PathLike) -> None:
     ...     ReplayBuffer().dumps(folder)
     ...     tensorreplay.checkpoint.verify(folder)
     """
-    with interrupts.deferred, opened(path) as image, blaming(image.origin):
+    with _whole(path, True, datasets) as image:
         for number, record in enumerate(image.parts):
             if _holds_rows(record) and not _has_own_codec(record):
                 decode_rows(image, number)

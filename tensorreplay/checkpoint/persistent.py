@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tensorreplay import interrupts
 from tensorreplay.arena import Part
+from tensorreplay.checkpoint import members
 from tensorreplay.checkpoint.capture import Capture, standing_still
 from tensorreplay.checkpoint.checkpointers import (
     Hook,
@@ -17,12 +18,16 @@ from tensorreplay.checkpoint.checkpointers import (
     require_columns,
 )
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError
+from tensorreplay.checkpoint.errors import blaming
 from tensorreplay.checkpoint.image import Image
 from tensorreplay.checkpoint.journal import OWN
-from tensorreplay.checkpoint.loading import load_foreign, trusting
+from tensorreplay.checkpoint.loading import Folders, listed, load_foreign, trusting
+from tensorreplay.checkpoint.members import Which
 from tensorreplay.checkpoint.reading import PathLike, opened
-from tensorreplay.checkpoint.restore import restore
+from tensorreplay.checkpoint.references import referable
+from tensorreplay.checkpoint.restore import Wishes, restore
 from tensorreplay.checkpoint.saving import save
+from tensorreplay.checkpoint.settings import Keep
 
 
 class Persistent(Part):
@@ -35,26 +40,48 @@ class Persistent(Part):
         background: bool = False,
         allow_pickle: bool = False,
         full: bool = False,
+        self_contained: bool | None = None,
     ) -> Any:
         """Save to a folder, atomically. Saving there again writes only what has changed.
 
         With `background`, returns a `concurrent.futures.Future` at once, and saves the state as
         of this call. `allow_pickle` lets rows hold objects that only pickle can save. With
         `full`, every file is written anew.
+
+        An ensemble's mapped members are saved as references to the folders that they map.
+        `self_contained=True` copies their rows, and False refers to those of a lone buffer too.
         """
         with interrupts.deferred:
-            return None if is_covered(self) else save(self, path, background, allow_pickle, full)
+            if is_covered(self):
+                return None
+            return save(self, path, background, allow_pickle, full, self_contained)
 
     def loads(
-        self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False
+        self,
+        path: PathLike,
+        *,
+        types: Iterable[type] = (),
+        allow_pickle: bool = False,
+        member: Which | None = None,
+        strict: bool = True,
+        datasets: Folders = (),
+        keep_settings: Keep = None,
     ) -> None:
         """Take on the state saved in a folder. If that fails, nothing has changed.
 
         Into another capacity, the newest rows are loaded. `tensorreplay.load` explains the rest.
+
+        Args:
+            member: The one member of a saved ensemble to load, by name or place.
+            strict: With False, an ensemble may have other members than the saved one had.
+            keep_settings: Keeps the settings, such as `p`, `alpha` or `gamma`, that were given
+                otherwise than when the saved run began; or those of these names. By default the
+                saved ones are restored, with a warning.
         """
-        if not is_covered(self) and load_foreign(path, self) is None:
+        wishes = Wishes(strict=strict, datasets=listed(datasets), keep=keep_settings)
+        if not is_covered(self) and (member is not None or load_foreign(path, self) is None):
             with interrupts.deferred, opened(path) as image:
-                _load(self, image, types, allow_pickle)
+                _load(self, image, types, allow_pickle, member, wishes)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         """The same as `dumps`."""
@@ -68,12 +95,18 @@ class Persistent(Part):
         """The same as `loads`."""
         return self.loads(*args, **kwargs)
 
-    def state_dict(self, *, allow_pickle: bool = False) -> dict[str, Any]:
+    def state_dict(
+        self, *, allow_pickle: bool = False, self_contained: bool | None = None
+    ) -> dict[str, Any]:
         """Return a snapshot that `torch.load(weights_only=True)` accepts."""
         if is_covered(self):
             return {}
         with interrupts.deferred, standing_still(self) as parts:
-            return Capture(parts, allow_pickle).image().to_state_dict()
+            return (
+                Capture(parts, allow_pickle, referable(parts, self_contained, None))
+                .image()
+                .to_state_dict()
+            )
 
     def load_state_dict(
         self,
@@ -81,10 +114,15 @@ class Persistent(Part):
         *,
         types: Iterable[type] = (),
         allow_pickle: bool = False,
+        member: Which | None = None,
+        strict: bool = True,
+        datasets: Folders = (),
+        keep_settings: Keep = None,
     ) -> None:
-        """Take on a `state_dict`. If that fails, nothing has changed."""
+        """Take on a `state_dict`, as `loads` does a folder. If that fails, nothing has changed."""
         if not is_covered(self):
-            _load(self, Image.from_state_dict(state_dict), types, allow_pickle)
+            wishes = Wishes(strict=strict, datasets=listed(datasets), keep=keep_settings)
+            _load(self, Image.from_state_dict(state_dict), types, allow_pickle, member, wishes)
 
 
 class PersistentStorage(Persistent):
@@ -125,8 +163,19 @@ class PersistentStorage(Persistent):
         self.checkpointer.register_load_hook(hook)
 
 
-def _load(root: Part, image: Image, types: Iterable[type], allow_pickle: bool) -> None:
+def _load(
+    root: Part,
+    image: Image,
+    types: Iterable[type],
+    allow_pickle: bool,
+    member: Which | None,
+    wishes: Wishes,
+) -> None:
+    if member is not None:
+        with blaming(image.origin):
+            wishes = wishes._replace(top=members.find(image, member))
+        root = members.counterpart(root, member, image, wishes.top)
     for _, part in root._walk():
         with contextlib.suppress(UnsavableError):
             Encoder()(part._arena.notes.get("layout"))  # The types of its rows become known.
-    restore(root, image, trusting(types, allow_pickle, True))
+    restore(root, image, trusting(types, allow_pickle, True), wishes)

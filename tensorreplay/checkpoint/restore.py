@@ -6,13 +6,13 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tensorreplay import interrupts
 from tensorreplay.arena import CPU, Part, Role
 from tensorreplay.arena.dtypes import for_keeps
-from tensorreplay.checkpoint import arenas, checkpointers, journal, names
+from tensorreplay.checkpoint import arenas, checkpointers, journal, names, references, settings
 from tensorreplay.checkpoint.arenas import Backup, Change
 from tensorreplay.checkpoint.building import Builder
 from tensorreplay.checkpoint.capture import standing_still
@@ -21,13 +21,30 @@ from tensorreplay.checkpoint.encoding import Encoder
 from tensorreplay.checkpoint.errors import CheckpointError, blaming, require
 from tensorreplay.checkpoint.frozen import wait_for_saves
 from tensorreplay.checkpoint.image import HEAP, Image, Record
-from tensorreplay.journal import APPENDED, CLOCK, FLOOR, LENGTH
+from tensorreplay.checkpoint.pairing import pair
+from tensorreplay.checkpoint.reading import PathLike
+from tensorreplay.checkpoint.references import REFERENCE, Reference
+from tensorreplay.journal import CLOCK, FLOOR
 
 
-def restore(
-    root: Any, image: Image, trust: Trust, *, mmap: bool = False, number: int | None = None
-) -> None:
-    """Load `image`, or its part of this `number`, into `root`."""
+class Wishes(NamedTuple):
+    """What the user asks of a load."""
+
+    mmap: bool = False
+    top: int = -1
+    """The number of the record to load."""
+    strict: bool = True
+    datasets: Sequence[PathLike] = ()
+    keep: settings.Keep = None
+    rebuilt: bool = False
+    """Whether the parts were made from the checkpoint."""
+
+
+_USUAL = Wishes()
+
+
+def restore(root: Any, image: Image, trust: Trust, wishes: Wishes = _USUAL) -> None:
+    """Load `image` into `root`."""
     with interrupts.deferred, for_keeps():
         with blaming(image.origin):
             for saved, record in enumerate(image.parts if image.verified else ()):
@@ -35,9 +52,15 @@ def restore(
                 if chained and not record.get("whole_chains"):
                     decode_rows(image, saved)
         wait_for_saves(list(root._walk()))
-        with standing_still(root) as parts, blaming(image.origin):
-            wait_for_saves(parts)
-            _Load(image, trust, pair(image, root, number), mmap).run()
+        with standing_still(root) as parts:
+            with blaming(image.origin):
+                wait_for_saves(parts)
+                pairs = pair(image, root, wishes.top % len(image.parts), wishes.strict)
+            unmapped = [n for part, n in pairs if journal.is_storage(part) and not part.mapped_from]
+            with references.resolved(image, unmapped, wishes.datasets):
+                kept = settings.to_keep([(p, image.parts[n]) for p, n in pairs], wishes.keep)
+                with blaming(image.origin):
+                    _Load(image, trust, pairs, wishes).run(kept)
 
 
 @contextlib.contextmanager
@@ -78,7 +101,7 @@ def open_storage(image: Image, number: int, trust: Trust) -> Any:
             storage.max_size = record["max_size"]
         else:
             storage = Builder(image, trust, {}, {"device": "cpu"}).part(number)
-        _Load(image, trust._replace(on_cpu=True), [(storage, number)], True, rows_only=True).run()
+        _Load(image, trust._replace(on_cpu=True), [(storage, number)], Wishes(True), True).run()
     return storage
 
 
@@ -101,19 +124,24 @@ class _Load:
         image: Image,
         trust: Trust,
         pairs: list[tuple[Any, int]],
-        mmap: bool,
+        wishes: Wishes,
         rows_only: bool = False,
     ) -> None:
-        self._image, self._trust, self._mmap, self._rows_only = image, trust, mmap, rows_only
+        self._image, self._trust, self._wishes, self._rows_only = image, trust, wishes, rows_only
         self._pairs = [(part, image.parts[number]) for part, number in pairs]
-        self._storages = [(part, number) for part, number in pairs if journal.is_storage(part)]
+        self._orders = {id(part): image.orders[n] for part, n in pairs if n in image.orders}
+        storages = [(part, number) for part, number in pairs if journal.is_storage(part)]
+        self._storages = [(part, number) for part, number in storages if not part.mapped_from]
+        self._staying = [(part, number) for part, number in storages if part.mapped_from]
+        """The storages that map their rows already, and only take marks."""
+        self._mapped: list[tuple[Any, Record]] = []
         self._decode = Decoder(image.arrays[HEAP].copy(), trust)
         self._change = Change(image, self._decode)
         self._moved: dict[int, arenas.Spans] = {}
         """For each storage that is written anew, by id, where its rows come from."""
         self._clocks = {id(each): each.journal.header[CLOCK] for each, _ in self._storages}
 
-    def run(self) -> None:
+    def run(self, kept: Sequence[settings.Change] = ()) -> None:
         for storage, _ in self._storages:
             storage.begin_write()
         try:
@@ -127,12 +155,18 @@ class _Load:
         with interrupts.atomic:
             self._change.finish()
             self._complete()
+            settings.settle(self._pairs, kept, self._wishes.rebuilt)
 
     def _stage(self) -> None:
         """Do all that can fail."""
         own = [] if self._rows_only else self._pairs
         for part, record in own:
             checkpointers.check(part, record)
+        for storage, number in self._staying:
+            decode = Decoder(self._decode.heap, self._trust._replace(on_cpu=True))
+            references.require_same_rows(storage, self._image, number, decode)
+            self._change.install_marks(storage, self._image.parts[number])
+            journal.check_marks(storage)
         for storage, number in self._storages:
             self._load_storage(storage, self._image.parts[number], number)
         for part, record in self._pairs:
@@ -146,7 +180,10 @@ class _Load:
             part._check_loaded()
         for part, record in own:
             if "state" in record:
-                part._load_state(self._value(record["state"]), self._change.on_failure)
+                state = self._value(record["state"])
+                if id(part) in self._orders:
+                    state = part._rearranged(state, self._orders[id(part)])
+                part._load_state(state, self._change.on_failure)
         for part, record in own:
             self._load_own(part, record)
 
@@ -159,11 +196,16 @@ class _Load:
         if not self._rows_only:
             rows = functools.partial(self._saved_rows, record, number)
             checkpointers.on_load(storage, self._image, record, layout, rows)
-        if not (self._rows_only or self._mmap or _fits(storage, record, layout)):
+        mmap = self._wishes.mmap
+        if not (mmap or _fits(storage, record, layout)):
             return self._move(storage, record, number)
+        if REFERENCE in record and not (storage.journal.size or storage.is_shared):
+            mmap = mmap or layout is None or layout.device == CPU
+        if mmap and not storage.member_storages:
+            self._mapped.append((storage, record))
         log = storage.journal.specs(specs["writes"].shape[0]) if "writes" in specs else {}
         log = {name: spec for name, spec in log.items() if name not in journal.ARRAYS}
-        self._change.install(storage, record, decode, log, mmap=self._mmap)
+        self._change.install(storage, record, decode, log, mmap=mmap)
         storage._bind()
         storage.journal.header[FLOOR] = storage.journal.header[CLOCK]
         journal.check(storage, record)
@@ -186,12 +228,9 @@ class _Load:
         ring = all(names.own_class(r["class"], part=True).follows_ring for r in writers)
         ours = (p for p, r in self._pairs if _is_writer(r) and journal.storage_of(p) is storage)
         self._moved[id(storage)] = spans = arenas.newest(saved, storage, ring, next(ours, None))
-        self._change.reset(storage, _settings(storage._arena.notes))
-        storage.journal.header[LENGTH] = 0
-        storage._bind()
-        storage._empty()
+        self._change.reset(storage, journal.settings_in(storage._arena.notes))
+        storage.lay_out_for(storage.max_size)
         arenas.move_rows(saved, storage, spans)
-        storage.journal.header[APPENDED] = saved.journal.header[APPENDED]
 
     def _load_own(self, part: Any, record: Record) -> None:
         """Run the user's methods. If they write rows, that is no news to the journal."""
@@ -211,13 +250,17 @@ class _Load:
             if id(storage) not in self._moved:
                 own = [index for index in loaded if journal.storage_of(index) is storage]
                 journal.follow_on(storage, own, self._clocks[id(storage)])
+        for storage, _ in self._staying:
+            storage.journal.edit_all()
+        staying = {id(storage) for storage, _ in self._staying}
         for part, _ in self._pairs:
-            if not (journal.is_index(part) and part.awaits_rows):
+            if not (id(part) in staying or (journal.is_index(part) and part.awaits_rows)):
                 part._restored()
         for part, _ in self._pairs:
-            part._after_load(exact=not self._moved)
-        for storage, _ in self._storages if self._mmap else ():
-            storage.mapped_from = self._image.folder
+            part._after_load(exact=not (self._moved or self._orders))
+        for storage, record in self._mapped:
+            storage.mapped_rows = reference = Reference.to(self._image, record)
+            storage.mapped_from = self._image.folder if reference is None else reference.folder
 
     def _value(self, span: Any) -> Any:
         return self._decode(json.loads(self._decode.span(span).tobytes()))
@@ -231,8 +274,10 @@ def _fits(storage: Any, record: Record, layout: Any) -> bool:
         return True
     if kind != record["keeps_rows_as"] or storage.ndim != record["ndim"]:
         return False
-    settings = {name: Encoder()(note) for name, note in _settings(storage._arena.notes).items()}
-    if settings != _settings(record["notes"]):
+    settings = {
+        name: Encoder()(note) for name, note in journal.settings_in(storage._arena.notes).items()
+    }
+    if settings != journal.settings_in(record["notes"]):
         return False
     if layout is None:
         return bool(storage.max_size == record["max_size"])
@@ -241,78 +286,5 @@ def _fits(storage: Any, record: Record, layout: Any) -> bool:
     return bool(-(-storage.max_size // math.prod(layout.grid[1:])) == layout.grid[0])
 
 
-def _settings(notes: dict[str, Any]) -> dict[str, Any]:
-    """Return the notes that a storage's constructor makes."""
-    return {name: note for name, note in notes.items() if name != "layout"}
-
-
 def _is_writer(record: Record) -> bool:
     return record.get("kind") == "writer"
-
-
-def pair(image: Image, root: Any, number: int | None = None) -> list[tuple[Any, int]]:
-    """Return each part with its record's number, a part after its own parts.
-
-    A part that the checkpoint lacks is left out, and starts afresh. Saved state that has no
-    place is an error.
-    """
-    pairs: dict[int, tuple[Any, int]] = {}
-
-    def visit(part: Any, number: int) -> None:
-        record = image.parts[number]
-        if id(part) in pairs:
-            if pairs[id(part)][1] != number:
-                raise CheckpointError(
-                    f"{_shown(record)} and {_shown(image.parts[pairs[id(part)][1]])} are apart in "
-                    "the checkpoint, but are one here"
-                )
-            return
-        # Buffers and their three parts can stand in for each other. A view cannot.
-        unlike = "kwargs" in record and "kind" not in record
-        unlike = unlike and record["class"] not in names.own_bases(part)
-        if unlike or journal.is_storage(part) != ("length" in record):
-            raise CheckpointError(f"cannot load {_shown(record)} into a {type(part).__name__}")
-        children = part._parts()
-        for name, child in record["parts"].items():
-            if name in children:
-                visit(children[name], child)
-            elif _has_state(image, child):
-                raise CheckpointError(
-                    f"the checkpoint has {_shown(image.parts[child])}, for which this "
-                    f"{type(part).__name__} has no place. Build the buffer as it was saved, use "
-                    "tensorreplay.load(path), or take the rows alone with rb.storage.loads(path)."
-                )
-        for name in children.keys() - record["parts"].keys():
-            if any(journal.is_storage(each) for _, each in children[name]._walk()):
-                raise CheckpointError(f"the checkpoint has nothing for this buffer's {name!r}")
-        pairs[id(part)] = part, number
-
-    visit(root, _root_for(image, root) if number is None else number)
-    return list(pairs.values())
-
-
-def _root_for(image: Image, root: Any) -> int:
-    """A storage, a sampler or a writer can also be loaded from its buffer's checkpoint."""
-    top, wanted = image.parts[-1], names.kind_of(root)
-    if top.get("kind") == wanted:
-        return len(image.parts) - 1
-    if wanted not in top["parts"]:
-        raise CheckpointError(f"the checkpoint is of a {top['class']}, not a {type(root).__name__}")
-    return top["parts"][wanted]
-
-
-def _has_state(image: Image, number: int) -> bool:
-    """Tell whether a part, or one below it, holds more than can be worked out again."""
-    waiting, seen = [number], {number}
-    while waiting:
-        record = image.parts[waiting.pop()]
-        if record["arrays"].keys() - {"seen"} or "own_state" in record or "folders" in record:
-            return True
-        fresh = set(record["parts"].values()) - seen
-        seen |= fresh
-        waiting += fresh
-    return False
-
-
-def _shown(record: Record) -> str:
-    return f"{record['path'] or 'the root'!r} ({record.get('user_class', record['class'])})"

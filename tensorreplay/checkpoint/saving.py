@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,6 +14,7 @@ from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.capture import Capture, live_arrays, standing_still
 from tensorreplay.checkpoint.frozen import Keeper, tells_of_writes, wait_for_saves
 from tensorreplay.checkpoint.reading import PathLike
+from tensorreplay.checkpoint.references import referable
 from tensorreplay.checkpoint.sources import PIECE, Held, Source
 from tensorreplay.checkpoint.writing import Draft, drafting
 
@@ -22,18 +23,24 @@ _COPIED_BYTES = 1 << 26
 
 
 def save(
-    root: Any, path: PathLike, background: bool, allow_pickle: bool, full: bool
+    root: Any,
+    path: PathLike,
+    background: bool,
+    allow_pickle: bool,
+    full: bool,
+    self_contained: bool | None,
 ) -> Future[None] | None:
     """Save `root` as it is now. With `background`, a thread does most of the writing."""
     with contextlib.ExitStack() as stack:
         draft = stack.enter_context(drafting(path, full))
         keepers = stack.enter_context(contextlib.ExitStack())
         wait_for_saves(list(root._walk()))
+        referred = referable(list(root._walk()), self_contained, draft.folder)
         if background or any(p._arena.is_shared for _, p in root._walk()):
-            _write_ahead(root, draft)
+            _write_ahead(root, draft, referred)
         with standing_still(root) as parts:
             wait_for_saves(parts)
-            capture = Capture(parts, allow_pickle, draft.folder, draft.add_folder)
+            capture = Capture(parts, allow_pickle, referred, draft.folder, draft.add_folder)
             sources = _detach(capture, draft, keepers)
         unfinished = stack.pop_all()
 
@@ -53,13 +60,15 @@ def save(
     return None
 
 
-def _write_ahead(root: Any, draft: Draft) -> None:
+def _write_ahead(root: Any, draft: Draft, referred: Collection[int]) -> None:
     """Write the large arrays that cannot be frozen while their writers go on.
 
     Under the lock they then only need comparing, and patching where they have changed.
     """
     with standing_still(root) as parts:
-        found = [each for each in live_arrays(parts) if not _can_freeze(each.part, each.name)]
+        found = [
+            each for each in live_arrays(parts, referred) if not _can_freeze(each.part, each.name)
+        ]
     for each in found:
         has_hooks = journal.is_storage(each.part) and each.part.checkpointer._save_hooks
         if each.spec.dtype is not None and each.rows.nbytes > PIECE and not has_hooks:

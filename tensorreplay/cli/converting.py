@@ -18,6 +18,7 @@ from tensorreplay.datasets import export_minari, sources, torchrl_import
 from tensorreplay.datasets.importing import write_steps
 from tensorreplay.datasets.minari_export import appearing, folder_for
 from tensorreplay.datasets.torchrl_dump import open_dump
+from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.storages import LazyTensorStorage, Storage
 
 _FOR_MINARI = ("storage", "env", "observation_key", "action_key")
@@ -72,7 +73,8 @@ def _to_minari(source: Source, options: argparse.Namespace) -> tuple[Path, int]:
             action_key=tuple((options.action_key or "action").split("/")),
             progress=options.progress,
         ).rename(draft)
-        return folder, len(storage)
+        drawable = drawable_of(storage, None)
+        return folder, len(storage) if drawable is None else drawable.count()
 
 
 def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:

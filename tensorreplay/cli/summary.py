@@ -178,8 +178,8 @@ def _episode_totals(store: Store, reward: Key | None, progress: bool | None) -> 
             found = numbering(columns)
             if found is None:
                 return None
-            if numbering.count > totals.shape[1]:
-                totals = np.pad(totals, ((0, 0), (0, numbering.count)))
+            if numbering.numbers.count > totals.shape[1]:
+                totals = np.pad(totals, ((0, 0), (0, numbering.numbers.count)))
             rewards = None if reward is None else columns(reward)
             with np.errstate(all="ignore"):
                 gains = math.nan if rewards is None else rewards.sum(1, dtype=np.float64)
@@ -188,7 +188,7 @@ def _episode_totals(store: Store, reward: Key | None, progress: bool | None) -> 
                 ):
                     np.add.at(total, found.episode, values)
             bar.update(count)
-    return totals[:, : numbering.count]
+    return totals[:, : numbering.numbers.count]
 
 
 def _statistics(values: np.ndarray) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.compat import foreign
 from tensorreplay.ensemble.offline_to_online import OfflineShare
+from tensorreplay.indexes.chosen import Chosen
+from tensorreplay.indexes.draws import DrawCounts
+from tensorreplay.indexes.splits import Side
 from tensorreplay.schema import Branch, Kind, Leaf
 from tensorreplay.storages.columns import Layout
 from tensorreplay.storages.compressed import CompressedCollection, CompressedTensor
@@ -38,6 +41,9 @@ _INNER: dict[str, type] = {
     "CompressedTensor": CompressedTensor,
     "CompressedCollection": CompressedCollection,
     "OfflineShare": OfflineShare,
+    "Chosen": Chosen,
+    "Side": Side,
+    "DrawCounts": DrawCounts,
     "ForeignWriter": foreign.ForeignWriter,
 }
 _MOVED = {

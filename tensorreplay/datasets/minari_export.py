@@ -22,6 +22,7 @@ from tensorreplay.datasets.minari_import import DATASET_ID, datasets_root
 from tensorreplay.datasets.tables.arrays import differ, progress_bar, show, spans
 from tensorreplay.datasets.tables.steps import FLAGS, REWARD
 from tensorreplay.ensemble import ReplayBufferEnsemble
+from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import RESERVED
@@ -67,8 +68,14 @@ def export_minari(
     given = {"observation": observation_space, "action": action_space}
     spaces = {n: getattr(env, f"{n}_space", None) if s is None else s for n, s in given.items()}
     with storage.mutex:
-        pieces = EpisodePieces(storage, observation_key, action_key, spaces)
-        with appearing(folder) as draft, progress_bar(len(storage), "exporting", progress) as bar:
+        subset = None if isinstance(buffer, Storage) else buffer.sampler.subset_index
+        drawable = drawable_of(storage, subset)
+        rows = len(storage) if drawable is None else drawable.count()
+        if not rows:
+            raise DatasetError("the buffer is empty")
+        allowed = None if drawable is None else drawable.flags
+        pieces = EpisodePieces(storage, allowed, observation_key, action_key, spaces)
+        with appearing(folder) as draft, progress_bar(rows, "exporting", progress) as bar:
             draft.mkdir()
             target = storages.MinariStorage.new(
                 draft / "data",
@@ -134,10 +141,14 @@ class EpisodePieces:
     """A storage's steps by episode. `spaces` has None for those to work out from the rows."""
 
     def __init__(
-        self, storage: Storage, observed: Any, action: Any, spaces: dict[str, Any]
+        self,
+        storage: Storage,
+        allowed: np.ndarray | None,
+        observed: Any,
+        action: Any,
+        spaces: dict[str, Any],
     ) -> None:
-        if not len(storage):
-            raise DatasetError("the buffer is empty")
+        self._allowed = allowed
         self._storage, self._action = storage, as_path(action)
         self._several = isinstance(observed, list)
         self._observed = [as_path(key) for key in (observed if self._several else [observed])]
@@ -187,7 +198,9 @@ class EpisodePieces:
 
     def read(self, scratch: Path, bar: Any) -> Iterator[dict[str, Any]]:
         """Yield the fields of `EpisodeBuffer`s. Those with the same id continue each other."""
-        slots, starts = _by_episode(self._storage, self._row_bytes, scratch / "slots")
+        slots, starts = _by_episode(
+            self._storage, self._allowed, self._row_bytes, scratch / "slots"
+        )
         number = steps = 0
         for start, stop in itertools.pairwise(starts):
             for first, end in spans(start, stop, 2 * self._row_bytes):
@@ -232,7 +245,9 @@ class EpisodePieces:
         return {"seen": self._observations(side), "infos": infos}
 
 
-def _by_episode(storage: Storage, row_bytes: int, path: Path) -> tuple[np.ndarray, list[int]]:
+def _by_episode(
+    storage: Storage, allowed: np.ndarray | None, row_bytes: int, path: Path
+) -> tuple[np.ndarray, list[int]]:
     """Return the slots episode by episode, mapped from a new file, and where each one starts."""
 
     def numbered() -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -241,7 +256,8 @@ def _by_episode(storage: Storage, row_bytes: int, path: Path) -> tuple[np.ndarra
             found = numbering(columns)
             if found is None:
                 raise DatasetError("some rows lack the ('next', 'done') flag or the episode id")
-            yield slots, found.episode
+            kept = slice(None) if allowed is None else allowed[slots]
+            yield slots[kept], found.episode[kept]
 
     lengths = np.zeros(0, np.int64)
     for _, episodes in numbered():
@@ -257,7 +273,7 @@ def _by_episode(storage: Storage, row_bytes: int, path: Path) -> tuple[np.ndarra
             order
         ]
         np.add.at(filled, episodes, 1)
-    return ordered, starts.tolist()
+    return ordered, np.unique(starts).tolist()
 
 
 def _plain(value: Any) -> Any:

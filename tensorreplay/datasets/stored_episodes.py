@@ -15,6 +15,7 @@ import torch
 
 from tensorreplay.datasets.tables.arrays import OBJECT_BYTES, Key, spans
 from tensorreplay.datasets.tables.steps import EPISODE, FLAGS
+from tensorreplay.indexes.numbering import EpisodeNumbers
 from tensorreplay.journal import CURSOR
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.flatten import flatten
@@ -40,8 +41,7 @@ class Numbering:
     """Numbers the episodes of rows that come in time order, from `lanes` environments in turn."""
 
     def __init__(self, lanes: int = 1) -> None:
-        self.count, self._lanes = 0, lanes
-        self._under_way: dict[int, int] = {}
+        self.numbers = EpisodeNumbers(lanes)
 
     def __call__(self, columns: Columns) -> Numbered | None:
         """Take the next rows. Return None if they are not steps, with an id or an end flag."""
@@ -53,26 +53,7 @@ class Numbering:
         count = len(ids) if ids is not None else len(next(iter(flags.values())))
         done = np.any([np.zeros(count, bool), *flags.values()], axis=0)
         terminated = flags.get("terminated", done & ~flags.get("truncated", np.False_))
-        owners = np.arange(count) % self._lanes
-        if ids is not None:
-            owners += ids.astype(np.int64) * self._lanes
-        return Numbered(self._numbers(owners, done), done, terminated)
-
-    def _numbers(self, owners: np.ndarray, done: np.ndarray) -> np.ndarray:
-        order = np.argsort(owners, kind="stable")
-        owners, done = owners[order], done[order]
-        lasts = np.flatnonzero(done | np.append(owners[1:] != owners[:-1], True))
-        firsts = np.append(0, lasts[:-1] + 1)
-        by_start, numbers = np.argsort(order[firsts]), np.empty(len(lasts), np.int64)
-        pieces = (by_start, owners[lasts[by_start]], done[lasts[by_start]])
-        for piece, owner, ended in zip(*(each.tolist() for each in pieces), strict=True):
-            numbers[piece] = number = self._under_way.pop(owner, self.count)
-            self.count += number == self.count
-            if not ended:
-                self._under_way[owner] = number
-        episode = np.empty(len(order), np.int64)
-        episode[order] = np.repeat(numbers, lasts - firsts + 1)
-        return episode
+        return Numbered(self.numbers(ids, done), done, terminated)
 
 
 def _single(columns: Columns, key: Key) -> np.ndarray | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from tensordict import LazyStackedTensorDict, TensorDict
 from tensorreplay.buffers import metadata
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.reads import ReadPlan
-from tensorreplay.ensemble import dense
+from tensorreplay.ensemble.contract import Contract
 from tensorreplay.ensemble.labels import COMMON, Labels
 from tensorreplay.ensemble.members import Member
 from tensorreplay.samplers.base import Info
@@ -74,8 +74,8 @@ class Read:
     storages: list[Storage]
     labels: Labels
     """The metadata of all rows, in the shape of the batch."""
-    examples: Sequence[TensorDict] = ()
-    """Batches of no rows, whose keys a dense batch must have too."""
+    examples: Mapping[int, TensorDict] | None = None
+    """Batches of no rows, by member id, whose keys a dense batch must have too."""
     copies: Sequence[TensorDict] = ()
     """Each part's rows, if no member has anything to add."""
     together: bool = False
@@ -86,9 +86,9 @@ class Read:
 class Assembly:
     """How one ensemble joins its parts. Nothing here needs a lock."""
 
-    def __init__(self, parts: BufferParts, lazy: bool, keys: str | None) -> None:
+    def __init__(self, parts: BufferParts, lazy: bool, contract: Contract) -> None:
         self._collate_fn, self._transform = parts.collate_fn, parts.transforms
-        self.lazy, self.dense = lazy, keys
+        self.lazy, self.contract, self.dense = lazy, contract, contract.padding.keys
 
     def assembled(self, read: Read) -> Any:
         """Return the batch, labelled and transformed."""
@@ -96,10 +96,12 @@ class Assembly:
         if read.together:
             batch = read.copies[0]
             labels.put(batch)
+            if self.contract.adds_keys and (self.dense or batch.ndim == 1):
+                batch = self.contract.completed([batch], read.ids)[0]
         else:
             lead, parts = labels.shape, self.labelled_parts(read)
             # Copies are only kept apart if they differ, or were asked to be.
-            batch = self.joined(parts, len(lead) > 1, bool(read.copies), read.examples)
+            batch = self.joined(parts, len(lead) > 1, bool(read.copies), read)
             unlabelled = self._collate_fn and is_tensordict(batch) and INDEX not in batch
             if unlabelled and batch.batch_size[: len(lead)] == lead:
                 labels.put(batch)
@@ -128,24 +130,25 @@ class Assembly:
         return parts
 
     def joined(
-        self, parts: list[Any], stacked: bool, unlike: bool = False, examples: Sequence[Any] = ()
+        self, parts: list[Any], stacked: bool, unlike: bool = False, read: Read | None = None
     ) -> Any:
-        """Return the parts stacked, or else end to end."""
+        """Return the parts stacked, or else end to end. Without a `read` they are no sample."""
         if self._collate_fn is not None:
             return self._collate_fn(parts)
         if not stacked:
-            return self.chained(parts, examples)
+            return self.chained(parts, read)
         if not (self.dense and all(map(is_tensordict, parts))):
             return _stack_parts(parts, self.lazy or unlike)
+        ids, examples = (read.ids, read.examples or {}) if read else ((), {})
         if not parts[0].ndim or len({part.batch_size[:1] for part in parts}) > 1:
-            return dense.join([part.unsqueeze(0) for part in parts], self.dense)
-        return dense.join(parts, self.dense, examples, stacked=True)
+            return self.contract.join([part.unsqueeze(0) for part in parts], ids, {})
+        return self.contract.join(parts, ids, examples, stacked=True)
 
-    def chained(self, parts: list[Any], examples: Sequence[Any] = ()) -> Any:
+    def chained(self, parts: list[Any], read: Read | None = None) -> Any:
         """Return the parts end to end, padded where they differ."""
-        if all(map(is_tensordict, parts)):
-            return dense.join(parts, self.dense or "union", examples)
-        return join_rows(parts)
+        if not all(map(is_tensordict, parts)):
+            return join_rows(parts)
+        return self.contract.join(parts, *((read.ids, read.examples or {}) if read else ((), {})))
 
 
 def _stack_parts(parts: Sequence[Any], lazy: bool) -> Any:

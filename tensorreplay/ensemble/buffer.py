@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -18,10 +19,10 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.parts import BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
-from tensorreplay.ensemble import access, labels, writing
+from tensorreplay.ensemble import access, curation, labels, writing
 from tensorreplay.ensemble import dense as padding
-from tensorreplay.ensemble.assembly import Assembly
-from tensorreplay.ensemble.members import PARTS, ROWS, Member, Roster, as_member
+from tensorreplay.ensemble.contract import Padding, checked_fill
+from tensorreplay.ensemble.members import ID, PARTS, ROWS, Member, Roster, as_member
 from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
 from tensorreplay.ensemble.priorities import update_priorities
 from tensorreplay.ensemble.reading import EnsemblePort, EnsembleReads, Request
@@ -29,9 +30,10 @@ from tensorreplay.ensemble.sampler import SamplerEnsemble, checked_labels
 from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.ensemble.writing import check_routed, write_routed
 from tensorreplay.interrupts import atomic
-from tensorreplay.schema import as_key
+from tensorreplay.schema import Path, as_key
 from tensorreplay.schema.batches import pinned
 from tensorreplay.storages import indexing
+from tensorreplay.storages.labels import DONE
 
 _REMADE = frozenset(
     {"storages", "samplers", "writers", "transforms", "collate_fns", "p", "schedule", "temperature"}
@@ -40,6 +42,7 @@ _REMADE = frozenset(
 REFUSED = (
     *("set_", "set_at_", "update_", "write_all", "mark_update"),
     *("query", "export", "read_all_in_order", "register_save_hook", "register_load_hook"),
+    *("resize", "drawable_index", "draw_counts"),
 )
 """The methods of a buffer that are about its own rows, of which an ensemble has none."""
 
@@ -65,7 +68,10 @@ class ReplayBufferEnsemble(ReplayBuffer):
         names: The members' names, for `rb[name]`, `p`, statistics and errors.
         lazy: Stacks parts lazily even if they agree.
         dense: Pads unlike parts into a dense batch with the "union" (True) or the "intersection"
-            of their keys: see `dense_batch`. A flat batch is always dense, by default the union.
+            of their keys: see `dense_batch`. "strict" refuses them. A flat batch is always dense,
+            by default the union, with a warning if that pads anything.
+        fill: The padding of some keys, in place of zeros.
+        views: Views for every member's rows, after its own. So is a `sample_unit`.
         routing_key: Lets `add` and `extend` send each row to the member that this key names.
         routing_dim: Lets `extend` send each entry along this dimension to one member.
         priority_key: Where samples hold new priorities; by default, each member's own key.
@@ -84,6 +90,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
     _storage: StorageEnsemble
     _sampler: SamplerEnsemble
     _writer: WriterEnsemble
+    _fill: Mapping[Path, Any] = MappingProxyType({})
+    _caches = ("_padded_keys",)
 
     def __init__(
         self,
@@ -108,6 +116,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         names: Sequence[str | None] | None = None,
         lazy: bool = False,
         dense: bool | str = False,
+        fill: Mapping[Any, Any] | None = None,
         routing_key: Any = None,
         routing_dim: int | None = None,
         priority_key: Any = None,
@@ -135,7 +144,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
             raise ValueError("routing_key and routing_dim are mutually exclusive")
         if routing_dim is not None and type(routing_dim) is not int:
             raise TypeError(f"routing_dim must be an integer, got {routing_dim!r}")
-        for name in ("views", "sample_unit", "dim_extend", "consume_after_n_samples"):
+        for name in ("dim_extend", "consume_after_n_samples"):
             if kwargs.get(name):
                 raise ValueError(f"an ensemble has no rows of its own: give {name} to its members")
         if kwargs.get("rate_limiter") is not None:
@@ -149,11 +158,16 @@ class ReplayBufferEnsemble(ReplayBuffer):
             own = [rb.transform for rb in rbs]
             storages = StorageEnsemble(*(rb.storage for rb in rbs), transforms=own)
         self._lazy, self._dense = _checked_layout(lazy, dense, samplers.mix, collate_fn)
+        self._fill = checked_fill(fill)
+        if fill and not self._dense and (samplers.mix == "parts" or collate_fn is not None):
+            raise ValueError("fill is for dense batches: pass dense=True, or a mix that is flat")
         self.routing_key, self.routing_dim = as_key(routing_key), routing_dim
         self.priority_key = as_key(priority_key)
         members = _seated(rbs, samplers.arguments()["names"], transforms, collate_fns)
         self._seat(members, [(number, 0, 0) for number in range(len(rbs))])
         self._arena.counters("next_id", 1)[0] = len(rbs)
+        if kwargs.pop("count_draws", False):
+            self.count_draws = True
         super().__init__(
             storage=storages,
             sampler=samplers,
@@ -193,7 +207,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         return self._own_port.roster
 
     def _make_port(self, parts: BufferParts, prefetcher: Prefetcher | None) -> EnsemblePort:
-        roster, sampler = Roster(self._members, self._arena), self._sampler
+        roster, sampler = Roster(self._members, self._arena, parts.views), self._sampler
         sampler.member_labels = labels = [member.label for member in self._members]
         storages, samplers, writers, _, transforms = zip(
             *(p.parts[:5] for p in roster.ports), strict=True
@@ -210,7 +224,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
             self._writer.reseat(writers)
             kept = {key: value for key, value in self._arguments[1].items() if key not in _REMADE}
             self._arguments = ((), kept)  # So that nothing keeps a former member alive.
-        reads = EnsembleReads(parts, roster, Assembly(parts, self._lazy, self._dense))
+        asked = Padding(self._dense, self._fill, vars(self).setdefault("_padded_keys", set()))
+        reads = EnsembleReads(parts, roster, self._lazy, asked)
         return EnsemblePort(self, reads, prefetcher, roster)
 
     def _swap(self, **new: Any) -> Any:
@@ -245,6 +260,22 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def _chains(self) -> list[Transforms]:
         return [self._transform, *(member.transform for member in self._members)]
+
+    def _member_names(self) -> list[str | None]:
+        return [member.name for member in self._members]
+
+    def _rearranged(self, state: Any, order: list[int | None]) -> Any:
+        """A transform's state is under its chain, where the first is the ensemble's own."""
+        chains = {"0": "0"} | {
+            str(1 + was): str(1 + at) for at, was in enumerate(order) if was is not None
+        }
+        keys = {key: key.partition(".") for key in state["transforms"]}
+        moved = {
+            f"{chains[c]}.{at}": state["transforms"][k]
+            for k, (c, _, at) in keys.items()
+            if c in chains
+        }
+        return {**state, "transforms": moved}
 
     # Members.
 
@@ -283,12 +314,17 @@ class ReplayBufferEnsemble(ReplayBuffer):
             members = [*self._members, member]
             checked_labels([each.name for each in members], len(members))
             sampler.mixer.admit([buffer.sampler], [member.label])
+            with member.blamed():
+                inner = member.port.roster
+                for leaf in inner.leaves() if inner else [member]:
+                    leaf.port.parts_within(leaf.views + self._views)
             if weight is not None:
                 sampler.refuse_weights("weight")
             sampler.member_weights.append(weight, member.label)
             roster.next_id[0] += 1
             if self._rng is not None:
                 buffer.set_rng(self._rng)
+            buffer.count_draws |= self.count_draws
             self._reseat(members, np.vstack([self._arena.array("roster"), [member.id, 0, 0]]))
         return member.id
 
@@ -337,7 +373,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         if isinstance(chosen, int):
             return members[chosen].buffer[tuple(rest)] if rest else members[chosen].buffer
         if not rest:
-            return self if chosen is None else self._subset(chosen)
+            return self if chosen is None else self._of_places(chosen)
         rows, places = rest[0] if len(rest) == 1 else tuple(rest), chosen or range(len(members))
         return port.assembly.joined([access.stored_rows(members[at], rows) for at in places], True)
 
@@ -407,6 +443,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         leaves = self._roster.leaves()
         with Held([self._storage]), atomic:
             for leaf in leaves:
+                leaf.port.refuse_if_subset("empty")
                 leaf.buffer.writer.check_writable()
                 leaf.buffer.storage.begin_write()
             for buffer in self._rbs:
@@ -516,24 +553,115 @@ class ReplayBufferEnsemble(ReplayBuffer):
             found[member.label] |= {key: own[key] for key in ("size", "capacity", "write_count")}
         return found
 
-    def _subset(self, places: list[int]) -> ReplayBufferEnsemble:
+    @property
+    def count_draws(self) -> bool:
+        """Whether every member counts its rows' draws. Setting it sets that of all."""
+        return all(buffer.count_draws for buffer in self._rbs)
+
+    @count_draws.setter
+    def count_draws(self, wanted: bool) -> None:
+        for buffer in self._rbs:
+            buffer.count_draws = wanted
+
+    def diagnostics(self) -> dict[str, int | float]:
+        """Return numbers for a logger: of the whole, and under `members/<name>/` of each member."""
+        return curation.diagnostics(self._own_port)
+
+    def evaluation_sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        generator: torch.Generator | None = None,
+        p: Any = None,
+    ) -> Any:
+        """Return a batch without moving any schedule, epoch, counter or training random stream.
+
+        `p` gives the members other weights for this one batch.
+        """
+        with self._storage.mutex:
+            reads = self._own_port.evaluation_reads(self._evaluation_stream(generator), p)
+        drawn = reads.sample_aside(self._size_of(batch_size))
+        return drawn if return_info else drawn[0]
+
+    # Choosing rows.
+
+    def remove(self, index: Any) -> int:
+        """Remove rows from their members, and return how many that is.
+
+        `index` is a sample or some of its rows, its info, its parts, or a pair (buffer_ids, index).
+        """
+        return curation.remove(self._own_port, index)
+
+    def subset(self, where: Any, **options: Any) -> ReplayBufferEnsemble:
+        """Return an ensemble like this one, of a subset of each member.
+
+        `where` is one predicate, or a dict from members to what their own `subset` takes. A member
+        that it leaves out stays whole. `options` replace the ensemble's arguments.
+        """
+        return self._of_buffers(curation.subsets(self._roster, where), options)
+
+    def split_episodes(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        end_key: Any = DONE,
+        traj_key: Any = None,
+        **options: Any,
+    ) -> list[ReplayBuffer]:
+        """Split every member, and return an ensemble like this one for each side."""
+        sides = []
+        for member in self._roster.members:
+            with member.blamed():
+                split = member.buffer.split_episodes
+                sides.append(split(fractions, seed=seed, end_key=end_key, traj_key=traj_key))
+        return [self._of_buffers(buffers, options) for buffers in zip(*sides, strict=True)]
+
+    def _of_buffers(
+        self, buffers: Sequence[ReplayBuffer], options: dict[str, Any]
+    ) -> ReplayBufferEnsemble:
+        """Return an ensemble like this one, with these in its members' places."""
+        kept = {"routing_key": self.routing_key, "routing_dim": self.routing_dim}
+        kept |= {"prefetch": self._prefetch, "pin_memory": self._pin_memory}
+        like = self._of_places(range(len(buffers)), buffers, kept | options)
+        like._arena.array("roster")[:, ID] = [member.id for member in self._members]
+        like._arena.array("next_id")[:] = self._arena.array("next_id")
+        like._bind()
+        return like
+
+    def _of_places(
+        self,
+        places: Sequence[int],
+        buffers: Sequence[ReplayBuffer] = (),
+        options: Mapping[str, Any] = MappingProxyType({}),
+    ) -> ReplayBufferEnsemble:
         members = [self._members[place] for place in places]
-        subset = ReplayBufferEnsemble(
-            *(member.buffer for member in members),
-            transform=self._transform or None,
-            batch_size=self._batch_size,
-            collate_fn=self._collate_fn,
-            generator=self._rng,
-            lazy=self._lazy,
-            dense=self._dense or False,
-            priority_key=self.priority_key,
+        arguments: dict[str, Any] = self._shared_arguments() | {
+            "collate_fn": self._collate_fn,
+            "generator": self._rng,
+            "lazy": self._lazy,
+            "priority_key": self.priority_key,
             **_member_options(members),
-            **self._sampler.arguments_for(places),
+            **self._sampler.arguments_for(list(places)),
+        }
+        like = ReplayBufferEnsemble(
+            *(buffers or [m.buffer for m in members]), **(arguments | {**options})
         )
-        cast(SamplerEnsemble, subset.sampler).member_weights.take(
-            self._sampler.member_weights, places
-        )
-        return subset
+        sampler = cast(SamplerEnsemble, like.sampler)
+        if sampler.mixer.weighted and not options.keys() & {"p", "schedule", "temperature"}:
+            sampler.take_weights(self._sampler, places)
+        return like
+
+    def _shared_arguments(self) -> dict[str, Any]:
+        """Return those that say what a batch looks like, in any class of ensemble."""
+        return {
+            "transform": self._transform or None,
+            "batch_size": self._batch_size,
+            "dense": self._dense or False,
+            "fill": dict(self._fill) or None,
+            "views": self._views,
+        }
 
     def __repr__(self) -> str:
         count = len(self._members)
@@ -578,7 +706,7 @@ def _given(mixing: dict[str, Any]) -> list[str]:
 
 def _checked_layout(lazy: bool, dense: Any, mix: str, collate_fn: Any) -> tuple[bool, str | None]:
     if dense not in (False, True, None, *padding.KEYS):
-        raise ValueError(f"dense must be True, False, 'union' or 'intersection', got {dense!r}")
+        raise ValueError(f"dense must be True, False or one of {list(padding.KEYS)}, got {dense!r}")
     if lazy and (dense or mix != "parts"):
         raise ValueError("lazy=True needs mix='parts' and no dense; or use sample_parts()")
     if collate_fn is not None and (lazy or dense):

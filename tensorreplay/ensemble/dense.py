@@ -3,53 +3,41 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, Schema, show_key, tree
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.schema.tree import Leaf, Node
-from tensorreplay.storages.labels import INDEX, RESERVED
+from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED, WEIGHT
 
 PRESENT = "present"
 """The key of the masks."""
-KEYS = ("union", "intersection")
+KEYS = ("union", "intersection", "strict")
 
+Fill = Mapping[Path, Any]
+"""The padding of a key, or of all keys under it."""
+
+_OWN_FILL: Fill = {(INDEX,): -1, (GENERATION,): -1, (WEIGHT,): 1}
+
+_PROMOTED_AS = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _schema = functools.lru_cache(maxsize=64)(Schema)
 
 
-def dense_batch(sample: Any, keys: str = "union") -> TensorDictBase:
-    """Return an ensemble's lazy sample as one dense TensorDict, which drops nothing in silence.
+class Gap(NamedTuple):
+    """A part that lacks a key, or some of it."""
 
-    With `keys="union"` it has every key of any part, and with "intersection" those of all parts.
-    Unlike shapes are padded with zeros, and unlike dtypes promoted. Each padded key has a mask
-    under `("present", key)` that broadcasts against it. A list or dict of parts gives a flat batch.
-
-    >>> arm = TensorDict(joints=torch.ones(1, 2), grip=torch.ones(1), batch_size=[1])
-    >>> legs = TensorDict(joints=torch.ones(1, 3), batch_size=[1])
-    >>> batch = dense_batch([arm, legs])
-    >>> batch["joints"].tolist(), batch["present", "grip"].tolist()
-    ([[1.0, 1.0, 0.0], [1.0, 1.0, 1.0]], [True, False])
-    """
-    if keys not in KEYS:
-        raise ValueError(f"keys must be 'union' or 'intersection', got {keys!r}")
-    if isinstance(sample, LazyStackedTensorDict):
-        dim = sample.stack_dim
-        parts = [dense_batch(part, keys).unsqueeze(0) for part in sample.tensordicts]
-        batch = join(parts, keys)
-        return batch.permute(*range(1, dim + 1), 0, *range(dim + 1, batch.ndim)) if dim else batch
-    if isinstance(sample, TensorDictBase):
-        return sample
-    parts = list(sample.values() if isinstance(sample, Mapping) else sample)
-    if not parts or not all(isinstance(part, TensorDictBase) and part.ndim for part in parts):
-        raise TypeError("expected a TensorDict, or some with at least one batch dimension")
-    return join(parts, keys)
+    part: int
+    path: Path
+    shape: tuple[int, ...] | None
+    """Of one of its rows there, or None if it lacks the key."""
+    wanted: tuple[int, ...]
 
 
 def join(
@@ -57,15 +45,18 @@ def join(
     keys: str,
     examples: Sequence[TensorDictBase] = (),
     stacked: bool = False,
+    fill: Fill = _OWN_FILL,
+    gaps: list[Gap] | None = None,
 ) -> TensorDict:
     """Put parts end to end, or with `stacked` parts of one length along a new dimension.
 
-    `examples` have no rows, but count for the keys and shapes.
+    `examples` have no rows, but count for the keys and shapes. `gaps` gets what was padded,
+    where the examples are numbered after the parts.
     """
     if len({part.ndim for part in parts}) > 1:
         shapes = sorted({tuple(part.batch_size[1:]) for part in parts})
         raise SchemaError(f"rows of batch shapes {shapes} cannot share a dense batch")
-    everything = [*parts, *(example for example in examples if example.ndim == parts[0].ndim)]
+    everything = [*parts, *examples]
     counts = [part.batch_size[0] for part in everything]
     lead = (len(parts), counts[0]) if stacked else (sum(counts),)
     roots, found = zip(*(flatten(part, 1) for part in everything), strict=True)
@@ -77,33 +68,52 @@ def join(
 
     if roots.count(roots[0]) == len(roots):
         schema = _schema(roots[0])
-        leaves = [_padded(path, [own[path] for own in found], counts, 0) for path in schema.paths]
+        leaves = [_padded(path, [own[path] for own in found], counts) for path in schema.paths]
         return schema.build(list(map(shaped, leaves)), lead, device)
     shapes_within: dict[Path, list[tuple[int, ...]]] = {}
     for root in roots:
         _note_shapes(root, (), shapes_within)
-    joined = _join_leaves(found, counts, keys, len(_widest(shapes_within[()])))
+    row_dims, gaps = len(_widest(shapes_within[()])), [] if gaps is None else gaps
+    joined = _join_leaves(found, counts, keys, row_dims, {**_OWN_FILL, **fill}, gaps)
     leaves_by_path = {path: shaped(leaf) for path, leaf in joined.items()}
     return _nested(leaves_by_path, (), lead, shapes_within, device)
 
 
 def _join_leaves(
-    found: Sequence[dict[Path, Any]], counts: Sequence[int], keys: str, row_dims: int
+    found: Sequence[dict[Path, Any]],
+    counts: Sequence[int],
+    keys: str,
+    row_dims: int,
+    fill: Fill,
+    gaps: list[Gap],
 ) -> dict[Path, Any]:
     masks = [_take_masks(leaves) for leaves in found]
     joined: dict[Path, Any] = {}
     for path in {path: None for leaves in found for path in leaves}:
         values = [leaves.get(path) for leaves in found]
         if path[0] in RESERVED:
-            joined[path] = _padded(path, values, counts, -1 if path[0] == INDEX else 0)
-        elif keys == "union" or all(value is not None for value in values):
-            joined[path] = _padded(path, values, counts, 0)
+            joined[path] = _padded(path, values, counts, fill_of(fill, path))
+        elif keys != "intersection" or all(value is not None for value in values):
+            joined[path] = _padded(path, values, counts, fill_of(fill, path))
             mask = _mask(joined[path], values, [own.get(path) for own in masks], counts, row_dims)
             if mask is not None:
                 joined[(PRESENT, *path)] = mask
+                gaps += _gaps(path, values, tuple(joined[path].shape[1:]))
     if (PRESENT,) in joined and any(path[0] == PRESENT for path in joined if len(path) > 1):
         raise SchemaError(f"masks go under {PRESENT!r}, so rename the rows' own key of that name")
     return joined
+
+
+def fill_of(fill: Fill, path: Path) -> Any:
+    """Return the padding that was asked for under `path`, or None."""
+    return next((fill[path[:end]] for end in range(len(path), 0, -1) if path[:end] in fill), None)
+
+
+def _gaps(path: Path, values: Sequence[Any], wanted: tuple[int, ...]) -> Iterator[Gap]:
+    for part, value in enumerate(values):
+        shape = None if value is None else tuple(value.shape[1:])
+        if shape is None or _ranked(shape, len(wanted)) != wanted:
+            yield Gap(part, path, shape, wanted)
 
 
 def _note_shapes(node: Node, path: Path, shapes: dict[Path, list[tuple[int, ...]]]) -> None:
@@ -129,20 +139,21 @@ def _ranked(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     return (*shape, *(1,) * (rank - len(shape)))
 
 
-def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: int) -> Any:
+def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: Any = None) -> Any:
     given = [value for value in values if value is not None]
     if len({isinstance(value, np.ndarray) for value in given}) > 1:
         raise SchemaError(f"{show_key(path)} is a tensor in some members and not in others")
     first = given[0]
     if isinstance(first, np.ndarray):
-        out: Any = np.full((sum(counts), *_widest([v.shape[1:] for v in given])), None, object)
+        out: Any = np.full((sum(counts), *_widest([v.shape[1:] for v in given])), fill, object)
     else:
         kinds = {(value.shape[1:], value.dtype, value.device) for value in given}
         if len(kinds) == 1 and len(given) == len(values):
             return torch.cat(given)
-        dtype = functools.reduce(torch.promote_types, {value.dtype for value in given})
-        row = _widest([value.shape[1:] for value in given])
-        out = first.new_full((sum(counts), *row), fill, dtype=dtype)
+        dtype, row = _promoted(path, given), _widest([value.shape[1:] for value in given])
+        out = first.new_zeros((sum(counts), *row), dtype=dtype)
+        if fill is not None:
+            out[...] = _fitted(path, fill, dtype, row)
     at = 0
     for value, count in zip(values, counts, strict=True):
         if value is not None and count:
@@ -150,6 +161,54 @@ def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: int)
             out[(slice(at, at + count), *map(slice, shape[1:]))] = value.reshape(shape)
         at += count
     return out
+
+
+def _promoted(path: Path, values: Sequence[torch.Tensor]) -> torch.dtype:
+    """Return the dtype that holds all these values. Torch's own rule leaves some dtypes out."""
+    dtypes = {value.dtype for value in values}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    plain = {_PROMOTED_AS.get(dtype, dtype) for dtype in dtypes}
+    plain = {torch.float32 if d.is_floating_point and d.itemsize == 1 else d for d in plain}
+    try:
+        dtype = functools.reduce(torch.promote_types, plain)
+        whole = [value for value in values if _is_integer(value.dtype) and value.dtype is not dtype]
+        if all(_survives(value, dtype) for value in whole):
+            return dtype
+        reason = f"some of its integers do not fit {dtype}"
+    except RuntimeError:
+        reason = "no dtype holds both"
+    shown = " and ".join(sorted(map(str, dtypes)))
+    raise SchemaError(
+        f"{show_key(path)} is {shown} in different members, and {reason}. Cast it in a transform."
+    )
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+
+def _survives(integers: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Tell whether a cast keeps every value. Only what the dtypes leave open is looked at."""
+    if _is_integer(dtype):
+        return integers.dtype is not torch.uint64 or bool((integers.view(torch.int64) >= 0).all())
+    if torch.iinfo(integers.dtype).max <= 2 / torch.finfo(dtype).eps or integers.is_meta:
+        return True
+    cast = integers.to(dtype)
+    return torch.equal((cast.real if dtype.is_complex else cast).to(integers.dtype), integers)
+
+
+def _fitted(path: Path, fill: Any, dtype: torch.dtype, row: tuple[int, ...]) -> torch.Tensor:
+    try:
+        given = fill if isinstance(fill, torch.Tensor) else torch.tensor(np.asarray(fill))
+        cast = given.to(dtype).expand(row)
+        if dtype.is_floating_point or dtype.is_complex or (cast.to(given.dtype) == given).all():
+            return cast
+    except (RuntimeError, TypeError):
+        pass
+    raise SchemaError(
+        f"{show_key(path)} is {dtype} of shape {list(row)}, which cannot hold the fill {fill!r}"
+    )
 
 
 def _mask(

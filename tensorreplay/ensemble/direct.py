@@ -115,12 +115,13 @@ def read_in_turn(
 class Directory:
     """Each member's `Direct`, made anew when its columns or its generator change."""
 
-    def __init__(self, plans: Sequence[Reads], stream: RandomStream) -> None:
+    def __init__(self, plans: Sequence[Reads], ids: Sequence[int], stream: RandomStream) -> None:
+        self._ids = ids
         self._plans = [plan if isinstance(plan, ReadPlan) else None for plan in plans]
         self._stream = stream
         self._states: list[Any] = [None] * len(plans)
         self._directs: list[Direct | None] = [None] * len(plans)
-        self._examples: dict[Form, TensorDict] | None = None
+        self._examples: dict[Form, tuple[int, TensorDict]] | None = None
         self._unwritten: list[Storage] = []
         self.surveyed = False
 
@@ -130,7 +131,9 @@ class Directory:
         generator = self._stream.generator
         for place in places:
             if (plan := plans[place]) is not None:
-                state = plan.columns(), plan.parts.sampler.random_stream.generator is generator
+                storage, sampler = plan.parts.storage, plan.parts.sampler
+                alike = sampler.random_stream.generator is generator
+                state = plan.columns(), alike and storage.journal.removed is None
                 if state != states[place]:
                     states[place], directs[place], self._examples = (
                         state,
@@ -139,8 +142,8 @@ class Directory:
                     )
         return [directs[place] for place in places]
 
-    def examples(self, drawn: Sequence[Direct | None]) -> list[TensorDict]:
-        """Return a batch of no rows for each form that was not drawn.
+    def examples(self, drawn: Sequence[Direct | None]) -> dict[int, TensorDict]:
+        """Return a batch of no rows for each form that was not drawn, under a member's id.
 
         They give a dense batch the same keys and shapes whoever is drawn.
         """
@@ -148,27 +151,29 @@ class Directory:
             self._examples = None
         examples = self.survey() if self._examples is None else self._examples
         if len(examples) == 1 and drawn[0] and drawn[0].form in examples:
-            return []
+            return {}
         forms = {direct and direct.form for direct in drawn}
-        return [example for form, example in examples.items() if form not in forms]
+        return dict(example for form, example in examples.items() if form not in forms)
 
-    def survey(self) -> dict[Form, TensorDict]:
+    def survey(self) -> dict[Form, tuple[int, TensorDict]]:
         """Look up every member, so that no later draw has to. Returns an example of each form."""
         storages = (plan.parts.storage for plan in self._plans if plan and plan.steps.copies)
         self._unwritten = [storage for storage in storages if storage.current_columns() is None]
-        found: dict[Form, TensorDict] = {}
-        for plan, direct in zip(self._plans, self.look_up(range(len(self._plans))), strict=True):
+        found: dict[Form, tuple[int, TensorDict]] = {}
+        directs = self.look_up(range(len(self._plans)))
+        for number, plan, direct in zip(self._ids, self._plans, directs, strict=True):
             if plan and direct and direct.form not in found and plan.traits.flat_info:
                 columns = direct.columns
                 leaves = [columns.column(path)[:0].clone() for path in columns.schema.paths]
-                found[direct.form] = direct.build(leaves, (0,))
+                found[direct.form] = number, direct.build(leaves, (0,))
         self._examples, self.surveyed = found, True
         return found
 
 
-def _direct(plan: ReadPlan, columns: Columns | None, same_generator: bool) -> Direct | None:
+def _direct(plan: ReadPlan, columns: Columns | None, replaceable: bool) -> Direct | None:
     root = None if columns is None else columns.layout.root
     keyed = isinstance(root, Branch) and root.kind is Kind.TENSORDICT
     if columns is None or not keyed or is_overridden(plan.parts.storage, "__len__"):
         return None
-    return Direct(columns, same_generator and plan.traits.uniform and plan.parts.rules is None)
+    whole = plan.parts.rules is None and plan.parts.sampler.subset_index is None
+    return Direct(columns, replaceable and whole and plan.traits.uniform)

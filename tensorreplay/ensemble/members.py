@@ -12,6 +12,7 @@ from tensorreplay.arena import Arena
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.transforms import Transforms
+from tensorreplay.views import View
 
 ID, PARTS, ROWS = range(3)
 """The columns of the roster's array. A line has a member's id, and what it served."""
@@ -40,6 +41,8 @@ class Member:
     collate_fn: Callable[[Any], Any] | None
     id: int = 0
     """What samples call it. It stays when other members leave, and is never used again."""
+    views: tuple[View, ...] = ()
+    """Those of the ensembles that it is in, innermost first. Only a roster's copy has any."""
 
     @property
     def label(self) -> str | int:
@@ -95,9 +98,12 @@ class Needs(NamedTuple):
 class Roster:
     """The members as of one plan. Inside an ensemble, a member is known by its place here."""
 
-    def __init__(self, members: Sequence[Member], arena: Arena) -> None:
-        self.members, self.ports = members, [member.port for member in members]
-        self.inner: list[Roster | None] = [port.roster for port in self.ports]
+    def __init__(self, members: Sequence[Member], arena: Arena, views: tuple[View, ...]) -> None:
+        self._seats, self._arena, self._views = members, arena, views
+        self.ports = [member.port for member in members]
+        self.inner: list[Roster | None] = [
+            port.roster and port.roster.within(views) for port in self.ports
+        ]
         """The roster of each member that is an ensemble itself."""
         self.lines = arena.array("roster").data
         self.next_id, self.orphans = arena.counters("next_id", 1), arena.counters("orphans", 1)
@@ -105,8 +111,15 @@ class Roster:
         for place, member in enumerate(members):
             member.id = self.lines[place, ID]
             self.places[member.id] = self.places[member.label] = place
+        self.members = (
+            [dataclasses.replace(each, views=views) for each in members] if views else members
+        )
         weights, generations, width, depth = zip(*map(_needs_of, self.ports), strict=True)
         self.needs = Needs(any(weights), any(generations), max(width), max(depth))
+
+    def within(self, views: tuple[View, ...]) -> Roster:
+        """Return this roster as an outer ensemble with these views sees it."""
+        return Roster(self._seats, self._arena, self._views + views) if views else self
 
     def place_of(self, member: Any) -> int:
         """Return the place of a name or an id. A negative number counts from the last member."""

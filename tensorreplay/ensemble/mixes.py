@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Part
+from tensorreplay.buffers.selection import require_drawable
 from tensorreplay.ensemble import splitting
 from tensorreplay.ensemble.weights import SAMPLEABLE, Label, Sources
 from tensorreplay.samplers import (
     Sampler,
 )
 from tensorreplay.samplers.base import traits_of
-from tensorreplay.samplers.uniform import Epoch
+from tensorreplay.samplers.uniform import Among, Epoch
 
 
 class Plan(NamedTuple):
@@ -58,6 +59,8 @@ def plan_drawn(sources: Sources, index: Any, info: Any) -> Plan:
         slots = storage.grid.slots_of(line).reshape(-1).clone()
         if not ((slots >= 0) & (slots < len(storage))).all():
             raise IndexError(f"the sampler drew rows that member {place} does not have")
+        if (drawable := sources.samplers[place].drawable(storage)) is not None:
+            require_drawable(drawable, slots.numpy(force=True), f"It is of member {place}.")
         picks.append(slots)
     lines = info.unbind(0) if getattr(info, "ndim", 0) else ()
     said = [dict(line.items(True, True)) for line in lines]
@@ -336,17 +339,32 @@ class Epochs(Mix):
         sizes, known = self._sizes(sources), self._arena.array("sizes")
         if not sizes.any():
             raise _nobody()
-        if (sizes != known).any():
-            stored = sizes.nonzero()[0].tolist()
-            sources.require(stored, [1] * len(stored))
-            known[:] = sizes
+        stored = sources.stored()
+        if sources.owner.on_short == "skip":
+            stored[stored < sources.owner.min_rows] = 0
+        if (stored != known).any():
+            ready = sizes.nonzero()[0].tolist()
+            sources.require(ready, [1] * len(ready))
+            known[:] = stored
             self._epoch.restart()
-        stream, total = sources.owner.random_stream, int(sizes.sum())
-        take = functools.partial(self._epoch.take, stream, total, shuffle=True, drop_last=False)
+        stream, total, among = sources.owner.random_stream, int(stored.sum()), None
+        if sizes.sum() < total:
+            served = sizes > 0
+
+            def has(rows: np.ndarray) -> np.ndarray:
+                return (
+                    sources.allows(stored, rows)
+                    & served[stored.cumsum().searchsorted(rows, "right")]
+                )
+
+            among = Among(has, int(sizes.sum()))
+        take = functools.partial(
+            self._epoch.take, stream, total, shuffle=True, drop_last=False, among=among
+        )
         rows = take(size, CPU)
         while nested and len(rows) < size:
             rows = torch.cat([rows, take(size - len(rows), CPU)])
-        return plan_rows(sizes, rows.numpy())
+        return plan_rows(stored, rows.numpy())
 
     def can_fill(self, sources: Sources, size: int, nested: bool) -> bool:
         sizes = self._sizes(sources)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,10 +17,10 @@ from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.ensemble.mixes import Exact
 from tensorreplay.ensemble.weights import Sources
-from tensorreplay.journal import CURSOR
 from tensorreplay.samplers.base import traits_of
 from tensorreplay.storages import LazyTensorStorage, Storage
 from tensorreplay.storages.labels import RESERVED
+from tensorreplay.views import View
 
 Buffer = TypeVar("Buffer")
 
@@ -52,6 +52,7 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
         online_capacity: In its place, the size of a `LazyTensorStorage`.
         online_buffer: In its place, the online buffer itself, such as a prioritized one.
         transform: A callable for the whole batch, on read.
+        dense, fill, views, count_draws: As for a `ReplayBufferEnsemble`.
 
     >>> offline = ReplayBuffer(storage=TensorStorage(TensorDict(x=torch.zeros(9), batch_size=[9])))
     >>> rb = OfflineToOnlineReplayBuffer(offline, online_capacity=9, offline_fraction=0.25)
@@ -72,6 +73,10 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
         batch_size: int | None = None,
         transform: Transform | None = None,
         online_buffer: ReplayBuffer | None = None,
+        dense: bool | str = False,
+        fill: Mapping[Any, Any] | None = None,
+        views: Sequence[View] = (),
+        count_draws: bool = False,
         **dataset_kwargs: Any,
     ) -> None:
         online = {
@@ -97,18 +102,35 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
             on_short="skip",
             batch_size=batch_size,
             transform=transform,
+            dense=dense,
+            fill=fill,
+            views=views,
+            count_draws=count_draws,
         )
         self._sampler.mixer = OfflineShare(2)
-        self._offline_fraction = self._base_offline_fraction = offline_fraction
+        self._given_settings = {"offline_fraction": float(offline_fraction)}
+        self._apply_setting("offline_fraction", offline_fraction)
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        self._offline_fraction = self._base_offline_fraction = value
 
     def _bind(self) -> None:
         super()._bind()
         self._first_fraction = self._arena.counters("first_fraction", 1, torch.float64)
 
     def _recipe(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        kept = {k: v for k, v in super()._recipe()[1].items() if k in ("batch_size", "transform")}
+        kept = {k: v for k, v in super()._recipe()[1].items() if k in self._shared_arguments()}
         offline, online = self._rbs
         return (offline,), {**kept, "online_buffer": online}
+
+    def _of_buffers(
+        self, buffers: Sequence[ReplayBuffer], options: dict[str, Any]
+    ) -> ReplayBufferEnsemble:
+        arguments = self._shared_arguments() | dict(self._given_settings) | options
+        like = OfflineToOnlineReplayBuffer(buffers[0], online_buffer=buffers[1], **arguments)
+        if "offline_fraction" not in options:
+            like.p = [self.offline_fraction, 1 - self.offline_fraction]
+        return like
 
     def _check_changeable(self) -> None:
         raise RuntimeError("the two members are fixed: use a ReplayBufferEnsemble for more")
@@ -191,6 +213,8 @@ def prefill_replay_buffer(
 
     `dataset` is given as to `OfflineToOnlineReplayBuffer`, and its transforms run. One that is
     sampled uniformly gives no row twice, and keeps its order. Any other chooses rows by itself.
+    One of several environments gives each step once, whatever its sampler: environment by
+    environment, or side by side if `rb` has several too.
 
     >>> dataset = ReplayBuffer(storage=TensorStorage(torch.arange(3)))
     >>> prefill_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(9)), dataset)[:]
@@ -203,20 +227,56 @@ def prefill_replay_buffer(
     if n_samples is not None:
         total = min(total, n_samples and positive_int("n_samples", n_samples))
     target: Any = rb
-    for rows in _chunks(dataset, total, chunk_size):
+    lanes = isinstance(dataset, ReplayBuffer) and dataset.storage.ndim > 1
+    if lanes and isinstance(rb, ReplayBuffer) and rb.storage.ndim > 1:
+        chunks = _time_steps(dataset, total, chunk_size, rb.dim_extend)
+    else:
+        chunks = _chunks(dataset, total, chunk_size)
+    for rows in chunks:
         target.extend(rows.exclude(*RESERVED) if isinstance(rows, TensorDictBase) else rows)
     return rb
 
 
-def _chunks(dataset: Any, total: int, size: int) -> Iterator[Any]:
-    uniform = isinstance(dataset, ReplayBuffer) and traits_of(dataset.sampler).uniform
-    if uniform and total and dataset.storage.ndim == 1 and not dataset._own_port.parts.views:
-        stored = len(dataset)
-        chosen = np.sort(
-            dataset.sampler.random_stream.numpy_generator().choice(stored, total, replace=False)
+def _in_time_order(dataset: ReplayBuffer) -> np.ndarray:
+    """Return the slots that may be drawn as [lanes, time], with -1 for the others."""
+    storage = dataset.storage
+    with storage.mutex:
+        slots = np.roll(np.arange(len(storage)), -storage.oldest_slot())
+        if (drawable := dataset.sampler.drawable(storage)) is not None:
+            slots[~drawable.flags[slots]] = -1
+        return slots.reshape(-1, storage.grid.width).T
+
+
+def _read(dataset: ReplayBuffer, slots: np.ndarray) -> Any:
+    """Return rows in the shape of `slots`, as `dataset[index]` does."""
+    index = dataset.storage.grid.index_of(torch.from_numpy(np.ascontiguousarray(slots)))
+    if isinstance(index, tuple):
+        order = list(range(len(index)))
+        order[0], order[dataset.dim_extend] = dataset.dim_extend, 0
+        index = tuple(index[dim] for dim in order)
+    return dataset[index]
+
+
+def _time_steps(dataset: ReplayBuffer, total: int, size: int, dim: int) -> Iterator[Any]:
+    """Yield the newest whole time steps among `total` rows, with time along `dim`."""
+    slots, inner = _in_time_order(dataset).T, dataset.storage.grid.shape[1:]
+    if (slots < 0).any():
+        raise ValueError(
+            "with rows left out, environments do not stay side by side: fill a flat buffer"
         )
-        oldest_first = torch.from_numpy((chosen + dataset.storage.journal.header[CURSOR]) % stored)
-        yield from (dataset[slots] for slots in oldest_first.split(size))
+    steps, step = total // slots.shape[1], max(1, size // slots.shape[1])
+    for start in range(len(slots) - steps, len(slots), step):
+        yield _read(dataset, slots[start : start + step].reshape(-1, *inner).swapaxes(0, dim))
+
+
+def _chunks(dataset: Any, total: int, size: int) -> Iterator[Any]:
+    own = isinstance(dataset, ReplayBuffer) and not dataset.storage.member_storages
+    uniform = own and traits_of(dataset.sampler).uniform and not dataset._own_port.parts.views
+    if total and (uniform or (own and dataset.storage.ndim > 1)):
+        slots = (lanes := _in_time_order(dataset))[lanes >= 0]
+        rng = dataset.sampler.random_stream.numpy_generator()
+        slots = slots[np.sort(rng.choice(len(slots), total, replace=False))]
+        yield from (_read(dataset, slots[at : at + size]) for at in range(0, total, size))
         return
     stacks = isinstance(dataset, ReplayBuffer) and getattr(dataset.sampler, "mix", None) == "parts"
     for start in range(0, total, size):

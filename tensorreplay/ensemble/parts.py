@@ -62,7 +62,11 @@ class StorageEnsemble(Storage):
             raise TypeError(f"got {len(transforms)} transforms for {len(storages)} storages")
         self._transforms = transforms
         super().__init__(1)
-        vars(self)["max_size"] = sum(storage.max_size for storage in storages)
+
+    @property
+    def max_size(self) -> int:  # type: ignore[override]
+        """The members' capacities together."""
+        return sum(storage.max_size for storage in self._storages)
 
     @property
     def member_storages(self) -> tuple[Storage, ...]:  # type: ignore[override]
@@ -80,7 +84,6 @@ class StorageEnsemble(Storage):
     def reseat(self, storages: Sequence[Storage], transforms: Sequence[Transform]) -> None:
         """Be made of these storages from now on."""
         self._storages, self._transforms = tuple(storages), transforms
-        vars(self)["max_size"] = sum(storage.max_size for storage in storages)
         vars(self).pop("grid", None)
         self._arguments = (self._storages, {})
 

@@ -44,7 +44,7 @@ def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> No
 
 
 def _pieces(index: Any, priority: Any) -> Iterator[tuple[Any, torch.Tensor | None]]:
-    if type(index) is TensorDict or not _is_parts(index):
+    if type(index) is TensorDict or not is_parts(index):
         return labels.pieces(index, None if priority is None else updates.as_values(priority))
     keys = list(index) if isinstance(index, Mapping) else range(len(index))
     if priority is None:
@@ -54,7 +54,8 @@ def _pieces(index: Any, priority: Any) -> Iterator[tuple[Any, torch.Tensor | Non
     return (piece for key in keys for piece in _pieces(index[key], priority[key]))
 
 
-def _is_parts(index: Any) -> bool:
+def is_parts(index: Any) -> bool:
+    """Tell whether this is a list or dict of samples, as `sample_parts` gives."""
     if type(index) not in (dict, list) or not index:
         return False
     parts = index.values() if type(index) is dict else index
@@ -92,7 +93,7 @@ class Piece:
         values, priorities = self._given or self._under(key), member.port.priorities
         with member.blamed():
             sample, priority = self._own_sample(member, rows, values)
-            update = priorities.of_sample(sample, priority)
+            update = priorities.of_sample(sample, priority, member.views)
             # What holds for the whole piece need not be looked for again in an untouched part.
             slot = self._highest_index if update.slots is sample[INDEX] else math.inf
             value = values.highest if values is not None and update.values is priority else math.inf
@@ -102,7 +103,10 @@ class Piece:
         """Return a member's `rows` as a sample of its own, and their priorities."""
         index, parts = labels.own_index(member, self._index[rows]), member.port.parts
         arrays = {INDEX: index}
-        for name in (GENERATION, *(key for view in parts.views for key in view.added_keys)):
+        for name in (
+            GENERATION,
+            *(key for view in parts.views + member.views for key in view.added_keys),
+        ):
             if (entry := self._entry(name)) is not None:
                 arrays[name] = entry[rows]
         width = _elements_per_row(parts.storage, index)

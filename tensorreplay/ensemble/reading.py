@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorreplay.arena import RandomStream
 from tensorreplay.arena.locks import Held
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.port import Port
@@ -16,6 +17,7 @@ from tensorreplay.buffers.reads import WORTH_A_THREAD, ReadPlan, Reads, Sample
 from tensorreplay.checks import is_overridden
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
+from tensorreplay.ensemble.contract import Contract, Padding
 from tensorreplay.ensemble.direct import Direct, Directory, read_at_once, read_in_turn
 from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
 from tensorreplay.ensemble.members import PARTS, ROWS, Member, Needs, Roster
@@ -48,21 +50,35 @@ _USUAL = Request()
 class EnsembleReads(Reads):
     """An ensemble's read plan, over those of its members."""
 
-    def __init__(self, parts: BufferParts, roster: Roster, assembly: Assembly) -> None:
+    def __init__(
+        self, parts: BufferParts, roster: Roster, lazy: bool, padding: Padding, aside: bool = False
+    ) -> None:
+        """With `aside`, `parts` are for evaluation, and so are the plans of the members."""
         assert isinstance(parts.sampler, SamplerEnsemble)
-        self.parts, self.assembly, self._roster = parts, assembly, roster
+        self.parts, self._roster, self._aside = parts, roster, aside
         self._storage, self._sampler = parts.storage, parts.sampler
-        self.plans: list[Any] = [
-            port.plan_within(member.collate_fn, member.transform)
-            if inner is None
-            else port.own_reads
-            for member, port, inner in zip(roster.members, roster.ports, roster.inner, strict=True)
-        ]
+        stream = parts.sampler.random_stream
+        self.plans: list[Any] = []
         """A `ReadPlan` for each member that holds rows, and an `EnsembleReads` for any other."""
-        self._directory = Directory(self.plans, parts.sampler.random_stream)
+        for member, port, inner in zip(roster.members, roster.ports, roster.inner, strict=True):
+            with member.blamed():
+                self.plans.append(_plan_of(member, port, inner, stream if aside else None))
+        self.assembly = Assembly(parts, lazy, Contract(padding, roster))
+        self._directory = Directory(self.plans, [member.id for member in roster.members], stream)
         self._own_plans = not is_overridden(parts.sampler, "sample")
         self._plain = roster.needs == Needs(False, False, 1, 0)
         """Whether a member's id and a slot are all there is to say of a row."""
+
+    def planned_for(self, roster: Roster, evaluation: BufferParts | None) -> EnsembleReads:
+        """Return this plan with an outer ensemble's views, or with these parts for evaluation."""
+        if roster is self._roster and evaluation is None:
+            return self
+        lazy, padding = self.assembly.lazy, self.assembly.contract.padding
+        return EnsembleReads(evaluation or self.parts, roster, lazy, padding, bool(evaluation))
+
+    @property
+    def runs_users_code(self) -> bool:
+        return super().runs_users_code or any(plan.runs_users_code for plan in self.plans)
 
     def sample(self, size: int, counted: bool = True) -> Sample:
         return self._result(self.read(size, _USUAL, counted))
@@ -70,7 +86,21 @@ class EnsembleReads(Reads):
     def claim(self, size: int, ahead: bool) -> Claim:
         read = self.read(size, Request(ahead=ahead))
         return Claim(
-            functools.partial(self._result, read), read.labels.shape.numel(), read.storages
+            functools.partial(self._result, read),
+            read.labels.shape.numel(),
+            read.storages,
+            functools.partial(self._still_holds, read),
+        )
+
+    def _still_holds(self, read: Read) -> bool:
+        ids, slots, inner = labels.flat(labels.address_of(read.labels.index))
+        return all(
+            member is not None
+            and not (member.views and member.buffer.storage.journal.removed is not None)
+            and member.port.own_reads.still_holds(
+                torch.from_numpy(labels.own_index(member, slots[rows]))
+            )
+            for member, rows in labels.route(self._roster, ids, inner)
         )
 
     def _result(self, read: Read) -> Sample:
@@ -86,6 +116,7 @@ class EnsembleReads(Reads):
 
     def without_info(self, batch: Any) -> Any:
         keys = [key for leaf in self._roster.leaves() for key in leaf.port.parts.added_keys]
+        keys += [key for leaf in self._roster.leaves() for v in leaf.views for key in v.added_keys]
         return (
             batch.exclude(WEIGHT, GENERATION, *keys, inplace=True)
             if is_tensordict(batch)
@@ -117,15 +148,15 @@ class EnsembleReads(Reads):
         sampler = self._sampler
         sources = sampler.sources_over(self._storage)
         if request.picks is not None:
-            return plan_rows(sources.sizes(), request.picks.numpy())
+            return plan_rows(sources.stored(), request.picks.numpy())
         if not self._own_plans:
             return plan_drawn(sources, *sampler.sample(self._storage, size))
         plan = sampler.mixer.plan(sources, size, request.nested)
         if not request.comparable or plan.shares is None:
             return plan
-        ceilings = sources.ceilings(plan.shares, request.comparable == "union")
-        top = max(ceilings) or 1.0
-        return plan._replace(scales=[ceilings[place] / top for place in plan.places])
+        counts = dict(zip(plan.places, plan.counts, strict=True))
+        scales, top = sources.scales(plan.shares, counts, request.comparable == "union")
+        return plan._replace(scales=[scales[place] / (top or 1.0) for place in plan.places])
 
     def _carry_out(self, plan: Plan, request: Request) -> Read:
         """Draw and copy. The locks of the members in the plan are held."""
@@ -134,7 +165,7 @@ class EnsembleReads(Reads):
         storages = [sources.storages[place] for place in places]
         stacked = sampler.mix == "parts" and not request.nested
         padded = not request.apart and (self.assembly.dense or not stacked)
-        examples = self._directory.examples(directs) if padded else ()
+        examples = self._directory.examples(directs) if padded else None
 
         direct = None not in directs
         if direct and request.ahead:
@@ -155,10 +186,11 @@ class EnsembleReads(Reads):
         read.examples = examples
         if self._own_plans:
             sampler.mixer.commit(sources, plan)
-        lines = self._roster.lines
-        for place, count in zip(places, read.counts, strict=True):
+        lines, plans = self._roster.lines, self.plans
+        for place, count in () if self._aside else zip(places, read.counts, strict=True):
             lines[place, PARTS] += 1
             lines[place, ROWS] += count
+            plans[place].count(count)
         return read
 
     def _read_uniform(
@@ -178,6 +210,9 @@ class EnsembleReads(Reads):
         owners, slots, copies = read_at_once(
             sampler.random_stream.seed(), ids, directs, counts, lengths, lead if together else None
         )
+        at = 0
+        for place, count in () if self._aside else zip(plan.places, counts, strict=True):
+            self.plans[place].parts.watch.see(slots[at : (at := at + count)])
         index = {
             BUFFER_IDS: torch.from_numpy(owners.reshape(lead)),
             INDEX: torch.from_numpy(slots.reshape(lead)),
@@ -251,10 +286,28 @@ class EnsemblePort(Port):
             port.dependents.add(self)
             self.outdated |= port.expired
 
+    def evaluation_reads(self, stream: RandomStream, p: Any = None) -> Reads:
+        """With `p`, the members have those weights in place of theirs."""
+        parts = self.parts.for_evaluation(stream)
+        if p is not None:
+            assert isinstance(self.parts.sampler, SamplerEnsemble)
+            parts = parts._replace(sampler=self.parts.sampler.for_evaluation(stream, p))
+        return self.own_reads.planned_for(self.roster, parts)
+
     def outdate(self) -> None:
         self.outdated = True
         for dependent in list(self.dependents):
             dependent.outdate()
+
+
+def _plan_of(
+    member: Member, port: Port, inner: Roster | None, evaluation: RandomStream | None
+) -> Reads:
+    if inner is None:
+        return port.plan_within(member.collate_fn, member.transform, member.views, evaluation)
+    assert isinstance(port, EnsemblePort)
+    parts = None if evaluation is None else port.parts.for_evaluation(evaluation)
+    return port.own_reads.planned_for(inner, parts)
 
 
 def _draw(reader: ReadPlan | EnsembleReads, plan: Plan, part: int, request: Request) -> Info | Read:

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, RandomStream
 from tensorreplay.arena.locks import Held
-from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of, select
@@ -97,6 +96,44 @@ class SamplerEnsemble(Sampler):
         self.p, self.temperature = p, temperature
         if schedule is not None:
             self.set_schedule(schedule)
+        self._note_settings()
+
+    def _note_settings(self) -> None:
+        p = self.member_weights.described(self.member_labels)
+        self._given_settings = {"p": p, "temperature": self.temperature}
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        if name == "p":
+            self.member_weights.follow_description(value, self.member_labels)
+        else:
+            self.temperature = value
+
+    def take_weights(self, other: SamplerEnsemble, places: Sequence[int]) -> None:
+        """Begin with the weights that another has for its members at `places`."""
+        self.member_weights.take(other.member_weights, places)
+        if self.member_labels == other.member_labels:
+            self._given_settings = other._given_settings
+        else:
+            self._note_settings()
+
+    def for_evaluation(self, stream: RandomStream, p: Any = None) -> SamplerEnsemble:
+        """An epoch becomes shares by size. With `p`, the members have those weights."""
+        settings = self.arguments()
+        if self.mix == "epoch" or (p is not None and self.mix == "priority"):
+            settings["mix"], p = "exact", "size" if p is None else p
+        if p is not None and self.sample_from_all:
+            settings["sample_from_all"] = False
+        twin = SamplerEnsemble(
+            *(each.for_evaluation(stream) for each in self._samplers), **settings
+        )
+        twin.random_stream, twin.member_labels = stream, self.member_labels
+        if twin.mix == self.mix:
+            twin.mixer = type(self.mixer)(len(self))
+        if p is None:
+            twin.member_weights.take(self.member_weights, range(len(self)))
+        else:
+            twin.p = p
+        return twin
 
     def _parts(self) -> dict[str, Part]:
         members = {str(number): sampler for number, sampler in enumerate(self._samplers)}
@@ -124,18 +161,12 @@ class SamplerEnsemble(Sampler):
         masses = [mass for mass in self.sources_over(storage).masses() if mass.total]
         if not masses:
             return Mass()
-        totals, leasts, rows, betas = zip(*masses, strict=True)
-        return Mass(sum(totals), min(leasts), sum(rows), betas[0])
+        totals, leasts, rows, betas, _ = zip(*masses, strict=True)
+        lightest = min(mass.lightest or mass.least for mass in masses)
+        return Mass(sum(totals), min(leasts), sum(rows), betas[0], lightest)
 
     def _saved_state(self) -> dict[str, Any]:
         return {"names": self.arguments()["names"]}
-
-    def _load_state(self, state: Any, on_failure: Any) -> None:
-        for saved, own in zip(state["names"], self.member_labels, strict=False):
-            if isinstance(saved, str) and isinstance(own, str) and saved != own:
-                raise CheckpointError(
-                    f"the checkpoint has the member {saved!r} where this ensemble has {own!r}"
-                )
 
     def arguments(self) -> dict[str, Any]:
         """Return the arguments that are not state."""
@@ -287,7 +318,7 @@ class SamplerEnsemble(Sampler):
         if chosen is None:
             return self
         subset = SamplerEnsemble(*(self._samplers[i] for i in chosen), **self.arguments_for(chosen))
-        subset.member_weights.take(self.member_weights, chosen)
+        subset.take_weights(self, chosen)
         return subset
 
     def arguments_for(self, chosen: list[int]) -> dict[str, Any]:

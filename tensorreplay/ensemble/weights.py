@@ -11,6 +11,7 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Part
 from tensorreplay.ensemble.parts import StorageEnsemble
+from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.indexes import PriorityIndex
 from tensorreplay.samplers.base import Mass, traits_of
 
@@ -58,6 +59,10 @@ def tempered(weights: np.ndarray, temperature: float) -> np.ndarray:
     return shares / shares.sum()
 
 
+def _as_text(label: Label) -> str:
+    return label if isinstance(label, str) else f"#{label}"
+
+
 class Weights(Part):
     """Equal or given weights, a schedule of them, or the rule that they follow.
 
@@ -91,6 +96,33 @@ class Weights(Part):
         self._table[:], self._steps[:], self._state[_KIND] = table, steps, kind
         self._shares[:] = tempered(table[0], self.temperature)
         self._shares.cumsum(out=self.bounds)
+
+    def _restored(self) -> None:
+        self._store(self._table, self._steps, self.kind)
+
+    def described(self, labels: Sequence[Label]) -> Any:
+        """Return them as plain JSON that names each member: shares, or (step, shares) pairs."""
+        if self.kind != FIXED:
+            return self.rule
+        lines = [
+            dict(zip(map(_as_text, labels), tempered(line, 1).round(12).tolist(), strict=True))
+            for line in self._table
+        ]
+        return (
+            [list(pair) for pair in zip(self._steps.tolist(), lines, strict=True)]
+            if len(lines) > 1
+            else lines[0]
+        )
+
+    def follow_description(self, described: Any, labels: Sequence[Label]) -> None:
+        """Undo `described`, at the same step. A member that it lacks gets an even share."""
+        if not isinstance(described, list | dict):
+            return self.set(described, labels)
+        steps, lines = zip(
+            *(described if isinstance(described, list) else [(0, described)]), strict=True
+        )
+        table = [[line.get(_as_text(label), 1 / len(line)) for label in labels] for line in lines]
+        self._store(np.array(table), steps, FIXED)
 
     @property
     def kind(self) -> int:
@@ -209,6 +241,7 @@ class Sources:
         """Whether each member's rows run out, so that its parts of a batch have to share them."""
         for place in self.nested:
             self.dry[place] = any(self.inner(place).dry)
+        self._slices = [each.slices for each in traits]
         self._slicers = [s for s, each in zip(self.samplers, traits, strict=True) if each.slices]
 
     def inner(self, place: int) -> Sources:
@@ -222,23 +255,43 @@ class Sources:
         inner = (self.inner(place).unit() for place in self.nested)
         return math.lcm(*(sampler.draw_traits.unit for sampler in self._slicers), *inner)
 
-    def sizes(self) -> np.ndarray:
+    def stored(self) -> np.ndarray:
         """Return how many rows each member stores."""
         sizes = np.fromiter(map(len, self.storages), np.int64, len(self.storages))
         for place in self.nested:
-            sizes[place] = self.inner(place).sizes().sum()
+            sizes[place] = self.inner(place).stored().sum()
         return sizes
+
+    def size(self, place: int) -> int:
+        """Return how many of a member's rows may be drawn."""
+        if place in self.nested:
+            return int(self.inner(place).sizes().sum())
+        return self.samplers[place].drawable_count(self.storages[place])
+
+    def sizes(self) -> np.ndarray:
+        """Return that for every member."""
+        return np.fromiter(map(self.size, range(len(self.storages))), np.int64, len(self.storages))
+
+    def allows(self, stored: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Tell which `rows`, counted through that many of each member's, may be drawn."""
+        allowed, ends = np.ones(len(rows), np.bool_), stored.cumsum()
+        for place, at in group_rows(ends.searchsorted(rows, side="right")):
+            own = rows[at] - (ends[place] - stored[place])
+            if place in self.nested:
+                allowed[at] = self.inner(place).allows(self.inner(place).stored(), own)
+            elif (drawable := self.samplers[place].drawable(self.storages[place])) is not None:
+                allowed[at] = drawable.flags[own]
+        return allowed
 
     def fault(self, place: int, count: int) -> str | None:
         """Say why a member cannot serve `count` rows, or return None if it can."""
         sampler, storage, least = self.samplers[place], self.storages[place], self.owner.min_rows
-        if self._any_row[place] and len(storage) >= least:
+        if self._any_row[place] and sampler.drawable_count(storage) >= least:
             return None
         with storage.mutex:
             inner = self.inner(place) if place in self.nested else None
-            size = len(storage) if inner is None else int(inner.sizes().sum())
-            if not size:
-                return "is empty"
+            if not (size := self.size(place)):
+                return "has no row that may be drawn" if self.stored()[place] else "is empty"
             if size < least:
                 return f"has {size} rows, and min_rows is {least}"
             if inner is not None:
@@ -299,27 +352,40 @@ class Sources:
             found.append((None if short else sampler.priority_mass(storage, length)) or Mass())
         return found
 
-    def ceilings(self, shares: np.ndarray, union: bool) -> list[float]:
-        """Return what turns each member's own importance weights into comparable ones.
+    def scales(
+        self, shares: np.ndarray, counts: Mapping[int, int], union: bool
+    ) -> tuple[list[float], float]:
+        """Return what makes each member's own importance weights comparable, and the highest such.
 
         These correct for the priorities within members, and with `union` for their `shares` too.
+        `counts` are the rows that some members are asked for, which can set their slices' length.
         """
-        found = [0.0] * len(shares)
-        for place in shares.nonzero()[0].tolist():
-            mass = self.mass(place)
+        scales, peaks, sizes = ([0.0] * len(shares) for _ in range(3))
+        places = shares.nonzero()[0].tolist()
+        for place in places:
+            sampler, storage = self.samplers[place], self.storages[place]
+            count, slices = counts.get(place) or max(counts.values()), self._slices[place]
+            length = sampler.split_batch(count)[0] if slices else None
+            mass = sampler.priority_mass(storage, length)
             if mass is not None:
-                found[place] = mass.ceiling
-            elif place in self.nested:
+                scales[place] = mass.weight(mass.least)
+                peaks[place], sizes[place] = mass.weight(mass.lightest or mass.least), mass.rows
+                continue
+            scales[place] = peaks[place] = 1.0
+            if place in self.nested:
                 inner = self.inner(place)
-                found[place] = max(inner.ceilings(inner.shares(inner.unit()), union))
-            else:
-                found[place] = 1.0
+                peak = inner.scales(inner.shares(inner.unit()), {-1: inner.unit()}, union)[1]
+                scales[place] = peaks[place] = peak
+            if union:
+                sizes[place] = (
+                    sampler._sampleable_count(storage, count) if slices else self.size(place)
+                )
         if union:
-            sizes, beta = self.sizes(), getattr(self.owner, "beta", 0.0)
-            evenly = (sizes / (sizes.sum() or 1)).tolist()
-            for place in shares.nonzero()[0].tolist():
-                found[place] *= (evenly[place] / shares[place]) ** beta
-        return found
+            beta, total = getattr(self.owner, "beta", 0.0), sum(sizes) or 1
+            for place in places:
+                factor = (sizes[place] / total / shares[place]) ** beta
+                scales[place], peaks[place] = scales[place] * factor, peaks[place] * factor
+        return scales, max(peaks)
 
     def pool_highest(self) -> None:
         """Have a new row in any member start at the highest priority that one of them has seen."""

@@ -9,12 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorreplay.episodes.predicates import check_predicate
+from tensorreplay.episodes.trajectory import Trajectory
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.journal import CLOCK, CURSOR
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import DONE
+
+
+def boundaries_for(end_key: Any, traj_key: Any, fragmented: bool | None) -> Boundaries | None:
+    """Return the episodes that these arguments define, or None if they are the defaults."""
+    boundaries = Boundaries.of_views(traj_key, end_key, fragmented)
+    return None if boundaries == Boundaries.of_views(None, DONE, None) else boundaries
 
 
 class Episodes:
@@ -47,8 +55,8 @@ class Episodes:
         self._buffer, self._storage = buffer, buffer.storage
         boundaries = Boundaries.of_views(traj_key, end_key, fragmented)
         table = buffer.sampler.episode_index
-        if table is None or boundaries != Boundaries.of_views(None, DONE, None):
-            table = shared_table(self._storage, boundaries)
+        if table is None or boundaries_for(end_key, traj_key, fragmented) is not None:
+            table = shared_table(self._storage, boundaries, buffer.sampler.subset_index)
         self._table: EpisodeIndex = table
         self._ordered: tuple[Any, np.ndarray] | None = None
 
@@ -88,11 +96,44 @@ class Episodes:
             shape, place = storage.live_shape(), indexing.as_array(index).reshape(-1).tolist()
             if len(place) != storage.ndim:
                 raise IndexError(f"expected the index of one row, got {index!r}")
-            rows = self._around(indexing.resolve(tuple(place), shape, shape[0]).item())
+            slot = indexing.resolve(tuple(place), shape, shape[0]).item()
+            if not self._is_listed(slot):
+                raise IndexError(f"row {index} is removed, or is outside this subset")
+            rows = self._around(slot)
         return self._transformed(rows)
 
+    def index_of(self, which: Any) -> torch.Tensor:
+        """Return the index of every row of some episodes, for `subset` or `remove`.
+
+        `which` is positions in this list, a mask, or a predicate on a `Trajectory`.
+        """
+        with self._storage.mutex:
+            runs = self._runs()
+            if callable(which):
+                check_predicate(which)
+                episodes = (self._transformed(self._around(slot)) for slot in runs[0])
+                which = np.array([bool(which(Trajectory(each))) for each in episodes], np.bool_)
+            places = indexing.positions(which, runs.shape[1], runs.shape[1]).reshape(-1)
+            slots = self._table.lay_out(np.ascontiguousarray(runs[:, places]))[0]
+            return self._storage.grid.stacked_index_of(torch.from_numpy(slots))
+
+    def remove(self, which: Any) -> int:
+        """Remove the episodes that `index_of` finds, and return how many rows that is.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(4))
+        >>> _ = rb.extend(TensorDict(episode=[0, 0, 1], reward=[0.0, -1.0, 1.0], batch_size=[3]))
+        >>> Episodes(rb).remove(traj.reward.sum() < 0), rb["episode"]
+        (2, tensor([1]))
+        """
+        with self._storage.mutex:
+            return int(self._buffer.remove(self.index_of(which)))
+
+    def _is_listed(self, slot: int) -> bool:
+        allowed = self._table.allowed()
+        return allowed is None or bool(allowed[slot])
+
     def __iter__(self) -> Iterator[Any]:
-        """Yield the episodes that are stored now, less any that are overwritten meanwhile."""
+        """Yield the episodes that are stored now, less any that go meanwhile."""
         storage = self._storage
         with storage.mutex:
             firsts, lengths = self._runs()
@@ -100,7 +141,11 @@ class Episodes:
             writes = storage.journal.writes[lasts]
         for slot, count in zip(lasts, writes, strict=True):
             with storage.mutex:
-                if storage.journal.writes[slot] != count:
+                if (
+                    slot >= len(storage)
+                    or storage.journal.writes[slot] != count
+                    or not self._is_listed(slot)
+                ):
                     continue
                 rows = self._around(slot)
             yield self._transformed(rows)

@@ -13,6 +13,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_ten
 
 from tensorreplay.episodes.trajectory import Trajectory, boundaries_of, iter_trajectories, places_of
 from tensorreplay.indexes.boundaries import holds
+from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index
 from tensorreplay.interrupts import poll
 from tensorreplay.schema import Path, as_path
@@ -195,6 +196,7 @@ def filter_trajectories(
 
 def query(
     storage: Storage,
+    subset: Drawable | None,
     transform: Callable[[Any], Any] | None,
     predicate: Predicate | None,
     trajectory_key: Any,
@@ -207,7 +209,7 @@ def query(
     _read(storage, np.zeros(1, np.int64))  # Refuses rows that are not single TensorDict steps.
     paths = None if transform else _paths_read_by(predicate, storage)
     found = []
-    for slots in _episodes(storage, trajectory_key):
+    for slots in _episodes(storage, subset, trajectory_key):
         poll()
         if predicate is not None and paths is not None:
             columns = {path: storage.read_column(path, torch.from_numpy(slots)) for path in paths}
@@ -220,14 +222,15 @@ def query(
     return found
 
 
-def _episodes(storage: Storage, trajectory_key: Any) -> list[np.ndarray]:
+def _episodes(storage: Storage, subset: Drawable | None, trajectory_key: Any) -> list[np.ndarray]:
     """Return each episode's slots: lane by lane, and in a lane from the oldest on."""
     index = EpisodeIndex(boundaries_of(functools.partial(holds, storage), trajectory_key))
     index.follow(storage)
+    index.narrow(subset)
     runs = index.in_time_order()
     lanes = runs[0] % storage.grid.width
     runs = np.ascontiguousarray(runs[:, lanes.argsort(kind="stable")])
-    return np.split(index.lay_out(runs)[0], runs[1].cumsum()[:-1])
+    return np.split(index.lay_out(runs)[0], runs[1].cumsum())[:-1]
 
 
 def _paths_read_by(predicate: Any, storage: Storage) -> list[Path] | None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from tensorreplay.arena import Part, Role
 from tensorreplay.interrupts import atomic
-from tensorreplay.journal import CLOCK
+from tensorreplay.journal import CLOCK, LENGTH
 from tensorreplay.storages import Storage
+
+_PIECE = 1 << 16
 
 
 class Index(Part, ABC):
@@ -69,10 +72,31 @@ class Index(Part, ABC):
                     return
                 self.seen[0], self._early[0] = min(self.seen[0], clock), False
                 self._restored()
-            entries = journal.since(self.seen[0])
+            allowed, entries = self.allowed(), journal.since(self.seen[0])
             if entries is None or not self.apply(entries):
+                entries = None
                 self.rebuild()
+            if allowed is not None:
+                for slots in self._changed(entries):
+                    self.sift(slots, allowed[slots])
             self.seen[0] = clock
+
+    def _changed(self, entries: np.ndarray | None) -> Iterator[np.ndarray]:
+        """Yield the stored slots in journal entries, or with None all of them, in pieces."""
+        length = self.storage.journal.header[LENGTH]
+        if entries is None:
+            for start in range(0, length, _PIECE):
+                yield np.arange(start, min(start + _PIECE, length))
+        else:
+            slots = np.maximum(entries, ~entries)
+            yield slots[slots < length]
+
+    def allowed(self) -> np.ndarray | None:
+        """Return whether each slot's row may be drawn, or None if nothing bars any."""
+        return None
+
+    def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
+        """Hear which of the rows that were just taken in may be drawn. Slots may repeat."""
 
     @abstractmethod
     def apply(self, entries: np.ndarray) -> bool:

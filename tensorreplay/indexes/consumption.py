@@ -6,20 +6,21 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Role
-from tensorreplay.indexes.base import Index
+from tensorreplay.indexes.drawable import Sifted
 from tensorreplay.journal import CLEARED
 
 _LIVE, _HEAD, _TAIL = range(3)
 _ARRAYS = ("uses", "places", "pool", "queue")
 
 
-class ConsumptionIndex(Index):
+class ConsumptionIndex(Sifted):
     """`pool` lists the live slots, and `queue` the spent ones, oldest first.
 
     A slot's `places` entry is 1 + its position in the pool, -1 - its position in the queue, or 0
     if it is in neither. A queue entry that `places` does not point to has been written again.
     """
 
+    carried = ("uses",)
     _caches = ("_state", "_uses", "_places", "_pool", "_queue")
 
     def _bind(self) -> None:
@@ -80,6 +81,18 @@ class ConsumptionIndex(Index):
             self._places[:] = self._arena.array("state")[:] = 0
             seen = -1
         self.revive(journal.written_since(seen))
+
+    def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
+        self._retire_live(slots[~allowed])
+
+    def retire_used(self, limit: int) -> None:
+        """Retire the rows that have had `limit` draws, as those that have moved may have."""
+        pool = self._pool[: self._state[_LIVE]]
+        self._retire_live(pool[self._uses[pool] >= limit])
+
+    def _retire_live(self, slots: np.ndarray) -> None:
+        slots = np.unique(slots[self._places[slots] > 0])
+        self._retire(slots, self._places[slots] - 1)
 
     def _allocate(self) -> None:
         size = self.storage.journal.size

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Role
-from tensorreplay.indexes.base import Index
 from tensorreplay.indexes.boundaries import Boundaries, Reader, as_ids
+from tensorreplay.indexes.drawable import Drawable, Sifted
 from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes import table as layout
@@ -35,12 +35,14 @@ ORIGIN, _KEYS, FLOOR, EVICTIONS = range(TICK + 1, TICK + 5)
 """More positions in the table's head: the oldest slot, a checksum of the keys in use, the tick
 before which the log says nothing, and how many tiers have given way to another."""
 _CHUNK = 1 << 16
+_ALL_ALLOWED = np.zeros(0, np.bool_)
 _SHARED: weakref.WeakValueDictionary[Any, EpisodeIndex] = weakref.WeakValueDictionary()
 
 
-class EpisodeIndex(Index):
+class EpisodeIndex(Sifted):
     """The episodes of a storage: runs of rows in time order, within one lane, that stop at the
-    write cursor. Answers depend only on the rows and the cursor, never on how they came about.
+    write cursor and at rows that may not be drawn. Answers depend only on the rows and the
+    cursor, never on how they came about.
 
     Call `follow(storage)` first, and hold the storage's lock. Every query catches up by itself.
     Slots are flat int64 NumPy arrays. `ids` or `ends` give one fixed value per slot, in place of
@@ -73,6 +75,11 @@ class EpisodeIndex(Index):
         else:
             self.seen[0] = -1
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the episodes were given slot by slot."""
+        return self._fixed_ids is not None or self._fixed_ends is not None
+
     def _restored(self) -> None:
         self.seen[0] = -1
 
@@ -99,14 +106,13 @@ class EpisodeIndex(Index):
         return Reader(self.boundaries.find(storage), storage)
 
     def _seams(self) -> tuple[int, int, int]:
-        """Return two seams and the oldest slot. A user's writer moves `LAST`, not the cursor."""
+        """Return the seams at the cursor and after the last write, and the oldest slot."""
         header = self.storage.journal.header
         rows, cursor = header[LENGTH], header[CURSOR]
         if rows < self.storage.max_size:
             return cursor % rows, 0, 0
         width = self._head[WIDTH]
-        last = -(-header[LAST] // width) * width % rows
-        return cursor, last, cursor or last
+        return cursor, -(-header[LAST] // width) * width % rows, self.storage.oldest_slot()
 
     def apply(self, entries: np.ndarray) -> bool:
         head, rows = self._head, self.storage.journal.header[LENGTH]
@@ -145,6 +151,7 @@ class EpisodeIndex(Index):
             "head": ((EVICTIONS + 1,), torch.int64),
             "ids": ((size,), torch.int64),
             "ends": ((size,), torch.bool),
+            "barred": ((size,), torch.bool),
             "steps": ((apart or 1,), torch.int64),
             "cells": ((3 * apart + 1,), number),
             "owner": ((size,), number),
@@ -155,7 +162,7 @@ class EpisodeIndex(Index):
             "log": ((max(4096, size // 16),), torch.int64),
         }
         specs = {name: ArraySpec(*form, Role.DERIVED) for name, form in shapes.items()}
-        old = self.table if "head" in self._arena else None
+        old = self.table if "barred" in self._arena else None
         if old is None or any(self._arena.specs[name] != specs[name] for name in specs):
             tick = 0 if old is None else self._head[TICK]
             self._arena.allocate(specs)
@@ -174,7 +181,8 @@ class EpisodeIndex(Index):
             ids = self._fixed(self._fixed_ids)[slots]
         if self._fixed_ends is not None:
             ends = self._fixed(self._fixed_ends)[slots]
-        outcome = episode_kernels().update(self.table, slots, ids, ends, steps, fresh, seams)
+        flags = _ALL_ALLOWED if (allowed := self.allowed()) is None else allowed
+        outcome = episode_kernels().update(self.table, slots, ids, ends, steps, flags, fresh, seams)
         if outcome >= 0:
             raise RuntimeError(
                 f"Found duplicate records for trajectory {ids[outcome]} at step {steps[outcome]}: "
@@ -293,21 +301,29 @@ class EpisodeIndex(Index):
         )
         fresh = EpisodeIndex(self.boundaries, ids=ids, ends=ends)
         fresh.follow(self.storage)
+        fresh.narrow(self.subset)
         for least in (1, 2, 3):
             assert np.array_equal(self.select(least=least), fresh.select(least=least))
             assert self.windows(least) == fresh.windows(least)
         slots = self.lay_out(self.select())[0]
         assert np.array_equal(slots, fresh.lay_out(fresh.select())[0])
-        assert np.array_equal(np.sort(slots), np.arange(len(self.storage)))
+        drawable = np.arange(len(self.storage))
+        if (allowed := self.allowed()) is not None:
+            drawable = np.flatnonzero(allowed)
+        assert np.array_equal(np.sort(slots), drawable)
         assert not len(slots) or np.array_equal(self.locate(slots), fresh.locate(slots))
 
 
-def shared_table(storage: Storage, boundaries: Boundaries) -> EpisodeIndex:
-    """Return this process's table for a storage and a definition. It lives while it is held."""
-    table = _SHARED.get((id(storage), boundaries))
+def shared_table(
+    storage: Storage, boundaries: Boundaries, subset: Drawable | None = None
+) -> EpisodeIndex:
+    """Return this process's table for a definition. It lives while it, or its subset, is held."""
+    tables: Any = _SHARED if subset is None else subset.tables
+    table = tables.get((id(storage), boundaries))
     if table is None:
-        table = _SHARED[id(storage), boundaries] = EpisodeIndex(boundaries)
+        table = tables[id(storage), boundaries] = EpisodeIndex(boundaries)
         table.follow(storage)
+        table.narrow(subset)
     return table
 
 
@@ -320,3 +336,9 @@ def flat_slots(storage: Storage, index: Any) -> Array:
 def as_index(storage: Storage, slots: Array) -> Any:
     """Undo `flat_slots`."""
     return storage.grid.index_of(on_device(slots, storage.grid.device))
+
+
+def read_rows(storage: Storage, slots: np.ndarray) -> Any:
+    """Return a copy of the rows in `slots`, as one batch."""
+    rows = storage.gather_rows(as_index(storage, slots), False)
+    return rows if storage.default_collate is None else storage.default_collate(rows)

@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from tensorreplay.indexes.base import Index
+from tensorreplay.indexes.drawable import Sifted
 from tensorreplay.schema import Path, show_key
 from tensorreplay.storages import Storage, TensorStorage
 
 _CHUNK = 1 << 14
 _NONE = np.zeros(0, np.int64)
+_BARRED = object()
+"""Stands for the value of a row that may not be drawn, which is in no group."""
 
 
-class GroupIndex(Index):
+class GroupIndex(Sifted):
     """Maps each value, a string for instance, to its slots in ascending order.
 
     The table is a cache that each process keeps for itself. It depends only on the stored rows,
@@ -70,6 +72,8 @@ class GroupIndex(Index):
         found = []
         for start in range(0, len(slots), _CHUNK):
             found += row_values(self.storage, self._key, slots[start : start + _CHUNK])
+        if (allowed := self.allowed()) is not None:
+            found = [v if ok else _BARRED for v, ok in zip(found, allowed[slots], strict=True)]
         known = len(self._value_of)
         self._value_of += [None] * (len(self.storage) - known)
         leaving, joining = collections.defaultdict(list), collections.defaultdict(list)
@@ -78,7 +82,7 @@ class GroupIndex(Index):
                 leaving[self._value_of[slot]].append(slot)
             joining[value].append(slot)
             self._value_of[slot] = value
-        for value in leaving.keys() | joining.keys():
+        for value in (leaving.keys() | joining.keys()) - {_BARRED}:
             self._regroup(value, leaving.get(value, []), joining.get(value, []))
         self._summary = None
 
@@ -100,10 +104,12 @@ class GroupIndex(Index):
 
     def check(self) -> None:
         self.catch_up()
-        expected = collections.defaultdict(list)
+        expected, allowed = collections.defaultdict(list), self.allowed()
         for slot, value in enumerate(self._value_of):
-            assert [value] == row_values(self.storage, self._key, np.array([slot]))
-            expected[value].append(slot)
+            assert (value is _BARRED) == (allowed is not None and not allowed[slot])
+            if value is not _BARRED:
+                assert [value] == row_values(self.storage, self._key, np.array([slot]))
+                expected[value].append(slot)
         assert {value: slots.tolist() for value, slots in self.members.items()} == expected
         assert self.values == sorted(expected, key=_rank)
 

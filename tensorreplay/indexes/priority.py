@@ -14,13 +14,14 @@ from tensorreplay.arena.dtypes import LOW_ADDRESS
 from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import non_negative
 from tensorreplay.errors import PriorityError
-from tensorreplay.indexes.base import Index
+from tensorreplay.indexes.drawable import Sifted, is_restricted
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.indexes.updates import extremes
 from tensorreplay.journal import CLEARED, LENGTH
 from tensorreplay.kernels import contract, episode_kernels
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, MAX_MASS
 from tensorreplay.schema.conform import with_memory
+from tensorreplay.storages.lookup import on_device
 
 _TREE = ("priorities", "masses", "nodes", "highest")
 _INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
@@ -30,7 +31,7 @@ _CHUNK = 1 << 16
 _LOG_MAX_MASS = math.log(MAX_MASS)
 
 
-class PriorityIndex(Index):
+class PriorityIndex(Sifted):
     """A new row gets the highest priority ever seen, or with `within_buffer` the highest stored."""
 
     _caches: ClassVar[tuple[str, ...]] = ("tree", "settings", "_dropped")
@@ -72,6 +73,12 @@ class PriorityIndex(Index):
         if self.tree is not None:
             self.tree.highest.clamp_(min=1.0)
             self.tree.rebuild(self.storage.journal.header[LENGTH])
+
+    def _after_load(self, exact: bool) -> None:
+        super()._after_load(exact)
+        tree = self.tree
+        if not (tree is None or self.awaits_rows or is_restricted(self.storage, self.subset)):
+            tree.renew((tree.priorities < 0).nonzero()[:, 0])
 
     @property
     def device(self) -> torch.device:
@@ -147,6 +154,29 @@ class PriorityIndex(Index):
             tree.rebuild(journal.header[LENGTH])  # The storage has shrunk.
         fresh = torch.from_numpy(journal.written_since(seen)).to(tree.masses.device)
         tree.renew(fresh)
+
+    def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
+        tree = self.tree
+        assert tree is not None
+        device = tree.masses.device
+        if not allowed.all():
+            tree.bar(on_device(slots[~allowed], device))
+        kept = on_device(slots[allowed], device)
+        if len(back := kept[tree.priorities[kept] < 0]):  # By an edit or a load.
+            tree.renew(back)
+
+    def values(self) -> torch.Tensor:
+        """Return a copy of each stored row's priority, which is `BARRED` if it may not be drawn."""
+        tree = self.current()
+        if tree is None:
+            return torch.zeros(0, dtype=torch.float64)
+        tree.settle()
+        return tree.priorities[: len(self.storage)].clone()
+
+    def masses_of(self, priorities: np.ndarray) -> np.ndarray:
+        """Return the masses of some of those."""
+        masses = (priorities.clip(0) + self.settings[EPS]) ** self.settings[ALPHA]
+        return np.where(priorities < 0, 0.0, masses)
 
     def make_room(self, slots: int) -> bool:
         size, old, device = contract.padded(slots), self.tree, self.device
@@ -244,6 +274,9 @@ class PriorityIndex(Index):
             assert not length
             return
         masses = (tree.priorities[:length] + self.settings[EPS]) ** self.settings[ALPHA]
+        barred, allowed = tree.priorities[:length] < 0, self.allowed()
+        assert barred.tolist() == ([False] * length if allowed is None else list(~allowed[:length]))
+        masses[barred] = 0
         total, least = tree.nodes[:2, tree.levels[-2]]
         assert torch.allclose(tree.masses[:length], masses, rtol=1e-12, atol=0)
         assert not tree.masses[length:].any()
@@ -370,10 +403,17 @@ class SliceStarts(PriorityIndex):
         """Return starts, as `total` last defined them, and their importance weights."""
         tree = self._starts_tree
         # Weights are relative to the lightest stored row, whether or not a slice can start there.
-        self._start_nodes[1, tree.levels[-2]] = self._nodes[1, tree.levels[-2]]
-        tree.settings[BETA] = self.settings[BETA]
-        slots, weights = tree.draw(stream, count, dtype)
+        root, lightest = (1, tree.levels[-2]), self.lightest_start()
+        self._start_nodes[root], tree.settings[BETA] = self._nodes[root], self.settings[BETA]
+        try:
+            slots, weights = tree.draw(stream, count, dtype)
+        finally:
+            self._start_nodes[root] = lightest
         return slots.numpy(), weights.numpy()
+
+    def lightest_start(self) -> float:
+        """Return the least mass of a start, as `total` last defined them, that is not 0."""
+        return float(self._start_nodes.item(1, self._starts_tree.levels[-2]))
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

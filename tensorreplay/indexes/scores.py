@@ -11,7 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
 from tensorreplay.arena import ArraySpec, Role
-from tensorreplay.indexes.base import Index
+from tensorreplay.indexes.drawable import Sifted
 from tensorreplay.indexes.updates import check_reduction, reduce_masked, reduce_rows
 from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels import scores as trees
@@ -83,7 +83,7 @@ def valid_steps(read: Reader, mask_key: Path, values: torch.Tensor) -> torch.Ten
     return mask.reshape(mask.shape[:2]).to(values.device, torch.bool)
 
 
-class ScoreIndex(Index):
+class ScoreIndex(Sifted):
     """A row's score is the `reduction` of its values under `key`, where `mask_key` is true."""
 
     _caches: ClassVar[tuple[str, ...]] = ("_tree", "_starts", "_slots")
@@ -168,6 +168,10 @@ class ScoreIndex(Index):
         for start in range(0, length, _CHUNK):
             self._read(np.arange(start, min(length, start + _CHUNK)))
 
+    def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
+        if len(barred := slots[~allowed]):
+            self._write(barred, np.full(len(barred), -np.inf))
+
     def _read(self, slots: np.ndarray) -> None:
         if len(slots):
             self._write(slots, self._stored_scores(slots))
@@ -188,7 +192,10 @@ class ScoreIndex(Index):
     def check(self) -> None:
         scores = self.scores()
         if len(scores):
-            assert (scores == self._stored_scores(np.arange(len(scores)))).all()
+            expected, allowed = self._stored_scores(np.arange(len(scores))), self.allowed()
+            if allowed is not None:
+                expected[~allowed[: len(scores)]] = -np.inf
+            assert (scores == expected).all()
             self._check_tree(scores)
 
     def _check_tree(self, scores: np.ndarray) -> None:

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec, Role
-from tensorreplay.indexes.base import Index
+from tensorreplay.indexes.drawable import Sifted
 from tensorreplay.journal import CLEARED, CLOCK, LENGTH
 
 _HEAD, _TAIL, _COUNT = range(3)
 _SLOT, _STAMP = range(2)
 
 
-class UnseenIndex(Index):
+class UnseenIndex(Sifted):
     """A queue of (slot, stamp) pairs, which works with any writer.
 
     `waiting` says which rows are unseen. A pair whose row was overwritten no longer has the
@@ -57,7 +57,7 @@ class UnseenIndex(Index):
 
     def _is_live(self, pairs: np.ndarray) -> np.ndarray:
         live: np.ndarray = self.storage.journal.stamps[pairs[:, _SLOT]] == pairs[:, _STAMP]
-        return live
+        return live & self._waiting[pairs[:, _SLOT]]
 
     def apply(self, entries: np.ndarray) -> bool:
         journal, ends = self.storage.journal, self._ends
@@ -95,6 +95,11 @@ class UnseenIndex(Index):
             self._waiting[:] = False
         self._waiting[journal.written_since(self.seen[0])] = True
         self._requeue(journal.header[CLOCK])
+
+    def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
+        barred = np.unique(slots[~allowed & self._waiting[slots]])
+        self._waiting[barred] = False
+        self._ends[_COUNT] -= len(barred)
 
     def _requeue(self, tick: int) -> None:
         """Queue the unseen rows written up to `tick`. Catching up brings in the later ones."""

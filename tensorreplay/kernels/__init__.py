@@ -13,7 +13,7 @@ import warnings
 import torch
 
 from tensorreplay.arena import CPU
-from tensorreplay.kernels import episodes, frames, portable, scores
+from tensorreplay.kernels import drawable, episodes, frames, portable, scores
 from tensorreplay.kernels.contract import Backend, PriorityTree, RowMover
 
 __all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover"]
@@ -50,6 +50,16 @@ def episode_kernels() -> episodes.EpisodeKernels:
     from tensorreplay.kernels.cpu.episodes import COMPILED
 
     return COMPILED
+
+
+@functools.cache
+def drawable_kernels() -> drawable.DrawableKernels:
+    """Return the loops over the rows that may be drawn, likewise."""
+    if backend_for(CPU) is portable.BACKEND:
+        return drawable.PLAIN
+    from tensorreplay.kernels.cpu.episodes import DRAWABLE
+
+    return DRAWABLE
 
 
 @functools.cache

@@ -18,6 +18,9 @@ FAN_OUT = 8
 MAX_MASS = 1e290
 """Even 2^40 rows of this mass have a finite sum."""
 SHUFFLE_ROUNDS = 6
+BARRED = -1.0
+"""The priority of a row that may not be drawn. It has no mass, and updates pass it over."""
+
 ALPHA, BETA, EPS = range(3)
 """Positions in a priority tree's `settings`."""
 
@@ -100,6 +103,10 @@ class PriorityTree(ABC):
     @abstractmethod
     def renew(self, slots: torch.Tensor) -> None:
         """Give `slots` the default priority."""
+
+    @abstractmethod
+    def bar(self, slots: torch.Tensor) -> None:
+        """Give `slots` the priority `BARRED`."""
 
     @abstractmethod
     def rebuild(self, length: int) -> None:

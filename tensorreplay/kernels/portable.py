@@ -153,6 +153,7 @@ class PriorityTree(contract.PriorityTree):
             sampled, writes = generations
             live &= writes[slots.clamp(0, length - 1)] - 1 == sampled
             stale = (asked & ~live).sum()
+        live &= self.priorities[slots.clamp(0, length - 1)] >= 0
         torch.maximum(self.highest, torch.where(live, values, 0.0).max(), out=self.highest)
         # Masks would need a host round trip. Instead every entry writes its slot's final
         # value, and skipped entries, sorted to the front, rewrite the last entry's slot.
@@ -165,6 +166,9 @@ class PriorityTree(contract.PriorityTree):
 
     def renew(self, slots: torch.Tensor) -> None:
         self._write(slots, self.default().clone().expand(len(slots)))
+
+    def bar(self, slots: torch.Tensor) -> None:
+        self._write(slots, self.priorities.new_full(slots.shape, contract.BARRED))
 
     def rebuild(self, length: int) -> None:
         self.priorities[length:] = 0
@@ -198,7 +202,8 @@ class PriorityTree(contract.PriorityTree):
         return slots, ((self.masses[slots] / least) ** -self.settings[BETA]).to(dtype)
 
     def _mass(self, priorities: torch.Tensor) -> torch.Tensor:
-        return (priorities + self.settings[EPS]) ** self.settings[ALPHA]
+        masses = (priorities + self.settings[EPS]) ** self.settings[ALPHA]
+        return masses.masked_fill_(priorities < 0, 0.0)
 
     def _write(self, slots: torch.Tensor, values: torch.Tensor) -> None:
         self.priorities[slots] = values

@@ -7,7 +7,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from tensordict import TensorDict, is_tensor_collection
 
@@ -115,6 +115,13 @@ class Client(ABC):
 
     def as_dataset(self, **options: Any) -> Any:
         raise NotImplementedError("a buffer on Ray is not a dataset: give each worker a client()")
+
+    def subset(self, *args: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(
+            "a buffer on Ray has no subsets, as its rows are in an actor: use one buffer for each"
+        )
+
+    split_episodes = subset
 
     def _for_write_back(self, sample: Any) -> Any:
         """Leave out of a sample what a priority update does not read."""

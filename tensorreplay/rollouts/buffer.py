@@ -394,7 +394,7 @@ class RolloutStateBuffer(Persistent):
         """Save atomically in `path`, or with several ranks in `path/rank<r>`. No rank waits."""
         return super().dumps(self._folder(path), **options)
 
-    def loads(
+    def loads(  # type: ignore[override]
         self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False
     ) -> None:
         """Resume from `dumps`, outstanding plans included.
@@ -414,7 +414,7 @@ class RolloutStateBuffer(Persistent):
         with deferred, opened(self._folder(path) if same_world else folder) as image:
             self._resume(image, types, allow_pickle)
 
-    def load_state_dict(
+    def load_state_dict(  # type: ignore[override]
         self,
         state_dict: Mapping[str, Any],
         *,

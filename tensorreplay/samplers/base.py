@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -14,9 +15,12 @@ from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_ours, is_overridden
 from tensorreplay.indexes import Index, PriorityIndex, updates
 from tensorreplay.indexes.consumption import ConsumptionIndex
+from tensorreplay.indexes.drawable import Drawable, Sifted, drawable_of
 from tensorreplay.indexes.episodes import EpisodeIndex
+from tensorreplay.journal import LENGTH
 from tensorreplay.storages import Storage
 from tensorreplay.storages.foreign import HostStorage, as_storage
+from tensorreplay.storages.labels import StandIn
 
 Info = dict[Any, Any]
 """What a sampler says about each drawn row, by TensorDict key."""
@@ -64,12 +68,14 @@ class Mass(NamedTuple):
     least: float = 0.0
     """The least positive mass of a row, or 0 if there is none."""
     rows: int = 0
+    """How many things a draw chooses among: rows, or the starts of slices."""
     beta: float = 0.0
+    lightest: float = 0.0
+    """The least positive mass of one of those, where that is not `least`."""
 
-    @property
-    def ceiling(self) -> float:
-        """The largest (rows * chance) ** -beta, by which the source's own weights are divided."""
-        return (self.rows * self.least / self.total) ** -self.beta if self.total else 0.0
+    def weight(self, mass: float) -> float:
+        """Return (rows * chance) ** -beta. The source's own weights are divided by `least`'s."""
+        return (self.rows * mass / self.total) ** -self.beta if self.total else 0.0
 
 
 class SamplerMeta(ABCMeta):
@@ -108,6 +114,10 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     """The episodes that draws stay within, if there are any. Views go by the same."""
     consumption_index: ConsumptionIndex | None = None
     """The rows that are used up, if any ever are. New rows take their slots first."""
+    subset_index: Drawable | None = None
+    """The rows of its buffer, if that is a subset."""
+    _steady_kind: ClassVar[type[Sampler] | None] = None
+    """For one whose draws change its state, the class that draws from the same rows without."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls, *args, **kwargs)
@@ -142,12 +152,50 @@ class Sampler(Persistent, metaclass=SamplerMeta):
         slices = hasattr(self, "slice_len")
         return DrawTraits(slices=slices, unit=length or count or 1, fixed_count=bool(count))
 
+    @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        """What its keys are for the rows of an ensemble's other members. Any other is refused."""
+        return {}
+
     def use_storage(self, storage: Storage) -> None:
         """Learn which storage a buffer will ask about. Refuse here one that cannot work."""
         for part in self._parts().values():
             if isinstance(part, Index):
                 part.follow(storage)
+                if isinstance(part, Sifted):
+                    part.narrow(self.subset_index)
                 self._source = storage
+
+    def drawable(self, storage: Storage) -> Drawable | None:
+        """Return the rows that may be drawn, or None if all stored ones may. Hold the lock."""
+        found = drawable_of(storage, self.subset_index)
+        return None if found is None or found.count() == storage.journal.header[LENGTH] else found
+
+    def drawable_count(self, storage: Storage) -> int:
+        """Return how many stored rows are not removed, and are in the buffer's subset."""
+        if self.subset_index is None and storage.journal.removed is None:
+            return len(storage)
+        with storage.mutex:
+            drawable = self.drawable(storage)
+            return len(storage) if drawable is None else drawable.count()
+
+    def _require_rows(self, storage: Storage) -> int:
+        """Return that count, or refuse to sample from nothing."""
+        count = self.drawable_count(storage)
+        if not count:
+            if stored := len(storage):
+                raise RuntimeError(
+                    f"Cannot sample: each of the {stored} stored rows is removed, or is outside "
+                    "this subset."
+                )
+            raise RuntimeError("Cannot sample from an empty storage.")
+        return count
+
+    def for_evaluation(self, stream: RandomStream) -> Sampler:
+        """Return a sampler of the same rows, whose draws from `stream` change nothing here."""
+        twin: Sampler = object.__new__(self._steady_kind or type(self))
+        vars(twin).update(vars(self), random_stream=stream)
+        return twin
 
     def _meet(self, storage: Any) -> Storage:
         """Return the storage that a public method was given, and follow it from now on."""
@@ -182,11 +230,11 @@ class Sampler(Persistent, metaclass=SamplerMeta):
         return self.can_sample(storage, rows)
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
-        return len(storage)
+        return self.drawable_count(storage)
 
     def live_length(self, storage: Storage) -> int:
         """Return the buffer's length."""
-        return len(storage)
+        return self.drawable_count(storage)
 
     def split_batch(self, batch_size: int) -> tuple[int, int]:
         """Return the rows that one draw gives, and the draws in a batch."""
@@ -194,7 +242,7 @@ class Sampler(Persistent, metaclass=SamplerMeta):
 
     def population(self, storage: Storage, length: int) -> int:
         """Return how many things a draw of `length` rows chooses among, priorities aside."""
-        return len(storage)
+        return self.drawable_count(storage)
 
     @property
     def draws_by_priority(self) -> bool:
@@ -252,11 +300,3 @@ def traits_of(sampler: Sampler) -> DrawTraits:
     if not is_ours(type(sampler)):
         traits = traits._replace(uniform=False, shuffles=False, flat_info=False)
     return traits
-
-
-def stored_rows(storage: Storage) -> int:
-    """Return the storage's length, or refuse to sample from an empty one."""
-    length = len(storage)
-    if not length:
-        raise RuntimeError("Cannot sample from an empty storage.")
-    return length

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorreplay.checks import non_negative, row_count
 from tensorreplay.indexes import PriorityIndex, updates
 from tensorreplay.indexes.updates import check_reduction
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, slot_error
-from tensorreplay.samplers.base import DrawTraits, Info, Mass, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Mass, Sampler
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
 
@@ -55,6 +56,7 @@ class PrioritizedSampler(Sampler):
         self.dtype, self.reduction = dtype, check_reduction(reduction)
         where = None if device is None else torch.empty(0, device=device).device
         self.priority_index = PriorityIndex(alpha, beta, eps, max_priority_within_buffer, where)
+        self._given_settings = {"alpha": self.alpha, "beta": self.beta, "eps": self.eps}
         self._early: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
@@ -63,6 +65,14 @@ class PrioritizedSampler(Sampler):
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "priorities": self.priority_index}
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        if name == "eps":
+            with self._locked():
+                self.priority_index.settings[EPS] = value
+                self.priority_index._restored()
+        else:
+            setattr(self, name, value)
 
     def use_storage(self, storage: Storage) -> None:
         super().use_storage(storage)
@@ -111,23 +121,19 @@ class PrioritizedSampler(Sampler):
 
     @property
     def priorities(self) -> torch.Tensor:
-        """A float64 copy of every stored row's priority, by slot."""
+        """A float64 copy of every stored row's priority, by slot. 0 if it may not be drawn."""
         with self._locked():
-            tree = self.priority_index.current()
-            if tree is None or self._source is None:
-                return torch.zeros(0, dtype=torch.float64)
-            tree.settle()
-            return tree.priorities[: len(self._source)].clone()
+            return self.priority_index.values().clamp_(min=0)
 
     def priority_mass(self, storage: Storage, length: int | None = None) -> Mass:
-        rows = len(self._meet(storage))
+        rows = self.drawable_count(self._meet(storage))
         total, least = self.priority_index.sums()
         return Mass(total, least, rows, self.beta) if rows else Mass()
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         storage = self._meet(storage)
         with storage.mutex:
-            stored_rows(storage)
+            self._require_rows(storage)
             slots, weights = self.priority_index.draw(self.random_stream, batch_size, self.dtype)
         device = storage.grid.device
         if device is not CPU or not slots.is_cpu:
@@ -164,11 +170,11 @@ class PrioritizedSampler(Sampler):
 
     @property
     def _sum_tree(self) -> Masses:
-        return Masses(self, np.add, 0.0)
+        return Masses(self, self._locked(), np.add, 0.0)
 
     @property
     def _min_tree(self) -> Masses:
-        return Masses(self, np.minimum, torch.finfo(self.dtype).max)
+        return Masses(self, self._locked(), np.minimum, torch.finfo(self.dtype).max)
 
     @property
     def _max_priority(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -188,12 +194,20 @@ class Masses:
     (3.5, 0.5, 2.0)
     """
 
-    def __init__(self, sampler: PrioritizedSampler, combine: np.ufunc, unwritten: float) -> None:
+    def __init__(
+        self,
+        sampler: PrioritizedSampler,
+        lock: AbstractContextManager[None],
+        combine: np.ufunc,
+        unwritten: float,
+    ) -> None:
+        self._lock = lock
         self._sampler, self._combine, self._unwritten = sampler, combine, unwritten
 
     def _stored(self) -> np.ndarray:
-        sampler = self._sampler
-        return (sampler.priorities.numpy(force=True) + sampler.eps) ** sampler.alpha
+        index = self._sampler.priority_index
+        with self._lock:
+            return index.masses_of(index.values().numpy(force=True))
 
     def _like(self, asked: Any, found: np.ndarray) -> Any:
         """Return `found` as the kind of value that `asked` is."""

@@ -61,11 +61,20 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
 
     def priority_mass(self, storage: Storage, length: int | None = None) -> Mass:
         mass = super().priority_mass(storage)
-        return mass._replace(total=self._mass_of_starts(length)) if length and mass.total else mass
+        if not (length and mass.total):
+            return mass
+        total, starts = self._mass_of_starts(length), super()._count_slices(self._least(length))
+        return mass._replace(
+            total=total, rows=starts, lightest=self.priority_index.lightest_start()
+        )
+
+    def _least(self, length: int) -> int:
+        """Return how many rows of its episode a start needs."""
+        right = as_span(self.span, length)[1] if self.span[1] else 0
+        return min(2, length) if right is True else length - right
 
     def _mass_of_starts(self, length: int) -> float:
-        right = as_span(self.span, length)[1] if self.span[1] else 0
-        least = min(2, length) if right is True else length - right
+        least = self._least(length)
         return self.priority_index.total(self.episode_index, least, not self.strict_length)
 
     def _count_slices(self, length: int) -> int:

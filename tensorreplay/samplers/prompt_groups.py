@@ -11,7 +11,7 @@ import torch
 from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
 from tensorreplay.indexes.groups import GroupIndex, row_values
-from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema import as_key, as_path, show_key
 from tensorreplay.storages import Storage
 
@@ -72,7 +72,7 @@ class PromptGroupSampler(Sampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:
-            stored_rows(storage)
+            self._require_rows(storage)
             count, size = self._shape(batch_size)
             index, rng = self._groups, self.random_stream.numpy_generator()
             if not self.cache_groups:

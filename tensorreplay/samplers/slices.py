@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -17,12 +17,12 @@ from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, OPENS, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
-from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler
 from tensorreplay.samplers.uniform import SamplerWithoutReplacement
 from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.schema.batches import map_tensors
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE, END_NAMES
+from tensorreplay.storages.labels import DONE, END_NAMES, StandIn
 from tensorreplay.storages.lookup import Lookup, live_numbers, on_device
 
 MASK = ("collector", "mask")
@@ -64,8 +64,11 @@ class SliceMarks(Part):
 
     def excuse(self, storage: Storage) -> None:
         """Let writes bring or lack the flags that only samples had. Stored ones stay required."""
-        pairs = zip(self._keys.values(), self._added, strict=False)
-        storage.optional_keys |= {as_path(key) for key, added in pairs if added}
+        storage.optional_keys |= set(map(as_path, self.added()))
+
+    def added(self) -> list[Any]:
+        """Return the keys of those flags."""
+        return [key for key, added in zip(self._keys.values(), self._added, strict=False) if added]
 
     def _find(self, storage: Storage) -> list[tuple[Any, Flag]]:
         found = []
@@ -224,6 +227,11 @@ class SliceSampler(Sampler):
         )
 
     @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        """Another member's rows are real, and no slice ends in them."""
+        return {**dict.fromkeys(self._marks.added(), False), MASK: True}
+
+    @property
     def _masked(self) -> bool:
         if self.pad_output or self._batch_dims == 1:
             return self.pad_output
@@ -270,7 +278,7 @@ class SliceSampler(Sampler):
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         length, count = self.split_batch(batch_size)
         with (storage := self._meet(storage)).mutex:
-            stored_rows(storage)
+            self._require_rows(storage)
             runs, about = self._draw_runs(length, count)
             index, info = self._lay_out(storage, runs, length, about)
         if len(info.slots) < length * count and self._batch_dims == 1:
@@ -390,6 +398,7 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
     """
 
     requires_shared_state = True
+    _steady_kind = SliceSampler
 
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **options: Any) -> None:
         SliceSampler.__init__(self, **options)

@@ -8,7 +8,7 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.scores import SoftmaxIndex
-from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema import show_key
 from tensorreplay.storages import Storage
 
@@ -38,6 +38,7 @@ class SoftmaxSampler(Sampler):
         mask_key: Any = None,
     ) -> None:
         self._scores = SoftmaxIndex(rank_key, reduction, mask_key, temperature)
+        self._given_settings = {"temperature": self.temperature}
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "scores": self._scores}
@@ -62,7 +63,7 @@ class SoftmaxSampler(Sampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:
-            stored_rows(storage)
+            self._require_rows(storage)
             if not self._sampleable_count(storage, batch_size):
                 raise RuntimeError(
                     f"cannot sample: every stored row has -inf under {show_key(self._scores.key)}"
@@ -72,7 +73,7 @@ class SoftmaxSampler(Sampler):
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         self._meet(storage)
-        return len(storage) if self._scores.has_mass() else 0
+        return self.drawable_count(storage) if self._scores.has_mass() else 0
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(rank_key={self._scores.key}, temperature={self.temperature})"

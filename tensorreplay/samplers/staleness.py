@@ -10,7 +10,7 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.groups import GroupIndex
-from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
 
@@ -48,6 +48,7 @@ class StalenessAwareSampler(Sampler):
         self._groups = GroupIndex(as_path(version_key))
         self._bind()
         self.max_staleness = max_staleness
+        self._given_settings = {"max_staleness": self.max_staleness}
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2)
@@ -91,7 +92,7 @@ class StalenessAwareSampler(Sampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:
-            length = stored_rows(storage)
+            length = self._require_rows(storage)
             places, staleness, sizes = self._fresh(storage)
             if not len(places):
                 raise RuntimeError(

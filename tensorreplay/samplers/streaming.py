@@ -33,6 +33,7 @@ class StreamingSliceSampler(SliceSampler):
     _caches = ("_next",)
 
     requires_shared_state = True
+    _steady_kind = SliceSampler
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class StreamingSliceSampler(SliceSampler):
             storage.journal.header[CURSOR],
             len(storage),
         )
-        position = self._next[0]
+        position, allowed = self._next[0], self.episode_index.allowed()
         starts: list[int] = []
         if position < end - stored:
             # Slices that the ring has cut into are dropped, and the others keep their places.
@@ -112,9 +113,10 @@ class StreamingSliceSampler(SliceSampler):
             gone = max(0, end - stored - position)
             steps = np.arange(gone, reach)
             slots = (cursor - end + position + steps) % stored
-            origins = np.maximum.accumulate(steps * self._firsts(storage, slots))
+            barred = np.zeros(len(slots), np.bool_) if allowed is None else ~allowed[slots]
+            origins = np.maximum.accumulate(steps * (self._firsts(storage, slots) | barred))
             offsets = (steps - origins) % length
-            lasts = np.flatnonzero(offsets == length - 1)
+            lasts = np.flatnonzero((offsets == length - 1) & ~barred)
             lasts = lasts[lasts >= length - 1][: count - len(starts)]
             starts += slots[lasts - length + 1].tolist()
             if len(starts) == count:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,10 +14,11 @@ from tensorreplay.checks import positive_int
 from tensorreplay.indexes import updates
 from tensorreplay.indexes.consumption import ConsumptionIndex
 from tensorreplay.indexes.unseen import UnseenIndex
-from tensorreplay.samplers.base import DrawTraits, Info, Sampler, stored_rows
+from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.samplers.prioritized import PrioritizedSampler
 from tensorreplay.samplers.uniform import RandomSampler
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import StandIn
 
 IS_NEW = "is_new"
 
@@ -27,6 +29,7 @@ class _ServesUnseen(Sampler):
     requires_shared_state = True
     draw_traits = DrawTraits(trusted=True, runs_dry=True)
     _unseen: UnseenIndex
+    _steady_kind: ClassVar[type[Sampler] | None] = RandomSampler
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "unseen": self._unseen}
@@ -37,7 +40,7 @@ class _ServesUnseen(Sampler):
 
     def _take(self, storage: Storage, count: int, newest: bool) -> torch.Tensor:
         if not self._sampleable_count(storage, count):
-            stored_rows(storage)
+            self._require_rows(storage)
             raise RuntimeError("cannot sample: every stored row has been served. Write new ones.")
         return torch.from_numpy(self._unseen.take(count, newest)).to(storage.grid.device)
 
@@ -99,12 +102,18 @@ class _MixIn(_ServesUnseen):
         return DrawTraits(trusted=True, runs_dry=True, generations=weighted, keys=(IS_NEW,))
 
     @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        return {IS_NEW: False}
+
+    @property
     def replay_ratio(self) -> float:
         """The share of replayed rows in a batch."""
         return self._ratio
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
-        return len(storage) if self._ratio == 1 else super()._sampleable_count(storage, batch_size)
+        if self._ratio == 1:
+            return self.drawable_count(storage)
+        return super()._sampleable_count(storage, batch_size)
 
     def can_fill(self, storage: Storage, rows: int) -> bool:
         if (ready := self.can_sample(storage, rows)) and self._ratio < 1:
@@ -128,7 +137,7 @@ class _MixIn(_ServesUnseen):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         with (storage := self._meet(storage)).mutex:
-            stored_rows(storage)
+            self._require_rows(storage)
             new, old, owed = self._counts(
                 self._sampleable_count(storage, 1), batch_size, self._owed[0]
             )
@@ -174,6 +183,8 @@ class PrioritizedMixInSampler(_MixIn, PrioritizedSampler):
     tensor([6, 5, 5, 5])
     """
 
+    _steady_kind = PrioritizedSampler
+
 
 class ConsumingSampler(Sampler):
     """Draws distinct rows uniformly, and retires a row after `max_sample_count` draws.
@@ -190,6 +201,7 @@ class ConsumingSampler(Sampler):
     _caches = ("_ran_out",)
     _renamed: ClassVar[dict[str, str]] = {"_index": "consumption_index"}
     consumption_index: ConsumptionIndex
+    _steady_kind = RandomSampler
     draw_traits = DrawTraits(trusted=True, runs_dry=True)
 
     def __init__(self, max_sample_count: int = 1) -> None:
@@ -202,6 +214,9 @@ class ConsumingSampler(Sampler):
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "consumption": self.consumption_index}
+
+    def _restored(self) -> None:
+        self.consumption_index.retire_used(self.max_sample_count)
 
     def use_storage(self, storage: Storage) -> None:
         if storage.ndim != 1:
@@ -239,9 +254,10 @@ class ConsumingSampler(Sampler):
         storage = self.consumption_index.storage if storage is None else self._meet(storage)
         with storage.mutex:
             self.live_length(storage)
-            self.consumption_index.revive(
-                updates.as_slots(index, storage).reshape(-1).numpy(force=True)
-            )
+            slots = updates.as_slots(index, storage).reshape(-1).numpy(force=True)
+            if (drawable := self.drawable(storage)) is not None:
+                slots = slots[drawable.flags.take(slots, mode="clip")]
+            self.consumption_index.revive(slots)
 
     @property
     def ran_out(self) -> bool:

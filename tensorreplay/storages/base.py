@@ -21,6 +21,7 @@ from tensorreplay.arena.part import Arguments, share
 from tensorreplay.arena.shared import Shared
 from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import CheckpointError, PersistentStorage
+from tensorreplay.checkpoint.journal import OWN
 from tensorreplay.checks import is_ours, is_overridden, row_count
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
@@ -127,12 +128,23 @@ class Storage(PersistentStorage, ABC):
     """Whether a write is checked against the rows before it, and not only against the schema."""
     mapped_from: object = None
     """The checkpoint that the rows are read from, which makes them read-only."""
+    mapped_rows: object = None
+    """How another checkpoint can refer to those rows."""
     shared_init = False
     _rng: torch.Generator | None = None
     """The buffer's `generator`, for subclasses to draw with."""
     _undo: Undo | None = None
     _caches: ClassVar[tuple[str, ...]] = (
-        *("mutex", "journal", "grid", "mapped_from", "_header", "_undo", "_custom_set"),
+        *(
+            "mutex",
+            "journal",
+            "grid",
+            "mapped_from",
+            "mapped_rows",
+            "_header",
+            "_undo",
+            "_custom_set",
+        ),
         *("_listeners", "_outsiders", "_eager", "_deferred"),
     )
     _renamed: ClassVar[dict[str, str]] = {"_labelled": "shows_index", "_optional": "optional_keys"}
@@ -171,11 +183,17 @@ class Storage(PersistentStorage, ABC):
 
     def _recipe(self) -> Arguments:
         args, kwargs = self._arguments
-        if self.max_size == vars(self).get("_first_size", self.max_size) or self.ndim > 1:
+        first, width = vars(self).get("_first_size", self.max_size), self.grid.width
+        if self.max_size in (first, -(-first // width) * width):
             return args, kwargs
-        if args:
-            return (self.max_size, *args[1:]) if isinstance(args[0], int) else args, kwargs
-        return args, {**kwargs, "max_size": self.max_size}
+        place = int(
+            bool(args) and args[0] is None
+        )  # That of a `TensorStorage` comes after its data.
+        if len(args) <= place:
+            return args, {**kwargs, "max_size": self.max_size}
+        if isinstance(args[place], int | float | np.integer):
+            args = (*args[:place], self.max_size, *args[place + 1 :])
+        return args, kwargs
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:  # As with TorchRL, a new process sees the same rows.
@@ -257,6 +275,13 @@ class Storage(PersistentStorage, ABC):
         """Return the stored rows' extent along each of the `ndim` dimensions."""
         grid = self.grid
         return (len(self) // grid.width, *grid.shape[1:])
+
+    def oldest_slot(self) -> int:
+        """Return where the ring's oldest row is. A user's writer moves `LAST`, not the cursor."""
+        header, width = self._header, self.grid.width
+        if header[LENGTH] < self.max_size:
+            return 0
+        return header[CURSOR] or -(-header[LAST] // width) * width % header[LENGTH]
 
     def stored_slots(self, index: Any) -> np.ndarray:
         """Return the slots of a user's index, in its shape, or refuse one past the stored rows."""
@@ -396,9 +421,31 @@ class Storage(PersistentStorage, ABC):
 
     def _fixed_capacity(self) -> ValueError:
         return ValueError(
-            f"max_size is fixed at {self.max_size}, as memory has been laid out for it. Save the "
-            "buffer, and use tensorreplay.load(path, max_size=...)."
+            f"max_size is fixed at {self.max_size}, as memory has been laid out for it. Use the "
+            "buffer's resize(), which moves the rows."
         )
+
+    def hand_over(self) -> Self:
+        """Return a private storage over these arrays, to read them by once they are replaced."""
+        if self.keeps_rows_as == OWN or is_overridden(self, "set", "get", "__len__"):
+            raise NotImplementedError(f"a {type(self).__name__} keeps its rows in its own way")
+        twin: Self = object.__new__(type(self))
+        own: dict[str, object] = {
+            "mutex": Mutex(),
+            "_undo": None,
+            "_listeners": [],
+            "_deferred": [],
+            "_eager": False,
+        }
+        vars(twin).update(vars(self), **own, _arena=self._arena.lent())
+        twin._bind()
+        return twin
+
+    def lay_out_for(self, size: int) -> None:
+        """Take another capacity, once the arena has no array that goes by slot."""
+        self._header[LENGTH], vars(self)["max_size"] = 0, size
+        self._bind()
+        self._empty()
 
     def _empty(self) -> None:
         """Forget every row, and keep the allocation."""

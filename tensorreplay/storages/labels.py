@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ END_NAMES = ("done", "terminated", "truncated")
 IS_INIT: Path = ("is_init",)
 EPISODE_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
 """Where episode ids are looked for, in order, unless the user names a key."""
+
+StandIn = bool | int | float | Callable[[TensorDictBase], torch.Tensor]
+"""What a key that a sampler or a view adds is for another member's rows, or how they give it."""
 
 
 def spread(value: torch.Tensor, dims: int, shape: tuple[int, ...]) -> torch.Tensor:

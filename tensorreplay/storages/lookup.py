@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -33,6 +34,21 @@ class Lookup(Generic[T]):
         if kept is None or kept[0] is not storage or kept[1] != storage._arena.version:
             found = find(storage)
             kept = self._kept = (storage, storage._arena.version, found)
+        return kept[2]
+
+
+class Lookups(Generic[T]):
+    """The same for several storages, which it does not keep alive."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[weakref.ref[Storage], int, T]] = {}
+
+    def get(self, storage: Storage, find: Callable[[Storage], T]) -> T:
+        """Return what `find` says of a storage that has rows."""
+        storage.current_columns()
+        kept, version = self._kept.get(id(storage)), storage._arena.version
+        if kept is None or kept[0]() is not storage or kept[1] != version:
+            kept = self._kept[id(storage)] = weakref.ref(storage), version, find(storage)
         return kept[2]
 
 

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
 from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.indexes.boundaries import Boundaries
-from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
+from tensorreplay.indexes.episodes import EpisodeIndex, shared_table
 from tensorreplay.indexes.updates import Update
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema import as_key
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE
+from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.writers import Writer
 
 
 class Neighbours(Protocol):
     """The other parts of the buffer that a view is in."""
 
+    @property
+    def storage(self) -> Storage: ...
     @property
     def sampler(self) -> Sampler: ...
     @property
@@ -30,6 +32,10 @@ class Neighbours(Protocol):
     def views(self) -> Sequence[View]: ...
     @property
     def transforms(self) -> Iterable[object]: ...
+
+
+SERVING: ContextVar[Neighbours | None] = ContextVar("serving", default=None)
+"""The buffer that is calling its views. One view may be in several buffers on the same rows."""
 
 
 class View(Part):
@@ -49,6 +55,14 @@ class View(Part):
     follows_goals = False
     """Whether it needs to know where a `Hindsight` before it took each goal from."""
     _renamed: ClassVar[dict[str, str]] = {"_metadata_keys": "added_keys"}
+
+    @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        """What `added_keys` are for the rows of an ensemble's members that lack this view.
+
+        Each is a number, or a function from their rows to a tensor. A key without one is refused.
+        """
+        return {}
 
     def join_buffer(self, parts: Neighbours) -> None:
         """Learn of the buffer's other parts. Refuse here one that cannot work."""
@@ -101,6 +115,8 @@ class EpisodeView(View):
 
     def _neighbours(self, storage: Storage) -> Neighbours | None:
         """Return the parts of the buffer that uses this view on `storage`, if any does."""
+        if (serving := SERVING.get()) is not None and serving.storage is storage:
+            return serving
         found = (listener.parts for listener in storage.listeners)
         return next((parts for parts in found if any(v is self for v in parts.views)), None)
 
@@ -109,14 +125,16 @@ class EpisodeView(View):
         return RandomStream() if parts is None else parts.sampler.random_stream
 
     def _table(self, storage: Storage) -> EpisodeIndex:
+        if (parts := self._neighbours(storage)) is not None:
+            sampler = parts.sampler
+            if self._defers and (own := sampler.episode_index) and own.storage is storage:
+                return own
+            if sampler.subset_index is not None:
+                return shared_table(storage, self._boundaries, sampler.subset_index)
         tables = vars(self).setdefault("_tables", {})
         table: EpisodeIndex | None = tables.get(id(storage))
         if table is None or table.storage is not storage:
-            parts = self._neighbours(storage) if self._defers else None
-            table = None if parts is None else parts.sampler.episode_index
-            if table is None or table.storage is not storage:
-                table = shared_table(storage, self._boundaries)
-            tables[id(storage)] = table
+            table = tables[id(storage)] = shared_table(storage, self._boundaries)
         return table
 
     def _check_batch(self, batch: Any) -> None:
@@ -125,9 +143,3 @@ class EpisodeView(View):
                 f"{type(self).__name__} needs batches that are TensorDicts, "
                 f"got {type(batch).__name__}"
             )
-
-
-def read_rows(storage: Storage, slots: np.ndarray) -> Any:
-    """Return a copy of the rows in `slots`, as one batch."""
-    rows = storage.gather_rows(as_index(storage, slots), False)
-    return rows if storage.default_collate is None else storage.default_collate(rows)

@@ -12,13 +12,13 @@ import torch
 from tensorreplay import kernels
 from tensorreplay.arena import CPU
 from tensorreplay.indexes.boundaries import holds, missing, require
-from tensorreplay.indexes.episodes import flat_slots
+from tensorreplay.indexes.episodes import flat_slots, read_rows
 from tensorreplay.interrupts import interruptible
 from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE
-from tensorreplay.storages.lookup import Lookup
-from tensorreplay.views.base import EpisodeView, Neighbours, read_rows
+from tensorreplay.storages.lookup import Lookups
+from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.units import STEP, Info
 
 GOAL_SLOT = "hindsight_goal_slot"
@@ -85,11 +85,12 @@ class Hindsight(EpisodeView):
         self.reward_fn, self.her_ratio, self.strategy = reward_fn, her_ratio, strategy
         self.goal_key, self.achieved_goal_key = as_key(goal_key), as_key(achieved_goal_key)
         self.reward_key, self.end_key = as_key(reward_key), as_key(end_key)
+        self._given_settings = {"her_ratio": self.her_ratio, "strategy": self.strategy.value}
         self._find_episodes_by(traj_key, end_key, fragmented)
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2, torch.float64)
-        self._source: Lookup[Path] = Lookup()
+        self._source: Lookups[Path] = Lookups()
 
     @property
     def her_ratio(self) -> float:
@@ -155,6 +156,10 @@ class Hindsight(EpisodeView):
         stream, strategy = self._stream(storage), self.strategy
         noise = kernels.backend_for(CPU).uniform(stream, len(slots), 2**52, CPU).numpy()
         if strategy is HindsightStrategy.RANDOM:
+            parts = self._neighbours(storage)
+            drawable = None if parts is None else parts.sampler.drawable(storage)
+            if drawable is not None:
+                return drawable.draw(noise.item(0), len(slots))
             return noise % len(storage)
         table = self._table(storage)
         before, offsets = table.locate(slots)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
 from tensorreplay.checks import positive_int
+from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.boundaries import MissingKeyError, holds, missing, require
-from tensorreplay.indexes.episodes import flat_slots
-from tensorreplay.schema import Path, as_key, as_path
+from tensorreplay.indexes.episodes import flat_slots, read_rows
+from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE
-from tensorreplay.storages.lookup import Lookup, copied_column, on_device
-from tensorreplay.views.base import EpisodeView, Neighbours, read_rows
+from tensorreplay.storages.labels import DONE, StandIn
+from tensorreplay.storages.lookup import Lookups, copied_column, on_device
+from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight
 from tensorreplay.views.units import Info
 
@@ -70,11 +73,12 @@ class NStep(EpisodeView):
         self.reward_key, self.next_keys = as_key(reward_key), [*map(as_key, next_keys)]
         self.done_key, self.discount_key = as_key(done_key), as_key(discount_key)
         self.added_keys = (STEPS, self.discount_key)
+        self._given_settings = {"n": self.n, "gamma": self.gamma}
         self._find_episodes_by(traj_key, done_key, fragmented)
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2, torch.float64)
-        self._end_flags: Lookup[list[Path]] = Lookup()
+        self._end_flags: Lookups[list[Path]] = Lookups()
 
     @property
     def n(self) -> int:
@@ -95,6 +99,12 @@ class NStep(EpisodeView):
         if not 0 <= value <= 1:
             raise ValueError(f"gamma must be in [0, 1], got {value}")
         self._settings[1] = float(value)
+
+    @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        """Another member's rows are single steps, with the same gamma."""
+        one_step = _OneStep(self.gamma, self.reward_key, self._boundaries.end_keys)
+        return {STEPS: 1, self.discount_key: one_step}
 
     def join_buffer(self, parts: Neighbours) -> None:
         views = parts.views
@@ -128,7 +138,7 @@ class NStep(EpisodeView):
             self._follow_goals(batch, last, rewards, window, which, storage)
         self._take_outcome(batch, last, end_flags, storage)
         total, discount = _discounted(rewards, steps, self.gamma)
-        ended = self._terminated(last)
+        ended = _terminated(last, self._boundaries.end_keys)
         if ended is not None:
             discount = discount.masked_fill(ended.reshape(discount.shape).to(discount.device), 0)
         batch.set(self.reward_key, total)
@@ -180,13 +190,6 @@ class NStep(EpisodeView):
                 raise MissingKeyError(f"{problem}. Give those of the next state as next_keys.")
             batch.set(key, value)
 
-    def _terminated(self, rows: Any) -> torch.Tensor | None:
-        flags: list[torch.Tensor | None] = [rows.get(k, None) for k in self._boundaries.end_keys]
-        done, terminated, truncated = flags
-        if terminated is not None or done is None:
-            return None if terminated is None else terminated.bool()
-        return done.bool() if truncated is None else done.bool() & ~truncated.bool()
-
     def _carry_flags(self, last: Any, ended: torch.Tensor | None, info: Info) -> None:
         """Bring a slice sampler's end flags, which replace the batch's, up to the last step."""
         for path in self._boundaries.end_keys:
@@ -198,6 +201,33 @@ class NStep(EpisodeView):
 
     def __repr__(self) -> str:
         return f"NStep(n={self.n}, gamma={self.gamma})"
+
+
+def _terminated(rows: Any, end_keys: Sequence[Path]) -> torch.Tensor | None:
+    flags: list[torch.Tensor | None] = [rows.get(key, None) for key in end_keys]
+    done, terminated, truncated = flags
+    if terminated is not None or done is None:
+        return None if terminated is None else terminated.bool()
+    return done.bool() if truncated is None else done.bool() & ~truncated.bool()
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneStep:
+    """Gives single steps their discount."""
+
+    gamma: float
+    reward_key: Any
+    end_keys: tuple[Path, ...]
+
+    def __call__(self, rows: TensorDictBase) -> torch.Tensor:
+        ended, rewards = _terminated(rows, self.end_keys), rows.get(self.reward_key, None)
+        if ended is None or ended.numel() != rows.batch_size.numel():
+            flags = " or ".join(map(show_key, self.end_keys[:2]))
+            raise SchemaError(f"a discount needs one flag for each row under {flags}")
+        wide = rewards is not None and rewards.dtype is torch.float64
+        dtype, dims = torch.float64 if wide else torch.float32, getattr(rewards, "ndim", ended.ndim)
+        shape = (*rows.batch_size, *(1,) * (dims - rows.ndim))
+        return (~ended).reshape(shape).to(dtype) * self.gamma
 
 
 def _discounted(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import PriorityError
@@ -18,13 +20,13 @@ from tensorreplay.kernels.contract import priority_error
 from tensorreplay.schema import as_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE
+from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.storages.lookup import on_device
 from tensorreplay.views.base import EpisodeView, Neighbours, View
 
 ANCHOR, VALID, STEP = "anchor_index", "validity_mask", "step_in_sequence"
 Info = dict[Any, Any]
-OFFSET = "step_offset"
+LEARNED, OFFSET = "learning_mask", "step_offset"
 
 
 class SampleUnit(View, ABC):
@@ -123,7 +125,7 @@ class Sequence(SampleUnit, EpisodeView):
     (tensor([0, 0, 1, 0, 1, 1]), tensor([False,  True,  True,  True,  True, False]))
     """
 
-    added_keys = ("sequence_id", STEP, "learning_mask", ANCHOR, VALID)
+    added_keys = ("sequence_id", STEP, LEARNED, ANCHOR, VALID)
 
     def __init__(
         self,
@@ -157,6 +159,11 @@ class Sequence(SampleUnit, EpisodeView):
         elif traj_key is not None or fragmented:
             self._boundaries = Boundaries.of_slices(traj_key, fragmented=fragmented, step_key=None)
 
+    @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        """Another member's rows are sequences of one real step, which has no anchor of ours."""
+        return {"sequence_id": _numbered, STEP: 0, LEARNED: True, ANCHOR: -1, VALID: True}
+
     def join_buffer(self, parts: Neighbours) -> None:
         if parts.sampler.draw_traits.slices:
             raise ValueError(
@@ -183,7 +190,7 @@ class Sequence(SampleUnit, EpisodeView):
         added = {
             "sequence_id": np.arange(len(anchors)).repeat(total),
             STEP: np.tile(steps, len(anchors)),
-            "learning_mask": np.tile(learning, len(anchors)),
+            LEARNED: np.tile(learning, len(anchors)),
             VALID: ((offsets >= -before) & (offsets <= after)).reshape(-1),
         }
         info = self._repeat_info(info, total)
@@ -195,6 +202,10 @@ class Sequence(SampleUnit, EpisodeView):
     def __repr__(self) -> str:
         names = ("length", "episode_boundary", "burn_in", "bootstrap", "dilation")
         return f"Sequence({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+
+def _numbered(rows: TensorDictBase) -> torch.Tensor:
+    return torch.arange(rows.batch_size.numel(), device=rows.device).view(rows.batch_size)
 
 
 def _count(name: str, value: Any) -> int:

@@ -1,4 +1,4 @@
-"""The episode table's loops, compiled."""
+"""The loops of the episode table and of the drawable rows, compiled."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba.extending import overload, register_jitable
 
+from tensorreplay.kernels import drawable
 from tensorreplay.kernels.cpu.draws import random_bits
 from tensorreplay.kernels.cpu.jit import kernel
 from tensorreplay.kernels.episodes import PLAIN, EpisodeKernels, editing, reading, table
@@ -43,3 +44,4 @@ for _module in _MODULES:
             register_jitable(error_model="numpy", _nrt=False, forceinline=_inline)(_helper)
 
 COMPILED = EpisodeKernels(*map(_compiled, PLAIN))
+DRAWABLE = drawable.DrawableKernels(*map(kernel, drawable.PLAIN))

@@ -108,7 +108,7 @@ def _update(
             continue
         if sampled and (slot >= length or writes[slot] - 1 != load_int64(sampled + 8 * entry)):
             stale += 1
-        elif slot < length:
+        elif slot < length and priorities[slot] >= 0:
             priorities[slot], masses[slot] = values[entry], fresh[entry]
             highest[0] = max(highest[0], values[entry])
             places[kept] = slot
@@ -155,8 +155,11 @@ def _rebuild(
     for start in range(0, length, len(bases)):
         count = min(len(bases), length - start)
         for entry in range(count):
-            bases[entry] = priorities[start + entry] + settings[EPS]
+            bases[entry] = max(priorities[start + entry], 0.0) + settings[EPS]
         power(masses[start:], bases, count, settings[ALPHA])
+        for slot in range(start, start + count):
+            if priorities[slot] < 0:
+                masses[slot] = 0
     for slot in range(length, len(masses)):
         if masses[slot] != 0 or priorities[slot] != 0:  # Leaves unused pages untouched.
             masses[slot] = priorities[slot] = 0
@@ -242,6 +245,11 @@ class PriorityTree(contract.PriorityTree):
 
     def renew(self, slots: torch.Tensor) -> None:
         _renew(*self._arrays, slots.numpy().copy(), self._work[0])
+
+    def bar(self, slots: torch.Tensor) -> None:
+        places = slots.numpy().copy()
+        self._arrays[0][places], self._arrays[1][places] = contract.BARRED, 0.0
+        _repair(*self._arrays[:4], places)
 
     def rebuild(self, length: int) -> None:
         size = len(self.masses)

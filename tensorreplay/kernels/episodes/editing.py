@@ -54,12 +54,12 @@ def _assign(t: Table, record: int, first: int, last: int, size: int) -> None:
         place_of(t, t.records[record, LAST]),
         place_of(t, last),
     )
-    bits = 0
+    bits, held, counted = 0, as_int(t.marks[was]) if old else 0, 0 if t.barred[last] else size
     for tier in range(t.head[TIERS]):
         least = t.tiers[tier, LEAST]
-        left, entered = old >= least, size >= least
+        left, entered = (held >> tier) & 1 == 1, counted >= least
         t.tiers[tier, EPISODES] += int(entered) - int(left)
-        t.tiers[tier, WINDOWS] += max(size - least + 1, 0) - max(old - least + 1, 0)
+        t.tiers[tier, WINDOWS] += int(entered) * (size - least + 1) - int(left) * (old - least + 1)
         bits |= int(entered) << tier
         if not (left and entered and was // BLOCK == place // BLOCK):
             if left:
@@ -120,7 +120,7 @@ def _join(t: Table, a: int, b: int) -> None:
 
 def _belong_together(t: Table, a: int, b: int) -> bool:
     """Tell whether `b`, which is one step after `a`, continues its episode."""
-    if t.ends[a] or t.ids[a] != t.ids[b]:
+    if t.ends[a] or t.ids[a] != t.ids[b] or t.barred[a] != t.barred[b]:
         return False
     width = t.head[WIDTH]
     at_seam = 0 <= b - t.head[SEAM] < width or 0 <= b - t.head[OTHER_SEAM] < width
@@ -178,6 +178,13 @@ def _insert(t: Table, slot: int, step: int) -> bool:
     return True
 
 
+def _turn(t: Table, slot: int) -> None:
+    """Bar a row, or let it be drawn again. Its chain's last row decides the tiers."""
+    t.barred[slot], record = not t.barred[slot], as_int(t.owner[slot])
+    if record and t.records[record, LAST] == slot:
+        _assign(t, record, t.records[record, FIRST], slot, t.records[record, SIZE])
+
+
 def stored_slots(entries: Array, rows: int, out: Array) -> int:
     """Write the slots of a journal's entries that are below `rows`, and return how many."""
     count = 0
@@ -193,13 +200,14 @@ def update(
     ids: Array,
     ends: Array,
     steps: Array,
+    allowed: Array,
     fresh: int,
     seams: tuple[int, int],
 ) -> int:
     """Take in changed rows, and two new `seams`. The first `fresh` rows are now the newest.
 
     A negative `fresh` says that the table is being rebuilt, oldest row first. `ids`, `ends` and
-    `steps` are empty where rows have none.
+    `steps` are empty where rows have none. `allowed` is by slot, or empty if all rows are.
     """
     mode, width, no = t.head[MODE], t.head[WIDTH], as_bool(False)
     for entry in range(0 if mode == ADJACENT else len(slots)):
@@ -216,6 +224,8 @@ def update(
             return REORDERED
         t.ids[slot] = ids[entry] if len(ids) else 0
         t.ends[slot] = len(ends) > 0 and ends[entry]
+        if t.barred[slot] != (len(allowed) > 0 and not allowed[slot]):
+            _turn(t, slot)
         if fresh >= 0:
             _note(t, slot)
         if not t.owner[slot]:
@@ -244,7 +254,7 @@ def recount(t: Table, tier: int, least: int) -> None:
     t.tiers[tier, LEAST], t.tiers[tier, EPISODES], t.tiers[tier, WINDOWS] = least, 0, 0
     for record in range(1, t.head[USED] + 1):
         size, place = t.records[record, SIZE], place_of(t, t.records[record, LAST])
-        if size >= least:
+        if size >= least and not t.barred[t.records[record, LAST]]:
             t.marks[place] |= 1 << tier
             t.tiers[tier, EPISODES] += 1
             t.tiers[tier, WINDOWS] += size - least + 1

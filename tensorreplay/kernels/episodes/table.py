@@ -35,6 +35,8 @@ class Table(NamedTuple):
     head: Array
     ids: Array
     ends: Array
+    barred: Array
+    """The rows that may not be drawn. They form chains of their own, which are in no tier."""
     steps: Array
     """Empty if `ADJACENT`, like `cells`."""
     cells: Array

@@ -1,0 +1,87 @@
+"""What a subset takes over from the buffer that it is a part of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.selection import named_slots
+from tensorreplay.episodes.listing import boundaries_for
+from tensorreplay.episodes.predicates import TrajectoryPredicate
+from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.indexes.chosen import Chosen
+from tensorreplay.indexes.drawable import Drawable
+from tensorreplay.indexes.splits import Side, checked_fractions
+from tensorreplay.samplers import Sampler
+
+_INHERITED = ("storage", "writer", "shared", "delayed_init", "transform_factory", "rate_limiter")
+
+
+def chosen_by(parts: BufferParts, where: Any) -> Chosen:
+    """Return the index of the rows that `where` names. The caller holds the lock."""
+    if isinstance(where, TrajectoryPredicate):
+        raise TypeError(
+            "a predicate here judges single rows. For the episodes that pass this one now, pass "
+            "Episodes(rb).index_of(predicate)."
+        )
+    chosen = Chosen(where if callable(where) else None, parts.sampler.subset_index)
+    chosen.follow(parts.storage)
+    if callable(where):
+        chosen.catch_up()
+    else:
+        chosen.choose(named_slots(parts, where))
+    return chosen
+
+
+def sides_of(
+    parts: BufferParts, fractions: Sequence[float], seed: int, end_key: Any, traj_key: Any
+) -> list[Drawable]:
+    """Return the index of each side of a split, having dealt the stored episodes."""
+    if not parts.writer.keeps_order or parts.sampler.consumption_index is not None:
+        raise ValueError(
+            "this buffer does not keep consecutive steps together, so it has no episodes to split. "
+            "Use subset()."
+        )
+    fractions, boundaries = checked_fractions(fractions), boundaries_for(end_key, traj_key, None)
+    table = parts.sampler.episode_index
+    if boundaries is None:
+        keyed = table is not None and table.boundaries != Boundaries()
+        boundaries = (
+            table.boundaries if table and keyed else Boundaries.of_views(None, end_key, None)
+        )
+    within = parts.sampler.subset_index
+    sides: list[Drawable] = [
+        Side(number, fractions, seed, tuple(boundaries), within) for number in range(len(fractions))
+    ]
+    for side in sides:
+        side.follow(parts.storage)
+        side.catch_up()
+    return sides
+
+
+def check_options(options: dict[str, Any]) -> None:
+    """Refuse the arguments of a buffer that a subset cannot be given."""
+    for name in _INHERITED:
+        if name in options:
+            raise TypeError(f"a subset takes no {name}: it is on the rows of its buffer")
+
+
+def fresh_like(sampler: Sampler) -> Sampler:
+    """Return a sampler that is made as `sampler` was, with the settings that it has now."""
+    args, kwargs = sampler._recipe()
+    fresh = type(sampler)(*args, **kwargs)
+    for name in sampler._given_settings:
+        fresh._apply_setting(name, getattr(sampler, name))
+    return fresh
+
+
+def inherit_priorities(parent: BufferParts, child: BufferParts) -> None:
+    """Start a subset's rows at the priorities that they have in its buffer."""
+    source, target = parent.sampler.priority_index, child.sampler.priority_index
+    if source is not None and target is not None:
+        values = source.values()
+        slots = torch.nonzero(values >= 0)[:, 0]
+        target.update(slots, values[slots])

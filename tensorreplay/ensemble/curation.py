@@ -1,0 +1,89 @@
+"""Removal, subsets and diagnostics for an ensemble, which passes each on to its members."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorreplay import interrupts
+from tensorreplay.arena.locks import Held
+from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.parts import SAMPLED_ROWS
+from tensorreplay.buffers.port import Port
+from tensorreplay.buffers.selection import named_slots, sampled_slots
+from tensorreplay.buffers.watching import Figures
+from tensorreplay.ensemble import labels
+from tensorreplay.ensemble.members import Member, Roster
+from tensorreplay.ensemble.priorities import is_parts
+from tensorreplay.ensemble.sampler import SamplerEnsemble
+from tensorreplay.schema.private_api import get_entry
+from tensorreplay.storages.labels import GENERATION
+
+
+def remove(port: Port, rows: Any) -> int:
+    """Do an ensemble's `remove`: in every member, or in none."""
+    with Held([port.parts.storage]):
+        found = list(_named(port.roster, rows))
+        with interrupts.atomic:
+            return sum(member.buffer.storage.journal.remove(slots) for member, slots in found)
+
+
+def _named(roster: Roster, rows: Any) -> Iterator[tuple[Member, np.ndarray]]:
+    if is_parts(rows):
+        for part in rows.values() if isinstance(rows, Mapping) else rows:
+            yield from _named(roster, part)
+        return
+    for piece, _ in labels.pieces(rows, None):
+        address = labels.address_of(piece)
+        ids, index, inner = labels.flat(address)
+        if not labels.is_container(piece) and len(ids) and min(ids.min(), index.min()) < 0:
+            raise IndexError("an id or an index is negative, and so names no row")
+        sampled = get_entry(piece, GENERATION) if labels.is_container(piece) else None
+        for member, at in labels.route(roster, ids, inner):
+            if member is not None:
+                own = torch.from_numpy(labels.own_index(member, index[at]))
+                with member.blamed():
+                    if labels.is_container(piece):
+                        then = None if sampled is None else sampled.reshape(-1)[at]
+                        yield member, sampled_slots(member.buffer.storage, own, then)
+                    else:
+                        yield member, named_slots(member.port.parts, own)
+
+
+def subsets(roster: Roster, where: Any) -> list[ReplayBuffer]:
+    """Return each member's subset: by one predicate, or by its own entry if it has one."""
+    if callable(where):
+        where = {member.label: where for member in roster.members}
+    elif not isinstance(where, dict):
+        raise TypeError(
+            "an ensemble's subset takes a predicate, or a dict from members to their own rows"
+        )
+    chosen, found = {roster.place_of(member): rows for member, rows in where.items()}, []
+    for place, member in enumerate(roster.members):
+        with member.blamed():
+            found.append(member.buffer.subset(chosen[place]) if place in chosen else member.buffer)
+    return found
+
+
+def diagnostics(port: Port) -> dict[str, int | float]:
+    """Return the figures of the whole, and under `members/<label>/` those of each member."""
+    with Held([port.parts.storage]):
+        return _figures(port)[1]
+
+
+def _figures(port: Port) -> tuple[Figures, dict[str, int | float]]:
+    sampler, roster = port.parts.sampler, port.roster
+    if not isinstance(sampler, SamplerEnsemble):
+        figures = port.parts.figures()
+        return figures, figures.flat()
+    sources = sampler.sources_over(port.parts.storage)
+    shares = sampler.mixer.shares(sources, port.buffer.batch_size or sources.unit()).tolist()
+    own = [_figures(each) for each in roster.ports]
+    whole = Figures.mixed([figures for figures, _ in own], shares, port.parts.counts[SAMPLED_ROWS])
+    found = whole.flat()
+    for member, share, (_, flat) in zip(roster.members, shares, own, strict=True):
+        found |= {f"members/{member.label}/{k}": v for k, v in {**flat, "share": share}.items()}
+    return whole, found
