@@ -14,6 +14,8 @@ nav:
       - priorities.md
       - ensembles.md
       - trajectories.md
+      - choosing-rows.md
+      - watching.md
       - memory.md
       - devices.md
       - migrating.md

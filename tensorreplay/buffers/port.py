@@ -145,8 +145,11 @@ class Port:
         evaluation: RandomStream | None,
     ) -> ReadPlan:
         """Plan the reads of this buffer as a member, with what the ensemble adds to them."""
-        parts, first = self.parts_within(views), self.parts.transforms
-        parts = parts if evaluation is None else parts.for_evaluation(evaluation)
+        parts, first = self.parts, self.parts.transforms
+        if evaluation is None:
+            parts = self.parts_within(views)
+        else:  # The training plan has joined the views.
+            parts = parts._replace(views=(*parts.views, *views)).for_evaluation(evaluation)
         if collate_fn is not None and parts.views:  # Views need a batch, so it comes after them.
             first = Transforms().followed_by(collate_fn, *first.reads)
         elif collate_fn is not None:

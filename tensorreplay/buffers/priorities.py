@@ -130,6 +130,7 @@ class Priorities:
         slots, capacity, index = update.slots, self._parts.storage.max_size, self.index
         if (
             bounds[0] >= capacity
+            and update.generations is None  # Else it is from before a resize, and is dropped.
             and slots.numel()
             and (slot := int(updates.greatest(slots))) >= capacity
         ):

@@ -503,6 +503,11 @@ class Storage(PersistentStorage, ABC):
             space = self.mutex
             if isinstance(space, Mutex):
                 self.check_shareable()
+                if self.mapped_from is not None:
+                    raise CheckpointError(
+                        f"the read-only rows that map {self.mapped_from} cannot be shared. Give "
+                        "shared=True to the writable members alone, or load without mmap=True."
+                    )
                 self.begin_write()
                 self._arena.changing(slice(None))  # Other processes will not say when they write.
                 space = Space(space)

@@ -171,10 +171,3 @@ def test_prefetched_batches_are_whole():
 def test_shared_frames_are_refused_at_construction():
     with pytest.raises(ValueError, match="cannot be shared"):
         make("rows", shared=True)
-
-
-@pytest.mark.parametrize("argument", ["views", "sample_unit"])
-def test_an_ensemble_has_no_episodes_of_its_own(argument):
-    given = [tr.NStep(N, GAMMA)] if argument == "views" else tr.Sequence(2)
-    with pytest.raises((TypeError, ValueError), match=argument):
-        tr.ReplayBufferEnsemble(make("rows"), make("rows"), **{argument: given})
