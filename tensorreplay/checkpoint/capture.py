@@ -137,7 +137,7 @@ class Capture:
                 record["recipe"] = details
         record["parts"] = {name: self._numbers[id(child)] for name, child in part._parts().items()}
         if first := settings.first_of(part):
-            record["settings"] = dict(first)
+            record["settings"] = settings.spelled(first)
         if id(part) in self._referred:
             record[REFERENCE] = self._referred[id(part)].entry(self._folder)
         storage, values = journal.storage_of(part), {}

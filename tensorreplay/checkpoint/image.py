@@ -77,12 +77,15 @@ class Image:
         self.parts, self.arrays, self.origin, self.folder = parts, arrays, origin, folder
         self.orders: dict[int, list[int | None]] = {}
         """For the records that a load has rearranged, the saved place of each member, or None."""
+        self.member_names: dict[int, list[str | None]] = {}
+        """Those of the ensembles that have been looked into, in the saved order."""
         require(type(parts) is list and parts, "it has no parts")
         for number, record in enumerate(parts):
             require(type(record["path"]) is type(record["class"]) is str, "a part has no name")
             if "length" in record:
                 sizes = record["max_size"], record["ndim"], record["length"] + 1
                 require(all(type(n) is int and n > 0 for n in sizes), "a storage has bad sizes")
+            require(type(record.get("settings", {})) is dict, "a part has bad settings")
             for child in record["parts"].values():
                 require(type(child) is int and 0 <= child < number, "a part contains itself")
 

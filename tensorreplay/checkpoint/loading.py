@@ -20,7 +20,7 @@ from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.journal import COMPRESSED, MEMBERS, OWN
 from tensorreplay.checkpoint.members import Which
 from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
-from tensorreplay.checkpoint.references import resolved
+from tensorreplay.checkpoint.references import REFERENCE, resolved
 from tensorreplay.checkpoint.restore import Wishes, decode_rows, open_storage, restore
 from tensorreplay.checks import row_count
 from tensorreplay.registry import FOREIGN_LOADERS
@@ -115,13 +115,14 @@ def load(
     if not (verify or mmap):
         raise ValueError("verify=False needs mmap=True: any other load reads every byte anyway")
     trust = trusting(types, allow_pickle, False)._replace(on_cpu=on_cpu)
+    steps = [] if member is None else members.steps_of(member)
     asked = {"mmap": True} if mmap else {}
-    foreign = None if member is not None else load_foreign(path, None, **asked, **placement, **code)
+    foreign = None if steps else load_foreign(path, None, **asked, **placement, **code)
     if foreign is not None:
         return foreign
     with interrupts.deferred, for_keeps(), opened(path, verify=verify) as image:
         with blaming(image.origin):
-            top = len(image.parts) - 1 if member is None else members.find(image, member)
+            top = members.find(image, steps)
             needs = needs_of(image, top)
         given = match(needs, code)
         with blaming(image.origin):
@@ -150,13 +151,15 @@ class Contents(NamedTuple):
     """The priority of each row, under the path of its storage."""
     needs: dict[str, str]
     """The keywords for the user's code that `load` asks for, and what each was."""
+    datasets: dict[str, Path]
+    """For each storage that was saved as a reference, the folder where its rows were found."""
 
 
 def contents(path: PathLike, *, verify: bool = True, datasets: Folders = ()) -> Contents:
     """Open a checkpoint for inspection. Nothing is unpickled, and none of your code is needed.
 
     Your tensorclasses come back as TensorDicts, other containers as plain ones, and pickled
-    objects as None.
+    objects as None. `datasets` is as for `load`.
 
     >>> import tempfile, tensorreplay
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), transform=torch.neg)
@@ -186,13 +189,15 @@ def contents(path: PathLike, *, verify: bool = True, datasets: Folders = ()) -> 
             storages,
             priorities,
             {need.name: need.shown for need in needs_of(image, len(image.parts) - 1)},
+            {r["path"]: Path(r[REFERENCE]["folder"]) for r in image.parts if REFERENCE in r},
         )
 
 
 def verify(path: PathLike, *, datasets: Folders = ()) -> None:
     """Check every byte of a checkpoint, and decode its rows. A `CheckpointError` names any damage.
 
-    Rows that only your code can read, such as pickled ones, are checked as bytes.
+    Rows that only your code can read, such as pickled ones, are checked as bytes. The datasets that
+    it refers to are checked too, and `datasets` says where they are if they have moved.
 
     >>> import tempfile, tensorreplay
     >>> with tempfile.TemporaryDirectory() as folder:

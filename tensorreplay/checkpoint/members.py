@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,11 +26,11 @@ _LISTS = ("storage", "sampler", "writer")
 def names_of(image: Image, number: int) -> list[str | None] | None:
     """Return the names of a saved part's members, if it is an ensemble."""
     record = image.parts[number]
-    if "member0" not in record["parts"]:
-        return None
-    decode = Decoder(image.arrays[HEAP].copy(), Trust({}, lenient=True))
-    state = image.parts[record["parts"]["sampler"]]["state"]
-    return list(decode(json.loads(decode.span(state).tobytes()))["names"])
+    if number not in image.member_names and "member0" in record["parts"]:
+        decode = Decoder(image.arrays[HEAP].copy(), Trust({}, lenient=True))
+        state = decode.span(image.parts[record["parts"]["sampler"]]["state"])
+        image.member_names[number] = list(decode(json.loads(state.tobytes()))["names"])
+    return image.member_names.get(number)
 
 
 def labels(names: Sequence[str | None]) -> list[Name]:
@@ -36,10 +38,19 @@ def labels(names: Sequence[str | None]) -> list[Name]:
     return [place if name is None else name for place, name in enumerate(names)]
 
 
-def find(image: Image, which: Which) -> int:
+def steps_of(which: Which) -> list[Name]:
+    """Return the names and places that lead to a member."""
+    steps: Sequence[Any] = which if isinstance(which, list | tuple) else [which]
+    with contextlib.suppress(TypeError):
+        if steps and not any(isinstance(step, bool) for step in steps):
+            return [step if isinstance(step, str) else operator.index(step) for step in steps]
+    raise TypeError(f"member must be a name, a place, or a list of them, got {which!r}")
+
+
+def find(image: Image, steps: list[Name]) -> int:
     """Return the number of a member's record."""
     number = len(image.parts) - 1
-    for step in [which] if isinstance(which, str | int) else which:
+    for step in steps:
         names = names_of(image, number)
         if names is None:
             raise CheckpointError(f"{image.origin} has no member {step!r}: it is of no ensemble")
@@ -53,10 +64,9 @@ def _part_name(names: list[str | None], member: Name, whose: object) -> str:
     return f"member{names.index(member) if isinstance(member, str) else member}"
 
 
-def counterpart(root: Any, which: Which, image: Image, number: int) -> Any:
+def counterpart(root: Any, steps: list[Name], image: Image, number: int) -> Any:
     """Return what a saved member goes into: an ensemble's own of that name, or else `root`."""
     own = root._member_names()
-    steps = [which] if isinstance(which, str | int) else list(which)
     if own is None or (names_of(image, number) is not None and steps[0] not in own):
         return root
     for step in steps:
@@ -66,11 +76,12 @@ def counterpart(root: Any, which: Which, image: Image, number: int) -> Any:
 
 def shown(image: Image, storage: int) -> str:
     """Name a saved storage, by its member if it has one."""
-    for number, record in enumerate(image.parts):
+    path, found = image.parts[storage]["path"], []
+    for number, record in reversed(list(enumerate(image.parts))):
         for place, label in enumerate(labels(names_of(image, number) or ())):
-            if image.parts[record["parts"][f"member{place}"]]["parts"]["storage"] == storage:
-                return f"member {label!r}"
-    return "the buffer"
+            if path.startswith(f"{record['path']}/member{place}/".removeprefix("/")):
+                found.append(label)
+    return f"member {found if found[1:] else found[0]!r}" if found else "the buffer"
 
 
 def arrange(image: Image, number: int, ensemble: Any, strict: bool) -> None:
@@ -84,10 +95,16 @@ def arrange(image: Image, number: int, ensemble: Any, strict: bool) -> None:
         return
     added = [label for label, place in zip(labels(own), order, strict=True) if place is None]
     dropped = [label for place, label in enumerate(labels(saved)) if place not in order]
+    both = f"the checkpoint has the members {labels(saved)}, and this ensemble {labels(own)}."
+    if len(added) == len(own):
+        raise CheckpointError(
+            f"{both} None is in both. To load one under another name, use "
+            "rb[name].loads(path, member=its saved name)."
+        )
     if strict and (added or dropped):
         raise CheckpointError(
-            f"the checkpoint has the members {labels(saved)}, and this ensemble {labels(own)}. "
-            "With strict=False, those that it lacks stay as they are, and the others are left out."
+            f"{both} With strict=False, added members stay as they are, and dropped ones are "
+            "left out."
         )
     record = image.parts[number]
     for each, prefix in ((number, "member"), *((record["parts"][name], "") for name in _LISTS)):
@@ -142,6 +159,11 @@ def _reorder_state(
         )
     else:
         _put(weights, "table", _values(image, weights, "table")[:, np.array(order)])
+
+
+def restart_mix(ensemble: Any) -> None:
+    """Begin a new epoch, or owe no rows, once an ensemble has been loaded in another order."""
+    ensemble.sampler.mixer.resize(len(ensemble.sampler))
 
 
 def _values(image: Image, record: Record, name: str) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorreplay.checkpoint import journal, members, names
+from tensorreplay.checkpoint.capture import arguments_of
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.registry import SAVED_CLASSES
@@ -34,6 +35,8 @@ def pair(image: Image, root: Any, top: int, strict: bool) -> list[tuple[Any, int
             raise CheckpointError(f"cannot load {_shown(record)} into a {type(part).__name__}")
         if "member0" in record["parts"] or part._member_names() is not None:
             members.arrange(image, number, part, strict)
+        if strict and record["class"] == "Side":
+            _require_same_split(part, record)
         children = part._parts()
         for name, child in record["parts"].items():
             if name in children:
@@ -45,8 +48,14 @@ def pair(image: Image, root: Any, top: int, strict: bool) -> list[tuple[Any, int
                     "tensorreplay.load(path), or take the rows alone with rb.storage.loads(path)."
                 )
         for name in () if number in image.orders else children.keys() - record["parts"].keys():
-            if any(journal.is_storage(each) for _, each in children[name]._walk()):
+            below = [each for _, each in children[name]._walk()]
+            if any(map(journal.is_storage, below)):
                 raise CheckpointError(f"the checkpoint has nothing for this buffer's {name!r}")
+            if any(map(_lists_rows, below)):
+                raise CheckpointError(
+                    "the checkpoint does not say which of its rows are in this subset. Load it "
+                    "into the whole buffer, and then choose them."
+                )
         pairs[id(part)] = part, number
 
     visit(root, _root_for(image, root, top))
@@ -67,6 +76,25 @@ def _root_for(image: Image, root: Any, number: int) -> int:
             f"{members.labels(saved)}, pass member=."
         )
     return top["parts"][wanted]
+
+
+def _require_same_split(side: Any, record: Record) -> None:
+    """Another split would validate on episodes that the saved run has trained on."""
+    saved, own = (
+        f"{list(kwargs['fractions'])} with seed {kwargs['seed']}"
+        for kwargs in (record["kwargs"], arguments_of(side)[1])
+    )
+    if saved != own:
+        raise CheckpointError(
+            f"the saved run split its episodes as {saved}, and this one as {own}, so episodes "
+            "would change sides. To go on all the same, pass strict=False."
+        )
+
+
+def _lists_rows(part: Any) -> bool:
+    """Tell whether a part is a subset by indices, which a load of new rows would leave empty."""
+    listed = names.nearest_ours(part) == "Chosen" and arguments_of(part)[1].get("where") is None
+    return listed and not journal.storage_of(part).mapped_from
 
 
 def _is_expendable(record: Record) -> bool:

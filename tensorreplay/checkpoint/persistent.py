@@ -73,7 +73,8 @@ class Persistent(Part):
 
         Args:
             member: The one member of a saved ensemble to load, by name or place.
-            strict: With False, an ensemble may have other members than the saved one had.
+            strict: With False, an ensemble may have other members than the saved one had, and a
+                side of a split other fractions or another seed.
             keep_settings: Keeps the settings, such as `p`, `alpha` or `gamma`, that were given
                 otherwise than when the saved run began; or those of these names. By default the
                 saved ones are restored, with a warning.
@@ -172,9 +173,10 @@ def _load(
     wishes: Wishes,
 ) -> None:
     if member is not None:
+        steps = members.steps_of(member)
         with blaming(image.origin):
-            wishes = wishes._replace(top=members.find(image, member))
-        root = members.counterpart(root, member, image, wishes.top)
+            wishes = wishes._replace(top=members.find(image, steps))
+            root = members.counterpart(root, steps, image, wishes.top)
     for _, part in root._walk():
         with contextlib.suppress(UnsavableError):
             Encoder()(part._arena.notes.get("layout"))  # The types of its rows become known.

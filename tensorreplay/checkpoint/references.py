@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from tensorreplay.arena import Role
 from tensorreplay.checkpoint import journal, members, reading
 from tensorreplay.checkpoint.arrays import CHECKSUM, Stored
 from tensorreplay.checkpoint.checkpointers import hooks_of
@@ -39,7 +40,7 @@ class Reference(NamedTuple):
         if image.folder is None or record.keys() & {"hooked", "load_hooks", "own_state", "folders"}:
             return None
         digest = xxhash.xxh3_64(to_json([record["length"], record["max_size"]]))
-        for name, entry in sorted(_rows_in(record).items()):
+        for name, entry in sorted(_rows_in(record["arrays"]).items()):
             keys = filter(None, (entry.get("data"), entry.get("follows", {}).get("places")))
             for source in map(image.arrays.__getitem__, keys):
                 if not isinstance(source, Stored):
@@ -64,9 +65,9 @@ class Reference(NamedTuple):
         return entry
 
 
-def _rows_in(record: Record) -> dict[str, Any]:
-    arrays = record["arrays"]
-    return {n: arrays[n] for n in arrays.keys() - {*journal.marks_in(arrays), *journal.ARRAYS}}
+def _rows_in(arrays: dict[str, Any]) -> dict[str, Any]:
+    others = {*journal.marks_in(arrays), *journal.ARRAYS, journal.LOG}
+    return {name: arrays[name] for name in arrays.keys() - others}
 
 
 def referable(
@@ -106,21 +107,28 @@ def _find(
     with blaming(image.origin):
         reference, relative = Reference.to(image, record), record[REFERENCE].get("relative")
         assert reference is not None
-        moved = [image.folder / relative] if image.folder and relative else []
-    other = None
-    for folder in (*map(Path, datasets), reference.folder, *moved):
-        if (folder / reading.MANIFEST).is_file():
-            dataset = stack.enter_context(reading.opened(folder.resolve(), verify=False))
+        beside = image.folder / relative if image.folder and relative else None
+        # The two differ if the checkpoint's folder is reached through a link.
+        moved = [Path(os.path.normpath(beside)), beside.resolve()] if beside else []
+        member = members.shown(image, number)
+    given, faults = [Path(each).absolute() for each in datasets], {}
+    for folder in dict.fromkeys((*given, *moved, reference.folder)):
+        if not (folder / reading.MANIFEST).is_file():
+            continue
+        try:
+            dataset = stack.enter_context(reading.opened(folder, verify=False))
             with blaming(dataset.origin):
                 if (found := reference.record_in(dataset)) is not None:
                     return dataset, found
-            other = other or folder
-    member = members.shown(image, number)
-    whose = f"{image.origin} refers to {reference.folder} for the rows of {member}"
-    advice = "If the dataset has moved, pass datasets=[its folder]."
-    if other is None:
-        raise MissingFileError(f"{whose}, and there is no checkpoint there. {advice}")
-    raise CheckpointError(f"{whose}, but {other} has changed, or holds other rows. {advice}")
+            faults[folder] = "has other rows" if folder in given else "has changed"
+        except CheckpointError as error:
+            faults[folder] = f"cannot be read ({error})"
+    missing = {each: "has no checkpoint" for each in (reference.folder, *given)}
+    tried = "; ".join(f"{folder} {fault}" for folder, fault in (missing | faults).items())
+    raise (CheckpointError if faults.keys() - given else MissingFileError)(
+        f"{image.origin} refers to a dataset for the rows of {member}, but {tried}. "
+        "If the dataset has moved, pass datasets=[its folder]."
+    )
 
 
 def _take_in(image: Image, record: Record, dataset: Image, theirs: Record) -> None:
@@ -157,14 +165,13 @@ def require_same_rows(storage: Any, image: Image, number: int, decode: Decoder) 
 
 
 def _holds_the_same(storage: Any, image: Image, record: Record, decode: Decoder) -> bool:
-    arena, rows = storage._arena, {n: e for n, e in _rows_in(record).items() if "data" in e}
-    if (
-        record["length"] != len(storage)
-        or "hooked" in record
-        or not rows.keys() <= arena.specs.keys()
-    ):
+    arena, rows = storage._arena, _rows_in(record["arrays"])
+    names = {name for name, spec in _rows_in(arena.specs).items() if spec.role is not Role.DERIVED}
+    if record["length"] != len(storage) or "hooked" in record or rows.keys() != names:
         return False
     for name, entry in rows.items():
+        if "data" not in entry:
+            continue
         saved = image.source(entry, spec := image.spec(entry, decode), record)
         live = arena.arrays[name][: entry["rows"]]
         own = Held(live) if spec.dtype else packed(live, decode.trust.allow_pickle, None)

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from tensorreplay import interrupts
 from tensorreplay.arena import CPU, Part, Role
 from tensorreplay.arena.dtypes import for_keeps
-from tensorreplay.checkpoint import arenas, checkpointers, journal, names, references, settings
+from tensorreplay.checkpoint import (
+    arenas,
+    checkpointers,
+    journal,
+    members,
+    names,
+    references,
+    settings,
+)
 from tensorreplay.checkpoint.arenas import Backup, Change
 from tensorreplay.checkpoint.building import Builder
 from tensorreplay.checkpoint.capture import standing_still
@@ -154,7 +162,7 @@ class _Load:
             raise
         with interrupts.atomic:
             self._change.finish()
-            self._complete()
+            self._complete(exact=not (self._moved or self._orders or kept))
             settings.settle(self._pairs, kept, self._wishes.rebuilt)
 
     def _stage(self) -> None:
@@ -244,7 +252,7 @@ class _Load:
                     self._change.fill(part._arena, name, source, source.shape[0], clear=True)
             part.journal.header[FLOOR] = clock
 
-    def _complete(self) -> None:
+    def _complete(self, exact: bool) -> None:
         loaded = [part for part, _ in self._pairs if journal.is_index(part)]
         for storage, _ in self._storages:
             if id(storage) not in self._moved:
@@ -257,7 +265,9 @@ class _Load:
             if not (id(part) in staying or (journal.is_index(part) and part.awaits_rows)):
                 part._restored()
         for part, _ in self._pairs:
-            part._after_load(exact=not (self._moved or self._orders))
+            if id(part) in self._orders and part._member_names() is not None:
+                members.restart_mix(part)
+            part._after_load(exact)
         for storage, record in self._mapped:
             storage.mapped_rows = reference = Reference.to(self._image, record)
             storage.mapped_from = self._image.folder if reference is None else reference.folder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tensorreplay.checkpoint.image import Record
 
 Keep = bool | Collection[str] | None
 """Whether the program's settings stay, or the names of those that do. None is False, and warns."""
+_INFINITY = {"float": "inf"}
 
 
 class Change(NamedTuple):
@@ -32,11 +34,21 @@ def first_of(part: Part) -> Mapping[str, Any]:
     return part._first_settings or part._given_settings
 
 
+def spelled(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings for a manifest, which has no number for infinity."""
+    return {name: _INFINITY if each == math.inf else each for name, each in settings.items()}
+
+
 def _saved(part: Part, record: Record) -> dict[str, Any]:
     """Format 1 has only the arguments, which are enough for plain numbers."""
     numbers = {k: v for k, v in record.get("kwargs", {}).items() if type(v) in (int, float)}
     saved = record.get("settings", numbers)
-    return {name: saved[name] for name in part._given_settings if name in saved}
+    found = ((name, saved[name]) for name in part._given_settings if name in saved)
+    return {name: math.inf if each == _INFINITY else each for name, each in found}
+
+
+def _shown(part: Part, record: Record) -> str:
+    return f"the {type(part).__name__}" + (f" at {record['path']!r}" if record["path"] else "")
 
 
 def _differ(first: Any, second: Any) -> bool:
@@ -46,7 +58,7 @@ def _differ(first: Any, second: Any) -> bool:
 def to_keep(pairs: Sequence[tuple[Part, Record]], keep: Keep) -> list[Change]:
     """Return the settings that the user keeps. Warn of the others, unless they have chosen."""
     found = [
-        Change(part, f"{record['path'] or 'the root'!r} ({type(part).__name__})", name, saved)
+        Change(part, _shown(part, record), name, saved)
         for part, record in pairs
         for name, saved in _saved(part, record).items()
     ]
@@ -65,7 +77,7 @@ def to_keep(pairs: Sequence[tuple[Part, Record]], keep: Keep) -> list[Change]:
         warnings.warn(
             f"The load restores the saved run's settings: {'; '.join(map(str, news))}. Pass "
             "keep_settings=True to keep yours, or False to take the saved ones in silence.",
-            stacklevel=8,
+            stacklevel=5,
         )
     return changed if keep else []
 

@@ -62,15 +62,13 @@ class Draft:
     def add(self, name: str, source: Source) -> None:
         """Write what the last checkpoint lacks of an array, or what this draft does."""
         old = self._arrays.get(name) or self._previous.get(name)
-        changed = _changed_blocks(old, source)
+        block = _block_for(source.nbytes)
+        changed = _changed_blocks(old, source) if old is None or old.block == block else None
         if old is None or changed is None:
-            block = arrays.MIN_BLOCK * (2 if source.nbytes >= _LARGE else 1)
-            while source.nbytes > block * _MOST_BLOCKS and block < arrays.MAX_BLOCK:
-                block *= 2
             numbers = np.arange(-(-source.nbytes // block))
             layers = [self._write(name, source, block, numbers, whole=True)]
         else:
-            block, kept = old.block, np.ones(len(old.owners), bool)
+            kept = np.ones(len(old.owners), bool)
             kept[changed[changed < len(kept)]] = False
             needed = {0, *np.unique(old.owners[kept]).tolist()}
             layers = [layer for number, layer in enumerate(old.layers) if number in needed]
@@ -182,6 +180,14 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _block_for(nbytes: int) -> int:
+    """Return an array's block size. A reference's checksum needs equal rows to get equal blocks."""
+    block = arrays.MIN_BLOCK * (2 if nbytes >= _LARGE else 1)
+    while nbytes > block * _MOST_BLOCKS and block < arrays.MAX_BLOCK:
+        block *= 2
+    return block
 
 
 def _changed_blocks(old: Stored | None, source: Source) -> np.ndarray | None:

@@ -120,6 +120,14 @@ def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.Argum
         "--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal"
     )
     command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    command.add_argument(
+        "--dataset",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FOLDER",
+        help="where a dataset that a checkpoint refers to is now; may be repeated",
+    )
     add = command.add_argument_group("reading datasets").add_argument
     add(
         "--key",

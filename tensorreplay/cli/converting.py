@@ -82,7 +82,9 @@ def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:
         storages = {
             prefix + path: storage
             for prefix, folder in source.checkpoints().items()
-            for path, storage in checkpoint.contents(folder).storages.items()
+            for path, storage in checkpoint.contents(
+                folder, datasets=source.datasets
+            ).storages.items()
         }
         return _chosen(storages, name, source)
     if source.format == "torchrl":

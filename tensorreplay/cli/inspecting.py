@@ -67,6 +67,10 @@ def _storage_lines(facts: dict[str, Any]) -> Iterator[str]:
     of_capacity = f" of {facts['capacity']:,}" if facts["capacity"] else ""
     weight = f", {size(facts['row_bytes'])} each, {size(rows * facts['row_bytes'])} in all"
     yield f"{facts['name']}: {rows:,}{of_capacity} rows{weight if facts['row_bytes'] else ''}"
+    if facts["dataset"]:
+        yield f"  read from the dataset {facts['dataset']}"
+    if facts["removed"]:
+        yield f"  {facts['removed']:,} of them removed, and still counted below"
     width = max([len("priorities"), *map(len, schema)])
     for key, form in schema.items():
         yield f"  {key:<{width}}  {form['dtype']:<8}  {form['shape']}"
@@ -93,7 +97,7 @@ def verify(options: argparse.Namespace) -> str:
     source = source_of(options)
     if source.format == "checkpoint":
         for folder in source.checkpoints().values():
-            checkpoint.verify(folder)
+            checkpoint.verify(folder, datasets=source.datasets)
     elif source.format == "torchrl":
         _read_dump(source)
     else:

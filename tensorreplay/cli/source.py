@@ -29,6 +29,8 @@ class Source(NamedTuple):
     path: Path
     format: str
     reading: Reading
+    datasets: list[Path]
+    """Where the datasets that a checkpoint refers to have moved."""
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +59,9 @@ def source_of(options: argparse.Namespace) -> Source:
     kind = "checkpoint" if _shards(path) else sources.format_of(path)
     if kind == "checkpoint" and reading != Reading():
         raise ValueError(f"{path} is a checkpoint, which takes no options for reading datasets")
-    return Source(path, kind, reading)
+    if options.dataset and kind != "checkpoint":
+        raise ValueError(f"--dataset is for checkpoints, and {path} is none")
+    return Source(path, kind, reading, [folder.expanduser() for folder in options.dataset])
 
 
 def _shards(path: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from tensorreplay.datasets.stored_episodes import Numbering, bytes_of
 from tensorreplay.datasets.tables.arrays import Key, progress_bar, show, spans
 from tensorreplay.datasets.tables.steps import REWARD, Steps
 from tensorreplay.datasets.torchrl_dump import Dump, open_dump
+from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.schema import Leaf
 from tensorreplay.storages.labels import RESERVED
 
@@ -35,13 +36,17 @@ class Store(NamedTuple):
     pieces: Callable[[Key | None], Iterable[tuple[int, stored.Columns]]]
     """Yields the rows in time order, with at least their ids, flags and the given key."""
     priorities: Callable[[], Iterable[np.ndarray]] | None = None
+    removed: int = 0
+    dataset: str | None = None
+    """The folder that a checkpoint refers to for these rows."""
 
 
 def stores_in(source: Source, details: dict[str, Any], verify: bool) -> Iterator[Store]:
     """Yield each store while it is open. What only a checkpoint knows goes in `details`."""
     if source.format == "checkpoint":
         for prefix, folder in source.checkpoints().items():
-            yield from _of_checkpoint(prefix, checkpoint.contents(folder, verify=verify), details)
+            found = checkpoint.contents(folder, verify=verify, datasets=source.datasets)
+            yield from _of_checkpoint(prefix, found, details)
     elif source.format == "torchrl":
         for name, dump in buffers_in(open_dump(source.path, source.reading)):
             yield _of_dump(name, dump)
@@ -59,7 +64,10 @@ def _of_checkpoint(
     )
     details.setdefault("needs", {}).update(found.needs)
     for name, storage in found.storages.items():
-        yield _of_storage(prefix + name, storage, found.priorities.get(name))
+        store = _of_storage(prefix + name, storage, found.priorities.get(name))
+        drawable, dataset = drawable_of(storage, None), found.datasets.get(name)
+        removed = 0 if drawable is None else len(storage) - drawable.count()
+        yield store._replace(removed=removed, dataset=str(dataset) if dataset else None)
 
 
 def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
@@ -135,7 +143,9 @@ def summarize(store: Store, reward_name: str | None, progress: bool | None) -> S
     facts: dict[str, Any] = {
         "name": store.name,
         "rows": store.rows,
+        "removed": store.removed,
         "capacity": store.capacity,
+        "dataset": store.dataset,
         "row_bytes": bytes_of(store.leaves, 0),
         "schema": schema,
         **dict.fromkeys(("episodes", "lengths", "returns", "priorities")),

@@ -8,6 +8,7 @@ _FLAGS = [
     (r"keys=\{'(\w+)': None\}", r"--key \1="),
     (r"keys=\{'(\w+)': (NAME|'[^']*')\}", r"--key \1=\2"),
     (r"(?:import_dataset and )?exclude=\[(NAME|'[^']*')\]", r"--exclude \1"),
+    (r"datasets=\[its folder\]", "--dataset FOLDER"),
 ]
 _OPTION = re.compile(
     r"\b(max_episode_steps|ends|final_step|time_dim|observation_key|action_key)='?(\w+)'?"

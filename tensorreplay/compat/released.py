@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.compat import foreign
+from tensorreplay.ensemble import dense
+from tensorreplay.ensemble.contract import dense_batch
 from tensorreplay.ensemble.offline_to_online import OfflineShare
 from tensorreplay.indexes.chosen import Chosen
 from tensorreplay.indexes.draws import DrawCounts
@@ -84,7 +86,8 @@ def saved_classes(public: Mapping[str, type]) -> dict[str, type]:
 
 
 def keep_former_modules() -> None:
-    """Let pickles, and imports, find a class under the module that it was released in."""
+    """Let pickles, and imports, find a name under the module that it was released in."""
     for present, former in _MOVED.items():
         module = importlib.import_module(f"tensorreplay.{present}")
         sys.modules.update({f"tensorreplay.{name}": module for name in former.split()})
+    vars(dense).setdefault("dense_batch", dense_batch)

@@ -140,11 +140,11 @@ def folder(tmp_path):
 
 
 def test_a_newer_format(folder):
-    sign(folder, {**manifest_of(folder), "version": 2})
-    with pytest.raises(CheckpointError, match=r"manifest\.json has format version 2.*Upgrade"):
+    sign(folder, {**manifest_of(folder), "version": 99})
+    with pytest.raises(CheckpointError, match=r"manifest\.json has format version 99.*Upgrade"):
         tensorreplay.load(folder)
-    with pytest.raises(CheckpointError, match="format version 2"):
-        buffer().load_state_dict({**buffer().state_dict(), "version": 2})
+    with pytest.raises(CheckpointError, match="format version 99"):
+        buffer().load_state_dict({**buffer().state_dict(), "version": 99})
 
 
 def test_what_is_not_a_checkpoint(tmp_path):

@@ -20,8 +20,8 @@ def rounded(value):
     return pytest.approx(value, rel=1e-6) if isinstance(value, float) else value
 
 
-def assert_goes_on(name, rb):
-    kind, expected = KINDS[name], json.loads((FOLDER / name / "expected.json").read_text())
+def assert_goes_on(name, rb, kinds=KINDS, folder=FOLDER):
+    kind, expected = kinds[name], json.loads((folder / name / "expected.json").read_text())
     assert kind.held(rb) == expected["held"]
     assert kind.play(rb, SAVED_AFTER, PLAYED_TO) == rounded(expected["batches"])
 

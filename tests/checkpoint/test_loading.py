@@ -86,7 +86,7 @@ def test_a_mapped_checkpoint_is_read_only(tmp_path):
         lambda: mapped.add(kills.rows(0, 1)[0]),
         lambda: mapped.__setitem__(0, mapped[1]),
         lambda: mapped.__setitem__("serial", mapped["serial"] + 1),
-        lambda: mapped.loads(tmp_path),
+        lambda: mapped.load_state_dict(tr.load(tmp_path, max_size=9).state_dict()),
         mapped.empty,
     ):
         with pytest.raises(CheckpointError, match="read-only"):
@@ -143,7 +143,7 @@ def test_each_part_saves_and_loads_alone(tmp_path):
         getattr(rb, name).dumps(tmp_path / name)
         getattr(other, name).loads(tmp_path / name)
     loose = tr.PrioritizedSampler(8, alpha=0.1, beta=0.1)
-    loose.load_state_dict(rb.sampler.state_dict())
+    loose.load_state_dict(rb.sampler.state_dict(), keep_settings=False)
     rebuilt = tr.TensorDictReplayBuffer(storage=tr.load(tmp_path / "storage"), sampler=loose)
     early = prioritized(8)
     for name in ("sampler", "storage"):
@@ -365,10 +365,10 @@ def test_a_later_release_can_translate_names(tmp_path, monkeypatch):
         for record in parts:
             record["class"] = record["class"].replace("OldStorage", "LazyTensorStorage")
 
-    monkeypatch.setattr(image, "VERSION", 2)
-    monkeypatch.setitem(image.STEPS, 1, rename)
+    monkeypatch.setitem(image.STEPS, image.VERSION, rename)
+    monkeypatch.setattr(image, "VERSION", image.VERSION + 1)
     assert_priorities(tr.load(tmp_path), [1, 2, 3, 4, 5])
-    assert tr.checkpoint.contents(tmp_path).version == 1
+    assert tr.checkpoint.contents(tmp_path).version == image.VERSION - 1
 
 
 @pytest.mark.cuda

@@ -9,9 +9,10 @@ import torch
 
 import tensorreplay
 from tensorreplay import checkpoint
+from tests.checkpoint.curated import CURATED
 from tests.checkpoint.kinds import KINDS
 
-every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+every_kind = pytest.mark.parametrize("kind", (KINDS | CURATED).values(), ids=KINDS | CURATED)
 
 
 def through_torch(state):

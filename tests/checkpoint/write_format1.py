@@ -22,30 +22,31 @@ SAVED_AFTER, PLAYED_TO = 5, 7
 AS_STATE_DICT = "prioritized"
 
 
-def write(name):
-    kind, folder = KINDS[name], FOLDER / name
+def write(kind, folder, as_state_dict):
     shutil.rmtree(folder, ignore_errors=True)
     torch.manual_seed(0)
     rb = kind.used(SAVED_AFTER - 1)
     rb.dumps(folder)
     kind.play(rb, SAVED_AFTER - 1, SAVED_AFTER)
     rb.dumps(folder)
-    if name == AS_STATE_DICT:
+    if as_state_dict:
         torch.save(rb.state_dict(), folder / "state_dict.pt")
     expected = {"held": kind.held(rb), "batches": kind.play(rb, SAVED_AFTER, PLAYED_TO)}
     (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(version=1, kinds=KINDS, as_state_dict=AS_STATE_DICT, finish=lambda folder: None):
+    parser = argparse.ArgumentParser(description=f"Write the format-{version} checkpoints.")
     parser.add_argument("--replace", action="store_true", help="write every kind anew")
     replace = parser.parse_args().replace
-    if image.VERSION != 1:
+    if version != image.VERSION:
         parser.error(f"this release writes format {image.VERSION}")
-    for name in KINDS:
-        if replace or not (FOLDER / name).exists():
-            write(name)
-            print(f"wrote {FOLDER / name}")
+    for name, kind in kinds.items():
+        folder = FOLDER.with_name(f"format{version}") / name
+        if replace or not folder.exists():
+            write(kind, folder, name == as_state_dict)
+            finish(folder)
+            print(f"wrote {folder}")
 
 
 if __name__ == "__main__":

@@ -298,3 +298,25 @@ def test_a_real_process_reads_torchrls_folder_without_torchrl(tmp_path):
     assert json.loads(result.stdout)["storages"][0]["rows"] == 13
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "tensorreplay.cli" in imported and not imported & {"torchrl", "minari", "matplotlib"}
+
+
+def test_a_checkpoint_that_refers_to_a_dataset(run, fails, tmp_path):
+    tr.import_dataset(table()).dumps("demos")
+    rb = tr.ReplayBufferEnsemble(tr.load("demos", mmap=True), buffer(8, 2), names=["old", "new"])
+    episodes = tr.Episodes(rb["old"])
+    removed = rb["old"].remove(slice(int(episodes.lengths[0])))
+    rb.dumps("run")
+    assert f"dataset {tmp_path / 'demos'}\n  {removed} of them removed" in run("inspect", "run")[0]
+    (tmp_path / "demos").rename("moved")
+    export = ["convert", "run", "./kept-v0", "--to", "minari", "--storage", "member0/storage"]
+    for command in (["inspect", "run"], ["verify", "run"], export):
+        message = fails(*command)
+        assert "member 'old'" in message and "--dataset FOLDER" in message
+        run(*command, "--dataset", "moved")
+    assert minari.MinariDataset(tmp_path / "kept-v0/data").total_episodes == len(RETURNS) - 1
+    stores = json.loads(run("inspect", "run", "--json", "--dataset", "moved")[0])["storages"]
+    assert [(each["dataset"], each["removed"]) for each in stores] == [
+        (str(tmp_path / "moved"), removed),
+        (None, 0),
+    ]
+    assert "is for checkpoints" in fails("verify", saved(tmp_path, "npz"), "--dataset", "moved")

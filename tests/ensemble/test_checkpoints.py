@@ -141,7 +141,7 @@ def test_per_member_transforms_are_given_again_and_get_their_state_back(tmp_path
     assert loaded.sample(2)["shift"].tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("names", [["b", "a"], ["a"], ["a", "b", "c"]], ids=str)
+@pytest.mark.parametrize("names", [["b", "c"], ["a"], ["a", "b", "c"]], ids=str)
 def test_other_members_are_refused_and_nothing_changes(names):
     state = ReplayBufferEnsemble(member(5), member(6), names=["a", "b"], p=[1, 9]).state_dict()
     rb = ReplayBufferEnsemble(*members(len(names)), names=names, mix="exact")
