@@ -39,6 +39,8 @@ _REMADE = frozenset(
     {"storages", "samplers", "writers", "transforms", "collate_fns", "p", "schedule", "temperature"}
 )
 """Arguments that a checkpoint takes from the ensemble as it is, not as it was made."""
+_OF_A_MIX = ("sample_from_all", "num_buffer_sampled", "comparable_weights", "lazy")
+"""Arguments that a subset with another mix does not inherit."""
 REFUSED = (
     *("set_", "set_at_", "update_", "write_all", "mark_update"),
     *("query", "export", "read_all_in_order", "register_save_hook", "register_load_hook"),
@@ -597,9 +599,11 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """Return an ensemble like this one, of a subset of each member.
 
         `where` is one predicate, or a dict from members to what their own `subset` takes. A member
-        that it leaves out stays whole. `options` replace the ensemble's arguments.
+        that it leaves out stays whole. `options` replace the ensemble's arguments, and with a
+        `sampler` each subset gets one like it.
         """
-        return self._of_buffers(curation.subsets(self._roster, where), options)
+        own = curation.for_members(options)
+        return self._of_buffers(curation.subsets(self._roster, where, own), options)
 
     def split_episodes(
         self,
@@ -611,11 +615,11 @@ class ReplayBufferEnsemble(ReplayBuffer):
         **options: Any,
     ) -> list[ReplayBuffer]:
         """Split every member, and return an ensemble like this one for each side."""
-        sides = []
+        sides, own = [], curation.for_members(options)
         for member in self._roster.members:
             with member.blamed():
                 split = member.buffer.split_episodes
-                sides.append(split(fractions, seed=seed, end_key=end_key, traj_key=traj_key))
+                sides.append(split(fractions, seed=seed, end_key=end_key, traj_key=traj_key, **own))
         return [self._of_buffers(buffers, options) for buffers in zip(*sides, strict=True)]
 
     def _of_buffers(
@@ -623,7 +627,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
     ) -> ReplayBufferEnsemble:
         """Return an ensemble like this one, with these in its members' places."""
         kept = {"routing_key": self.routing_key, "routing_dim": self.routing_dim}
-        kept |= {"prefetch": self._prefetch, "pin_memory": self._pin_memory}
+        kept |= {"prefetch": self._prefetch, "pin_memory": self._pin_memory, "shared": self.shared}
         like = self._of_places(range(len(buffers)), buffers, kept | options)
         like._arena.array("roster")[:, ID] = [member.id for member in self._members]
         like._arena.array("next_id")[:] = self._arena.array("next_id")
@@ -645,12 +649,16 @@ class ReplayBufferEnsemble(ReplayBuffer):
             **_member_options(members),
             **self._sampler.arguments_for(list(places)),
         }
+        if options.get("mix", self._sampler.mix) != self._sampler.mix:
+            arguments = {key: value for key, value in arguments.items() if key not in _OF_A_MIX}
         like = ReplayBufferEnsemble(
             *(buffers or [m.buffer for m in members]), **(arguments | {**options})
         )
         sampler = cast(SamplerEnsemble, like.sampler)
-        if sampler.mixer.weighted and not options.keys() & {"p", "schedule", "temperature"}:
+        weighted = sampler.mixer.weighted and not sampler.sample_from_all
+        if weighted and not options.keys() & {"p", "schedule"}:
             sampler.take_weights(self._sampler, places)
+            sampler.temperature = options.get("temperature", sampler.temperature)
         return like
 
     def _shared_arguments(self) -> dict[str, Any]:

@@ -7,8 +7,9 @@ is padded if the user asked for that, is refused if they asked for none, and oth
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from tensorreplay.ensemble import dense
 from tensorreplay.ensemble.dense import PRESENT, Fill, Gap, fill_of
-from tensorreplay.ensemble.members import Roster
+from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.errors import SchemaError
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import MASK
@@ -26,12 +27,13 @@ from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import StandIn
 from tensorreplay.views import View
 from tensorreplay.views.n_step import STEPS
-from tensorreplay.views.units import LEARNED, VALID
+from tensorreplay.views.units import ANCHOR, LEARNED, VALID
 
 _WITHOUT_ENSEMBLE: Fill = {
     (STEPS,): 1,
     (VALID,): True,
     (LEARNED,): True,
+    (ANCHOR,): -1,
     MASK: True,
     (IS_NEW,): False,
 }
@@ -113,18 +115,17 @@ class Contract:
         self.padding, self._roster = padding, roster
         self._sources: list[tuple[Sampler | View, tuple[Any, ...], bool]] = []
         self._own: dict[int, set[Path]] = {}
+        self._samplers: dict[int, list[Sampler]] = {}
         for member, inner in zip(roster.members, roster.inner, strict=True):
             own = self._own[member.id] = set()
-            for leaf in inner.leaves() if inner else [member]:
+            for leaf, shown in _leaves(member, inner):
                 parts = leaf.port.parts
-                shown = not (
-                    inner or parts.transforms.reads or leaf.transform.reads or leaf.collate_fn
-                )
                 found: list[tuple[Sampler | View, tuple[Any, ...]]] = [
                     (parts.sampler, parts.sampler.draw_traits.keys),
                     *((view, view.added_keys) for view in (*parts.views, *leaf.views)),
                 ]
                 own.update(as_path(key) for _, keys in found for key in keys)
+                self._samplers.setdefault(member.id, []).append(parts.sampler)
                 slices = parts.sampler.draw_traits.slices
                 self._sources += [(s, keys, shown) for s, keys in found if keys or slices]
         self.adds_keys = bool(self._sources)
@@ -166,29 +167,44 @@ class Contract:
     def completed(
         self, parts: Sequence[TensorDictBase], ids: Sequence[int]
     ) -> list[TensorDictBase]:
-        """Return the parts with the keys that only other members add."""
-        parts = list(parts)
+        """Return the parts with the keys that only other members add.
+
+        Each comes from a part's own rows, and never from another stand-in.
+        """
+        done = list(parts)
         for path, added in self._added().items():
             values = [get_entry(part, path) for part in parts]
-            lacking = [
-                at for at, v in enumerate(values) if v is None and path not in self._own[ids[at]]
-            ]
             having = next((at for at, value in enumerate(values) if value is not None), None)
-            if not lacking or fill_of(self.padding.fill, path) is not None:
+            like = None if having is None else (values[having], parts[having].ndim)
+            fill = fill_of(self.padding.fill, path)
+            if (like and fill is not None) or not (like or added.always):
                 continue
-            if added.stand_in is None:
-                if having is not None and self.padding.keys != "intersection":
-                    raise self._refusal(
-                        path, added, ids[lacking[0]], "it has no one value for other rows"
-                    )
-            elif having is not None or added.always:
-                like = None if having is None else (values[having], parts[having].ndim)
-                for at in lacking:
-                    try:
-                        parts[at] = _with(parts[at], path, added.stand_in, like)
-                    except SchemaError as error:
+            for at in (at for at, value in enumerate(values) if value is None):
+                try:
+                    if added.stand_in is None:
+                        raise SchemaError("it has no one value for other rows")
+                    if path in self._own[ids[at]]:
+                        raise SchemaError("its own did not get through its transforms")
+                    value = _stand_in(self._evidence(parts[at], ids[at]), added.stand_in, like)
+                except SchemaError as error:
+                    needed = like or (added.stand_in is not None and fill is None)
+                    if needed and self.padding.keys != "intersection":
                         raise self._refusal(path, added, ids[at], str(error)) from None
-        return parts
+                    continue
+                if fill is not None:
+                    value = value.clone().copy_(
+                        dense.fitted(path, fill, value.dtype, value.shape[parts[at].ndim :])
+                    )
+                done[at] = _with(done[at], path, value)
+        return done
+
+    def _evidence(self, part: TensorDictBase, member: int) -> TensorDictBase:
+        """Return a part without the end flags of slices, where those hide which rows terminate."""
+        for sampler in self._samplers[member]:
+            for *parent, name in map(as_path, sampler.stand_ins):
+                if name == "terminated":
+                    part = part.exclude((*parent, name), (*parent, "done"))
+        return part
 
     def _refusal(self, path: Path, added: _Added, member: int, reason: str) -> SchemaError:
         return SchemaError(
@@ -216,8 +232,27 @@ class Contract:
                 f"The batch is padded with zeros: {'; '.join(news)}. Rename or add keys in a "
                 "transform, or pass dense='strict' to refuse this. To ask for it, pass "
                 "dense=True or fill={key: value}.",
-                stacklevel=9,
+                stacklevel=_users_level(),
             )
+
+
+def _leaves(member: Member, inner: Roster | None) -> Iterator[tuple[Member, bool]]:
+    """Yield each buffer that holds rows, and whether no code of the user's can drop its keys."""
+    parts = member.port.parts
+    shown = not (parts.transforms.reads or member.transform.reads or member.collate_fn)
+    if inner is None:
+        yield member, shown
+        return
+    for below in map(_leaves, inner.members, inner.inner):
+        yield from ((leaf, kept and shown and not parts.collate_fn) for leaf, kept in below)
+
+
+def _users_level() -> int:
+    """Return the `stacklevel` of the user's own line, which depends on how deep members nest."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("tensorreplay.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _described(gap: Gap, whose: str) -> str:
@@ -226,16 +261,21 @@ def _described(gap: Gap, whose: str) -> str:
     return f"{whose} has {show_key(gap.path)} of shape {list(gap.shape)}, not {list(gap.wanted)}"
 
 
-def _with(
-    part: TensorDictBase, path: Path, stand_in: StandIn, like: tuple[torch.Tensor, int] | None
-) -> TensorDictBase:
-    """Return a part with a stand-in, in the form of another's tensor and its batch dimensions."""
+def _stand_in(
+    part: TensorDictBase, stand_in: StandIn, like: tuple[torch.Tensor, int] | None
+) -> torch.Tensor:
+    """Return a part's stand-in, in the form of another's tensor and its batch dimensions."""
     lead = part.batch_size
     value = stand_in(part) if callable(stand_in) else torch.full(lead, stand_in, device=part.device)
-    if like is not None:
-        row = like[0].shape[like[1] :]
-        if value.numel() == lead.numel():
-            value = value.reshape(*lead, *(1,) * len(row)).expand(*lead, *row)
-        value = value.to(like[0])
-    absent = value.new_zeros((*lead, *(1,) * (value.ndim - len(lead))), dtype=torch.bool)
+    if like is None:
+        return value
+    row = like[0].shape[like[1] :]
+    if value.numel() == lead.numel():
+        value = value.reshape(*lead, *(1,) * len(row)).expand(*lead, *row)
+    return value.to(like[0])
+
+
+def _with(part: TensorDictBase, path: Path, value: torch.Tensor) -> TensorDictBase:
+    shape = (*part.batch_size, *(1,) * (value.ndim - part.ndim))
+    absent = value.new_zeros(shape, dtype=torch.bool)
     return part.copy().unlock_().set(path, value).set((PRESENT, *path), absent)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,11 +16,13 @@ from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.parts import SAMPLED_ROWS
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.selection import named_slots, sampled_slots
+from tensorreplay.buffers.subsets import fresh_like
 from tensorreplay.buffers.watching import Figures
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.ensemble.priorities import is_parts
 from tensorreplay.ensemble.sampler import SamplerEnsemble
+from tensorreplay.samplers import Sampler
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import GENERATION
 
@@ -53,7 +57,16 @@ def _named(roster: Roster, rows: Any) -> Iterator[tuple[Member, np.ndarray]]:
                         yield member, named_slots(member.port.parts, own)
 
 
-def subsets(roster: Roster, where: Any) -> list[ReplayBuffer]:
+def for_members(options: dict[str, Any]) -> dict[str, Any]:
+    """Take out the option of a subset that is for its members: each gets a `sampler` like it."""
+    if (given := options.pop("sampler", None)) is None:
+        return {}
+    return {
+        "sampler": functools.partial(fresh_like, given) if isinstance(given, Sampler) else given
+    }
+
+
+def subsets(roster: Roster, where: Any, options: dict[str, Any]) -> list[ReplayBuffer]:
     """Return each member's subset: by one predicate, or by its own entry if it has one."""
     if callable(where):
         where = {member.label: where for member in roster.members}
@@ -64,7 +77,8 @@ def subsets(roster: Roster, where: Any) -> list[ReplayBuffer]:
     chosen, found = {roster.place_of(member): rows for member, rows in where.items()}, []
     for place, member in enumerate(roster.members):
         with member.blamed():
-            found.append(member.buffer.subset(chosen[place]) if place in chosen else member.buffer)
+            whole = member.buffer
+            found.append(whole.subset(chosen[place], **options) if place in chosen else whole)
     return found
 
 
@@ -82,7 +96,17 @@ def _figures(port: Port) -> tuple[Figures, dict[str, int | float]]:
     sources = sampler.sources_over(port.parts.storage)
     shares = sampler.mixer.shares(sources, port.buffer.batch_size or sources.unit()).tolist()
     own = [_figures(each) for each in roster.ports]
-    whole = Figures.mixed([figures for figures, _ in own], shares, port.parts.counts[SAMPLED_ROWS])
+    rows = collections.Counter[int]()
+    for ids, counts in sampler.recent:
+        for number, count in zip(ids, counts, strict=True):
+            rows[number] += count
+    latest = [  # A member remembers its own latest draws, however long ago those were.
+        figures._replace(
+            ages=np.resize(figures.ages[::-1], rows[member.id] * bool(len(figures.ages)))
+        )
+        for member, (figures, _) in zip(roster.members, own, strict=True)
+    ]
+    whole = Figures.mixed(latest, shares, port.parts.counts[SAMPLED_ROWS])
     found = whole.flat()
     for member, share, (_, flat) in zip(roster.members, shares, own, strict=True):
         found |= {f"members/{member.label}/{k}": v for k, v in {**flat, "share": share}.items()}

@@ -153,7 +153,7 @@ def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: Any 
         dtype, row = _promoted(path, given), _widest([value.shape[1:] for value in given])
         out = first.new_zeros((sum(counts), *row), dtype=dtype)
         if fill is not None:
-            out[...] = _fitted(path, fill, dtype, row)
+            out[...] = fitted(path, fill, dtype, row)
     at = 0
     for value, count in zip(values, counts, strict=True):
         if value is not None and count:
@@ -198,7 +198,8 @@ def _survives(integers: torch.Tensor, dtype: torch.dtype) -> bool:
     return torch.equal((cast.real if dtype.is_complex else cast).to(integers.dtype), integers)
 
 
-def _fitted(path: Path, fill: Any, dtype: torch.dtype, row: tuple[int, ...]) -> torch.Tensor:
+def fitted(path: Path, fill: Any, dtype: torch.dtype, row: tuple[int, ...]) -> torch.Tensor:
+    """Return one row of padding, or refuse a `fill` that it cannot hold."""
     try:
         given = fill if isinstance(fill, torch.Tensor) else torch.tensor(np.asarray(fill))
         cast = given.to(dtype).expand(row)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tensorreplay.arena import CPU, ArraySpec, Part
+from tensorreplay.arena import CPU, ArraySpec, Part, RandomStream
 from tensorreplay.buffers.selection import require_drawable
 from tensorreplay.ensemble import splitting
 from tensorreplay.ensemble.weights import SAMPLEABLE, Label, Sources
@@ -84,6 +84,8 @@ class Mix(Part, ABC):
     weighted = True
     """Whether the mix follows the ensemble's weights. If not, it plans with all members locked."""
     ran_out = False
+    rounds_by: RandomStream | None = None
+    """Set for a single batch, which has no later ones to make up for its rounding."""
 
     def __init__(self, count: int) -> None:
         self.resize(count)
@@ -164,6 +166,8 @@ class Exact(Mix):
             if not shares.any():
                 raise _nobody()
             last = self._last = (shares.tobytes(), count, splitting.ExactSplit(shares, count))
+        if self.rounds_by is not None:
+            return last[2].at_random(self.rounds_by), None
         return last[2](self._owed)
 
     def commit(self, sources: Sources, plan: Plan) -> None:

@@ -130,7 +130,7 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
         like = OfflineToOnlineReplayBuffer(buffers[0], online_buffer=buffers[1], **arguments)
         if "offline_fraction" not in options:
             like.p = [self.offline_fraction, 1 - self.offline_fraction]
-        return like
+        return like.share() if self.shared else like
 
     def _check_changeable(self) -> None:
         raise RuntimeError("the two members are fixed: use a ReplayBufferEnsemble for more")
@@ -226,10 +226,10 @@ def prefill_replay_buffer(
     )
     if n_samples is not None:
         total = min(total, n_samples and positive_int("n_samples", n_samples))
-    target: Any = rb
+    target: Any = rb.online_buffer if isinstance(rb, OfflineToOnlineReplayBuffer) else rb
     lanes = isinstance(dataset, ReplayBuffer) and dataset.storage.ndim > 1
-    if lanes and isinstance(rb, ReplayBuffer) and rb.storage.ndim > 1:
-        chunks = _time_steps(dataset, total, chunk_size, rb.dim_extend)
+    if lanes and isinstance(target, ReplayBuffer) and target.storage.ndim > 1:
+        chunks = _time_steps(dataset, total, chunk_size, target.dim_extend)
     else:
         chunks = _chunks(dataset, total, chunk_size)
     for rows in chunks:

@@ -186,6 +186,7 @@ class EnsembleReads(Reads):
         read.examples = examples
         if self._own_plans:
             sampler.mixer.commit(sources, plan)
+        sampler.recent.append((read.ids, read.counts))
         lines, plans = self._roster.lines, self.plans
         for place, count in () if self._aside else zip(places, read.counts, strict=True):
             lines[place, PARTS] += 1

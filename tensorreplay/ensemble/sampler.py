@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -12,6 +14,7 @@ from tensordict import TensorDict
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.arena.locks import Held
+from tensorreplay.buffers.watching import RECENT
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of, select
@@ -47,7 +50,7 @@ class SamplerEnsemble(Sampler):
     """
 
     alpha, beta = _of_members("alpha"), _of_members("beta")
-    _caches = ("_sources",)
+    _caches = ("_sources", "recent")
     _sources: Sources | None = None
     _renamed: ClassVar[dict[str, str]] = {
         "_weights": "member_weights",
@@ -127,8 +130,9 @@ class SamplerEnsemble(Sampler):
             *(each.for_evaluation(stream) for each in self._samplers), **settings
         )
         twin.random_stream, twin.member_labels = stream, self.member_labels
-        if twin.mix == self.mix:
+        if twin.mix == self.mix and p is None:
             twin.mixer = type(self.mixer)(len(self))
+        twin.mixer.rounds_by = stream
         if p is None:
             twin.member_weights.take(self.member_weights, range(len(self)))
         else:
@@ -146,6 +150,11 @@ class SamplerEnsemble(Sampler):
     def member_samplers(self) -> tuple[Sampler, ...]:
         """The members' samplers, in order."""
         return self._samplers
+
+    @functools.cached_property
+    def recent(self) -> collections.deque[tuple[list[int], list[int]]]:
+        """The members' ids and numbers of rows in each of this process's latest batches."""
+        return collections.deque(maxlen=RECENT)
 
     @property
     def draw_traits(self) -> DrawTraits:

@@ -62,6 +62,16 @@ class ExactSplit:
             after[lucky] -= 1
         return counts, after
 
+    def at_random(self, stream: RandomStream) -> list[int]:
+        """Return each source's rows, rounded so that it can expect its share of this one batch."""
+        counts = self._floors.copy()
+        if self._left:
+            sources, bounds = list(self._rests), np.cumsum(list(self._rests.values()))
+            marks = stream.numpy_generator().random() + np.arange(self._left)
+            for at in bounds[:-1].searchsorted(marks, side="right"):
+                counts[sources[at]] += 1
+        return counts
+
 
 def group_rows(ids: np.ndarray) -> list[tuple[int, slice | np.ndarray]]:
     """Return each distinct value of the flat `ids`, with its positions in their own order."""

@@ -42,6 +42,32 @@ def episodic(position, sampler, length=4, episodes=2, **options):
     return rb
 
 
+def transitions(position, lengths, start=0, flags=("done", "terminated")):
+    """Episodes of these lengths, which terminate, with a reward of 1 for each step."""
+    first = 100 * position + start
+    steps = rows(first, first + sum(lengths))
+    ends = torch.zeros(len(steps), 1, dtype=torch.bool)
+    ends[torch.tensor(lengths).cumsum(0) - 1] = True
+    return steps.update(
+        {"next": {"reward": torch.ones(len(steps), 1), **dict.fromkeys(flags, ends)}}
+    )
+
+
+def stepping(position, lengths=(3,), make=buffer, flags=("done", "terminated"), **options):
+    """A member of such episodes, with room for 100 rows."""
+    rb = make(100, **options)
+    rb.extend(transitions(position, lengths, flags=flags))
+    return rb
+
+
+def by_serial(sample, key):
+    """The one value under `key` of each row that a sample has, by the row's serial number."""
+    columns = (sample[each].flatten().tolist() for each in ("serial", key))
+    pairs = sorted(set(zip(*columns, strict=True)))
+    assert len(dict(pairs)) == len(pairs), f"one row has several values: {pairs}"
+    return dict(pairs)
+
+
 def ids_of(sample):
     return sample["index", "buffer_ids"]
 

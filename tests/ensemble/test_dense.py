@@ -10,6 +10,8 @@ from tensorreplay import ReplayBufferEnsemble, SchemaError, dense_batch
 from tests.ensemble.members import assert_rows_named, member
 from tests.helpers import assert_same, buffer, rows
 
+pytestmark = pytest.mark.filterwarnings("ignore:The batch is padded")
+
 
 def holding(position, **leaves):
     """A member of one row."""

@@ -25,6 +25,8 @@ from tests.ensemble.members import (
     ids_of,
     member,
     members,
+    stepping,
+    transitions,
     weighted,
 )
 from tests.helpers import buffer, every_storage, rows, serials
@@ -187,11 +189,8 @@ def test_a_member_without_weight_may_be_empty():
 @pytest.mark.parametrize("views", [(), [NStep(2, gamma=1.0)]], ids=["plain", "n-step"])
 def test_shares_stay_exact_across_the_end_of_a_members_epoch(views):
     ordered = buffer(sampler=SamplerWithoutReplacement(shuffle=False), views=views)
-    steps = rows(0, 4)
-    for key in ("done", "terminated"):
-        steps["next", key] = torch.zeros(4, 1, dtype=torch.bool)
-    ordered.extend(steps.set(("next", "reward"), torch.ones(4, 1)))
-    rb = exact(ordered, member(1))
+    ordered.extend(transitions(0, [4]))
+    rb = exact(ordered, stepping(1, [4]))
     drawn = [rb.sample(6)["serial"][:3].tolist() for _ in range(3)]
     assert drawn == [[0, 1, 2], [3, 0, 1], [2, 3, 0]]
 

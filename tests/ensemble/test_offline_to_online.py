@@ -8,13 +8,16 @@ from tensorreplay import (
     DatasetError,
     LazyTensorStorage,
     OfflineToOnlineReplayBuffer,
+    PrioritizedSampler,
+    RandomSampler,
     ReplayBuffer,
     ReplayBufferEnsemble,
     SliceSampler,
+    TensorDictReplayBuffer,
     prefill_replay_buffer,
 )
 from tests.ensemble.members import counts_of, episodic, member, members, weighted
-from tests.helpers import assert_priorities, buffer, prioritized, row, rows, serials
+from tests.helpers import assert_priorities, buffer, numbered, prioritized, row, rows, serials
 
 
 def test_priorities_flow_back_to_both_sides():
@@ -96,3 +99,52 @@ def test_prefill_lets_any_other_sampler_choose():
 def test_prefill_from_an_ensemble(options):
     rb = prefill_replay_buffer(buffer(16), ReplayBufferEnsemble(*members(2), **options), 7, 4)
     assert sorted(number // 100 for number in serials(rb)) == [0] * 4 + [1] * 3
+
+
+def environments(steps=6, capacity=8, **options):
+    """Two environments whose rows are 100 * environment + time. Only the last four times fit."""
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(capacity, ndim=2), **options)
+    for time in range(0, steps, 2):
+        rb.extend(numbered(torch.arange(time, time + 2) + torch.tensor([[0], [100]])))
+    return rb
+
+
+@pytest.mark.parametrize("chunk_size", [1, 3, 1000])
+@pytest.mark.parametrize(
+    "sampler",
+    [RandomSampler, lambda: PrioritizedSampler(8, alpha=1, beta=1)],
+    ids=["uniform", "per"],
+)
+def test_prefill_copies_several_environments_once_and_in_time_order(sampler, chunk_size):
+    source = environments(sampler=sampler)
+    flat = prefill_replay_buffer(buffer(16), source, chunk_size=chunk_size)
+    assert serials(flat) == [2, 3, 4, 5, 102, 103, 104, 105]
+    wide = prefill_replay_buffer(environments(0, 16), source, chunk_size=chunk_size)
+    assert serials(wide) == [[2, 3, 4, 5], [102, 103, 104, 105]]
+    assert source.stats()["sample_calls"] == 0
+
+
+def test_prefill_keeps_them_side_by_side_in_an_online_buffer():
+    rb = OfflineToOnlineReplayBuffer(buffer(fill=1), online_buffer=environments(0, 16))
+    assert prefill_replay_buffer(rb, environments()) is rb
+    assert serials(rb.online_buffer) == [[2, 3, 4, 5], [102, 103, 104, 105]]
+
+
+def test_prefill_of_some_of_their_steps():
+    some = serials(prefill_replay_buffer(buffer(16), environments(), n_samples=5))
+    assert some == sorted(set(some))
+    assert len(some) == 5
+    wide = prefill_replay_buffer(environments(0, 16), environments(), n_samples=5)
+    assert serials(wide) == [[4, 5], [104, 105]]
+
+
+def test_prefill_leaves_out_removed_rows():
+    source = environments()
+    source.remove(source["serial"] == 103)
+    assert serials(prefill_replay_buffer(buffer(16), source)) == [2, 3, 4, 5, 102, 104, 105]
+    with pytest.raises(ValueError, match="fill a flat buffer"):
+        prefill_replay_buffer(environments(0, 16), source)
+    wrapped = buffer(4, fill=4)
+    wrapped.extend(rows(4, 6))
+    odd = wrapped.subset(lambda rows: rows["serial"] % 2 == 1)
+    assert serials(prefill_replay_buffer(buffer(), odd)) == [3, 5]

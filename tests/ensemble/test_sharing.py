@@ -31,7 +31,11 @@ class Pair:
             "forward": ReplayBufferEnsemble(*common, mix="exact", shared=True),
             "backward": ReplayBufferEnsemble(*common[::-1], sample_from_all=True, shared=True),
             "mixed": OfflineToOnlineReplayBuffer(filled(0, 4), online_capacity=4).share(),
+            "watched": ReplayBufferEnsemble(
+                filled(0, 3), filled(1, 3), mix="exact", count_draws=True, shared=True
+            ),
         }
+        self.ensembles["subset"] = self.ensembles["watched"].subset({0: [0, 1], 1: [0, 2]})
         context = multiprocessing.get_context(method)
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=workers.serve, args=(self.ensembles, theirs))
@@ -92,6 +96,19 @@ def test_online_rows_and_annealing_reach_the_other_process(pair):
     rb.extend(workers.rows_for(1, 2))
     rb.anneal(1, 2)
     assert [serial // 100 for serial in pair.there("mixed", workers.draw)] == [0] * 2 + [1] * 6
+
+
+def test_removal_subsets_and_draw_counts_cross_over(pair):
+    rb, subset = pair.ensembles["watched"], pair.ensembles["subset"]
+    assert pair.there("watched", workers.remove_the_first_two_rows) == 2
+    assert set(rb.sample(200)["serial"].tolist()) == {1, 2, 101, 102}
+    assert pair.there("subset", workers.draw) == [1] * 4 + [102] * 4
+    assert subset.shared
+    assert subset[1].draw_counts().tolist() == [0, 0, 4]
+    pair.there("watched", workers.draw)
+    found = rb.diagnostics()
+    assert (found["rows_sampled"], found["draws/mean"]) == (208, 52)
+    assert rb[0].stats()["samples_returned"] == 104
 
 
 def test_the_members_are_fixed(pair):

@@ -26,5 +26,9 @@ def draw(rb):
     return rb.sample(8)["serial"].flatten().tolist()
 
 
+def remove_the_first_two_rows(rb):
+    return rb.remove(([0, 1], [0, 0]))
+
+
 def draw_often(rb):
     return sum(rb.sample(8).numel() for _ in range(200))
