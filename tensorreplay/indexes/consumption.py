@@ -22,6 +22,8 @@ class ConsumptionIndex(Sifted):
 
     carried = ("uses",)
     _caches = ("_state", "_uses", "_places", "_pool", "_queue")
+    limit = 0
+    """The draws after which a row stays retired, even if an edit brings it into the subset."""
 
     def _bind(self) -> None:
         super()._bind()
@@ -64,6 +66,9 @@ class ConsumptionIndex(Sifted):
         """Make stored rows as good as new."""
         slots = slots[(slots >= 0) & (slots < len(self.storage))]
         self._uses[slots] = 0
+        self._admit(slots)
+
+    def _admit(self, slots: np.ndarray) -> None:
         joining = np.unique(slots[self._places[slots] <= 0])
         start = self._state[_LIVE]
         self._seat(joining, np.arange(start, start + len(joining)))
@@ -84,6 +89,8 @@ class ConsumptionIndex(Sifted):
 
     def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
         self._retire_live(slots[~allowed])
+        if self.subset is not None:
+            self._admit(slots[allowed & (self._uses[slots] < self.limit)])
 
     def retire_used(self, limit: int) -> None:
         """Retire the rows that have had `limit` draws, as those that have moved may have."""

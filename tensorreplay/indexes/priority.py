@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, ClassVar
 
 import numpy as np
@@ -208,10 +209,6 @@ class PriorityIndex(Sifted):
             if not (low >= 0 and high < math.inf and self.fits(high)):
                 raise contract.priority_error(high if low >= 0 else low)
 
-    def _check_slots(self, slots: torch.Tensor) -> None:
-        if slots.numel() and slots.max() >= self.storage.max_size:
-            raise contract.slot_error(int(slots.max()), self.storage.max_size)
-
     def fits(self, priority: float, alpha: float | None = None) -> bool:
         """Tell whether a priority's mass is small enough, under `alpha` or the present one."""
         alpha = self.settings[ALPHA] if alpha is None else alpha
@@ -222,21 +219,25 @@ class PriorityIndex(Sifted):
     ) -> None:
         """Set one priority per slot, all or none. Drop those whose generation is not current."""
         tree, storage = self.current(), self.storage
+        # A sample from before a resize may name any slot.
+        limit = storage.max_size if generations is None else sys.maxsize
         if tree is None:
             self.validate(values)
-            self._check_slots(slots)
+            _check_slots(slots, limit)
+            if generations is not None:
+                self._dropped[0] += int((slots >= 0).sum())
             return
         device, count = self._tree_device, slots.numel()
         if device is not CPU and device.type != "cpu":  # What is on the host is refused at once.
             if values.is_cpu:
                 self.validate(values)
             if slots.is_cpu:
-                self._check_slots(slots)
+                _check_slots(slots, limit)
         slots, pair = _dense(slots, count, device, _INTEGERS), None
         if generations is not None:
             pair = _dense(generations, count, device, _INTEGERS), storage.journal.writes_on(device)
         values = _dense(values, count, device, _FLOATS)
-        stale = tree.update(slots, values, storage.journal.header[LENGTH], storage.max_size, pair)
+        stale = tree.update(slots, values, storage.journal.header[LENGTH], limit, pair)
         if isinstance(stale, int) or stale.is_cpu:
             self._dropped[0] += int(stale)
         else:  # Counted where it is, as reading it would wait for the device.
@@ -414,6 +415,11 @@ class SliceStarts(PriorityIndex):
     def lightest_start(self) -> float:
         """Return the least mass of a start, as `total` last defined them, that is not 0."""
         return float(self._start_nodes.item(1, self._starts_tree.levels[-2]))
+
+
+def _check_slots(slots: torch.Tensor, limit: int) -> None:
+    if slots.numel() and slots.max() >= limit:
+        raise contract.slot_error(int(slots.max()), limit)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -74,6 +74,9 @@ class Dealer:
         """`_sides` has the mark of each episode that has been numbered."""
         self._seen, self._next, self._most_open = -1, 0, 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": Lookup()}
+
     def catch_up(self, storage: Storage, candidates: Candidates, afresh: bool = False) -> None:
         """Mark the new rows, which are found by a scan unless they follow the last ones."""
         journal, numbers = storage.journal, self._numbers
@@ -152,6 +155,13 @@ class Side(Drawable):
         described = repr((*self._rule[:2], *keys, super().lineage))
         self._name = f"split {xxh3_64_hexdigest(described.encode())}"
         """Of the mark. Checkpoints hold it, so the way to work it out must stay."""
+        self._dealer = Dealer(self._name, *self._rule)
+        """Held here too, so that a copy knows the sides of the episodes that are under way."""
+
+    def follow(self, storage: Storage) -> None:
+        if self.storage is not None and self.storage is not storage:
+            self._dealer = Dealer(self._name, *self._rule)
+        super().follow(storage)
 
     @property
     def lineage(self) -> str:
@@ -161,9 +171,7 @@ class Side(Drawable):
         storage, name, candidates = self.storage, self._name, self._candidates(slots)
         if not len(slots):
             return candidates
-        if name not in storage.journal.derived:
-            storage.journal.derived[name] = Dealer(name, *self._rule)
-        dealer = storage.journal.derived[name]
+        dealer = self._dealer = storage.journal.derived.setdefault(name, self._dealer)
         dealer.catch_up(storage, self._candidates)
         marks = storage.journal.marks[name]
         if not marks[slots[candidates]].all():  # An edit has brought rows into the subset.

@@ -17,11 +17,12 @@ class UnseenIndex(Sifted):
     """A queue of (slot, stamp) pairs, which works with any writer.
 
     `waiting` says which rows are unseen. A pair whose row was overwritten no longer has the
-    journal's stamp, and is skipped when its turn comes.
+    journal's stamp, and is skipped when its turn comes. In a subset, `held` has instead the
+    unseen rows that are outside it, as an edit may yet bring them in.
     """
 
-    _caches = ("_ends", "_waiting", "_queue")
-    carried = ("waiting",)
+    _caches = ("_ends", "_waiting", "_held", "_queue")
+    carried = ("waiting", "held")
 
     def _bind(self) -> None:
         super()._bind()
@@ -29,6 +30,7 @@ class UnseenIndex(Sifted):
         self._ends = arena.counters("ends", 3, role=Role.DERIVED)
         known = "waiting" in arena
         self._waiting = arena.array("waiting") if known else np.zeros(0, bool)
+        self._held = arena.array("held") if "held" in arena else np.zeros(0, bool)
         self._queue = arena.array("queue") if known else np.zeros((0, 2), np.int64)
 
     def _restored(self) -> None:
@@ -91,8 +93,10 @@ class UnseenIndex(Sifted):
             )
             self._bind()
             self._waiting[: len(old)] = old
+        if self.subset is not None:
+            self._make_held()
         if self.seen[0] < journal.header[CLEARED]:
-            self._waiting[:] = False
+            self._waiting[:] = self._held[:] = False
         self._waiting[journal.written_since(self.seen[0])] = True
         self._requeue(journal.header[CLOCK])
 
@@ -100,6 +104,19 @@ class UnseenIndex(Sifted):
         barred = np.unique(slots[~allowed & self._waiting[slots]])
         self._waiting[barred] = False
         self._ends[_COUNT] -= len(barred)
+        if self.subset is not None:
+            self._make_held()
+            back = slots[allowed & self._held[slots] & ~self._waiting[slots]]
+            self._held[barred], self._held[slots[allowed]] = True, False
+            if len(back):
+                self._waiting[back] = True
+                self._requeue(self.storage.journal.header[CLOCK])
+
+    def _make_held(self) -> None:
+        if len(old := self._held) < len(self._waiting):
+            self._arena.allocate({"held": self._arena.specs["waiting"]})
+            self._bind()
+            self._held[: len(old)] = old
 
     def _requeue(self, tick: int) -> None:
         """Queue the unseen rows written up to `tick`. Catching up brings in the later ones."""

@@ -30,8 +30,11 @@ class Update(NamedTuple):
     generations: torch.Tensor | None = None
 
 
-def as_slots(index: Any, storage: Storage | None) -> torch.Tensor:
-    """Return an index of any form as int64 slots. Negative entries stay negative."""
+def as_slots(index: Any, storage: Storage | None, *, late: bool = False) -> torch.Tensor:
+    """Return an index of any form as int64 slots. Negative entries stay negative.
+
+    A `late` one may be from before a resize, and so name time steps past the capacity.
+    """
     if isinstance(index, tuple):
         index = torch.stack(torch.broadcast_tensors(*map(_integers, index)), -1)
     elif isinstance(index, slice) and storage is not None:
@@ -45,7 +48,8 @@ def as_slots(index: Any, storage: Storage | None) -> torch.Tensor:
                 f"expected an index of shape [n, {len(grid)}], got {list(index.shape)}"
             )
         if index.is_cpu and index.numel():
-            for high, size in zip(index.reshape(-1, len(grid)).amax(0).tolist(), grid, strict=True):
+            highest = index.reshape(-1, len(grid)).amax(0).tolist()
+            for high, size in zip(highest[late:], grid[late:], strict=True):
                 if high >= size:
                     raise slot_error(high, size)
         index = storage.grid.slots_of(index)

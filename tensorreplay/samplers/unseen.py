@@ -207,6 +207,7 @@ class ConsumingSampler(Sampler):
     def __init__(self, max_sample_count: int = 1) -> None:
         self.max_sample_count = positive_int("max_sample_count", max_sample_count)
         self.consumption_index = ConsumptionIndex()
+        self.consumption_index.limit = self.max_sample_count
         self._bind()
 
     def _bind(self) -> None:

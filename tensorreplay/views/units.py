@@ -249,6 +249,11 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
         self.done_key = as_key(done_key)
         self._boundaries = Boundaries.of_views(None, self.done_key, False, False)
 
+    @property
+    def stand_ins(self) -> Mapping[Any, StandIn]:
+        """Another member's rows are real, but have no `step_offset`."""
+        return {ANCHOR: -1, VALID: True}
+
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
         anchors, rows = flat_slots(storage, index), self.num_records
         noise = self._stream(storage).numpy_generator().random((3, len(anchors)))

@@ -175,6 +175,7 @@ class DiversityWriter(TensorDictMaxValueWriter):
         order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
         order = [row for row in order if plan.has_place_for(row)]
         stored = around.points(all_rows(self._storage)) if order else []
+        removed = self._storage.journal.removed
         for start in range(0, len(order), _ROWS_AT_ONCE):
             poll()
             rows = order[start : start + _ROWS_AT_ONCE]
@@ -185,6 +186,8 @@ class DiversityWriter(TensorDictMaxValueWriter):
             else:
                 some = around.points([readers[row] for row in rows])
             near_stored, near_new = around.near(some, stored), around.near(some, points)
+            if removed is not None:
+                near_stored[:, removed[: near_stored.shape[1]] > 0] = False
             old, new = _true_columns(near_stored), _true_columns(near_new)
             for row, near_slots, near_rows in zip(rows, old, new, strict=True):
                 plan.consider(row, near_slots, near_rows)
@@ -199,6 +202,8 @@ class DiversityWriter(TensorDictMaxValueWriter):
         with atomic:
             for source, gap in zip(sources, sorted(gaps), strict=False):
                 storage.set(gap, storage.get(source))
+                if (removed := storage.journal.removed) is not None and removed[source]:
+                    storage.journal.remove(np.array([gap]))
                 slots[slots == source] = gap
             if gaps:
                 storage.journal.shrink(length)

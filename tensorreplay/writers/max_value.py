@@ -76,7 +76,11 @@ class TensorDictMaxValueWriter(SelectiveWriter):
         return self._store(data, batched, slots, admitted)
 
     def rank_saved(self, saved: Storage) -> np.ndarray:
-        return np.fmax(self._scores.scores_of(all_rows(saved)), -np.inf)
+        ranks, removed = (
+            np.fmax(self._scores.scores_of(all_rows(saved)), -np.inf),
+            saved.journal.removed,
+        )
+        return ranks if removed is None else np.where(removed[: len(ranks)], -np.inf, ranks)
 
     def _rank(self, readers: list[Reader]) -> np.ndarray:
         scores = self._scores.scores_of(readers)
