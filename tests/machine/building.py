@@ -19,6 +19,7 @@ from tests.machine.twin.pair import Pair
 from tests.machine.twin.samplers import SAMPLERS
 from tests.machine.twin.slices import SLICE_SAMPLERS
 from tests.machine.twin.store import Store
+from tests.machine.twin.subsets import SUBSETS
 from tests.machine.twin.views import UNITS, VIEWS
 from tests.machine.twin.writers import WRITERS
 
@@ -26,11 +27,11 @@ COMPOSITES = {**ENSEMBLES, "pair": Pair, "independent": Independent, "lockstep":
 STORAGES = {"plain", "memmap", "tensor", "same", *LISTS}
 LAYOUTS = {"ndim2", "interleaved", "no_ids"}
 """How episodes lie: in lanes, taking turns in a flat storage, or told by their flags alone."""
-SETTINGS = {"shared", "prefetch", "limited", "transform", "global_seed", "sequence_rows"}
+SETTINGS = {"shared", "prefetch", "limited", "transform", "global_seed", "sequence_rows", "counted"}
 ROUTES = {"routed", "routed_by_dim", "lazy"}
 WORDS = {
     *(*COMPOSITES, *STORAGES, *OPTIONS, *SIZES, *LAYOUTS, *SETTINGS, *ROUTES),
-    *(*WRITERS, *SAMPLERS, *SLICE_SAMPLERS, *UNITS, *VIEWS),
+    *(*WRITERS, *SAMPLERS, *SLICE_SAMPLERS, *UNITS, *VIEWS, *SUBSETS),
 }
 _INHERITED = {*SIZES, "global_seed", "no_ids"}
 
@@ -44,6 +45,9 @@ def twin_of(configuration, dice):
             store.environments.advance(store.first_rows)
             for row in store.first_rows:
                 store.append(row)
+            for buffer in store.buffers:
+                if "listed" in buffer.words and not (buffer.base and "pair" in twin.words):
+                    buffer.choice.stays = {stay for stay in store.stays if stay % 5}
     return twin
 
 
@@ -61,7 +65,7 @@ def _parsed(tokens, outer, previous):
     store = previous.store if "same" in words else Store(words, environments)
     if outer & {"independent", "lockstep"}:
         return (SequencePolicy if "sequence_rows" in words else Policy)(words, store)
-    return Buffer(words, store)
+    return Buffer(words, store, previous)
 
 
 class Workshop:
@@ -69,6 +73,7 @@ class Workshop:
 
     def __init__(self, folder):
         self.folder, self.storages, self.seeds = folder, {}, itertools.count(1)
+        self.buffers = {}
 
     def storage(self, store):
         if store not in self.storages:

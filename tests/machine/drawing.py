@@ -3,6 +3,7 @@
 from tests.machine.storages import LISTS
 from tests.machine.twin.samplers import SAMPLERS
 from tests.machine.twin.slices import SLICE_SAMPLERS
+from tests.machine.twin.subsets import SUBSETS
 from tests.machine.twin.views import UNITS, VIEWS
 
 SELECTIVE = {"top_k", "diversity", "replacing_diversity", "reservoir"}
@@ -30,6 +31,8 @@ CHOICES = [
     (0.25, ["transform"]),
     (0.35, ["shared", "prefetch", "limited"]),
     (0.3, ["sequence_rows"]),
+    (0.25, ["predicate", "split"]),
+    (0.25, ["counted"]),
 ]
 """With each chance, a buffer takes one of these words, unless it clashes with an earlier one."""
 CLASHES = [
@@ -43,6 +46,9 @@ CLASHES = [
     ({"streaming_slices"}, {"ndim2", "interleaved"}),
     ({"interleaved"}, {"no_ids"}),
     ({"prefetch"}, STATEFUL),  # The twin cannot tell when their rows were used up.
+    ({"prefetch"}, {"counted"}),
+    (set(SUBSETS), {"limited"}),
+    ({"split"}, {*SELECTIVE, *LISTS}),
     ({"sequence_rows"}, EPISODIC | SELECTIVE | UNUSUAL | {"deduplicate", "transform", "tensor"}),
     ({"sequence_rows"}, {"interleaved", "limited"}),
 ]
@@ -59,7 +65,9 @@ def draw_configuration(random):
         ["", "tiny", "atari", "many", "huge", "giant"], weights=[60, 15, 10, 4, 4, 1]
     )
     common += [word for word in ("global_seed", "no_ids") if random.random() < 0.15]
-    drawer = random.choice([_alone] * 4 + [_ensemble] * 3 + [_pair, _agents, _agents, _special])
+    drawer = random.choice(
+        [_alone] * 4 + [_ensemble] * 3 + [_pair, _pair, _agents, _agents, _special]
+    )
     return drawer(random, {word for word in common if word})
 
 
@@ -69,6 +77,8 @@ def _buffer(random, given, banned):
         word = random.choice(choices)
         if random.random() < chance and word not in banned and not _clash(words | {word}):
             words.add(word)
+    if "tensor" in words and "predicate" in words and random.random() < 0.6:
+        words ^= {"predicate", "listed"}
     return words
 
 
@@ -99,6 +109,8 @@ def _pair(random, common):
     banned = ALWAYS | LONERS
     first = _buffer(random, common, banned)
     second = _on_one_storage(random, first, common, banned | IN_COMPOSITES)
+    if not second & SUBSETS.keys() and random.random() < 0.4:
+        second.add("listed")
     return _text(common | {"pair"}, _text(first - common), _text(second - common))
 
 
@@ -119,7 +131,7 @@ def _ensemble(random, common, outer=None):
     if "shared" in own:
         banned |= {*LISTS, *PACKED}
     if "prefetch" in own:
-        banned |= STATEFUL
+        banned |= STATEFUL | {"counted"}
     if mix != "exact":
         # Parts must be equally long. Nested ones run together, which hides where each begins.
         banned |= WINDOWS | (set() if outer is None else HINDSIGHT)
@@ -153,6 +165,7 @@ def _special(random, common):
 
 def _agents(random, common):
     banned = {*LISTS, "ndim2", "interleaved", "tensor", "prefetch", "limited"} | WINDOWS
+    banned |= SUBSETS.keys()
     if random.random() < 0.35:
         joint = _buffer(random, common, banned | ALWAYS | EPISODIC | PACKED)
         return _text(common | {"lockstep"}, _text(joint - common))

@@ -117,18 +117,18 @@ def _refusal(run, errors):
     return catching
 
 
-def _state(world, bench):
+def state(world, bench):
     stream = {("torch", "global generator"): digest(torch.get_rng_state())}
     return picture(world.twin, bench.root) | stream
 
 
 def _everything(world):
-    return _state(world, world.bench) | files(world.bench.folder)
+    return state(world, world.bench) | files(world.bench.folder)
 
 
 def _seen(world, bench, call):
     """Return the state, and what loads from the checkpoint that a call replaces."""
-    found = _state(world, bench)
+    found = state(world, bench)
     if call.saves_to is not None and (bench.folder / call.saves_to / "manifest.json").exists():
         saved, _ = world.twin.saved(bench.root)
         found["disk", call.saves_to] = picture(saved, user_code.load(bench.folder / call.saves_to))

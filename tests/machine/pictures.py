@@ -44,6 +44,8 @@ def picture(twin, real, *, use_up=False):
         if not node.children:
             found[node.name, "rows"] = digest(buffer.storage[:]) if len(buffer.storage) else None
             found |= {(node.name, label): value for label, value in counts(buffer).items()}
+            found[node.name, "drawable"] = digest(buffer.drawable_index())
+            found[node.name, "draws"] = buffer.count_draws and digest(buffer.draw_counts())
     return found | _future(twin, spare)
 
 

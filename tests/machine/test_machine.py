@@ -23,15 +23,16 @@ from tests.machine.world import Step, World, play
 
 SELECTION = Selection(os.environ.get("TENSORREPLAY_WITHOUT", "").split())
 DEFAULTS = {"small", "uniform", "default_writer"}
-BACKBONE = ["fill", "extend", "sample", "save", "extend", "load_into_live", "extend", "sample"]
-"""Every program wraps around, saves, loads, and writes on."""
+BACKBONE = ["fill", "extend", "sample", "remove_rows", "save", "extend", "load_into_live"]
+BACKBONE += ["extend", "sample"]
+"""Every program wraps around, removes rows, saves, loads, and writes on."""
 LARGE = "atari|many|huge|giant"
 
 
 def program(configuration, selection=SELECTION):
     """Return the backbone, with other operations after its first sample."""
     dice = random.Random(configuration)
-    others = dice.sample(list(OPERATIONS), 4 if re.search(LARGE, configuration) else 16)
+    others = dice.sample(list(OPERATIONS), 4 if re.search(LARGE, configuration) else 15)
     return steps_for([*BACKBONE[:3], *others, *BACKBONE[3:]], dice, configuration, selection)
 
 

@@ -33,6 +33,10 @@ def reached(rows):
     return (rows["next", "achieved_goal"] == rows["desired_goal"]).float()
 
 
+def prompted(rows):
+    return rows["prompt"] > 0
+
+
 def load(folder, **options):
     """Rebuild a buffer as a user does: by passing the code that the error asks for."""
     try:
@@ -41,5 +45,5 @@ def load(folder, **options):
         wanted = re.findall(r"(\w+)= \((\w+)\)", str(error))
         if not wanted:
             raise
-    ours = {"Shift": Shift(), "unchanged": unchanged, "reached": reached}
+    ours = {"Shift": Shift(), "unchanged": unchanged, "reached": reached, "prompted": prompted}
     return tr.load(folder, **options, **{name: ours[shown] for name, shown in wanted})

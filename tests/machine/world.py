@@ -54,6 +54,7 @@ class World:
         self.bench.root = self.twin.build(self.workshop())
         self.checkpoints = {}
         """What each folder holds, by name."""
+        self.check_rows()
         self.tally["programs"] += 1
 
     @property
@@ -74,8 +75,11 @@ class World:
             with contextlib.suppress(NotDone):
                 OPERATIONS[step.operation].function(self, self.dice)
                 self.tally["operations", step.operation] += 1
-            for buffer in self.twin.buffers():
-                buffer.check_rows(buffer.find(self.root))
+            self.check_rows()
+
+    def check_rows(self):
+        for buffer in self.twin.buffers():
+            buffer.check_rows(buffer.find(self.root))
 
     def attempt(self, run, **details):
         """Make the step's main call, in its manner. `NotDone` says that it left no trace."""

@@ -33,9 +33,10 @@ def resume(world, saved, root, target):
     for store, wanted in zip(twin.stores(), target.stores(), strict=True):
         if store.capacity != wanted.capacity:
             first, moved = store.buffers[0], True
-            store.move(first.writer.kept(store, wanted.capacity, first.find(root)), wanted.capacity)
+            first.move_rows(wanted.capacity, first.find(root))
+    twin.settled_in(target)
     for node in twin.nodes() if moved else ():
-        node.rows_moved()
+        node.held, node.earlier = [], []
     world.twin, world.bench.root = twin, root
     if not moved:
         assert_alike(picture(*twin.saved(root)), saved.picture, "a load has not restored")

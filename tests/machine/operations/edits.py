@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.machine.manners import NotDone
 from tests.machine.operations.registry import operation
 from tests.machine.rows import PRIORITY, as_tensordict, path
 
@@ -14,9 +15,11 @@ def editable(world, *, by_key=False):
     )
 
 
-def some_slots(buffer, dice):
-    count = len(buffer.store.rows)
-    return dice.sample(range(count), min(count, dice.choice([1, 2, count])))
+def some_slots(buffer, dice, *, readable=False):
+    slots = buffer.visible.drawable() if readable else range(len(buffer.store.rows))
+    if not slots:
+        raise NotDone
+    return dice.sample(slots, min(len(slots), dice.choice([1, 2, len(slots)])))
 
 
 def index_of(store, slots, *, as_stored=False):
@@ -49,7 +52,7 @@ def assign_rows(world, dice):
 def write_back(world, dice):
     """Rows that return to their own index count as edited, and keep their priorities."""
     buffer = editable(world, by_key=True)
-    store, slots = buffer.store, some_slots(buffer, dice)
+    store, slots = buffer.store, some_slots(buffer, dice, readable=True)
     index, scores = index_of(store, slots), [dice.score() for _ in slots]
     data = buffer.find(world.root)[index].exclude(PRIORITY)
     data["score"] = column(store, "score", scores)
@@ -70,15 +73,23 @@ def set_key(world, dice):
     world.attempt(lambda bench: buffer.find(bench.root).set_at_(path(key), data, index))
     for slot, value in zip(slots, values, strict=True):
         store.edit(slot, {key: value})
+    for each in store.buffers:  # A row keeps its priority if nobody sees that it left the subset.
+        if each.choice and each.priorities:
+            each.choice.learn(each, each.find(world.root))
+            each.audit(each.find(world.root))
 
 
 @operation("edits")
 def assign_key(world, dice):
     buffer = editable(world, by_key=True)
-    store = buffer.store
-    scores = [dice.score() for _ in store.rows]
+    store, slots = buffer.store, world.pick(filter(None, [buffer.visible.drawable()]))
+    scores = [dice.score() for _ in slots]
     data = column(store, "score", scores)
-    data = data if store.lanes == 1 else data.reshape(-1, store.lanes).T
+    data = (
+        data
+        if store.lanes == 1 or len(slots) < len(store.rows)
+        else data.reshape(-1, store.lanes).T
+    )
     world.attempt(lambda bench: buffer.find(bench.root).__setitem__("score", data))
-    for slot, score in enumerate(scores):
+    for slot, score in zip(slots, scores, strict=True):
         store.edit(slot, {"score": score})

@@ -1,8 +1,11 @@
 """Samples, every row of which is checked, and other reads."""
 
-from tests.machine.manners import NotDone
+import copy
+
+from tests.machine.manners import NotDone, state
 from tests.machine.operations.edits import index_of, some_slots
 from tests.machine.operations.registry import UNDISTURBED, operation
+from tests.machine.pictures import assert_alike
 from tests.machine.rows import arrays_of, assert_rows
 
 
@@ -61,11 +64,30 @@ def sample_many(world, dice):
         node.check_sample(batch, size)
 
 
+@operation("samples")
+def evaluate(world, dice):
+    node = world.pick(
+        n for n in world.twin.nodes() if n.samples and not n.words & {"independent", "lockstep"}
+    )
+    aside, size = copy.deepcopy(node), node.draw_size(dice)
+    aside.for_evaluation()
+    if not aside.ready(size):
+        raise NotDone
+    before = state(world, world.bench)
+    batch = world.attempt(lambda b: node.find(b.root).evaluation_sample(size), repeatable=True)
+    aside.check_batch(batch, size)
+    assert_alike(state(world, world.bench), before, "an evaluation draw has changed")
+
+
 @operation("samples", UNDISTURBED)
 def read_rows(world, dice):
     buffer = world.pick(buffer for buffer in world.twin.buffers() if buffer.store.rows)
-    store, slots = buffer.store, some_slots(buffer, dice)
-    data = world.attempt(lambda bench: buffer.find(bench.root)[index_of(store, slots)])
+    store, slots = buffer.store, some_slots(buffer, dice, readable=True)
+    index = index_of(store, slots)
+    if store.lanes == 1 and dice.chance(0.5):
+        index = slice(dice.randrange(len(buffer.visible.drawable())), None, 2)
+        slots = buffer.visible.drawable()[index]
+    data = world.attempt(lambda bench: buffer.find(bench.root)[index])
     assert_rows(arrays_of(data), [buffer.shown(store.rows[slot]) for slot in slots], store.side)
 
 

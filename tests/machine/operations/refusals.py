@@ -12,7 +12,7 @@ from tests.machine import user_code
 from tests.machine.manners import NotDone
 from tests.machine.operations import checkpoints, edits, updates, writes
 from tests.machine.operations.registry import operation
-from tests.machine.rows import PRIORITY, as_tensordict, path
+from tests.machine.rows import PRIORITY, arrays_of, as_tensordict, path
 from tests.machine.twin.samplers import Prioritized, Uniform
 
 
@@ -30,7 +30,7 @@ def refuse_write(world, refuses, errors, changes=None, spoil=None):
     at = world.pick(at for at, (owner, _) in enumerate(offer) if owner is buffer)
     changes = changes or {}
     if PRIORITY in changes:
-        offer = [(b, row | {PRIORITY: 1.0}) for b, row in offer]
+        offer = [(b, row | {PRIORITY: 1.0} if b.of_steps else row) for b, row in offer]
     # The row is due at once, and no writer that ranks would turn it down unread.
     due = {key: True for key in offer[at][1] if key == "next.done"}
     offer[at] = buffer, offer[at][1] | due | {"score": 99.0} | changes
@@ -51,7 +51,7 @@ def _turned_down(world, run, buffer, row):
             run(bench)
     except Exception:
         return False
-    return row["serial"] not in buffer.find(bench.root)["serial"]
+    return row["serial"] not in arrays_of(buffer.find(bench.root).storage[:])["serial"]
 
 
 def _has_schema(buffer):

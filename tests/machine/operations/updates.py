@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.machine.operations.edits import column, index_of
+from tests.machine.operations.edits import column
 from tests.machine.operations.registry import operation
 
 VALUES = [2**-12, 0.125, 0.5, 1.0, 3.0, 40.0]
@@ -41,18 +41,14 @@ def update_from_sample(world, dice):
 def update_by_index(world, dice):
     """Values rise, so the last of a repeated index is also its highest."""
     buffer = world.pick(b for b in world.twin.buffers() if b.priorities and b.store.rows)
-    store = buffer.store
+    store = buffer.visible
     slots = dice.choices(range(len(store.rows)), k=dice.randint(1, 8))
-    values, index = (
-        sorted(dice.choices(VALUES, k=len(slots))),
-        index_of(store, slots, as_stored=True),
-    )
-    index = index if store.lanes == 1 else torch.stack(index, -1)
+    values, index = sorted(dice.choices(VALUES, k=len(slots))), store.index_of(slots)
     world.attempt(
         lambda bench: buffer.find(bench.root).update_priority(index, torch.tensor(values))
     )
     for slot, value in zip(slots, values, strict=True):
-        buffer.priorities.set(store.stays[slot], value)
+        buffer.priorities.update(store, store.stays[slot], value)
 
 
 def takes_patches(node):

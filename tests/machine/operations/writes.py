@@ -18,6 +18,8 @@ def draft(node, dice, count):
     joint = isinstance(node, (Independent, Lockstep)) or isinstance(node.parent, Lockstep)
     if joint or dice.chance(0.7) or not all(store.has_schema for store in node.stores()):
         return offer
+    if any("split" in b.words and len(b.store.buffers) > 1 for b in node.buffers()):
+        return offer  # The twin would have to learn a row's side between two members' writes.
     # Whether a row that was never stored counts as the highest ever seen is left open.
     all_stay = all(b.writer.ring and len(offer) <= b.store.capacity for b in node.buffers())
     values = [2**-10, 0.25, 1.0, 6.0] if all_stay else [2**-10, 0.25]
@@ -37,7 +39,7 @@ def write(world, node, count, single=False):
     if not node.children and "shared" in node.words and data.bytes() > 2**22 and not single:
 
         def first_pieces(bench):
-            count = (node.find(bench.root).write_count - node.written) * node.store.lanes
+            count = (node.find(bench.root).write_count - node.writer.written) * node.store.lanes
             kept.append(offer[:count] or offer)
             return call_of(node, node.as_data(kept[-1], False), False)
 
@@ -85,7 +87,7 @@ def empty(world, dice):
     node = world.pick(
         node
         for node in world.twin.nodes()
-        if node.samples and all(buffer.writer.writes for buffer in emptied(node))
+        if node.samples and all(b.writer.writes and not b.choice for b in emptied(node))
     )
     world.attempt(lambda bench: node.find(bench.root).empty())
     node.empty()

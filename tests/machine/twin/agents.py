@@ -49,7 +49,7 @@ class SequencePolicy(Policy):
         valid = tuple(step is not None for step in steps)
         masks = {"validity_mask": valid, "learning_mask": (False, *valid[1:])}
         self.store.append(row | masks | {"sequence_length": len(self.waiting)})
-        self.written += 1
+        self.writer.written += 1
 
 
 class Independent(Node):

@@ -1,5 +1,8 @@
 """The twin of one buffer."""
 
+import copy
+from collections import Counter
+
 import numpy as np
 
 import tensorreplay as tr
@@ -8,6 +11,7 @@ from tests.machine.twin.node import Drawn, Node
 from tests.machine.twin.priorities import Priorities
 from tests.machine.twin.samplers import SAMPLERS
 from tests.machine.twin.slices import SLICE_SAMPLERS
+from tests.machine.twin.subsets import SUBSETS
 from tests.machine.twin.views import UNITS, VIEWS
 from tests.machine.twin.writers import WRITERS
 from tests.machine.user_code import Shift
@@ -28,17 +32,45 @@ class Buffer(Node):
     of_steps = True
     """Whether a row is one step, which can be written to this buffer directly."""
 
-    def __init__(self, words, store):
+    def __init__(self, words, store, previous=None):
         super().__init__(words)
-        self.store, self.written, self.budget = store, 0, 0
-        self.writer = _chosen(WRITERS, words)
-        self.sampler = _chosen(SAMPLERS | SLICE_SAMPLERS, words)
+        self.store, self.budget = store, 0
+        self.choice = _chosen(SUBSETS, words) if words & SUBSETS.keys() else None
+        self.base = previous if self.choice and "same" in words else None
+        """The buffer that it is a subset of, unless that is made only for the purpose."""
+        self.writer = self.base.writer if self.base else _chosen(WRITERS, words)
         self.unit = _chosen(UNITS, words)
         self.views = [make() for word, make in VIEWS.items() if word in words]
-        self.priorities = Priorities() if self.sampler.prioritized else None
         self.labels = {}
         """Keys that all of its rows carry, so that an ensemble can route them."""
+        self.start_afresh()
         store.buffers.append(self)
+
+    def start_afresh(self):
+        """Become a new buffer on the stored rows."""
+        self.sampler = _chosen(SAMPLERS | SLICE_SAMPLERS, self.words)
+        self.priorities = Priorities() if self.sampler.prioritized else None
+        self.draws, self.held, self.earlier = Counter(), [], []
+        for stay in self.store.stays:
+            self.hear_of(stay)
+
+    def inherit_priorities(self):
+        if self.priorities and self.base.priorities:
+            for stay in self.store.stays:
+                self.priorities.update(self.visible, stay, self.base.priorities.by_stay[stay])
+
+    def holds(self, stay):
+        """Tell whether a stored row is in this subset, if it is one."""
+        own = not self.choice or self.choice.holds(stay, self.store.rows[self.store.slots[stay]])
+        return own and (not self.base or self.base.holds(stay))
+
+    @property
+    def visible(self):
+        """The store, with the rows outside this subset barred too."""
+        store = copy.copy(self.store)
+        if self.choice:
+            store.barred |= {stay for stay in store.stays if not self.holds(stay)}
+        return store
 
     @property
     def writes(self):
@@ -48,7 +80,7 @@ class Buffer(Node):
     def steady(self):
         return self.sampler.steady
 
-    def build(self, workshop, **options):
+    def build(self, workshop, where=None, **options):
         store = self.store
         options |= self.options(workshop)
         if "transform" in self.words:
@@ -57,13 +89,22 @@ class Buffer(Node):
             options["rate_limiter"] = tr.RateLimiter(2, SAMPLES_PER_INSERT, timeout=0)
         if self.words & UNITS.keys():
             options["sample_unit"] = self.unit.build(store)
-        return self.kind(
-            storage=workshop.storage(store),
-            sampler=self.sampler.build(store),
-            writer=self.writer.build(),
-            views=[view.build(store) for view in self.views],
-            **options,
-        )
+        options["sampler"] = self.sampler.build(store)
+        options["views"] = [view.build(store) for view in self.views]
+        options["count_draws"] = "counted" in self.words
+        real = workshop.buffers.get(self.base)
+        if real is None:
+            given = {"shared": options.pop("shared", False)} if self.choice else options
+            real = self.kind(storage=workshop.storage(store), writer=self.writer.build(), **given)
+        if self.choice:
+            options = dict.fromkeys(["prefetch", "batch_size", "transform"]) | options
+            real = (
+                self.choice.take(real, store, options)
+                if where is None
+                else real.subset(where, **options)
+            )
+        workshop.buffers[self] = real
+        return real
 
     def stored(self, row):
         """Return a written row as the storage has it."""
@@ -101,13 +142,13 @@ class Buffer(Node):
         """Write rows as the writer does, and return their slots."""
         store = self.store
         slots, count = self.writer.write(self, [self.stored(row) for row in rows], real)
-        self.written, self.budget = (
-            self.written + count,
-            self.budget + SAMPLES_PER_INSERT * len(rows),
-        )
+        self.writer.written += count
+        self.budget += SAMPLES_PER_INSERT * len(rows)
         store.environments.advance(rows)
+        if self.choice and PRIORITY in rows[0]:
+            self.choice.learn(self, real)
         for slot, row in zip(slots, rows, strict=True):
-            if self.priorities and PRIORITY in row and slot >= 0:
+            if self.priorities and PRIORITY in row and slot >= 0 and self.holds(store.stays[slot]):
                 self.priorities.set(store.stays[slot], row[PRIORITY])
         return slots
 
@@ -117,27 +158,34 @@ class Buffer(Node):
 
     def take_priorities(self, updates):
         """Apply (stay, value) pairs. The rows of a window make one update, of its anchor."""
+        store = self.visible
         for stay, value in dict(updates).items() if self.unit.width > 1 else updates:
             if self.priorities:
-                self.priorities.update(self.store, stay, value)
+                self.priorities.update(store, stay, value)
 
     def empty(self):
         self.store.truncate(0)
-        self.written = self.budget = 0
+        self.writer.written = self.budget = 0
         self.sampler.restart()
         for buffer in self.store.buffers:
             buffer.forget_prefetched()
             if buffer.priorities:
                 buffer.priorities.highest = 1.0
 
-    def rows_moved(self):
-        super().rows_moved()
-        self.sampler.rows_moved()
+    def move_rows(self, capacity, real):
+        """Keep what a load into another capacity, or a resize, has kept."""
+        self.store.move(self.writer.kept(self.store, capacity, real), capacity)
+        for buffer in self.store.buffers:
+            buffer.forget_prefetched()
+            buffer.sampler.rows_moved(buffer.visible)
+
+    def for_evaluation(self):
+        self.sampler, self.words = self.sampler.for_evaluation(), self.words - {"limited"}
 
     def ready(self, size):
         """Tell whether there is a batch, or None where the twin cannot know."""
         allowed = "limited" not in self.words or (len(self.store.rows) > 1 and self.budget >= size)
-        return allowed and self.sampler.ready(self.store)
+        return allowed and self.sampler.ready(self.visible)
 
     def check_batch(self, batch, asked):
         drawn = self.check_arrays(arrays_of(batch), asked)
@@ -146,9 +194,10 @@ class Buffer(Node):
 
     def check_arrays(self, arrays, asked=None, scale=1.0):
         """Check drawn rows in full, and return what was drawn. An ensemble may `scale` weights."""
-        store, width = self.store, self.unit.width
+        store, width = self.visible, self.unit.width
         slots = store.slots_of(arrays["index"])
-        assert all(0 <= slot < len(store.rows) for slot in slots), f"{slots} are not all stored"
+        assert set(slots) <= set(store.drawable()), f"{slots} may not all be drawn"
+        self.draws.update(store.stays[slot] for slot in slots)
         anchors = self.unit.anchors(store, slots, arrays)
         of_anchors = {key: array[::width] for key, array in arrays.items()}
         self.sampler.check(store, anchors, of_anchors, asked)
@@ -170,17 +219,19 @@ class Buffer(Node):
     def weights(self, anchors, arrays):
         if not self.priorities:
             return [1.0] * len(anchors)
-        weights = self.priorities.weights(self.store)
+        weights = self.priorities.weights(self.visible)
         return [1.0 if s is None else weights[s] for s in self.sampler.weighed_by(anchors, arrays)]
 
     def check_rows(self, real):
         """Check what can be read without making an index catch up, as that would hide faults."""
         store = self.store
         found = len(real.storage), real.storage.max_size, real.write_count
-        wanted = len(store.rows), store.capacity, self.written
+        wanted = len(store.rows), store.capacity, self.writer.written
         assert found == wanted, f"length, capacity and write count are {found}, not {wanted}"
         if store.rows and self is store.buffers[0]:
             assert_rows(arrays_of(real.storage[:]), store.rows, store.side)
+        if self.choice:
+            self.choice.learn(self, real)
         if "limited" in self.words:
             assert real.rate_limiter.sample_budget == self.budget, (
                 f"the budget is {real.rate_limiter.sample_budget}, not {self.budget}"
@@ -188,11 +239,17 @@ class Buffer(Node):
 
     def audit(self, real):
         """Check the rest."""
-        assert len(real) == self.sampler.length(self.store), f"the length is {len(real)}"
-        if self.store.rows:
-            self.sampler.audit(self.store, real.sampler)
+        store = self.visible
+        assert len(real) == self.sampler.length(store), f"the length is {len(real)}"
+        found = store.slots_of(real.drawable_index().numpy())
+        assert found == store.drawable(), f"{found} may be drawn, not {store.drawable()}"
+        if store.rows:
+            self.sampler.audit(store, real.sampler)
+        if "counted" in self.words:
+            found, wanted = real.draw_counts().tolist(), [self.draws[s] for s in store.stays]
+            assert found == wanted, f"rows were drawn {found} times, not {wanted}"
         if self.priorities:
             wanted = self.priorities
-            np.testing.assert_allclose(real.sampler.priorities, wanted.of(self.store), rtol=1e-6)
+            np.testing.assert_allclose(real.sampler.priorities, wanted.of(store), rtol=1e-6)
             assert real.sampler.default_priority == wanted.highest, f"not {wanted.highest}"
             assert real.dropped_updates == wanted.dropped, f"{wanted.dropped} updates came late"

@@ -1,5 +1,7 @@
 """Twins of ensembles, whose members may be ensembles too."""
 
+import functools
+
 import numpy as np
 
 import tensorreplay as tr
@@ -7,6 +9,20 @@ from tests.machine.rows import arrays_of, as_tensordict
 from tests.machine.twin.node import Node
 from tests.machine.twin.priorities import BETA
 from tests.machine.twin.samplers import Epoch, Prioritized, Uniform
+from tests.machine.twin.views import NStep
+
+STAND_INS = {
+    "n_step": {
+        "steps_to_next_obs": lambda arrays: 1,
+        "discount": lambda arrays: NStep.gamma * ~arrays["next.terminated"],
+    },
+    "sequence|subgoals": {"validity_mask": lambda arrays: True},
+    "sequence": {"learning_mask": lambda arrays: True, "step_in_sequence": lambda arrays: 0},
+    "mix_in|prioritized_mix_in": {"is_new": lambda arrays: False},
+}
+"""What the keys that these words add must be in the rows of other members."""
+FILLED = {"staleness": "staleness", "subgoals": "step_offset"}
+"""The added keys that have no such value, and are refused unless the user gives one."""
 
 
 class Ensemble(Node):
@@ -41,6 +57,10 @@ class Ensemble(Node):
             options["routing_key"] = self.key
         if "routed_by_dim" in self.words:
             options["routing_dim"] = 0
+        words = {word for buffer in self.buffers() for word in buffer.words}
+        if "lazy" not in self.words and words & FILLED.keys():
+            options |= {"fill": {FILLED[word]: 0 for word in sorted(words & FILLED.keys())}}
+            options |= {"dense": True} if self.stacked else {}
         members = [child.build(workshop) for child in self.children]
         return tr.ReplayBufferEnsemble(*members, on_short="skip", **options)
 
@@ -95,7 +115,7 @@ class Ensemble(Node):
 
     def ready(self, size):
         sure = all(type(b.sampler) in (Uniform, Prioritized) for b in self.buffers())
-        return any(buffer.store.rows for buffer in self.buffers()) if sure else None
+        return any(buffer.visible.drawable() for buffer in self.buffers()) if sure else None
 
     def check_batch(self, batch, asked):
         drawn, counts = [], [0] * len(self.children)
@@ -107,6 +127,9 @@ class Ensemble(Node):
             ):
                 own = {key: array[at] for key, array in arrays.items()}
                 buffer, own["index"] = owners[at[0]], own["index.index"]
+                for words, keys in STAND_INS.items():
+                    for key in () if buffer.words & {*words.split("|")} else keys & own.keys():
+                        assert (own[key] == keys[key](own)).all(), f"{key} is {own[key]}"
                 drawn += self.check_member(buffer, own)
                 counts[own["index.buffer_ids"][0]] += len(at) // buffer.unit.width
         self.check_counts(counts, drawn, asked)
@@ -132,7 +155,7 @@ class FromAll(Ensemble):
 class Exact(Ensemble):
     stacked = False
 
-    @property
+    @functools.cached_property
     def comparable(self):
         plain = all(type(b.sampler) in (Uniform, Prioritized) for b in self.buffers())
         return plain and self.depth == 1 and self.parent is None
@@ -143,9 +166,9 @@ class Exact(Ensemble):
 
     def ceiling(self, buffer):
         """Return the largest (rows * chance) ** -beta among a member's rows."""
-        if not (buffer.priorities and buffer.store.rows):
-            return float(bool(buffer.store.rows))
-        masses = buffer.priorities.masses(buffer.store)
+        if not (buffer.priorities and buffer.ready(1)):
+            return float(buffer.ready(1))
+        masses = buffer.priorities.masses(buffer.visible).values()
         return (len(masses) * min(masses) / sum(masses)) ** -BETA
 
     def check_member(self, buffer, arrays):
@@ -157,7 +180,7 @@ class Exact(Ensemble):
     def check_counts(self, counts, drawn, asked):
         assert sum(counts) == asked, counts
         if self.comparable:
-            weights = [(child.place + 1) * bool(child.store.rows) for child in self.children]
+            weights = [(child.place + 1) * child.ready(1) for child in self.children]
             shares = np.array(weights) * asked / sum(weights)
             assert (abs(counts - shares) < 1).all(), f"members gave {counts}, not {shares}"
 
@@ -169,7 +192,7 @@ class ByPriority(Exact):
         return {"mix": "priority"}
 
     def ceiling(self, buffer):
-        return min(buffer.priorities.masses(buffer.store), default=np.inf) ** -BETA
+        return min(buffer.priorities.masses(buffer.visible).values(), default=np.inf) ** -BETA
 
     def check_counts(self, counts, drawn, asked):
         assert sum(counts) == asked, counts
@@ -196,7 +219,12 @@ class Epochs(Exact):
         if lengths != self.lengths:
             self.epoch, self.lengths = Epoch(), lengths
         slots = {child.name: child.store.slots for child in self.children}
-        self.epoch.serve([(d.buffer, slots[d.buffer][d.stay]) for d in drawn], sum(lengths), asked)
+        barred = {(c.name, slot) for c in self.children for slot in c.visible.barred_slots()}
+        served = [(d.buffer, slots[d.buffer][d.stay]) for d in drawn]
+        self.epoch.serve(served, sum(lengths), asked, barred=barred)
+
+    def for_evaluation(self):
+        self.check_counts = super().check_counts
 
     def empty(self):
         super().empty()
@@ -226,7 +254,8 @@ class OfflineToOnline(Exact):
         self.online.wrote(offer, receipt, real.online_buffer)
 
     def check_counts(self, counts, drawn, asked):
-        offline = asked // 3 if self.online.store.rows else asked
+        offline = asked // 3 if self.online.ready(1) else asked
+        offline *= self.children[0].ready(1)
         assert counts == [offline, asked - offline], f"members gave {counts}"
 
     def empty(self):

@@ -16,6 +16,10 @@ class Drawn(NamedTuple):
     target: int | None
     """The stay that its priority goes to."""
 
+    def late(self):
+        """Return it as of a stay that is over."""
+        return self._replace(stay=-abs(self.stay), target=self.target and -abs(self.target))
+
 
 class Kept:
     """Holds values that never change, so that copies of a twin can share them."""
@@ -93,25 +97,30 @@ class Node:
         """Remember the present, in which batches may be drawn ahead."""
         if "prefetch" in self.words:
             recent = [each for each in self.earlier if each.served >= self.served - PREFETCH]
-            self.earlier = [*recent, Kept(served=self.served, node=copy.deepcopy(self))]
+            self.earlier = [*recent, Kept(served=self.served, node=copy.deepcopy(self), void=())]
 
     def check_sample(self, batch, asked):
         """Check a batch, now or as of when it was prefetched, and hold it for updates."""
         for earlier in self.earlier[:-1]:
             try:
                 drawn = earlier.node.check_batch(batch, asked)
+                assert not any(each.buffer in earlier.void for each in drawn)
                 break
             except (AssertionError, LookupError):
                 continue
         else:
             drawn = self.check_batch(batch, asked)
+        stores = {buffer.name: buffer.store for buffer in self.buffers()}
+        assert not any(d.stay in stores[d.buffer].barred for d in drawn), "a removed row came"
         self.served += 1
         self.held = [*self.held[-2:], Kept(batch=batch, drawn=drawn)]
 
     def forget_prefetched(self):
+        """Hear that no batch with this buffer's rows is queued any more."""
         node = self
         while node is not None:
-            node.earlier, node = [], node.parent
+            node.earlier = [Kept(**vars(e) | {"void": (*e.void, self.name)}) for e in node.earlier]
+            node = node.parent
 
     def send_priorities(self, real, batch, values, keyed):
         """Update with one value for each element of a batch, under its priority key if `keyed`."""
@@ -130,9 +139,10 @@ class Node:
         for child in self.children:
             child.empty()
 
-    def rows_moved(self):
-        """Hear that a load has put rows into other slots."""
-        self.held, self.earlier = [], []
+    def for_evaluation(self):
+        """Become the twin of the draws that change nothing. This is for a copy."""
+        for child in self.children:
+            child.for_evaluation()
 
     def saved(self, real):
         """Return the twin and the real buffer that a checkpoint is of."""
@@ -144,3 +154,6 @@ class Node:
 
     def loaded_into(self, target):
         """Hear that this twin's checkpoint was loaded into a buffer that was like `target`."""
+
+    def settled_in(self, target):
+        """Hear that the loaded rows are in their slots there."""

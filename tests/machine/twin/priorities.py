@@ -11,19 +11,20 @@ class Priorities:
         self.by_stay[stay], self.highest = value, max(self.highest, value)
 
     def update(self, store, stay, value):
-        """Set a sampled row's priority, unless it has been overwritten."""
-        if stay in store.slots:
-            self.set(stay, value)
-        else:
+        """Set a sampled row's priority, unless it has been overwritten or may not be drawn."""
+        if stay not in store.slots:
             self.dropped += 1
+        elif stay not in store.barred:
+            self.set(stay, value)
 
     def of(self, store):
-        return [self.by_stay[stay] for stay in store.stays]
+        return [0.0 if stay in store.barred else self.by_stay[stay] for stay in store.stays]
 
     def masses(self, store):
-        return [(priority + EPS) ** ALPHA for priority in self.of(store)]
+        """Return those of the rows that may be drawn, by slot."""
+        return {s: (self.by_stay[store.stays[s]] + EPS) ** ALPHA for s in store.drawable()}
 
     def weights(self, store):
         masses = self.masses(store)
-        least = min(masses)
-        return [(mass / least) ** -BETA for mass in masses]
+        least = min(masses.values())
+        return {slot: (mass / least) ** -BETA for slot, mass in masses.items()}

@@ -21,11 +21,11 @@ class Uniform:
         return tr.RandomSampler()
 
     def ready(self, store):
-        return bool(store.rows)
+        return bool(store.drawable())
 
     def length(self, store):
         """Return the buffer's `len`."""
-        return len(store.rows)
+        return len(store.drawable())
 
     def spent(self, store):
         """Return the slots that a write fills before those at the cursor."""
@@ -34,8 +34,12 @@ class Uniform:
     def restart(self):
         """Hear that the rows are gone."""
 
-    def rows_moved(self):
-        """Hear that a load has put the rows into other slots."""
+    def rows_moved(self, store):
+        """Hear that the rows are in other slots."""
+
+    def for_evaluation(self):
+        """Return the twin of the draws that change nothing."""
+        return self if self.steady else Prioritized() if self.prioritized else Uniform()
 
     def check(self, store, slots, arrays, asked):
         assert asked in (None, len(slots)), f"{len(slots)} rows came"
@@ -60,22 +64,36 @@ class Prioritized(Uniform):
 
 
 class Epoch:
-    """The choices that have been served since their number last changed."""
+    """The choices that have been served since their number last changed.
+
+    A choice that was barred for a while may have been passed over, so there can be several
+    `passes` that fit: each the served choices, and those in doubt.
+    """
 
     def __init__(self):
-        self.served, self.total = [], None
+        self.passes, self.total = [], None
 
-    def serve(self, choices, total, asked, *, distinct=True):
-        if total != self.total or len(self.served) == total:
-            self.served, self.total = [], total
-        assert asked is None or len(choices) == min(asked, total - len(self.served)), (
-            f"{len(choices)} came, with {len(self.served)} of {total} served"
-        )
-        for choice in choices:
-            if len(self.served) == total:
-                self.served = []
-            assert not distinct or choice not in self.served, f"{choice} came twice in an epoch"
-            self.served.append(choice)
+    def may_end(self, served, doubted):
+        return len(served) + len(doubted.difference(served)) >= self.total
+
+    def may_begin(self, total):
+        return total != self.total or any(self.may_end(*each) for each in self.passes)
+
+    def serve(self, choices, total, asked, *, distinct=True, barred=frozenset()):
+        kept = self.passes if total == self.total else [((), barred)]
+        self.passes, self.total = [(served, doubted | barred) for served, doubted in kept], total
+        for at, choice in enumerate(choices):
+            if (asked is None or not at) and self.may_begin(total):
+                self.passes.append(((), barred))
+            self.passes = [
+                ((*served, choice), doubted)
+                for served, doubted in self.passes
+                if len(served) < total and not (distinct and choice in served)
+            ]
+            assert self.passes, f"{choice} came twice in an epoch, or after its end"
+        if asked not in (None, len(choices)):
+            self.passes = [each for each in self.passes if self.may_end(*each)]
+            assert self.passes and len(choices) < asked, f"{len(choices)} came in mid-epoch"
 
 
 class WithoutReplacement(Uniform):
@@ -91,7 +109,7 @@ class WithoutReplacement(Uniform):
         self.epoch = Epoch()
 
     def check(self, store, slots, arrays, asked):
-        self.epoch.serve(slots, len(store.rows), asked)
+        self.epoch.serve(slots, len(store.rows), asked, barred=store.barred_slots())
 
 
 class Consuming(Uniform):
@@ -106,13 +124,18 @@ class Consuming(Uniform):
     def restart(self):
         self.uses, self.retired = {}, []
 
-    rows_moved = restart
+    def rows_moved(self, store):
+        self.retired = [stay for stay in store.stays if self.uses.get(stay) == self.limit]
+        self.retire(store)
+
+    def retire(self, store):
+        self.retired += [s for s in store.stays if s in store.barred and s not in self.retired]
 
     def spent(self, store):
         return [store.slots[stay] for stay in self.retired if stay in store.slots]
 
     def length(self, store):
-        return len(store.rows) - len(self.spent(store))
+        return sum(self.uses.get(store.stays[slot]) != self.limit for slot in store.drawable())
 
     def ready(self, store):
         return self.length(store) > 0
@@ -137,7 +160,7 @@ class FIFO(Uniform):
         return tr.FIFOSampler()
 
     def unseen(self, store):
-        return [slot for stay, slot in store.slots.items() if stay not in self.seen]
+        return [slot for slot in store.by_age() if store.stays[slot] not in self.seen]
 
     def ready(self, store):
         return bool(self.unseen(store))
@@ -179,7 +202,9 @@ class Softmax(Uniform):
 
     def audit(self, store, real):
         odds = np.array([math.exp(row["score"]) for row in store.rows])
-        np.testing.assert_allclose(real.probabilities, odds / odds.sum(), rtol=1e-9)
+        odds[list(store.barred_slots())] = 0
+        if odds.any():
+            np.testing.assert_allclose(real.probabilities, odds / odds.sum(), rtol=1e-9)
 
 
 class Staleness(Uniform):
@@ -189,7 +214,7 @@ class Staleness(Uniform):
         return tr.StalenessAwareSampler(max_staleness=2, version_key="version")
 
     def fresh(self, store):
-        return {slot for slot, row in enumerate(store.rows) if row["version"] >= -2}
+        return {slot for slot in store.drawable() if store.rows[slot]["version"] >= -2}
 
     def ready(self, store):
         return bool(self.fresh(store))
@@ -210,7 +235,7 @@ class PromptGroups(Uniform):
         super().check(store, slots, arrays, asked)
         if asked is not None:
             prompt = store.rows[slots[0]]["prompt"]
-            group = [slot for slot in store.slots.values() if store.rows[slot]["prompt"] == prompt]
+            group = [slot for slot in store.by_age() if store.rows[slot]["prompt"] == prompt]
             assert set(slots) <= set(group), f"{slots} are not all of the group {group}"
             store.assert_as_old(sorted(set(slots), key=store.times.__getitem__), group[-asked:])
 

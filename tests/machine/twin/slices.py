@@ -65,16 +65,19 @@ class SliceEpochs(Slices):
     def build(self, store):
         return tr.SliceSamplerWithoutReplacement(slice_len=LENGTH, fragmented=store.interleaved)
 
+    def for_evaluation(self):
+        return Slices()
+
     def restart(self):
         self.epoch, self.begun_with = Epoch(), None
 
     def check(self, store, slots, arrays, asked):
         """An epoch goes on while as many episodes come as go, and may then meet one twice."""
         episodes = self.episodes(store)
-        if self.epoch.total != len(episodes) or len(self.epoch.served) == len(episodes):
+        if self.epoch.may_begin(len(episodes)):
             self.begun_with = episodes
         self.epoch.serve(
-            self.locate(store, slots),
+            list(map(tuple, self.locate(store, slots))),
             len(episodes),
             asked and asked // LENGTH,
             distinct=episodes == self.begun_with,

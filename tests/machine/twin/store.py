@@ -1,6 +1,8 @@
 """The twin of a storage."""
 
-from tests.machine.environments import ENDS, Environments
+import torch
+
+from tests.machine.environments import Environments
 from tests.machine.storages import LISTS, SIZES
 
 
@@ -22,7 +24,19 @@ class Store:
         """The slot of each stored stay, in the order of writing."""
         self.times = []
         """When each slot was written. The rows of one selective write are equally old."""
+        self.barred = frozenset()
+        """The stays that may not be drawn: the removed ones, and for a subset those outside it."""
         self.cursor = self.clock = 0
+
+    def drawable(self):
+        return [slot for slot, stay in enumerate(self.stays) if stay not in self.barred]
+
+    def barred_slots(self):
+        return {self.slots[stay] for stay in self.barred if stay in self.slots}
+
+    def by_age(self):
+        """Return the slots that may be drawn, in the order of writing."""
+        return [slot for stay, slot in self.slots.items() if stay not in self.barred]
 
     def put(self, slot, row, time=None):
         """Begin a stay. The caller fills any slots that it passes over."""
@@ -45,7 +59,11 @@ class Store:
         return slot
 
     def edit(self, slot, changes):
+        stay = self.stays[slot]
+        outside = [buffer for buffer in self.buffers if not buffer.holds(stay)]
         self.rows[slot] = self.rows[slot] | changes
+        for buffer in outside:
+            buffer.hear_of(stay)
 
     def truncate(self, length):
         for stay in self.stays[length:]:
@@ -69,12 +87,18 @@ class Store:
         """Return the stored slots from the cursor on."""
         return [*range(self.cursor, len(self.rows)), *range(self.cursor)]
 
-    def episodes(self, *, apart, flags):
-        """Return lists of slots. Ids are followed through other rows only if `apart`."""
+    def episodes(self, *, apart, flags, whole=False):
+        """Return lists of slots. Ids are followed through other rows only if `apart`.
+
+        A barred row ends the run before it, unless episodes are wanted `whole`.
+        """
         found, latest = [], {}
         for slot in self.around_the_ring():
             episode = self.rows[slot].get("episode")
             stream = slot % self.lanes, episode if apart else None
+            if self.stays[slot] in self.barred and not whole:
+                latest.pop(stream, None)
+                continue
             before = self.rows[latest[stream][-1]] if stream in latest else None
             if before is None or before.get("episode") != episode or any(map(before.get, flags)):
                 found.append([])
@@ -82,12 +106,14 @@ class Store:
             latest[stream].append(slot)
         return found
 
-    def places(self, *, apart, flags=ENDS):
-        """Return each slot's episode, and its position there."""
-        episodes = self.episodes(apart=apart, flags=flags)
-        return {slot: (run, at) for run in episodes for at, slot in enumerate(run)}
+    def index_of(self, slots):
+        """Return slots as a sample's `index` has them."""
+        slots = torch.tensor(slots, dtype=torch.int64)
+        return (
+            slots if self.lanes == 1 else torch.stack([slots // self.lanes, slots % self.lanes], -1)
+        )
 
     def slots_of(self, index):
         """Return the slots that an array of indices names. Others' coordinates may follow."""
-        index = index.reshape(len(index), -1)
+        index = index.reshape(len(index), -1 if len(index) else 2)
         return (index[:, 0] * self.lanes + (index[:, 1] if self.lanes > 1 else 0)).tolist()

@@ -6,6 +6,11 @@ from tests.machine.twin.slices import LENGTH, Slices
 from tests.machine.user_code import reached
 
 
+def _places(episodes):
+    """Return each slot's episode, and its position there."""
+    return {slot: (run, at) for run in episodes for at, slot in enumerate(run)}
+
+
 class Transition:
     width = 1
     """The rows that an anchor stands for."""
@@ -25,7 +30,7 @@ class Sequence(Transition):
         return tr.Sequence(2, burn_in=1, bootstrap=1, fragmented=store.interleaved)
 
     def places(self, store):
-        return store.places(apart=store.interleaved, flags=["next.done"])
+        return _places(store.episodes(apart=store.interleaved, flags=["next.done"]))
 
     def anchors(self, store, slots, arrays):
         anchors, places = store.slots_of(arrays["anchor_index"]), self.places(store)
@@ -50,7 +55,7 @@ class Subgoals(Sequence):
         return tr.SubgoalTriplet(goal_discount=0.5)
 
     def places(self, store):
-        return store.places(apart=False, flags=["next.done"])
+        return _places(store.episodes(apart=False, flags=["next.done"]))
 
     def check_window(self, run, at, slots, shown):
         start = max(0, min(at, len(run) - 2))
@@ -60,11 +65,11 @@ class Subgoals(Sequence):
         assert len(run) == 1 or (0 == state <= subgoal < goal and policy_goal > 0), offsets
 
 
-def _places(buffer, flags=ENDS):
-    """Hindsight and n-step returns follow ids through a flat storage, or else a slice sampler."""
-    store = buffer.store
-    sliced = isinstance(buffer.sampler, Slices)
-    return store.places(apart=store.interleaved if sliced else store.lanes == 1, flags=flags)
+def episodes_of(buffer, flags=None):
+    """Readers follow ids through a flat storage, or else go by a slice sampler's episodes."""
+    store, sliced = buffer.visible, isinstance(buffer.sampler, Slices)
+    flags = flags or (() if sliced and store.ids else ENDS)
+    return store.episodes(apart=store.interleaved if sliced else store.lanes == 1, flags=flags)
 
 
 def _with_goal(row, goal):
@@ -81,7 +86,7 @@ class Hindsight:
     def apply(self, buffer, slots, rows, arrays):
         """Return rows as this view shows them."""
         store, rows, sliced = buffer.store, list(rows), isinstance(buffer.sampler, Slices)
-        places = _places(buffer, () if sliced and store.ids else ENDS)  # As the sampler has them.
+        places = _places(episodes_of(buffer))
         width = LENGTH if sliced else buffer.unit.width
         width = 1 if isinstance(buffer.unit, Subgoals) else width
         for first in range(0, len(rows) // width // 2 * width, width):
@@ -101,7 +106,7 @@ class NStep:
         return tr.NStep(self.n, self.gamma)
 
     def apply(self, buffer, slots, rows, arrays):
-        places = _places(buffer)
+        places = _places(episodes_of(buffer, ENDS))
         pairs = zip(rows, slots, strict=True)
         return [self.transition(buffer.store, row, *places[slot]) for row, slot in pairs]
 

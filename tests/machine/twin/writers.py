@@ -5,6 +5,7 @@ reads from the real buffer where they are.
 """
 
 import bisect
+import math
 
 import tensorreplay as tr
 from tests.machine.rows import arrays_of
@@ -12,12 +13,14 @@ from tests.machine.rows import arrays_of
 
 class RoundRobin:
     ring, writes, ranks, by_chance = True, True, False, False
+    written = 0
 
     def build(self):
         return tr.TensorDictRoundRobinWriter(track_generations=True)
 
     def write(self, buffer, rows, real):
-        store, spent = buffer.store, buffer.sampler.spent(buffer.store)[: len(rows)]
+        store, spent = buffer.store, [] if buffer.choice else buffer.sampler.spent(buffer.store)
+        spent = spent[: len(rows)]
         for slot, row in zip(spent, rows, strict=False):
             store.put(slot, row)
         slots, passed = list(spent), 0
@@ -30,7 +33,8 @@ class RoundRobin:
 
     def kept(self, store, capacity, real):
         """Return the slots that a load into another capacity keeps, in their new order."""
-        return store.around_the_ring()[-capacity:]
+        refilled = "consuming" in store.buffers[0].words
+        return (list(store.slots.values()) if refilled else store.around_the_ring())[-capacity:]
 
 
 class Default(RoundRobin):
@@ -56,8 +60,10 @@ def _serials(real):
     return arrays_of(real.storage[:])["serial"].tolist() if len(real.storage) else []
 
 
-def _score(row):
-    return row["score"]
+def _ranking(store):
+    """Return a row's rank. Removed rows are the worst, and go in the order of their slots."""
+    removed = {store.rows[slot]["serial"]: (-math.inf, slot) for slot in store.barred_slots()}
+    return lambda row: removed.get(row["serial"], (row["score"], 0))
 
 
 class Selective(RoundRobin):
@@ -70,10 +76,11 @@ class Selective(RoundRobin):
         places = {serial: slot for slot, serial in enumerate(found)}
         moved = [row for s, row in enumerate(store.rows) if places.get(row["serial"], s) != s]
         assert self.moves_rows or not moved, f"rows changed their slots: {moved}"
-        time = store.clock + 1
+        time, removed = store.clock + 1, [store.rows[slot] for slot in store.barred_slots()]
         for row in [*rows, *moved]:
             if row["serial"] in places:
                 store.put(places[row["serial"]], row, time)
+                store.barred |= {store.clock} if row in removed else set()
         store.truncate(len(found))
         return [places.get(row["serial"], -1) for row in rows], count
 
@@ -83,7 +90,7 @@ class Selective(RoundRobin):
         store.assert_as_old(slots, sorted(slots, key=store.times.__getitem__))
         assert len(slots) == min(capacity, len(store.rows)), "wrong length"
         if self.ranks:
-            best = sorted(store.rows, key=_score)[-capacity:]
+            best = sorted(store.rows, key=_ranking(store))[-capacity:]
             assert set(slots) == {places[row["serial"]] for row in best}, "not the best rows"
         return slots
 
@@ -96,10 +103,11 @@ class TopK(Selective):
 
     def admit(self, buffer, rows, found, real):
         """Return the rows that must be stored after a write, and how many got in."""
-        kept, count = sorted(buffer.store.rows, key=_score), 0
+        rank = _ranking(buffer.store)
+        kept, count = sorted(buffer.store.rows, key=rank), 0
         for row in rows:
-            if len(kept) < buffer.store.capacity or _score(row) > _score(kept[0]):
-                bisect.insort(kept, row, key=_score)
+            if len(kept) < buffer.store.capacity or rank(row) > rank(kept[0]):
+                bisect.insort(kept, row, key=rank)
                 kept, count = kept[-buffer.store.capacity :], count + 1
         return kept, count
 
@@ -110,14 +118,16 @@ class Diversity(TopK):
         return tr.DiversityWriter("score", "state", cutoff=3, replace_neighbours=self.moves_rows)
 
     def admit(self, buffer, rows, found, real):
-        kept, count = sorted(buffer.store.rows, key=_score), 0
-        for row in sorted(rows, key=_score, reverse=True):
+        rank = _ranking(buffer.store)
+        kept, count = sorted(buffer.store.rows, key=rank), 0
+        for row in sorted(rows, key=rank, reverse=True):
             near = [other for other in kept if abs(other["state"] - row["state"]) <= 1]
-            if len(kept) == buffer.store.capacity and _score(row) < _score(kept[0]):
+            near = [other for other in near if rank(other)[0] > -math.inf]
+            if len(kept) == buffer.store.capacity and rank(row) < rank(kept[0]):
                 continue
-            if near and not (self.moves_rows and _score(row) > _score(near[-1])):
+            if near and not (self.moves_rows and rank(row) > rank(near[-1])):
                 continue
-            kept = sorted([*(other for other in kept if other not in near), row], key=_score)
+            kept = sorted([*(other for other in kept if other not in near), row], key=rank)
             kept, count = kept[-buffer.store.capacity :], count + 1
         return kept, count
 
@@ -133,7 +143,7 @@ class Reservoir(Selective):
         return tr.ReservoirWriter()
 
     def admit(self, buffer, rows, found, real):
-        store, count, found = buffer.store, real.write_count - buffer.written, set(found)
+        store, count, found = buffer.store, real.write_count - self.written, set(found)
         assert len(found) == min(store.capacity, len(store.rows) + len(rows)), "wrong length"
         assert sum(row["serial"] in found for row in rows) <= count <= len(rows), "wrong count"
         return [row for row in [*store.rows, *rows] if row["serial"] in found], count
