@@ -16,7 +16,7 @@ from tensorreplay.arena.locks import Held
 from tensorreplay.arena.part import Arguments
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
-from tensorreplay.buffers.parts import BufferParts, Collate
+from tensorreplay.buffers.parts import SAMPLED_ROWS, BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.ensemble import access, curation, labels, writing
@@ -355,6 +355,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
         self._seat(members, lines)
         self._sampler.mixer.resize(len(members))
         self._replan()
+        if not (self._own_port.parts.counts[SAMPLED_ROWS] or self._sampler._first_settings):
+            self._sampler.note_settings()
 
     def __getitem__(self, index: Any) -> Any:
         """Return a member by id or name, an ensemble of several, or with two indices their rows.

@@ -99,9 +99,10 @@ class SamplerEnsemble(Sampler):
         self.p, self.temperature = p, temperature
         if schedule is not None:
             self.set_schedule(schedule)
-        self._note_settings()
+        self.note_settings()
 
-    def _note_settings(self) -> None:
+    def note_settings(self) -> None:
+        """Take the weights as they are now for those that the program gave."""
         p = self.member_weights.described(self.member_labels)
         self._given_settings = {"p": p, "temperature": self.temperature}
 
@@ -117,7 +118,7 @@ class SamplerEnsemble(Sampler):
         if self.member_labels == other.member_labels:
             self._given_settings = other._given_settings
         else:
-            self._note_settings()
+            self.note_settings()
 
     def for_evaluation(self, stream: RandomStream, p: Any = None) -> SamplerEnsemble:
         """An epoch becomes shares by size. With `p`, the members have those weights."""

@@ -246,3 +246,16 @@ def test_threads_that_write_sample_and_save_see_no_torn_row():
     for thread in threads:
         thread.join(60)
     assert len(done) == len(jobs)
+
+
+def test_the_weight_of_a_member_added_before_the_first_draw_is_a_setting():
+    def built(weight):
+        rb = ReplayBufferEnsemble(member(0), names=["a"], mix="exact")
+        rb.add_member(member(1), name="b", weight=weight)
+        return rb
+
+    saved, rb = built(1).state_dict(), built(3)
+    with pytest.warns(UserWarning, match="p of"):
+        built(3).load_state_dict(saved)
+    rb.load_state_dict(saved, keep_settings=["p"])
+    assert rb.p.tolist() == [0.25, 0.75]
