@@ -1,5 +1,9 @@
 """The errors that tensorreplay raises, and the limits behind `LimitError`."""
 
+import inspect
+import warnings
+
+_PASSING = ("tensorreplay", "contextlib", "torch")
 MAX_DEPTH = 32
 MAX_LEAVES = 4096
 MAX_ROWS = 2**40
@@ -43,3 +47,11 @@ class LimitError(ValueError):
     Traceback (most recent call last):
     tensorreplay.errors.LimitError: max_size is 2199023255552, past the limit of 2^40 rows
     """
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep in the library this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSING:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

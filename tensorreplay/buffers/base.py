@@ -375,6 +375,11 @@ class ReplayBuffer(Persistent):
         """The part that chooses slots to write."""
         return self._writer
 
+    @functools.cached_property  # Which leaves the name free for a subclass to set.
+    def views(self) -> tuple[View, ...]:
+        """The read-time views, in order."""
+        return self._views
+
     @property
     def transform(self) -> Transforms:
         """The transforms, as a sequence."""
@@ -397,7 +402,9 @@ class ReplayBuffer(Persistent):
 
     def set_rng(self, generator: torch.Generator | None) -> None:
         """Draw with `generator`, or with None from torch's global generator."""
-        self._rng = self._sampler._rng = self._writer._rng = self._storage._rng = generator
+        self._rng = self._sampler._rng = generator
+        if self._subset_index is None:  # Else the other two are its parent's.
+            self._writer._rng = self._storage._rng = generator
 
     def set_storage(self, storage: Storage, collate_fn: Collate | None = None) -> Any:
         """Use another storage, and return the old one."""
@@ -1112,7 +1119,9 @@ class ReplayBuffer(Persistent):
         on_failure(lambda: vars(self).pop("_loaded_batches"))
 
     def _after_load(self, exact: bool) -> None:
-        self._rng = self._writer._rng = self._sampler._rng
+        self._rng = self._sampler._rng
+        if self._subset_index is None:
+            self._writer._rng = self._rng
         batches = vars(self).pop("_loaded_batches", ())
         self._queue_batches(batches if exact else ())
 

@@ -82,7 +82,7 @@ class Priorities:
                 index = index.squeeze(1)  # As slice samplers report it.
             if _is_flat(index, values, generations):
                 return Update(index, values, generations)
-        slots = updates.as_slots(index, storage)
+        slots = updates.as_slots(index, storage, late=generations is not None)
         if generations is not None:
             if generations.numel() != slots.numel():
                 raise PriorityError(f"{GENERATION!r} and {INDEX!r} differ in size")

@@ -19,7 +19,7 @@ from tensorreplay.buffers.selection import require_drawable
 from tensorreplay.checks import is_ours, is_overridden
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
-from tensorreplay.journal import LENGTH
+from tensorreplay.journal import CLOCK, LENGTH
 from tensorreplay.samplers.base import DrawTraits, Info, traits_of
 from tensorreplay.schema.batches import copy_row, pinned
 from tensorreplay.schema.private_api import is_tensordict, set_flat_entries, set_nested_entries
@@ -67,12 +67,14 @@ class Reads:
         index = info[INDEX]
         return (index[0] if type(index) is tuple else index).numel()
 
-    def still_holds(self, index: Any) -> bool:
-        """Tell whether no row that went into a batch has been removed. Views read others too."""
-        storage = self.parts.storage
-        if (removed := storage.journal.removed) is None or self.parts.views:
-            return removed is None
-        return not removed.take(flat_slots(storage, index), mode="wrap").any()
+    def still_holds(self, index: Any, tick: int) -> bool:
+        """Tell whether no row of a batch from `tick` can have been removed. Views read more."""
+        storage, journal = self.parts.storage, self.parts.storage.journal
+        if journal.removed is None or self.parts.views:
+            return journal.removed is None
+        slots = flat_slots(storage, index)
+        overwritten = journal.stamps.take(slots, mode="wrap") > tick  # Which clears the mark.
+        return not (journal.removed.take(slots, mode="wrap") | overwritten).any()
 
     def worth_a_thread(self, size: int) -> bool:
         """Tell whether prefetching a batch would save time."""
@@ -217,11 +219,12 @@ class ReadPlan(Reads):
         with self._storage.mutex:
             info = self.draw(size)
             rows = self.fetch_later(info) if ahead else self.fetch(info)
+            tick = self._storage.journal.header[CLOCK]
         return Claim(
             lambda: self.finish(rows() if ahead else rows, info),
             self.rows_in(info),
             [self._storage],
-            functools.partial(self.still_holds, info[INDEX]),
+            functools.partial(self.still_holds, info[INDEX], tick),
         )
 
     # Under the lock.

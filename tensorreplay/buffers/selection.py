@@ -46,7 +46,8 @@ def named_slots(parts: BufferParts, rows: Any) -> np.ndarray:
 
 def sampled_slots(storage: Storage, index: Any, generation: Any) -> np.ndarray:
     """Return a sample's slots, less padding and any rows that are known to be overwritten."""
-    slots = updates.as_slots(index, storage).numpy(force=True).reshape(-1)
+    given = updates.as_slots(index, storage, late=generation is not None)
+    slots = given.numpy(force=True).reshape(-1)
     kept = (slots >= 0) & (slots < len(storage))
     if generation is not None and kept.any():
         sampled = indexing.as_array(generation).reshape(-1)

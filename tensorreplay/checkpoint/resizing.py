@@ -14,6 +14,7 @@ from tensorreplay.checkpoint import arenas, journal
 from tensorreplay.checkpoint.capture import standing_still
 from tensorreplay.checkpoint.frozen import wait_for_saves
 from tensorreplay.checkpoint.sources import Held
+from tensorreplay.journal import APPENDED
 
 
 class _Several(Part):
@@ -75,7 +76,10 @@ def _move(
     storage.lay_out_for(size)
     spans = arenas.newest(old, storage, ring, writer)
     arenas.move_rows(old, storage, spans)
-    # No new generation may equal that of a sample from before.
-    used = journal.extents(old)[1]
-    storage.journal.writes[:used] += 1 + np.max(old.journal.writes[:used], initial=0)
+    # No new generation may equal that of a sample from before, even in a slot that an earlier
+    # resize took away. No more slots were ever used than rows were appended.
+    used, new = journal.extents(old)[1], storage.journal
+    reach = min(storage.max_size, max(used, new.header[APPENDED])) if new.size else 0
+    new.reserve(reach, storage.max_size)
+    new.writes[:reach] += 1 + np.max(old.journal.writes[:used], initial=0)
     return spans

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorreplay.arena import Part
 from tensorreplay.checkpoint.image import Record
+from tensorreplay.errors import warn
 
 Keep = bool | Collection[str] | None
 """Whether the program's settings stay, or the names of those that do. None is False, and warns."""
@@ -74,10 +74,9 @@ def to_keep(pairs: Sequence[tuple[Part, Record]], keep: Keep) -> list[Change]:
     changed = [each for each in found if _differ(each.saved, each.part._given_settings[each.name])]
     news = [each for each in changed if _differ(each.saved, first_of(each.part)[each.name])]
     if keep is None and news:
-        warnings.warn(
+        warn(
             f"The load restores the saved run's settings: {'; '.join(map(str, news))}. Pass "
-            "keep_settings=True to keep yours, or False to take the saved ones in silence.",
-            stacklevel=5,
+            "keep_settings=True to keep yours, or False to take the saved ones in silence."
         )
     return changed if keep else []
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import inspect
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-_PASSING = ("tensorreplay", "contextlib")
+from tensorreplay import errors
 
 
 class DatasetError(ValueError):
@@ -35,10 +33,7 @@ class DatasetWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `DatasetWarning` at the user's own line."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSING:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, DatasetWarning, stacklevel=level)
+    errors.warn(message, DatasetWarning)
 
 
 @contextlib.contextmanager

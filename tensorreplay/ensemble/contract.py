@@ -7,8 +7,6 @@ is padded if the user asked for that, is refused if they asked for none, and oth
 from __future__ import annotations
 
 import dataclasses
-import inspect
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensorreplay.ensemble import dense
 from tensorreplay.ensemble.dense import PRESENT, Fill, Gap, fill_of
 from tensorreplay.ensemble.members import Member, Roster
-from tensorreplay.errors import SchemaError
+from tensorreplay.errors import SchemaError, warn
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import MASK
 from tensorreplay.samplers.unseen import IS_NEW
@@ -228,11 +226,10 @@ class Contract:
                 warned.add(gap.path)
                 news.append(_described(gap, whose))
         if news:
-            warnings.warn(
+            warn(
                 f"The batch is padded with zeros: {'; '.join(news)}. Rename or add keys in a "
                 "transform, or pass dense='strict' to refuse this. To ask for it, pass "
-                "dense=True or fill={key: value}.",
-                stacklevel=_users_level(),
+                "dense=True or fill={key: value}."
             )
 
 
@@ -245,14 +242,6 @@ def _leaves(member: Member, inner: Roster | None) -> Iterator[tuple[Member, bool
         return
     for below in map(_leaves, inner.members, inner.inner):
         yield from ((leaf, kept and shown and not parts.collate_fn) for leaf, kept in below)
-
-
-def _users_level() -> int:
-    """Return the `stacklevel` of the user's own line, which depends on how deep members nest."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").startswith(("tensorreplay.", "torch.")):
-        frame, level = frame.f_back, level + 1
-    return level
 
 
 def _described(gap: Gap, whose: str) -> str:

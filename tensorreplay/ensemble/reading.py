@@ -23,6 +23,7 @@ from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
 from tensorreplay.ensemble.members import PARTS, ROWS, Member, Needs, Roster
 from tensorreplay.ensemble.mixes import Plan, plan_drawn, plan_rows
 from tensorreplay.ensemble.sampler import SamplerEnsemble
+from tensorreplay.journal import CLOCK
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import join_rows, pinned, take_rows
 from tensorreplay.schema.private_api import is_tensordict
@@ -89,16 +90,19 @@ class EnsembleReads(Reads):
             functools.partial(self._result, read),
             read.labels.shape.numel(),
             read.storages,
-            functools.partial(self._still_holds, read),
+            functools.partial(
+                self._still_holds, read, {id(s): s.journal.header[CLOCK] for s in read.storages}
+            ),
         )
 
-    def _still_holds(self, read: Read) -> bool:
+    def _still_holds(self, read: Read, ticks: dict[int, int]) -> bool:
         ids, slots, inner = labels.flat(labels.address_of(read.labels.index))
         return all(
             member is not None
             and not (member.views and member.buffer.storage.journal.removed is not None)
             and member.port.own_reads.still_holds(
-                torch.from_numpy(labels.own_index(member, slots[rows]))
+                torch.from_numpy(labels.own_index(member, slots[rows])),
+                ticks.get(id(member.buffer.storage), -1),
             )
             for member, rows in labels.route(self._roster, ids, inner)
         )

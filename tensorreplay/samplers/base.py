@@ -173,9 +173,9 @@ class Sampler(Persistent, metaclass=SamplerMeta):
 
     def drawable_count(self, storage: Storage) -> int:
         """Return how many stored rows are not removed, and are in the buffer's subset."""
-        if self.subset_index is None and storage.journal.removed is None:
+        if self.subset_index is None and storage.journal.removed is None and not storage.is_shared:
             return len(storage)
-        with storage.mutex:
+        with storage.mutex:  # Which also brings news of another process's first removal.
             drawable = self.drawable(storage)
             return len(storage) if drawable is None else drawable.count()
 

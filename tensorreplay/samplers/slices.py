@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +11,7 @@ from tensordict import is_tensor_collection
 
 from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import positive_int
+from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError, holds
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.kernels import episode_kernels
@@ -345,10 +345,9 @@ class SliceSampler(Sampler):
     def _warn_of_short_batch(self, got: int, wanted: int) -> None:
         if not self._warned_short_batch:
             self._warned_short_batch = True
-            warnings.warn(
+            warn(
                 f"{type(self).__name__} returned a short flat batch, of {got} rows and not "
-                f"{wanted}. With output_layout='batch_time', short slices are padded.",
-                stacklevel=6,
+                f"{wanted}. With output_layout='batch_time', short slices are padded."
             )
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, RandomStream
 from tensorreplay.checks import positive_int
 from tensorreplay.indexes import updates
 from tensorreplay.indexes.consumption import ConsumptionIndex
@@ -29,7 +29,6 @@ class _ServesUnseen(Sampler):
     requires_shared_state = True
     draw_traits = DrawTraits(trusted=True, runs_dry=True)
     _unseen: UnseenIndex
-    _steady_kind: ClassVar[type[Sampler] | None] = RandomSampler
 
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "unseen": self._unseen}
@@ -68,6 +67,8 @@ class FIFOSampler(_ServesUnseen):
     ([tensor([0, 1]), tensor([2])], False)
     """
 
+    _steady_kind = RandomSampler
+
     def __init__(self) -> None:
         self._unseen = UnseenIndex()
 
@@ -104,6 +105,12 @@ class _MixIn(_ServesUnseen):
     @property
     def stand_ins(self) -> Mapping[Any, StandIn]:
         return {IS_NEW: False}
+
+    def for_evaluation(self, stream: RandomStream) -> Sampler:
+        """It replays every row, so its batches have the keys of training's."""
+        twin = super().for_evaluation(stream)
+        vars(twin).update(_ratio=1.0, _owed=np.zeros(1).data)
+        return twin
 
     @property
     def replay_ratio(self) -> float:
@@ -182,8 +189,6 @@ class PrioritizedMixInSampler(_MixIn, PrioritizedSampler):
     >>> rb.sample(4)
     tensor([6, 5, 5, 5])
     """
-
-    _steady_kind = PrioritizedSampler
 
 
 class ConsumingSampler(Sampler):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from tensordict import TensorDict
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, overlap, require_memory, to_tensor
-from tensorreplay.errors import SchemaError
+from tensorreplay.errors import SchemaError, warn
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.conform import conform, conform_optional
@@ -157,9 +156,7 @@ class Columns:
             new = [path for path in found if path not in self._places and path not in optional]
             if new:
                 names = ", ".join(map(show_key, new))
-                warnings.warn(
-                    f"This write brings the new {names}; older rows hold zeros there.", stacklevel=7
-                )
+                warn(f"This write brings the new {names}; older rows hold zeros there.")
         elif given and all(a is b for a, b in zip(given, write.leaves, strict=True)):
             if len(self._guards) >= _MAX_GUARDS:
                 self._guards.clear()

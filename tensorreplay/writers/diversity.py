@@ -173,7 +173,8 @@ class DiversityWriter(TensorDictMaxValueWriter):
         scores, points = self._rank(readers).tolist(), around.new_points(readers)
         plan = _Plan(self._scores, scores, self._replaces)
         order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
-        order = [row for row in order if plan.has_place_for(row)]
+        if not (self._replaces and order and plan.has_place_for(order[0])):  # That may free slots.
+            order = [row for row in order if plan.has_place_for(row)]
         stored = around.points(all_rows(self._storage)) if order else []
         removed = self._storage.journal.removed
         for start in range(0, len(order), _ROWS_AT_ONCE):

@@ -160,3 +160,9 @@ def test_another_process_removes_for_all(sampler):
     worker = multiprocessing.get_context("fork").Process(target=rb.remove, args=([0, 1, 2, 3, 4],))
     worker.start(), worker.join()
     assert drawn(rb) == {5, 6, 7, 8, 9}
+
+
+def test_nor_does_it_once_the_slot_is_overwritten():
+    rb = made(4, 4, batch_size=32, prefetch=3, transform=lambda batch: batch)
+    rb.sample(), rb.synchronize(), rb.remove([0]), rb.add(episodes(4))
+    assert drawn(rb, 8, 32) == {1, 2, 3, 4}

@@ -64,3 +64,12 @@ def test_a_refused_size_changes_nothing(size):
         rb.resize(size)
     rb.add(rows(6, 7)[0])
     assert serials(rb) == [4, 5, 6, 3] and drawn(rb) == {3, 4, 5, 6}
+
+
+def test_a_late_sample_of_lanes_is_dropped():
+    rb = prioritized(storage=tr.LazyTensorStorage(8, ndim=2))
+    rb.extend(episodes(torch.arange(8).reshape(2, 4)))
+    late = rb.sample(50)
+    rb.resize(4)
+    rb.update_priority(late, torch.full((50,), 99.0))
+    assert rb.remove(late) == 0 and rb.dropped_updates == 50
