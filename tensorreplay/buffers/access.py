@@ -17,7 +17,7 @@ from tensorreplay.storages.indexing import Index, is_single
 def read(parts: BufferParts, index: Any) -> Any:
     """Return rows, transformed, or one key of all rows."""
     storage, sampler = parts.storage, parts.sampler
-    if is_restricted(storage, sampler.subset_index):
+    if storage.is_shared or is_restricted(storage, sampler.subset_index):
         with storage.mutex:
             if (drawable := sampler.drawable(storage)) is not None:
                 return _read_among(parts, drawable, index)

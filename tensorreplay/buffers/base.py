@@ -63,7 +63,7 @@ from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.storages.base import share_all
-from tensorreplay.storages.labels import DONE
+from tensorreplay.storages.labels import DONE, INDEX
 from tensorreplay.views import View
 from tensorreplay.writers import RoundRobinWriter, Writer
 
@@ -1134,9 +1134,10 @@ class ReplayBuffer(Persistent):
         if port.prefetcher is not None:
             storages = [part for _, part in self._walk() if isinstance(part, Storage)]
             finish = pinned if self._pin_memory else _unchanged
+            rows, holding = port.reads.rows_in, port.own_reads.holding
             port.prefetcher.refill(
                 [
-                    Claim(functools.partial(finish, b), port.reads.rows_in(b[1]), storages)
+                    Claim(functools.partial(finish, b), rows(b[1]), storages, holding(b[1][INDEX]))
                     for b in batches
                 ]
             )

@@ -67,6 +67,10 @@ class Reads:
         index = info[INDEX]
         return (index[0] if type(index) is tuple else index).numel()
 
+    def holding(self, index: Any) -> Callable[[], bool]:
+        """Return `still_holds` for a batch that is drawn as of now."""
+        return functools.partial(self.still_holds, index, self.parts.storage.journal.header[CLOCK])
+
     def still_holds(self, index: Any, tick: int) -> bool:
         """Tell whether no row of a batch from `tick` can have been removed. Views read more."""
         storage, journal = self.parts.storage, self.parts.storage.journal
@@ -219,12 +223,12 @@ class ReadPlan(Reads):
         with self._storage.mutex:
             info = self.draw(size)
             rows = self.fetch_later(info) if ahead else self.fetch(info)
-            tick = self._storage.journal.header[CLOCK]
+            holds = self.holding(info[INDEX])
         return Claim(
             lambda: self.finish(rows() if ahead else rows, info),
             self.rows_in(info),
             [self._storage],
-            functools.partial(self.still_holds, info[INDEX], tick),
+            holds,
         )
 
     # Under the lock.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -90,13 +90,16 @@ class EnsembleReads(Reads):
             functools.partial(self._result, read),
             read.labels.shape.numel(),
             read.storages,
-            functools.partial(
-                self._still_holds, read, {id(s): s.journal.header[CLOCK] for s in read.storages}
-            ),
+            self.holding(read.labels.index),
         )
 
-    def _still_holds(self, read: Read, ticks: dict[int, int]) -> bool:
-        ids, slots, inner = labels.flat(labels.address_of(read.labels.index))
+    def holding(self, index: Any) -> Callable[[], bool]:
+        storages = (leaf.buffer.storage for leaf in self._roster.leaves())
+        ticks = {id(storage): storage.journal.header[CLOCK] for storage in storages}
+        return functools.partial(self._still_holds, index, ticks)
+
+    def _still_holds(self, index: Any, ticks: dict[int, int]) -> bool:
+        ids, slots, inner = labels.flat(labels.address_of(index))
         return all(
             member is not None
             and not (member.views and member.buffer.storage.journal.removed is not None)
