@@ -41,6 +41,23 @@ def test_a_buffer_agrees_with_its_twin(configuration):
     play(configuration, program(configuration))
 
 
+RARE = {
+    "counted global_seed prioritized split": "extend:991 extend:942:ctrl_c",
+    "pair tiny(lazy_stack reservoir, listed reservoir same)": "fill:522 load_resized:976",
+    "pair(ndim2 prioritized, same)": "fill:101 sample:858 resize:333 update_from_sample:320",
+    "replacing_diversity": "add:198 extend:21 extend:825 add:955 extend:56 fill:785 extend:305",
+    "diversity predicate fifo": "fill:1 remove_rows:2 set_key:1 set_key:5 extend:3 sample:4",
+    "exact routed(plain, mix_in)": "fill:387 evaluate:906",
+    "prefetch tiny": "fill:83 sample:189 remove_episode:389 fill:639 sample:345",
+}
+"""Programs that reach what the others seldom do."""
+
+
+@pytest.mark.parametrize("configuration", [each for each in RARE if SELECTION.allows(each)])
+def test_a_buffer_agrees_with_its_twin_in_rare_programs(configuration):
+    play(configuration, list(map(Step.parse, RARE[configuration].split())))
+
+
 def test_the_configurations_use_every_word():
     assert set(re.findall(r"\w+", " ".join(BRIEF))) >= WORDS - DEFAULTS
 

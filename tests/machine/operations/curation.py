@@ -1,5 +1,7 @@
 """Removing rows, choosing some, and changing the capacity."""
 
+import copy
+
 import torch
 
 import tensorreplay as tr
@@ -8,6 +10,7 @@ from tests.machine.operations.registry import ANY_MANNER, UNDISTURBED, operation
 from tests.machine.twin.agents import Independent, Lockstep
 from tests.machine.twin.node import Kept
 from tests.machine.twin.pair import Pair
+from tests.machine.twin.subsets import Predicate, Side
 from tests.machine.twin.views import episodes_of
 
 
@@ -96,6 +99,27 @@ def take_subset(world, dice):
     buffer.inherit_priorities()
 
 
+@operation("subsets", UNDISTURBED)
+def read_subset(world, dice):
+    """A subset of a buffer or an ensemble inherits its parts. The program goes on without it."""
+    agents = world.twin.words & {"independent", "lockstep"}
+    node = copy.deepcopy(world.pick(n for n in world.twin.nodes() if n.samples and not agents))
+    in_order = all(
+        b.writer.ring and b.store.has_schema and "consuming" not in b.words for b in node.buffers()
+    )
+    kind = dice.choice([Predicate, Side] if in_order else [Predicate])
+    subset = world.attempt(lambda bench: kind().take(node.find(bench.root), None, {}))
+    for each, real in node.beside(subset):
+        each.lengths = None  # An ensemble's epoch begins anew.
+        if not each.children:
+            each.narrow(kind(), real)
+            each.audit(real)
+    size = node.draw_size(dice)
+    assert node.ready(size) in (subset.can_sample(size), None), f"can_sample({size}) is wrong"
+    if subset.can_sample(size):
+        node.check_batch(subset.sample(size), size)
+
+
 def _resizable(buffer):
     fixed = buffer.choice or not buffer.writer.writes
     return not fixed and (buffer.store.rows or not _is_shared(buffer))
@@ -123,6 +147,7 @@ def resize(world, dice):
         node.held = [
             Kept(batch=held.batch, drawn=[d.late() if d.buffer in names else d for d in held.drawn])
             for held in node.held
+            if store.rows  # An empty storage has nowhere to keep its generations.
         ]
 
 

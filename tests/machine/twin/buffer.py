@@ -59,6 +59,13 @@ class Buffer(Node):
             for stay in self.store.stays:
                 self.priorities.update(self.visible, stay, self.base.priorities.by_stay[stay])
 
+    def narrow(self, choice, real):
+        """Become the twin of a new subset of itself. This is for a copy."""
+        self.base, self.choice, self.words = copy.copy(self), choice, self.words - {"limited"}
+        self.start_afresh()
+        choice.learn(self, real)
+        self.inherit_priorities()
+
     def holds(self, stay):
         """Tell whether a stored row is in this subset, if it is one."""
         own = not self.choice or self.choice.holds(stay, self.store.rows[self.store.slots[stay]])
@@ -94,7 +101,9 @@ class Buffer(Node):
         options["count_draws"] = "counted" in self.words
         real = workshop.buffers.get(self.base)
         if real is None:
-            given = {"shared": options.pop("shared", False)} if self.choice else options
+            given = options
+            if self.choice:
+                given = {"shared": options.pop("shared", False), "generator": options["generator"]}
             real = self.kind(storage=workshop.storage(store), writer=self.writer.build(), **given)
         if self.choice:
             options = dict.fromkeys(["prefetch", "batch_size", "transform"]) | options
@@ -178,6 +187,8 @@ class Buffer(Node):
         for buffer in self.store.buffers:
             buffer.forget_prefetched()
             buffer.sampler.rows_moved(buffer.visible)
+            if buffer.priorities and not self.store.rows:
+                buffer.priorities.highest = 1.0
 
     def for_evaluation(self):
         self.sampler, self.words = self.sampler.for_evaluation(), self.words - {"limited"}

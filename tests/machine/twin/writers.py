@@ -29,12 +29,17 @@ class RoundRobin:
                 store.cursor, passed = (store.cursor + 1) % store.capacity, passed + 1
             slots.append(store.append(row))
             passed += 1
+        for slot in slots if spent else ():
+            store.times[slot] = store.clock
         return slots, len(rows) // store.lanes
 
     def kept(self, store, capacity, real):
         """Return the slots that a load into another capacity keeps, in their new order."""
-        refilled = "consuming" in store.buffers[0].words
-        return (list(store.slots.values()) if refilled else store.around_the_ring())[-capacity:]
+        if "consuming" not in store.buffers[0].words:
+            return store.around_the_ring()[-capacity:]
+        slots = _old_slots(store, real)
+        store.assert_as_old(slots, list(store.slots.values())[-capacity:])
+        return slots
 
 
 class Default(RoundRobin):
@@ -58,6 +63,11 @@ class Immutable(RoundRobin):
 
 def _serials(real):
     return arrays_of(real.storage[:])["serial"].tolist() if len(real.storage) else []
+
+
+def _old_slots(store, real):
+    places = {row["serial"]: slot for slot, row in enumerate(store.rows)}
+    return [places[serial] for serial in _serials(real)]
 
 
 def _ranking(store):
@@ -85,13 +95,12 @@ class Selective(RoundRobin):
         return [places.get(row["serial"], -1) for row in rows], count
 
     def kept(self, store, capacity, real):
-        places = {row["serial"]: slot for slot, row in enumerate(store.rows)}
-        slots = [places[serial] for serial in _serials(real)]
+        slots = _old_slots(store, real)
         store.assert_as_old(slots, sorted(slots, key=store.times.__getitem__))
         assert len(slots) == min(capacity, len(store.rows)), "wrong length"
         if self.ranks:
             best = sorted(store.rows, key=_ranking(store))[-capacity:]
-            assert set(slots) == {places[row["serial"]] for row in best}, "not the best rows"
+            assert {*_serials(real)} == {row["serial"] for row in best}, "not the best rows"
         return slots
 
 
