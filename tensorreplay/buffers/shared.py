@@ -95,7 +95,11 @@ class SharedReadPlan(ReadPlan):
             tick = storage.journal.header[CLOCK]
             info = self.draw(size)
             slots, leaves = storage.grid.slots_of(info[INDEX]), mover.allocate((size,))
-            mover.gather_into(leaves, 0, slots, columns.capacity)
+            try:
+                mover.gather_into(leaves, 0, slots, columns.capacity)
+            except IndexError:  # The storage has grown since we last looked.
+                self._last = None
+                return None
             with storage.mutex:
                 if storage.current_columns() is not columns:
                     self._last = None

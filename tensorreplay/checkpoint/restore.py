@@ -234,6 +234,8 @@ class _Load:
         saved = open_storage(self._image, number, self._trust)
         writers = [r for r in self._image.parts if r.get("storage") == number and _is_writer(r)]
         ring = all(names.own_class(r["class"], part=True).follows_ring for r in writers)
+        indexes = (r for r in self._image.parts if r.get("storage") == number)
+        ring &= not any("uses" in r["arrays"] for r in indexes)  # Used-up rows are refilled first.
         ours = (p for p, r in self._pairs if _is_writer(r) and journal.storage_of(p) is storage)
         self._moved[id(storage)] = spans = arenas.newest(saved, storage, ring, next(ours, None))
         self._change.reset(storage, journal.settings_in(storage._arena.notes))

@@ -185,21 +185,26 @@ class EnsembleReads(Reads):
         plain = direct and self._plain and not (request.generations or plan.picks)
         if plain and all([each.uniform for each in directs]):
             read = self._read_uniform(plan, storages, directs, stacked, together)
+            self._settle(plan, read)
         else:
             if plan.picks is None:
                 sources.require(places, plan.counts)
             directs = directs if direct else []
             read = self._read_each(plan, storages, request, stacked, together, directs)
         read.examples = examples
+        return read
+
+    def _settle(self, plan: Plan, read: Read) -> None:
+        """Count a draw, before any code of the user's can fail or be interrupted on its rows."""
+        sampler = self._sampler
         if self._own_plans:
-            sampler.mixer.commit(sources, plan)
+            sampler.mixer.commit(sampler.sources_over(self._storage), plan)
         sampler.recent.append((read.ids, read.counts))
         lines, plans = self._roster.lines, self.plans
-        for place, count in () if self._aside else zip(places, read.counts, strict=True):
+        for place, count in () if self._aside else zip(plan.places, read.counts, strict=True):
             lines[place, PARTS] += 1
             lines[place, ROWS] += count
             plans[place].count(count)
-        return read
 
     def _read_uniform(
         self,
@@ -257,6 +262,7 @@ class EnsembleReads(Reads):
         ids = [member.id for member in members]
         joined, counts = labels.joined(ids, own, needs, plan.scales, stacked)
         read = Read(ids, counts, storages, joined)
+        self._settle(plan, read)
         if not directs or any(part.rest.keys() - joined.rest.keys() for part in own):
             read.pending = list(
                 map(functools.partial(_pending, request.ahead), members, readers, draws)

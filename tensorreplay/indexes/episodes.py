@@ -329,6 +329,8 @@ def shared_table(
 
 def flat_slots(storage: Storage, index: Any) -> Array:
     """Return a sampler's index as flat slots on the host."""
+    if storage.ndim == 1 and type(index) is torch.Tensor and index.dtype is torch.int64:
+        return index.numpy(force=not index.is_cpu).ravel()
     slots = storage.grid.slots_of(index if isinstance(index, tuple) else torch.as_tensor(index))
     return slots.numpy(force=True).astype(np.int64, copy=False).reshape(-1)
 

@@ -44,8 +44,8 @@ def draw(allowed: Array, counts: Array, length: int, seed: int, out: Array) -> N
     if counts[0] * _SPARSE >= length:
         filled = tries = 0
         while filled < len(out):
-            out[filled] = noise(seed, tries) % length
-            filled, tries = filled + as_int(allowed[out[filled]]), tries + 1
+            out[filled] = slot = noise(seed, tries) % length
+            filled, tries = filled + as_int(allowed[slot]), tries + 1
         return
     top = 1
     while top * 2 < len(counts):

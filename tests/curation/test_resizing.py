@@ -73,3 +73,9 @@ def test_a_late_sample_of_lanes_is_dropped():
     rb.resize(4)
     rb.update_priority(late, torch.full((50,), 99.0))
     assert rb.remove(late) == 0 and rb.dropped_updates == 50
+
+
+def test_a_shared_buffer_samples_the_rows_that_it_has_grown_by():
+    rb = made(4, 4, shared=True)
+    rb.sample(2), rb.resize(40), rb.extend(episodes(range(4, 40)))
+    assert drawn(rb, 20, 64) == set(range(40))
