@@ -16,6 +16,7 @@ from tensorreplay.remote.host import Description
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema.private_api import entries, make_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.views import View
 
 Location = str | os.PathLike[str]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-3, 0.05
@@ -62,6 +63,11 @@ class Client(ABC):
     def storage(self) -> Any:
         """A stand-in for the storage's settings, such as `max_size`. Rows are read with `[]`."""
         return _RemotePart("storage", self._get, self._set)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Copies of the read-time views."""
+        return tuple(self._get("views"))
 
     @property
     def writer(self) -> Any:

@@ -144,7 +144,7 @@ def test_a_spawned_process_joins_ray_through_its_client(rb):
 def test_it_has_every_public_member_of_a_buffer(rb):
     public = {name for name in dir(tr.ReplayBuffer) if not name.startswith("_")}
     assert public - set(dir(tr.RayReplayBuffer)) <= {"as_remote", "priority_key"}
-    assert (rb.storage.max_size, rb.share() is rb, rb.shared) == (8, True, True)
+    assert (rb.storage.max_size, rb.share() is rb, rb.shared, rb.views) == (8, True, True, ())
     rb.extend(rows(0, 3))
     rb.set_("serial", torch.tensor([0, 1, 2]))
     assert serials(rb.read_all_in_order(2)) == [0, 1]
