@@ -10,7 +10,12 @@ from __future__ import annotations
 
 import os
 import threading
-from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]  # 7x as fast.
+from _signal import (  # type: ignore[import-not-found]  # 7x as fast as `signal`.
+    SIGINT,
+    default_int_handler,
+    getsignal,
+    signal,
+)
 from collections.abc import Callable
 from inspect import currentframe
 from threading import get_ident
@@ -95,6 +100,12 @@ class Guard:
                     due, _pending = _pending, False
                 if due:
                     _handle(SIGINT, currentframe())
+
+
+def raises_at_once() -> bool:
+    """Tell whether all that a Ctrl-C could do here is raise: it runs no handler of the user's."""
+    handler = getsignal(SIGINT)
+    return handler is default_int_handler or not callable(handler)
 
 
 def poll() -> None:

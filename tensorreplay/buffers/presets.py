@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 
 from tensorreplay.buffers.base import ReplayBuffer
 from tensorreplay.errors import MAX_ROWS
@@ -43,10 +43,10 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         """Write a batch of rows. With `update_priority=False` their priority key is not used."""
-        if type(tensordicts) is not TensorDict and not is_tensordict(tensordicts):
+        if not (isinstance(tensordicts, dict) or is_tensordict(tensordicts)):
             raise ValueError(
-                f"{type(self).__name__} only takes TensorDicts, got {type(tensordicts).__name__}. "
-                "Use a ReplayBuffer for other data."
+                f"{type(self).__name__} only takes TensorDicts and dicts, got "
+                f"{type(tensordicts).__name__}. Use a ReplayBuffer for other data."
             )
         return super().extend(tensordicts, update_priority=update_priority)
 

@@ -147,16 +147,16 @@ class Priorities:
     def are_in(self, rows: Any) -> bool:
         """Tell whether new rows bring priorities that count."""
         key = self._parts.priority_key
-        keyed = (
-            self.active and key is not None and (type(rows) is TensorDict or is_tensordict(rows))
-        )
+        if not self.active or key is None:
+            return False
+        keyed = type(rows) is TensorDict or isinstance(rows, dict) or is_tensordict(rows)
         return keyed and get_entry(rows, key) is not None
 
     def brought_by(self, rows: Any, count: int) -> torch.Tensor | None:
         """Return the checked priorities that `count` new rows bring under the priority key."""
         if not (count and self.are_in(rows)):
             return None
-        given, rules = rows.get(self._parts.priority_key), self._parts.rules
+        given, rules = get_entry(rows, self._parts.priority_key), self._parts.rules
         given = given if rules is None else rules.priorities_of(rows, None).reshape(rows.batch_size)
         values = updates.per_row(updates.as_values(given), count, self._reduction)
         if self.index is not None:

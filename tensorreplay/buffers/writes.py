@@ -20,8 +20,8 @@ from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.checks import is_overridden
 from tensorreplay.schema.batches import join_rows, transposed
-from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.storages import Storage, indexing
+from tensorreplay.schema.flatten import as_tensordict, leading_shape
+from tensorreplay.storages import Storage, TensorStorage, indexing
 from tensorreplay.storages.packing.group import OverlapError
 from tensorreplay.transaction import Pending, carry_out, unchecked
 from tensorreplay.writers import Writer
@@ -33,8 +33,17 @@ class WritePath:
     def __init__(self, parts: BufferParts, priorities: Priorities, gate: Gate) -> None:
         self.parts, self.priorities, self.gate = parts, priorities, gate
         self._users_sampler = is_overridden(parts.sampler, "add", "extend")
-        self.as_given = not (parts.transforms.writes or parts.dim_extend)
         self._unheard = not (self._users_sampler or parts.rules)
+        ours = not (
+            is_overridden(parts.writer, "add", "extend", "write_at")
+            or is_overridden(parts.storage, "set")
+        )
+        columns = isinstance(parts.storage, TensorStorage) and parts.in_ring and ours
+        self._converts = parts.labelled and not (
+            columns and self._unheard and not parts.transforms.writes
+        )
+        """Whether a dict has to become a TensorDict, as not only columns are going to read it."""
+        self.as_given = not (parts.transforms.writes or parts.dim_extend or self._converts)
         self.is_fussy = parts.limiter is not None or parts.storage.links_rows
         """Whether a write to several buffers has to ask more than `prepare` does."""
         self._prepare_rows = (
@@ -61,6 +70,9 @@ class WritePath:
     def inverse(self, data: Any, batched: bool) -> Any:
         """Return the rows to store for `data`, or None. This needs no lock."""
         parts = self.parts
+        if self._converts and isinstance(data, dict):
+            dims = max(parts.storage.ndim - 1 + batched, (parts.dim_extend + 1) * batched)
+            data = as_tensordict(data, dims, parts.storage.known_leaves())
         if parts.transforms.writes:
             # Transforms expect a time dimension.
             timed = not (batched or parts.labelled) and is_tensor_collection(data)
@@ -70,7 +82,9 @@ class WritePath:
 
     def count(self, rows: Any, batched: bool) -> int:
         """Return how many slots some rows fill."""
-        return math.prod(leading_shape(rows, self.parts.storage.ndim - 1 + batched))
+        return math.prod(
+            leading_shape(rows, self.parts.storage.ndim - 1 + batched, self.parts.labelled)
+        )
 
     def store(self, rows: Any, batched: bool, with_priorities: bool) -> Any:
         """Write what `inverse` returned. Where only the writer has anything to do, it does all."""

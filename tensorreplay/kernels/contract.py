@@ -23,6 +23,22 @@ BARRED = -1.0
 
 ALPHA, BETA, EPS = range(3)
 """Positions in a priority tree's `settings`."""
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Feed(NamedTuple):
+    """How a written leaf lies in memory. Each of its rows is contiguous."""
+
+    step: int
+    """The bytes between its entries along the first dimension."""
+    wide: bool
+    """Whether it is float64, for a column of float32."""
+
+
+Feeder = Callable[[int, int, int, Sequence[torch.Tensor]], bool]
+"""`feeder(start, count, lanes, leaves)` does `write_ring`, for leaves of [time, lanes] rows if
+`lanes` is above 1. It writes nothing, and returns False, if they may overlap the columns, be
+freed or overflow."""
 
 
 class RowMover(ABC):
@@ -55,6 +71,10 @@ class RowMover(ABC):
     @abstractmethod
     def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
         """Write `count` rows from slot `start` on, wrapping around; the last rows stay."""
+
+    def feeder(self, feeds: Sequence[Feed | None]) -> Feeder | None:
+        """Return a way to write the columns that have a feed, from leaves as they lie, if any."""
+        return None
 
 
 class PriorityTree(ABC):

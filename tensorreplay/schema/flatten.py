@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
+import functools
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,48 +13,68 @@ from tensordict import (
     LazyStackedTensorDict,
     TensorDict,
     TensorDictBase,
-    UnbatchedTensor,
     is_tensor_collection,
     is_tensorclass,
 )
 from tensordict.utils import is_non_tensor
 
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES, LimitError, SchemaError
-from tensorreplay.schema import tree
+from tensorreplay.schema.leaves import SCALARS, as_leaf, unsupported
 from tensorreplay.schema.private_api import entries, one_level, tensorclass_fields
-from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, show_key
+from tensorreplay.schema.schema import Schema
+from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, as_path, show_key
 
 _SEQUENCES: dict[type, Kind] = {list: Kind.LIST, tuple: Kind.TUPLE}
 _Flat = tuple[Node, dict[Path, Any]]
+_schema = functools.lru_cache(maxsize=256)(Schema)
 
 
-def flatten(data: Any, lead: int, skip: Collection[str] = ()) -> _Flat:
+class Reading(NamedTuple):
+    """What is known of the rows that some data is for."""
+
+    leaves: Mapping[Path, Leaf] = MappingProxyType({})
+    """Whatever is under one of these paths is a leaf, and is read so that no value changes."""
+    keyed: bool = False
+    """Whether they are TensorDicts, in which a list is an array, and a tuple has numbered keys."""
+    arrays: bool = False
+    """Whether a list of numbers or strings is an array even in a single row of a pytree."""
+
+
+_UNKNOWN = Reading()
+
+
+def flatten(data: Any, lead: int, skip: Collection[str] = (), reading: Reading = _UNKNOWN) -> _Flat:
     """Describe one row of `data`, whose first `lead` dimensions count rows.
 
     Leaves come back as tensors or as NumPy arrays of objects. Top-level keys in `skip` are
     left out. With `lead` above 0, a top-level list is a list of rows.
     """
     if lead and type(data) is list:
-        return _stack_rows([flatten(row, lead - 1, skip) for row in data], 0, ())
+        return _stack_rows([flatten(row, lead - 1, skip, reading) for row in data], 0, ())
     found: dict[Path, Any] = {}
-    return _visit(data, lead, (), found, skip), found
+    if reading.keyed and not isinstance(data, dict):
+        reading = reading._replace(keyed=False)
+    return _visit(data, lead, (), found, reading, skip), found
 
 
-def leading_shape(data: Any, lead: int) -> tuple[int, ...]:
+def leading_shape(data: Any, lead: int, keyed: bool = False) -> tuple[int, ...]:
     """Return the sizes of the `lead` dimensions that count the rows of `data`."""
     if not lead:
         return ()
     if type(data) is TensorDict:
         shape = data.batch_size
+    elif type(data) is dict and (array := _first_array(data, lead)) is not None:
+        shape = array.shape
     elif isinstance(data, torch.Tensor) or is_tensor_collection(data):
         if getattr(data, "is_nested", False) is True:
-            raise _unsupported(())
+            raise unsupported(())
         shape = data.shape
     elif type(data) is list:
-        return (len(data), *(leading_shape(data[0], lead - 1) if data else (0,) * (lead - 1)))
+        inner = leading_shape(data[0], lead - 1, keyed) if data else (0,) * (lead - 1)
+        return (len(data), *inner)
     else:
-        found = flatten(data, 0)[1].values()
-        shape = next((leaf.shape for leaf in found if isinstance(leaf, torch.Tensor)), ())
+        found = flatten(data, lead, (), Reading(keyed=keyed))[1].values()
+        shape = next((leaf.shape for leaf in found if leaf.ndim >= lead), ())
     if len(shape) < lead:
         raise SchemaError(
             f"this write needs data with {lead} leading batch dimension(s), got shape "
@@ -61,41 +83,91 @@ def leading_shape(data: Any, lead: int) -> tuple[int, ...]:
     return tuple(shape)[:lead]
 
 
+def _first_array(data: dict[Any, Any], lead: int) -> np.ndarray | torch.Tensor | None:
+    for value in data.values():
+        dense = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_nested)
+        if dense and value.ndim >= lead:
+            return value
+    return None
+
+
+def as_tensordict(data: Any, lead: int, known: Mapping[Path, Leaf] = _UNKNOWN.leaves) -> Any:
+    """Return a dict of rows as a TensorDict over the same memory, and other data as it is.
+
+    `known` has the leaves that are stored already, lest a Python float be rounded for nothing.
+    """
+    if not isinstance(data, dict):
+        return data
+    shape = leading_shape(data, lead, True)
+    root, found = flatten(data, lead, (), Reading(known, True))
+    for path, leaf in found.items():
+        if type(leaf) is np.ndarray and not leaf.ndim:
+            found[path] = np.broadcast_to(leaf, shape)
+        elif tuple(leaf.shape[:lead]) != shape:
+            raise SchemaError(
+                f"{show_key(path)}: expected {list(shape)} rows, got shape {list(leaf.shape)}"
+            )
+    schema = _schema(root)
+    return schema.build([found[path] for path in schema.paths], shape, None)
+
+
 def _visit(
-    data: Any, lead: int, path: Path, found: dict[Path, Any], skip: Collection[str] = ()
+    data: Any,
+    lead: int,
+    path: Path,
+    found: dict[Path, Any],
+    reading: Reading,
+    skip: Collection[str] = (),
 ) -> Node:
     if len(path) > MAX_DEPTH:
         raise LimitError(f"the data is nested deeper than the limit of {MAX_DEPTH}")
-    if not isinstance(data, torch.Tensor):
-        branch = _visit_container(data, lead, path, found, skip)
+    known = reading.leaves.get(path)
+    if not (isinstance(data, torch.Tensor) or _is_one_leaf(data, path, lead, known, reading)):
+        branch = _visit_container(data, lead, path, found, reading, skip)
         if branch is not None:
             return branch
     if len(found) >= MAX_LEAVES:
         raise LimitError(f"the data has more leaves than the limit of {MAX_LEAVES}")
-    leaf = found[path] = _as_leaf(data, path)
+    leaf = found[path] = as_leaf(data, path, lead, known)
     return Leaf(leaf.dtype if isinstance(leaf, torch.Tensor) else None, tuple(leaf.shape[lead:]))
 
 
+def _is_one_leaf(data: Any, path: Path, lead: int, known: Leaf | None, reading: Reading) -> bool:
+    if known is not None:
+        return known.dtype is None or (type(data) in _SEQUENCES and bool(path))
+    if type(data) is not list or not path:
+        return False
+    flat = (lead or reading.arrays) and data and all(isinstance(each, SCALARS) for each in data)
+    return reading.keyed or bool(flat)
+
+
 def _visit_container(
-    data: Any, lead: int, path: Path, found: dict[Path, Any], skip: Collection[str]
+    data: Any,
+    lead: int,
+    path: Path,
+    found: dict[Path, Any],
+    reading: Reading,
+    skip: Collection[str],
 ) -> Branch | None:
     def branch(kind: Kind, items: Any, *rest: Any) -> Branch:
         kept = [(key, value) for key, value in items if key not in skip]
-        children = tuple(_visit(value, lead, (*path, key), found) for key, value in kept)
+        children = tuple(_visit(value, lead, (*path, key), found, reading) for key, value in kept)
         return Branch(kind, tuple(key for key, _ in kept), children, *rest)
 
     if type(data) is TensorDict:
         return branch(Kind.TENSORDICT, entries(data).items(), *_row_dims(data, lead))
+    if reading.keyed and isinstance(data, dict | tuple):
+        return branch(Kind.TENSORDICT, _nested(keyed_items(data, path), path).items())
     if is_non_tensor(data):
         return None
     if is_tensorclass(data):
-        fields = _visit(tensorclass_fields(data), lead, path, found)
+        fields = _visit(tensorclass_fields(data), lead, path, found, reading)
         assert isinstance(fields, Branch)
         if fields.kind is not Kind.TENSORDICT:
-            raise _unsupported(path)
+            raise unsupported(path)
         return fields._replace(kind=Kind.TENSORCLASS, detail=type(data))
     if isinstance(data, LazyStackedTensorDict) and data.tensordicts:
-        return _visit_lazy_stack(data, lead, path, found, skip)
+        return _visit_lazy_stack(data, lead, path, found, reading, skip)
     if isinstance(data, TensorDictBase):
         items = ((key, data.get(key)) for key in data.keys())  # noqa: SIM118
         return branch(Kind.TENSORDICT, items, *_row_dims(data, lead))
@@ -106,7 +178,34 @@ def _visit_container(
     children, spec = one_level(data)
     if not children:
         return None
+    if reading.keyed:
+        raise SchemaError(f"{show_key(path)}: a TensorDict cannot hold a {type(data).__name__}")
     return branch(Kind.PYTREE, enumerate(children), (), None, spec)
+
+
+def keyed_items(data: dict[Any, Any] | tuple[Any, ...], path: Path) -> list[tuple[Path, Any]]:
+    """Return the values of a dict or a tuple, in order, each with its keys in a TensorDict."""
+    if isinstance(data, tuple):
+        names = getattr(data, "_fields", None) or map(str, range(len(data)))
+        return [((name,), value) for name, value in zip(names, data, strict=True)]
+    items = [(as_path(key), value) for key, value in data.items()]
+    for keys, _ in items:
+        if not (keys and all(isinstance(key, str) for key in keys)):
+            raise SchemaError(f"{show_key((*path, *keys))}: a TensorDict's keys are strings")
+    return items
+
+
+def _nested(items: list[tuple[Path, Any]], path: Path) -> dict[str, Any]:
+    """Group values by their first key."""
+    nested = {keys[0]: value for keys, value in items if len(keys) == 1}
+    for keys, value in items:
+        if len(keys) > 1:
+            if not isinstance(inner := nested.get(keys[0], {}), dict) or keys[1:] in inner:
+                raise SchemaError(f"{show_key((*path, keys[0]))} is given twice")
+            nested[keys[0]] = {**inner, keys[1:]: value}
+    if len({keys for keys, _ in items}) < len(items):
+        raise SchemaError(f"{show_key(path)} has one of its keys twice")
+    return nested
 
 
 def _visit_lazy_stack(
@@ -114,6 +213,7 @@ def _visit_lazy_stack(
     lead: int,
     path: Path,
     found: dict[Path, Any],
+    reading: Reading,
     skip: Collection[str],
 ) -> Branch:
     """Stack alike members densely. Unlike ones, such as agents, stay apart within each row."""
@@ -121,7 +221,7 @@ def _visit_lazy_stack(
     members: list[_Flat] = []
     for member in data.tensordicts:
         leaves: dict[Path, Any] = {}
-        members.append((_visit(member, lead - (dim < lead), path, leaves, skip), leaves))
+        members.append((_visit(member, lead - (dim < lead), path, leaves, reading, skip), leaves))
     if dim < lead or all(node == members[0][0] for node, _ in members):
         node, leaves = _stack_rows(members, dim, path)
         found.update(leaves)
@@ -129,7 +229,7 @@ def _visit_lazy_stack(
         assert isinstance(node, Branch)
         return node._replace(names=_row_dims(data, lead)[1])
     children = tuple(
-        _visit(member, lead, (*path, number), found, skip)
+        _visit(member, lead, (*path, number), found, reading, skip)
         for number, member in enumerate(data.tensordicts)
     )
     keys = tuple(range(len(children)))
@@ -175,28 +275,3 @@ def _row_dims(data: TensorDictBase, lead: int) -> tuple[tuple[int, ...], Any]:
     shape = tuple(data.batch_size[lead:])
     names = tuple(data.names[lead:]) if shape else ()
     return shape, names if any(names) else None
-
-
-def _as_leaf(value: Any, path: Path) -> torch.Tensor | np.ndarray:
-    if isinstance(value, torch.Tensor):
-        odd = value.is_nested or value.is_quantized or value.layout is not torch.strided
-        if odd or isinstance(value, UnbatchedTensor):
-            raise _unsupported(path)
-        return value
-    if is_non_tensor(value):
-        return tree.from_tensordict(value)
-    if isinstance(value, (np.ndarray, np.generic)):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
-            return array.astype(object)
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    if isinstance(value, (bool, int, float, complex)):
-        return torch.tensor(value, device="cpu")
-    return tree.filled((), value)
-
-
-def _unsupported(path: Path) -> SchemaError:
-    return SchemaError(
-        f"{show_key(path)}: a tensor storage holds dense tensors with one shape for all rows, "
-        "not nested, sparse, quantized or unbatched ones. Use ListStorage or LazyStackStorage."
-    )

@@ -73,14 +73,25 @@ def private_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict
     return LazyStackedTensorDict._new_lazy_unsafe(*parts)
 
 
-def public_guard(leaves: Sequence[torch.Tensor]) -> Guard:
-    """Return a test that other leaves lie in memory just as these do."""
+def _form_of(leaf: torch.Tensor, lead: int) -> tuple[list[int | None], list[int | None]]:
+    """Return the sizes and strides to check: not the length, nor the stride of a second `lead`."""
+    sizes, strides = list[int | None](leaf.shape), list[int | None](leaf.stride())
+    if lead:
+        sizes[0] = None
+    if lead == 2:
+        strides[1] = None
+    return sizes, strides
+
+
+def public_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
+    """Return a test that other leaves lie in memory just as these do, but for their length."""
 
     def describe(values: Sequence[Any]) -> list[Any]:
         return [
             type(leaf) is torch.Tensor
             and _form(leaf) == (torch.strided, False)
-            and (leaf.dtype, leaf.shape, leaf.stride(), leaf.device, leaf.is_conj(), leaf.is_neg())
+            and leaf.ndim >= lead
+            and (leaf.dtype, _form_of(leaf, lead), leaf.device, leaf.is_conj(), leaf.is_neg())
             for leaf in values
         ]
 
@@ -88,10 +99,13 @@ def public_guard(leaves: Sequence[torch.Tensor]) -> Guard:
     return lambda values: describe(values) == expected
 
 
-def private_guard(leaves: Sequence[torch.Tensor]) -> Guard:
+def private_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
+    """It fails if one tensor is there twice."""
     from torch._C._dynamo.guards import TensorGuards
 
-    check = TensorGuards(*leaves, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes: list[Any] = [_form_of(leaf, lead)[0] for leaf in leaves]
+    strides: list[Any] = [_form_of(leaf, lead)[1] for leaf in leaves]
+    check = TensorGuards(*leaves, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     forms = list(map(_form, leaves))
 
     def guard(values: Sequence[Any]) -> bool:
@@ -126,7 +140,8 @@ def _guard_holds() -> bool:
     leaf = torch.zeros(2, 2, device="cpu")
     guard = private_guard([leaf])
     others = (leaf.T, leaf[:1], leaf.int(), leaf.to("meta"), leaf._neg_view())
-    return guard([leaf.clone()]) and not any(guard([other]) for other in others)
+    free = private_guard([leaf], 1)([leaf[:1]])
+    return free and guard([leaf.clone()]) and not any(guard([other]) for other in others)
 
 
 _PLAIN = _holds(_tensordict_holds)
@@ -147,6 +162,10 @@ def get_entry(data: Any, key: Any) -> Any:
     """Return an entry of a TensorDict of any kind, or of a dict, or None."""
     if _PLAIN and type(data) is TensorDict and type(key) is str:
         return data._tensordict.get(key)
+    if type(data) is dict and type(key) is tuple and key not in data:
+        inner = data.get(key[0])
+        nested = len(key) > 1 and (type(inner) is dict or is_tensordict(inner))
+        return get_entry(inner, key[1:]) if nested else inner if len(key) == 1 else None
     return data.get(key, None)
 
 

@@ -25,9 +25,15 @@ class Reader(Protocol):
     def __call__(self, data: Any, skip: Collection[str] | None = (), /) -> list[Any] | None: ...
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _compiled(text: str) -> types.CodeType:
     return compile(text, "<schema>", "exec")
+
+
+def generated(lines: Sequence[str], known: dict[str, object]) -> Any:
+    """Return the function `made` in `lines`. Users' keys reach it in `known`, and never as code."""
+    exec(_compiled("\n".join(lines)), known)
+    return known.pop("made")
 
 
 class _Step(NamedTuple):
@@ -149,12 +155,10 @@ class Schema:
         )
 
     def _function(self, lines: list[str], **known: object) -> Any:
-        """Return the function in `lines`. Keys reach it as values, and never as code."""
         for branch, places, _ in self._steps:
             known.update({f"key_{at}": key for at, key in zip(places, branch.keys, strict=True)})
         known["TensorDict"] = TensorDict
-        exec(_compiled("\n".join(lines)), known)
-        return known.pop("made")
+        return generated(lines, known)
 
     def read_each(self, rows: Sequence[Any]) -> list[list[Any]] | None:
         """Like `read` for many rows, a leaf at a time: return each leaf's value in every row."""

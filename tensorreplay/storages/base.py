@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar, Protocol, Self
 
@@ -25,7 +25,7 @@ from tensorreplay.checkpoint.journal import OWN
 from tensorreplay.checks import is_ours, is_overridden, row_count
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
-from tensorreplay.schema import Path
+from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import indexing, labels
@@ -335,6 +335,18 @@ class Storage(PersistentStorage, ABC):
     def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
         """Do at once what `prepare_append` would."""
         return self.prepare_append(data, batched).commit()
+
+    def add_unguarded(self, data: Any, tally: memoryview) -> int | None:
+        """Append one row, count it in `tally` and return its slot, or do nothing and return None.
+
+        This takes the lock itself. Putting Ctrl-C off would cost as much as a small row's copy,
+        so an interrupted write is finished instead.
+        """
+        return None
+
+    def known_leaves(self) -> Mapping[Path, Leaf]:
+        """Return the dtype and shape that each leaf of a row must have, as far as that is fixed."""
+        return {}
 
     def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
         """Prepare what `set` does."""

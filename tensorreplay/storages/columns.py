@@ -1,32 +1,24 @@
-"""One array per leaf, and the checked way into and out of them."""
+"""One array per leaf, and the way into and out of them."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, overlap, require_memory, to_tensor
-from tensorreplay.errors import SchemaError, warn
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
-from tensorreplay.schema.batches import copy_row
-from tensorreplay.schema.conform import conform, conform_optional
-from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import Guard, make_guard
-from tensorreplay.schema.tree import Node, merge
+from tensorreplay.schema.tree import Node
 from tensorreplay.storages.indexing import last_of_each
 
 COLUMN_PREFIX = "rows["
-_new = tuple.__new__
-"""Makes a named tuple in half the time that its class takes."""
-_MAX_GUARDS = 64
 _address = torch.Tensor.data_ptr
 
 
@@ -44,42 +36,6 @@ class Layout(NamedTuple):
 def column_name(path: Path) -> str:
     """Return the name of a leaf's array in the arena."""
     return f"{COLUMN_PREFIX}{', '.join(map(repr, path))}]"
-
-
-class Write(NamedTuple):
-    """A write that has passed every check and changed nothing yet."""
-
-    leaves: Any
-    """A list in the schema's order, or for a write of some keys, a dict by path."""
-    layout: Layout | None = None
-    """Set if arrays must be allocated first."""
-
-
-def plan_write(
-    layout: Layout,
-    stored: Schema | None,
-    found: dict[Path, Any],
-    lead: tuple[int, ...],
-    optional: Collection[Path],
-    devices: dict[Path, torch.device],
-) -> Write:
-    """Check the leaves `found` in a write against `layout`, which may add keys to `stored`."""
-    unchanged = stored is not None and layout.root == stored.root
-    schema = stored if stored is not None and unchanged else Schema(layout.root)
-    leaves = []
-    for path, leaf in zip(schema.paths, schema.leaves, strict=True):
-        device = devices.get(path, layout.device)
-        if path in optional:
-            leaves.append(conform_optional(found.get(path), leaf, lead, device))
-        elif path in found:
-            leaves.append(conform(found[path], leaf, lead, device, path))
-        else:
-            kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
-            raise SchemaError(
-                f"{show_key(path)} is missing: expected {kind} of shape {[*lead, *leaf.shape]}, "
-                f"got only {[as_key(key) for key in found]}"
-            )
-    return Write(leaves, None if unchanged else layout)
 
 
 def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
@@ -119,14 +75,13 @@ class Columns:
         """The columns that are the user's tensors, whose memory can move or be freed."""
         require_memory(self.borrowed, "a tensor of the storage's data")
         self._addresses = list(map(_address, self.borrowed))
-        self._devices = {path: tensor.device for path, tensor in tensors.items()}
+        self.devices = {path: tensor.device for path, tensor in tensors.items()}
         self.mover = kernels.row_mover(list(tensors.values()), self.layout.device)
-        self.form = None if self._objects else hash((self.layout.root, *self._devices.values()))
+        self.form = None if self._objects else hash((self.layout.root, *self.devices.values()))
         """Differs between columns whose rows cannot share one batch. None if they never can."""
         self.is_flat = self.form is not None and schema.is_compiled and not schema.root.shape
         """Whether rows are plain TensorDicts of tensors, without dimensions of their own."""
         self.row_bytes = sum(tensor[:1].nbytes for tensor in tensors.values())
-        self._guards: dict[tuple[int, ...], Guard] = {}
         self._numbers: dict[Path, np.ndarray | None] = {}
         self._output: tuple[int, Guard] | None = None
 
@@ -137,59 +92,6 @@ class Columns:
     def moved(self) -> bool:
         """Tell whether a `borrowed` column is no longer where the kernels look for it."""
         return list(map(_address, self.borrowed)) != self._addresses
-
-    def check(
-        self, data: Any, lead: tuple[int, ...], skip: Collection[str], optional: Collection[Path]
-    ) -> Write:
-        """Check a write of rows of shape `lead`. What was seen to fit before is let through."""
-        given = self.schema.read(data, skip)
-        guard = self._guards.get(lead)
-        if given is not None and guard is not None and guard(given):
-            return _new(Write, (given, None))
-        if given and all(isinstance(leaf, torch.Tensor) and not leaf.is_nested for leaf in given):
-            found, layout = dict(zip(self.schema.paths, given, strict=True)), self.layout
-        else:
-            root, found = flatten(data, len(lead), skip)
-            layout = self.layout._replace(root=merge(self.layout.root, root, optional))
-        write = plan_write(layout, self.schema, found, lead, optional, self._devices)
-        if write.layout is not None:
-            new = [path for path in found if path not in self._places and path not in optional]
-            if new:
-                names = ", ".join(map(show_key, new))
-                warn(f"This write brings the new {names}; older rows hold zeros there.")
-        elif given and all(a is b for a, b in zip(given, write.leaves, strict=True)):
-            if len(self._guards) >= _MAX_GUARDS:
-                self._guards.clear()
-            self._guards[lead] = make_guard(given)
-        return write
-
-    def check_keys(
-        self, values: dict[Path, Any], lead: tuple[int, ...], skip: Collection[str]
-    ) -> Write:
-        """Check a write of some keys only."""
-        known = dict(zip(self.schema.paths, self.schema.leaves, strict=True))
-        patch = TensorDict(batch_size=lead)
-        for path, value in values.items():
-            if isinstance(value, (bool, int, float)):
-                shape = known[path].shape if path in known else ()
-                value = torch.tensor(value, device="cpu").expand((*lead, *shape))
-            try:
-                patch.set(path, value)
-            except RuntimeError as error:
-                raise SchemaError(
-                    f"{show_key(path)}: expected {list(lead)} rows. {error}"
-                ) from None
-        root, found = flatten(patch, len(lead), skip)
-        layout = self.layout._replace(root=merge(self.layout.root, root, ()))
-        schema = Schema(layout.root)
-        rows = {
-            path: conform(found[path], leaf, lead, self._devices.get(path, layout.device), path)
-            for path, leaf in zip(schema.paths, schema.leaves, strict=True)
-            if path in found
-        }
-        # Copies, as one key's rows may be a live view of another's.
-        rows = {path: copy_row(value) for path, value in rows.items()}
-        return Write(rows, None if layout == self.layout else layout)
 
     def stage(self, leaves: Any, slots: np.ndarray, kept: np.ndarray | None, ring: bool) -> Any:
         """Make the last checks of rows for `slots`, and return what the three writes take."""
@@ -258,6 +160,10 @@ class Columns:
     def holds(self, path: Path) -> bool:
         """Tell whether rows have a tensor under `path`."""
         return path in self._tensors
+
+    def coded(self, path: Path) -> tuple[np.ndarray, dict[str, int]] | None:
+        """Return a text leaf's live codes, and the strings for which a code is a whole write."""
+        return None
 
     def live_numbers(self, path: Path) -> np.ndarray | None:
         """Return the flat column of a leaf with one number a row, if NumPy can read it in place."""

@@ -14,6 +14,8 @@ from tensorreplay.arena.shared import Shared
 from tensorreplay.checks import is_overridden
 from tensorreplay.journal import Journal
 from tensorreplay.schema import Path
+from tensorreplay.schema.batches import copy_row
+from tensorreplay.schema.declared import Declared
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout
 from tensorreplay.storages.packing.options import NOTE, Options, describe
@@ -33,6 +35,14 @@ class LazyTensorStorage(TensorStorage):
     tensor([0, 1, 2, 0])
     >>> rb[:]
     tensor([3, 1, 2])
+
+    `schema` is an example of one row, which fixes the keys, shapes and dtypes in place of the
+    first write. `defaults` has the values of those of its keys that a write may lack.
+
+    >>> storage = LazyTensorStorage(3, schema={"reward": 0.0, "lives": 0}, defaults={"lives": -1})
+    >>> rb = ReplayBuffer(storage=storage)
+    >>> rb.add({"reward": 0}), rb[0]
+    (0, {'reward': tensor(0.), 'lives': tensor(-1)})
 
     Three options save memory. The keys that they name are written and read as ever, but their
     reads are copies and not live views.
@@ -69,7 +79,16 @@ class LazyTensorStorage(TensorStorage):
         compress: Any = None,
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
         interleave: bool = False,
+        schema: Any = None,
+        defaults: Mapping[Any, Any] | None = None,
     ) -> None:
+        if schema is not None:
+            schema = copy_row(schema)
+            if "schema" in self._arguments[1]:
+                self._arguments[1]["schema"] = schema
+            self._declared = Declared(schema, defaults, False)
+        elif defaults is not None:
+            raise ValueError("defaults are for the keys of a schema: pass schema= too")
         super().__init__(None, max_size, device=device, ndim=ndim, compilable=compilable)
         self.shared_init, self.cleanup_memmap = shared_init, cleanup_memmap
         self.consolidated = consolidated
@@ -119,6 +138,8 @@ class LazyTensorStorage(TensorStorage):
             return columns.key_view(path, self.live_shape()) if columns.holds(path) else None
 
     def _check_loaded(self) -> None:
+        if self._intake is not None and (target := self._intake.target).declared is not None:
+            target.declared.require_same(target.layout.root, self.optional_keys)
         for group in self._packer.groups if self._packer else ():
             group.pool.allocate_tables()
 
@@ -168,8 +189,8 @@ class LazyMemmapStorage(LazyTensorStorage):
 
     The files go in `scratch_dir`, or in a temporary folder. They are working space, not a
     checkpoint. `auto_cleanup`, the default for a temporary folder, deletes them with the
-    storage. `existsok` allows a folder that another storage has used. `deduplicate`,
-    `compress` and `dtypes` are those of `LazyTensorStorage`.
+    storage. `existsok` allows a folder that another storage has used. `schema`, `defaults`,
+    `deduplicate`, `compress` and `dtypes` are those of `LazyTensorStorage`.
 
     >>> rb = ReplayBuffer(storage=LazyMemmapStorage(8))
     >>> rb.extend(torch.arange(3.0))
@@ -192,6 +213,8 @@ class LazyMemmapStorage(LazyTensorStorage):
         deduplicate: Any = None,
         compress: Any = None,
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
+        schema: Any = None,
+        defaults: Mapping[Any, Any] | None = None,
     ) -> None:
         if device not in ("auto", None) and torch.device(device).type != "cpu":
             raise ValueError(
@@ -212,6 +235,8 @@ class LazyMemmapStorage(LazyTensorStorage):
             deduplicate=deduplicate,
             compress=compress,
             dtypes=dtypes,
+            schema=schema,
+            defaults=defaults,
         )
 
     def _forked(self, child: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,13 +13,16 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, ArraySpec
 from tensorreplay.arena.dtypes import for_keeps
+from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
-from tensorreplay.journal import CURSOR, LENGTH, Journal
+from tensorreplay.interrupts import atomic, raises_at_once
+from tensorreplay.journal import CLOCK, CURSOR, LENGTH, Journal
 from tensorreplay.kernels.contract import slot_error
-from tensorreplay.schema import Path
-from tensorreplay.schema.flatten import flatten, leading_shape
+from tensorreplay.schema import Leaf, Path
+from tensorreplay.schema.declared import Declared
+from tensorreplay.schema.flatten import Reading, flatten, leading_shape
 from tensorreplay.schema.private_api import set_entry
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
@@ -27,11 +30,11 @@ from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import (
     Columns,
     Layout,
-    Write,
     missing_arrays,
-    plan_write,
 )
 from tensorreplay.storages.indexing import Grid
+from tensorreplay.storages.intake import Intake, Write
+from tensorreplay.storages.target import Target
 from tensorreplay.transaction import Pending
 
 Device = torch.device | str | int
@@ -53,8 +56,10 @@ class TensorStorage(Storage):
 
     device: Any
     supports_conditional_update = True
-    _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip")
+    _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip", "_intake")
     _columns: Columns | None = None
+    _intake: Intake | None = None
+    _declared: Declared | None = None
     _adopted: Adopted | None = None
     _skip: frozenset[str] = frozenset()
 
@@ -98,6 +103,13 @@ class TensorStorage(Storage):
             vars(self)["max_size"] = self.grid.capacity
         if self.shows_index:
             self.show_index()
+        else:
+            self._plan_intake()
+
+    def _plan_intake(self) -> None:
+        columns, self._intake = self._columns, None
+        if columns is not None:
+            self._intake = Intake(Target(columns.layout, columns, self._skip, self._declared))
 
     def _make_columns(self) -> Columns:
         return Columns(self._arena)
@@ -115,6 +127,7 @@ class TensorStorage(Storage):
             self._skip = labels.RESERVED
             # Adopted data may have such a column, and writes need not bring it.
             self.optional_keys |= {(key,) for key in labels.RESERVED}
+        self._plan_intake()
 
     def _adopt(self, adopted: Adopted) -> None:
         adopted.install(self._arena)
@@ -246,7 +259,7 @@ class TensorStorage(Storage):
             if len(parts) > 1:
                 raise IndexError("a storage's first write takes an index along one dimension")
             single = indexing.positions(parts[0], 0, self.max_size).ndim == 0
-            grid = self._first_grid(leading_shape(data, self.ndim - single)[1 - single :])
+            grid = self._first_grid(self._lead_of(data, self.ndim - single)[1 - single :])
         shape = (len(self) // math.prod(grid[1:]), *grid[1:])
         if set_cursor and isinstance(parts[0], slice):
             shape = grid
@@ -263,7 +276,7 @@ class TensorStorage(Storage):
             type(data) in (TensorDict, torch.Tensor) and type(columns) is Columns
         )
         if whole and columns is not None and not self._custom_set:
-            write = columns.check(data, slots.shape, self._skip, self.optional_keys)
+            write = self._check(data, slots.shape)
             store = functools.partial(self._store_at, slots, kept, True, None)
             return self._reserve(write, slots, kept, False, store)
         return super().prepare_new(slots, data, kept)
@@ -293,54 +306,83 @@ class TensorStorage(Storage):
             slots, edits = slots[kept], None if edits is None else edits[kept]
         self.record_write(slots, set_cursor, edits)
 
-    def append_rows(self, data: Any, batched: bool, later: bool = False) -> Any:
-        """With `later`, return what `prepare_append` does."""
-        columns = self.current_columns()
-        undo = self._undo
-        busy = self._deferred or self._arena.keeper or self.mapped_from or (undo and later)
-        if busy or type(columns) is not Columns or self._custom_set or self.ndim > 1:
-            pending = self._prepare_append(data, batched)
-            return pending if later else pending.commit()
-        # Nobody has to be told beforehand, and only a new key needs memory.
-        lead = leading_shape(data, 1) if batched else ()
-        count = lead[0] if batched else 1
-        write = columns.check(data, lead, self._skip, self.optional_keys) if count else None
-        if write is None or write.layout is not None:
-            pending = self._prepare_ring(write, count, self.grid)
-            return pending if later else pending.commit()
-        if undo is not None:
-            undo.save(
-                undo.reserve(self.grid.ring(self._header[CURSOR], min(count, columns.capacity)))
-            )
-        if not later:
-            return self._store_ring(count, columns, write.leaves)
-        columns.check_memory(write.leaves)
+    def add_unguarded(self, data: Any, tally: memoryview) -> int | None:
+        lock = self.mutex
+        if type(lock) is not Mutex or not raises_at_once():
+            return None
+        with lock.threads:
+            intake, header = self._intake, self._header
+            if intake is None or self._undo or self._eager or self._adopted or self.ndim > 1:
+                return None
+            for plan in intake.plans[0]:
+                if (values := plan.check(data, ())) is not None:
+                    break
+            else:
+                return None
+            if self._is_busy() or self._columns.borrowed:  # type: ignore[union-attr]
+                return None
+            slot, clock, written = header[CURSOR], header[CLOCK], tally[0] + 1
+            try:
+                if not plan.put(values, slot, 1):
+                    return None
+                self.journal.append(1, self.max_size)
+                tally[0] = written
+            except KeyboardInterrupt:  # Finish, since the old row may be gone already.
+                with atomic:
+                    if header[CLOCK] == clock and plan.put(values, slot, 1):
+                        self.journal.append(1, self.max_size)
+                    tally[0] = written - (header[CLOCK] == clock)
+                raise
+        return slot
+
+    def _is_busy(self) -> object:
+        """Tell whether anyone has to hear of a write beforehand."""
+        return self._deferred or self._arena.keeper or self.mapped_from or self._custom_set
+
+    def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
+        self.current_columns()
+        intake = self._intake
+        lead = self._ring_lead(data, batched)
+        found = None if intake is None or self._is_busy() else intake.match(data, lead)
+        count = math.prod(lead)
+        if found is None or not count:
+            return self.prepare_append(data, batched).commit()
+        (plan, values), start = found, self._header[CURSOR]
+        if (undo := self._undo) is not None:
+            undo.save(undo.reserve(self.grid.ring(start, min(count, self.max_size))))
+        if plan.put(values, start, count):
+            return self._record_ring(start, count)
+        return self._prepare_ring(Write(plan.leaves(values, lead)), count, self.grid).commit()
+
+    def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
+        if self._custom_set:
+            return super().prepare_append(data, batched)
+        lead, grid = self._ring_lead(data, batched), self.grid
+        if not (count := math.prod(lead)):
+            return Pending(lambda: (self._header[CURSOR], 0))
+        if self._columns is None:
+            grid = Grid(self._first_grid(lead[batched:]), self.ndim)
+        write, columns = self._check(data, lead, grid.shape), self._columns
+        if write.layout or columns is None or columns.form is None or self._undo or self._is_busy():
+            return self._prepare_ring(write, count, grid)
+        columns.check_memory(write.leaves)  # Nothing has to be reserved, so the slots can wait.
         return Pending(
             functools.partial(self._store_ring, count, columns, write.leaves), steady=True
         )
 
-    def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
-        return self.append_rows(data, batched, True)
+    def _lead_of(self, data: Any, dims: int) -> tuple[int, ...]:
+        return leading_shape(data, dims, self.shows_index)
 
-    def _prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
-        if self._custom_set:
-            return super().prepare_append(data, batched)
-        lead, grid = leading_shape(data, self.ndim - 1 + batched), self.grid
-        if not (count := math.prod(lead)):
-            return self._prepare_ring(None, 0, grid)
-        if self._columns is None:
-            grid = Grid(self._first_grid(lead[batched:]), self.ndim)
-        if lead[batched:] != grid.shape[1:]:
-            raise SchemaError(
-                f"expected {list(grid.shape[1:])} environments, got {list(lead[batched:])}"
-            )
-        return self._prepare_ring(self._check(data, lead, grid.shape), count, grid)
+    def _ring_lead(self, data: Any, batched: bool) -> tuple[int, ...]:
+        """Return the shape of the rows in a write at the cursor, which covers every lane."""
+        if self._custom_set or not (dims := self.ndim - 1 + batched):
+            return ()
+        lead, lanes = self._lead_of(data, dims), self.grid.shape[1:]
+        if lanes and lead[batched:] != lanes and math.prod(lead):
+            raise SchemaError(f"expected {list(lanes)} environments, got {list(lead[batched:])}")
+        return lead
 
-    def _prepare_ring(
-        self, write: Write | None, count: int, grid: Grid
-    ) -> Pending[tuple[int, int]]:
-        if write is None:
-            return Pending(lambda: (self._header[CURSOR], 0))
+    def _prepare_ring(self, write: Write, count: int, grid: Grid) -> Pending[tuple[int, int]]:
         store = functools.partial(self._store_ring, count)
         kept = np.arange(count - grid.capacity, count) if count > grid.capacity else None
         slots = grid.ring(self._header[CURSOR], count)
@@ -349,13 +391,18 @@ class TensorStorage(Storage):
     def _store_ring(self, count: int, columns: Columns, leaves: Any) -> tuple[int, int]:
         start = self._header[CURSOR]
         columns.write_ring(start, count, leaves)
-        self.journal.append(count, columns.capacity)
+        return self._record_ring(start, count)
+
+    def _record_ring(self, start: int, count: int) -> tuple[int, int]:
+        self.journal.append(count, self.max_size)
         if self._eager:
             self._announce(self.grid.ring(start, count))
         return start, count
 
     def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
-        write, flat = self._current().check_keys(values, slots.shape, self._skip), slots.reshape(-1)
+        self._current()
+        assert self._intake is not None
+        write, flat = self._intake.check_keys(values, slots.shape), slots.reshape(-1)
         kept = indexing.last_of_each(flat)
         return self._reserve(write, flat, kept, False, lambda to, rows: to.write_keys(rows, flat))
 
@@ -364,14 +411,22 @@ class TensorStorage(Storage):
 
     def _check(self, data: Any, lead: tuple[int, ...], grid: tuple[int, ...] = ()) -> Write:
         """Hold rows to the schema. A first write makes one, for the slots of `grid`."""
-        columns = self.current_columns()
-        if columns is not None:
-            return columns.check(data, lead, self._skip, self.optional_keys)
-        root, found = flatten(data, len(lead), self._skip)
+        self.current_columns()
+        if self._intake is not None:
+            return self._intake.check(data, lead, self.optional_keys)
+        root, found = flatten(data, len(lead), self._skip, Reading(keyed=self.shows_index))
         device = self.device
         if device == "auto":
             device = next((v.device for v in found.values() if isinstance(v, torch.Tensor)), CPU)
-        return plan_write(Layout(root, grid, device, device), None, found, lead, (), {})
+        if self._declared is not None:
+            root = self._declared.read_as(self.shows_index).root
+        target = Target(Layout(root, grid, device, device), None, self._skip, self._declared)
+        return Intake(target).check(data, lead, self.optional_keys if self._declared else ())
+
+    def known_leaves(self) -> Mapping[Path, Leaf]:
+        if self._intake is not None:
+            return self._intake.target.reading.leaves
+        return {} if self._declared is None else self._declared.read_as(self.shows_index).leaves
 
     def _reserve(
         self,

@@ -55,12 +55,14 @@ class RoundRobinWriter(Writer):
 
     def add(self, data: Any) -> Any:
         storage = self._storage
+        if self._vacancies is None:
+            slot = storage.add_unguarded(data, self._written)
+            if slot is not None:
+                return slot
         with storage.mutex:
-            if self._vacancies is not None or storage.ndim > 1:
+            if self._vacancies is not None:
                 return self.prepare_rows(data, False).commit()
-            slot = storage.append_rows(data, False)[0]
-            self._written[0] += 1
-        return slot
+            return self._appended(False, storage.append_rows(data, False))
 
     def extend(self, data: Any) -> torch.Tensor:
         storage = self._storage
@@ -91,7 +93,7 @@ class RoundRobinWriter(Writer):
             return torch.from_numpy(grid.ring(*run)) if batched else run[0]
         if not run[1]:
             return torch.zeros(0, grid.ndim, dtype=torch.int64)
-        return torch.from_numpy(np.stack(np.unravel_index(grid.ring(*run), grid.shape), -1))
+        return torch.from_numpy(np.array(np.unravel_index(grid.ring(*run), grid.shape)).T.copy())
 
     def _refill(self, spent: np.ndarray, count: int, data: Any) -> Pending[torch.Tensor]:
         """Write to `spent` slots, and the other rows from the cursor on, passing over those."""

@@ -6,14 +6,23 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.extending import intrinsic
 
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, require_memory
 from tensorreplay.kernels import contract
-from tensorreplay.kernels.cpu.jit import LONG_COPY, copy_bytes, kernel, load_int64, prefetch
+from tensorreplay.kernels.cpu.jit import (
+    LONG_COPY,
+    copy_bytes,
+    kernel,
+    load_float64,
+    load_int64,
+    prefetch,
+)
 from tensorreplay.schema.private_api import undispatched_empty
 
 Allocator = Callable[[], list[torch.Tensor]]
@@ -22,8 +31,10 @@ _LARGE = 1 << 18
 """Bytes from which NumPy allocates, as its large arrays get huge pages."""
 # The lines of a mover's table, which has one entry per column. `_OTHER` is set for each call to
 # the caller's leaves. `_LOW` and `_HIGH` are the columns' spans, sorted, to detect overlap.
-_OTHER, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(6)
-_FINE, _OVERLAP, _SUSPECT = -1, -2, -3
+# Written rows lie `_STEP` bytes apart in time, and `_LANE` bytes from one environment to the next.
+# Where `_WIDE` is 1, they are float64 for a column of float32.
+_OTHER, _LANE, _STEP, _WIDE, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(9)
+_FINE, _OVERLAP, _SUSPECT, _OVERFLOW = -1, -2, -3, -4
 _IN_ORDER = np.zeros(0, np.int64)
 _AHEAD = 24
 _SHORTEST_RUN = 4
@@ -64,6 +75,16 @@ def _strides(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@intrinsic
+def store_float32(typing: Any, address: Any, value: Any) -> Any:
+    """Write one number at an address."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return numba.void(numba.int64, numba.float32), build
+
+
 @numba.njit(inline="always")
 def _first_outside(slots: int, count: int, limit: int) -> int:
     for row in range(count):
@@ -73,9 +94,15 @@ def _first_outside(slots: int, count: int, limit: int) -> int:
 
 
 @numba.njit(inline="always")
-def _check_leaves(table: np.ndarray, count: int, floor: int) -> int:
+def _offset(table: np.ndarray, leaf: int, row: int, lanes: int) -> int:
+    return row // lanes * table[_STEP, leaf] + row % lanes * table[_LANE, leaf]
+
+
+@numba.njit(inline="always")
+def _check_leaves(table: np.ndarray, count: int, lanes: int, floor: int) -> int:
     for leaf in range(table.shape[1]):
-        start, size = table[_OTHER, leaf], count * table[_WIDTH, leaf]
+        start, size = table[_OTHER, leaf], table[_WIDTH, leaf] << table[_WIDE, leaf]
+        size = size + _offset(table, leaf, count - 1, lanes) if size and count else 0
         if size and start < floor:
             return _SUSPECT
         before, after = 0, table.shape[1]
@@ -182,7 +209,7 @@ def _scatter(table: np.ndarray, slots: np.ndarray, limit: int, rows: np.ndarray,
     extent = count
     for row in rows:
         extent = max(extent, row + 1)
-    problem = _check_leaves(table, extent, floor)
+    problem = _check_leaves(table, extent, 1, floor)
     if problem != _FINE:
         return problem
     for leaf in range(table.shape[1]):
@@ -195,18 +222,38 @@ def _scatter(table: np.ndarray, slots: np.ndarray, limit: int, rows: np.ndarray,
 
 
 @kernel
-def _write_ring(table: np.ndarray, start: int, count: int, capacity: int, floor: int) -> int:
-    problem = _check_leaves(table, count, floor)
+def _write_ring(
+    table: np.ndarray, start: int, count: int, lanes: int, capacity: int, floor: int
+) -> int:
+    problem = _check_leaves(table, count, lanes, floor)
     if problem != _FINE:
         return problem
     for leaf in range(table.shape[1]):
+        for row in range(count * table[_WIDE, leaf]):
+            source = table[_OTHER, leaf] + _offset(table, leaf, row, lanes)
+            for at in range(source, source + 2 * table[_WIDTH, leaf], 8):
+                if contract.LARGEST_FLOAT32 < abs(load_float64(at)) < np.inf:
+                    return _OVERFLOW
+    first = max(0, count - capacity)
+    for leaf in range(table.shape[1]):
         base, stride, width = table[_ADDRESS, leaf], table[_STRIDE, leaf], table[_WIDTH, leaf]
-        row = max(0, count - capacity)
+        step, across, wide = table[_STEP, leaf], table[_LANE, leaf], table[_WIDE, leaf]
+        dense = stride == width and step == lanes * width and (lanes == 1 or across == width)
+        row, slot = first, (start + first) % capacity
+        time, lane = row // lanes, row % lanes
         while width and row < count:
-            slot = (start + row) % capacity
-            run = min(count - row, capacity - slot) if stride == width else 1
-            copy_bytes(base + slot * stride, table[_OTHER, leaf] + row * width, run * width)
-            row += run
+            target, run = base + slot * stride, 1
+            source = table[_OTHER, leaf] + time * step + lane * across
+            if wide:
+                for at in range(0, width, 4):
+                    store_float32(target + at, np.float32(load_float64(source + 2 * at)))
+            elif dense:
+                run = min(count - row, capacity - slot)
+                copy_bytes(target, table[_OTHER, leaf] + row * width, run * width)
+            else:
+                copy_bytes(target, source, width)
+            row, slot = row + run, slot + run if slot + run < capacity else 0
+            time, lane = (time, lane + 1) if lane + 1 < lanes else (time + 1, 0)
     return _FINE
 
 
@@ -216,8 +263,10 @@ def _gather_long(table: np.ndarray, at: int, slots: int, count: int, limit: int)
 
 
 @kernel(nogil=True)
-def _write_ring_long(table: np.ndarray, start: int, count: int, capacity: int, floor: int) -> int:
-    return _write_ring(table, start, count, capacity, floor)
+def _write_ring_long(
+    table: np.ndarray, start: int, count: int, lanes: int, capacity: int, floor: int
+) -> int:
+    return _write_ring(table, start, count, lanes, capacity, floor)
 
 
 class RowMover(contract.RowMover):
@@ -226,10 +275,11 @@ class RowMover(contract.RowMover):
     def __init__(self, columns: list[torch.Tensor]) -> None:
         super().__init__(columns)
         self._capacity = len(columns[0]) if columns else 1
-        self._table = table = np.zeros((6, len(columns)), np.int64)
+        self._table = table = np.zeros((9, len(columns)), np.int64)
         table[_ADDRESS] = [column.data_ptr() for column in columns]
         table[_STRIDE] = [column.stride(0) * column.itemsize for column in columns]
         table[_WIDTH] = [math.prod(column.shape[1:]) * column.itemsize for column in columns]
+        table[_STEP] = table[_WIDTH]
         ends = table[_ADDRESS] + (self._capacity - 1) * table[_STRIDE] + table[_WIDTH]
         order = table[_ADDRESS].argsort()
         ends[table[_WIDTH] == 0] = 0
@@ -276,9 +326,27 @@ class RowMover(contract.RowMover):
     def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
         self._set_other(self._table_bytes, 0, *map(_address, leaves))
         write = _write_ring if count < self._long_count else _write_ring_long
-        outcome = write(self._table, start, count, self._capacity, self._floor)
+        outcome = write(self._table, start, count, 1, self._capacity, self._floor)
         if outcome != _FINE:
             self.write_ring(start, count, self._mended(leaves, outcome))
+
+    def feeder(self, feeds: Sequence[contract.Feed | None]) -> contract.Feeder:
+        table = self._table.copy()
+        for leaf, feed in enumerate(feeds):
+            table[_STEP, leaf], table[_WIDE, leaf] = feed or (0, False)
+            table[_WIDTH, leaf] *= feed is not None
+        pack = struct.Struct("".join("8x" if feed is None else "q" for feed in feeds)).pack_into
+        cells, capacity, long_count = table.reshape(-1).data, self._capacity, self._long_count
+        lane_line = 8 * _LANE * len(feeds)
+
+        def write(start: int, count: int, lanes: int, leaves: Sequence[torch.Tensor]) -> bool:
+            pack(cells, 0, *map(_address, leaves))
+            if lanes > 1:
+                pack(cells, lane_line, *[leaf.stride(1) * leaf.itemsize for leaf in leaves])
+            ring = _write_ring if count < long_count else _write_ring_long
+            return ring(table, start, count, lanes, capacity, self._floor) == _FINE
+
+        return write
 
     def _mended(self, leaves: Sequence[torch.Tensor], problem: int) -> Sequence[torch.Tensor]:
         require_memory(leaves, "a written tensor")

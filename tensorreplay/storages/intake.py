@@ -1,0 +1,151 @@
+"""Hold written rows to a tensor storage's schema: in full at first, and then by their plan."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict
+
+from tensorreplay.errors import SchemaError, warn
+from tensorreplay.schema import Leaf, Path, Schema, as_key, show_key
+from tensorreplay.schema.batches import copy_row
+from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.leaves import as_leaf
+from tensorreplay.schema.tree import Node, merge
+from tensorreplay.storages.columns import Layout
+from tensorreplay.storages.plans import InputPlan, plan_for
+from tensorreplay.storages.target import Target
+
+_MOST_PLANS = 16
+"""For each number of leading dimensions. The oldest goes first."""
+
+
+class Write(NamedTuple):
+    """A write that has passed every check and changed nothing yet."""
+
+    leaves: Any
+    """A list in the schema's order, or for a write of some keys, a dict by path."""
+    layout: Layout | None = None
+    """Set if arrays must be allocated first."""
+
+
+class Intake:
+    """The checks for one target, and the plans of the forms that have passed them."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.plans: dict[int, list[InputPlan]] = collections.defaultdict(list)
+        """By the number of leading dimensions, the newest first."""
+
+    def match(self, data: Any, lead: tuple[int, ...]) -> tuple[InputPlan, list[Any]] | None:
+        """Return the plan that rows of shape `lead` pass, if any, with their values."""
+        for plan in self.plans[len(lead)]:
+            if (values := plan.check(data, lead)) is not None:
+                return plan, values
+        return None
+
+    def check(self, data: Any, lead: tuple[int, ...], optional: Collection[Path]) -> Write:
+        """Check a write of rows of shape `lead`. Those of the keys in `optional` never fail."""
+        if (found := self.match(data, lead)) is not None:
+            return Write(found[0].leaves(found[1], lead))
+        target, rows = self.target, _rows_of(data)
+        apart = lead and rows and len(rows) == lead[0]
+        if apart and (leaves := self._stacked(rows, lead[1:], optional)) is not None:
+            return Write(leaves, None if target.columns else target.layout)
+        root, given = flatten(data, len(lead), target.skip, target.reading)
+        layout, schema = self._widened(root, optional)
+        for path, leaf in zip(schema.paths, schema.leaves, strict=True):
+            if not (path in given or path in optional or target.has_default(path)):
+                kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
+                raise SchemaError(
+                    f"{show_key(path)} is missing: expected {kind} of shape "
+                    f"{[*lead, *leaf.shape]}, got only {[as_key(key) for key in given]}"
+                )
+        leaves = [
+            target.conformed(given.get(path), path, leaf, lead, path in optional)
+            for path, leaf in zip(schema.paths, schema.leaves, strict=True)
+        ]
+        if target.columns is None:
+            return Write(leaves, layout)
+        if schema is target.schema:
+            if (plan := plan_for(target, data, lead, optional)) is not None:
+                plans = self.plans[len(lead)]
+                plans[:] = [plan, *plans[: _MOST_PLANS - 1]]
+            return Write(leaves)
+        if new := [p for p in given if p not in target.reading.leaves and p not in optional]:
+            names = ", ".join(map(show_key, new))
+            warn(f"This write brings the new {names}; older rows hold zeros there.")
+        return Write(leaves, layout)
+
+    def check_keys(self, values: dict[Path, Any], lead: tuple[int, ...]) -> Write:
+        """Check a write of some keys only."""
+        target = self.target
+        known, patch = target.reading.leaves, TensorDict(batch_size=lead)
+        for path, value in values.items():
+            if isinstance(value, (bool, int, float)):
+                leaf = known.get(path)
+                value = as_leaf(
+                    value, path, 0, Leaf(leaf.dtype, ()) if leaf and leaf.dtype else None
+                )
+                value = torch.as_tensor(value).expand((*lead, *(leaf.shape if leaf else ())))
+            try:
+                patch.set(path, value)
+            except RuntimeError as error:
+                raise SchemaError(
+                    f"{show_key(path)}: expected {list(lead)} rows. {error}"
+                ) from None
+        root, found = flatten(patch, len(lead), target.skip, target.reading)
+        layout, schema = self._widened(root, ())
+        rows = {  # Copies, as one key's rows may be a live view of another's.
+            path: copy_row(target.conformed(found[path], path, leaf, lead, False))
+            for path, leaf in zip(schema.paths, schema.leaves, strict=True)
+            if path in found
+        }
+        return Write(rows, None if schema is target.schema else layout)
+
+    def _widened(self, root: Node, optional: Collection[Path]) -> tuple[Layout, Schema]:
+        """Return the layout and the schema that also have the keys of `root`."""
+        target = self.target
+        merged = merge(target.layout.root, root, optional)
+        if merged == target.layout.root:
+            return target.layout, target.schema
+        schema = Schema(merged)
+        new = [path for path in schema.paths if path not in target.reading.leaves]
+        if not new and target.declared is not None:  # An empty dict, such as a step's info.
+            return target.layout, target.schema
+        for path in new if target.declared is not None else ():
+            if path not in optional:
+                raise SchemaError(
+                    f"{show_key(path)} is not in the declared schema, which has "
+                    f"{[as_key(key) for key in target.schema.paths]}"
+                )
+        return target.layout._replace(root=merged), schema
+
+    def _stacked(
+        self, rows: list[Any], lead: tuple[int, ...], optional: Collection[Path]
+    ) -> list[Any] | None:
+        """Check rows one by one, and stack their leaves. None if they have to be seen together."""
+        target, each = self.target, []
+        for row in rows:
+            if (found := self.match(row, lead)) is not None:
+                each.append(found[0].leaves(found[1], lead))
+                continue
+            root = flatten(row, len(lead), target.skip, target.reading)[0]
+            if self._widened(root, optional)[1] is not target.schema:
+                return None
+            each.append(self.check(row, lead, optional).leaves)
+        with torch.no_grad():
+            return [
+                np.stack(column) if type(column[0]) is np.ndarray else torch.stack(column)
+                for column in zip(*each, strict=True)
+            ]
+
+
+def _rows_of(data: Any) -> list[Any]:
+    if type(data) is LazyStackedTensorDict and data.stack_dim == 0:
+        return data.tensordicts
+    return data if type(data) is list else []

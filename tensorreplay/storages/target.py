@@ -1,0 +1,54 @@
+"""What written leaves have to become for one layout's columns."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from tensorreplay.schema import Branch, Kind, Leaf, Path, Schema
+from tensorreplay.schema.conform import conform, conform_optional
+from tensorreplay.schema.declared import Declared
+from tensorreplay.schema.flatten import Reading
+from tensorreplay.storages.columns import Columns, Layout
+
+
+class Target:
+    """Without `columns`, the layout has yet to be allocated. Keys in `skip` are not stored."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        columns: Columns | None,
+        skip: Collection[str],
+        declared: Declared | None,
+    ) -> None:
+        self.layout, self.columns, self.skip = layout, columns, skip
+        self.schema = schema = Schema(layout.root) if columns is None else columns.schema
+        root, self._devices = layout.root, {} if columns is None else columns.devices
+        keyed = isinstance(root, Branch) and root.kind in (Kind.TENSORDICT, Kind.TENSORCLASS)
+        self.reading = Reading(dict(zip(schema.paths, schema.leaves, strict=True)), keyed)
+        self.declared = None if declared is None else declared.read_as(keyed)
+
+    def has_default(self, path: Path) -> bool:
+        """Tell whether a write may lack a leaf of the declared schema."""
+        return self.declared is not None and path in self.declared.defaults
+
+    def device_of(self, path: Path) -> torch.device:
+        """Return where a leaf's column is, or will be."""
+        return self._devices.get(path, self.layout.device)
+
+    def conformed(
+        self, value: Any, path: Path, leaf: Leaf, lead: tuple[int, ...], optional: bool
+    ) -> Any:
+        """Return what `flatten` found, or None for nothing, as rows for the column.
+
+        An `optional` leaf never fails, unless it is declared.
+        """
+        declared, device = self.declared, self.device_of(path)
+        if declared is not None and path in declared.defaults:
+            value = declared.completed(value, path, leaf, lead)
+        elif optional and (value is None or declared is None or path not in declared.leaves):
+            return conform_optional(value, leaf, lead, device)
+        return conform(value, leaf, lead, device, path)
