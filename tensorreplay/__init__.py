@@ -95,6 +95,7 @@ try:
         SchedulerList,
         StepScheduler,
     )
+    from tensorreplay.schema.spaces import schema_from_spaces
     from tensorreplay.storages import (
         LazyMemmapStorage,
         LazyStackStorage,
@@ -224,6 +225,7 @@ __all__ = [
     "iter_trajectories",
     "load",
     "prefill_replay_buffer",
+    "schema_from_spaces",
     "tensordict_collate",
     "traj",
 ]

@@ -74,7 +74,7 @@ ROWS = [
     beside_torchrl(
         "sample_and_update",
         sample_and_update,
-        must_reach=5,
+        must_reach=7,
         goal=10,
         also=[Peer(cpprb.NAME, cpprb.sample_and_update, must_reach=1), BARE_COPY],
     ),

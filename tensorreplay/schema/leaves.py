@@ -46,8 +46,7 @@ def as_leaf(value: Any, path: Path, lead: int, known: Leaf | None) -> torch.Tens
             raise SchemaError(f"{show_key(path)}: {value} does not fit in 64 bits")
         return _objects(value, lead, path) if listed else array.astype(object)
     try:
-        native = np.require(array, np.dtype(array.dtype.str).newbyteorder("="), ["C", "W"])
-        tensor = torch.from_numpy(native)
+        tensor = from_numpy(array.astype(np.dtype(array.dtype.str).newbyteorder("="), copy=False))
     except TypeError:
         raise SchemaError(f"{show_key(path)}: torch has no dtype for {array.dtype}") from None
     if known is not None:
@@ -55,6 +54,13 @@ def as_leaf(value: Any, path: Path, lead: int, known: Leaf | None) -> torch.Tens
     if tensor.dtype in _DEFAULT_PRECISION and _is_pythons(value):
         return tensor.to(torch.tensor(_DEFAULT_PRECISION[tensor.dtype], device="cpu").dtype)
     return tensor
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """Return a contiguous tensor of an array, over the same memory if torch can use that."""
+    flags = array.flags
+    usable = flags.c_contiguous and flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if usable else array.copy())
 
 
 def _is_pythons(value: Any) -> bool:

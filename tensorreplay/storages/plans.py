@@ -19,7 +19,7 @@ from tensorreplay.arena.dtypes import carrier
 from tensorreplay.kernels.contract import LARGEST_FLOAT32, Feed
 from tensorreplay.schema import Leaf, Path, tree
 from tensorreplay.schema.flatten import keyed_items
-from tensorreplay.schema.leaves import as_leaf
+from tensorreplay.schema.leaves import as_leaf, from_numpy
 from tensorreplay.schema.private_api import (
     entries,
     is_zero_tensor,
@@ -32,6 +32,7 @@ from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.target import Target
 
 Lead = tuple[int, ...]
+_ALWAYS = "True"
 _BOOLS = frozenset({bool, np.bool_})
 _WHOLE = frozenset({bool, int, *(np.dtype(code).type for code in "bhilqBHILQ")})
 _REAL = frozenset({float, np.float64, np.float32})
@@ -77,6 +78,8 @@ class _Planner:
         """How each value becomes a leaf."""
         self._tensors: dict[int, tuple[str, torch.Tensor]] = {}
         """What the guard checks, by id."""
+        self._copies: list[str] = []
+        """What is done to tensors that have passed it."""
         self._feeds: dict[Path, Feed] = {}
         self._lookups: list[str] = []
         self._stores: list[str] = []
@@ -92,6 +95,7 @@ class _Planner:
             if place not in self._leaves:
                 self._any(f"v{place}", path, missing=True)
         self._guard()
+        self._checks += self._copies
         values = f"[{', '.join(f'v{place}' for place in self._places.values())}]"
         leaves = f"[{', '.join(self._leaves[place] for place in self._places.values())}]"
         check = ["try:", *(f" {line}" for line in self._checks), "except KeyError: return None"]
@@ -190,28 +194,33 @@ class _Planner:
         return f"{self._name(target.conformed)}({given}, {rest}, {path in self._optional})"
 
     def _tensor(self, name: str, value: torch.Tensor, path: Path, leaf: Leaf) -> bool:
-        """Take a tensor as it lies, if each of its rows is contiguous."""
-        dims, device = len(self._lead), self._target.device_of(path)
+        """Take a tensor as it lies if each of its rows is contiguous, or else a copy of it."""
+        assert leaf.dtype is not None
+        dims, place = len(self._lead), self._places[path]
         wide = value.dtype is torch.float64 and leaf.dtype is torch.float32
         if (
             dims > 2
             or value.shape != (*self._lead, *leaf.shape)
-            or not (value.dtype is leaf.dtype or wide)
-            or value.device != device
+            or not (wide or _always_fits(value.dtype, leaf.dtype))
+            or value.device != self._target.device_of(path)
             or value.is_conj()
             or value.is_neg()
             or is_zero_tensor(value)
-            or not value[(0,) * dims].is_contiguous()
         ):
             return False
         if id(value) in self._tensors:
             self._require(f"{name} is {self._tensors[id(value)][0]}")
         else:
             self._tensors[id(value)] = name, value
-        self._feeds[path] = Feed(value.stride(0) * value.itemsize if dims else 0, wide)
-        tidy = not dims or (dims == 1 and value.stride(0) == math.prod(leaf.shape))
+        step, dtype = value.stride(0) if dims else 0, value.dtype if wide else leaf.dtype
+        if value.dtype is not dtype or not value[(0,) * dims].is_contiguous():
+            cast = "" if value.dtype is dtype else f".to({self._name(dtype)})"
+            self._copies.append(f"{name} = {name}{cast}.contiguous()")
+            step = math.prod((*self._lead[1:], *leaf.shape))
+        self._feeds[path] = Feed(step * dtype.itemsize, wide)
+        tidy = not dims or (dims == 1 and step == math.prod(leaf.shape))
         made = name if tidy else f"{name}.contiguous()"
-        self._leaves[self._places[path]] = self._conformed(name, path) if wide else made
+        self._leaves[place] = self._conformed(name, path) if wide else made
         return True
 
     def _guard(self) -> None:
@@ -248,7 +257,7 @@ class _Planner:
         else:
             self._require(fits)
         array = f"{self._name(np.asarray)}({name}, {self._name(dtype)})"
-        made = f"{self._name(_as_tensor)}({array}, lead + {self._name(leaf.shape)})"
+        made = f"{self._name(from_numpy)}({array}.reshape(lead + {self._name(leaf.shape)}))"
         device = self._target.device_of(path)
         self._leaves[self._places[path]] = (
             made if device == CPU else f"{made}.to({self._name(device)})"
@@ -305,9 +314,10 @@ class _Planner:
         return [*lines, *self._stores, "return True"] if self._direct else ["return False"]
 
 
-def _as_tensor(array: np.ndarray, shape: Lead) -> torch.Tensor:
-    usable = array.flags.c_contiguous and array.flags.writeable
-    return torch.from_numpy((array if usable else array.copy()).reshape(shape))
+def _always_fits(given: torch.dtype, dtype: torch.dtype) -> bool:
+    (source, same), (target, too) = carrier(given), carrier(dtype)
+    in_numpy = same is given and too is dtype
+    return given is dtype or (in_numpy and _fits_array("", source, target, str) == _ALWAYS)
 
 
 def _exact_range(dtype: np.dtype) -> tuple[int, int]:
@@ -343,10 +353,10 @@ def _fits_array(
     if given.kind in "iub" and dtype.kind in "iubf":
         (least, most), (low, high) = _exact_range(given), _exact_range(dtype)
         if low <= least and most <= high:
-            return "True"
+            return _ALWAYS
         return f"{name}.size and {low} <= int({name}.min()) and int({name}.max()) <= {high}"
     if given.kind in "fc" and np.can_cast(given, dtype, "safe"):
-        return "True"
+        return _ALWAYS
     if given == np.float64 and dtype == np.float32:
         return f"{named(_is_single)}({name})"
     return None

@@ -414,12 +414,13 @@ class TensorStorage(Storage):
         self.current_columns()
         if self._intake is not None:
             return self._intake.check(data, lead, self.optional_keys)
-        root, found = flatten(data, len(lead), self._skip, Reading(keyed=self.shows_index))
-        device = self.device
+        declared, device, keyed = self._declared, self.device, self.shows_index
+        if declared is None or device == "auto":
+            root, found = flatten(data, len(lead), self._skip, Reading(keyed=keyed))
         if device == "auto":
             device = next((v.device for v in found.values() if isinstance(v, torch.Tensor)), CPU)
-        if self._declared is not None:
-            root = self._declared.read_as(self.shows_index).root
+        if declared is not None:
+            root = declared.read_as(keyed).root
         target = Target(Layout(root, grid, device, device), None, self._skip, self._declared)
         return Intake(target).check(data, lead, self.optional_keys if self._declared else ())
 
