@@ -76,12 +76,13 @@ class Patch(NamedTuple):
 
     def _newest(self, records: np.ndarray, key: Path) -> np.ndarray:
         """Return, for each slot, its last record of the highest version, if that is new enough."""
-        offered = self.values[key][records].reshape(-1).cpu()
-        stored = (
-            self.storage.read_column(key, torch.from_numpy(self.slots[records])).reshape(-1).cpu()
+        column = self.storage.read_column(key, torch.from_numpy(self.slots[records]))
+        offered, stored = (  # Python compares any two numbers exactly.
+            np.array(each.reshape(-1).tolist(), object)
+            for each in (self.values[key][records], column)
         )
         passed = offered > stored if self.require_newer else offered >= stored
-        ranked = records[passed.numpy()][offered[passed].argsort(stable=True).numpy()]
+        ranked = records[passed][offered[passed].argsort(kind="stable")]
         last = indexing.last_of_each(self.slots[ranked])
         return ranked if last is None else ranked[last]
 
@@ -149,7 +150,8 @@ def _versions(storage: Storage, path: Path, version: Any, count: int) -> torch.T
             f"version_key must name a per-record scalar, but {show_key(path)} has shape "
             f"{list(column.shape[1:])}"
         )
-    versions = torch.as_tensor(version)
+    huge = type(version) is int and version >= 2**63
+    versions = torch.as_tensor(version, dtype=torch.uint64 if huge else None)
     if type(version) is int and versions.to(column.dtype).item() == version:
         versions = versions.to(column.dtype)
     if versions.ndim and versions.numel() != count:

@@ -45,8 +45,9 @@ def as_leaf(value: Any, path: Path, lead: int, known: Leaf | None) -> torch.Tens
         if type(value) is int:
             raise SchemaError(f"{show_key(path)}: {value} does not fit in 64 bits")
         return _objects(value, lead, path) if listed else array.astype(object)
+    native = np.dtype(array.dtype.str).newbyteorder("=")
     try:
-        tensor = from_numpy(array.astype(np.dtype(array.dtype.str).newbyteorder("="), copy=False))
+        tensor = from_numpy(array.astype(native, copy=False).view(native))
     except TypeError:
         raise SchemaError(f"{show_key(path)}: torch has no dtype for {array.dtype}") from None
     if known is not None:

@@ -256,7 +256,7 @@ class _Planner:
             return False
         else:
             self._require(fits)
-        array = f"{self._name(np.asarray)}({name}, {self._name(dtype)})"
+        array = f"{self._name(np.asarray)}({name}, {self._name(dtype)}).view({self._name(dtype)})"
         made = f"{self._name(from_numpy)}({array}.reshape(lead + {self._name(leaf.shape)}))"
         device = self._target.device_of(path)
         self._leaves[self._places[path]] = (

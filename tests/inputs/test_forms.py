@@ -247,3 +247,13 @@ def test_a_users_handler_of_ctrl_c_sees_no_half_written_row():
     finally:
         signal.signal(signal.SIGINT, old)
     assert seen == [4]
+
+
+@pytest.mark.parametrize("dtype, base", [(torch.int64, 2**60), (torch.uint64, 2**63)])
+def test_large_versions_are_compared_exactly(dtype, base):
+    writer = tr.TensorDictRoundRobinWriter(track_generations=True)
+    rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(3), writer=writer)
+    index = rb.extend({"v": torch.tensor([base, base + 1, base + 2], dtype=dtype)})
+    given = {"index": index, "generation": torch.zeros(3).long(), "patch": {}}
+    result = rb.update_if_present(**given, version_key="v", version=base + 1)
+    assert result.updated.tolist() == [True, True, False]
