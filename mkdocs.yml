@@ -11,6 +11,7 @@ nav:
   - Quick start: index.md
   - Guide:
       - buffers.md
+      - reading.md
       - priorities.md
       - ensembles.md
       - trajectories.md

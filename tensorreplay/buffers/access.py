@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tensorreplay.buffers.latest import newest_among, newest_steps
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.selection import counted_slots, require_drawable
 from tensorreplay.indexes.drawable import Drawable, is_restricted
@@ -22,6 +23,21 @@ def read(parts: BufferParts, index: Any) -> Any:
             if (drawable := sampler.drawable(storage)) is not None:
                 return _read_among(parts, drawable, index)
     return _read(parts, index)
+
+
+def latest(parts: BufferParts, count: int) -> Any:
+    """Return copies of the newest rows, transformed."""
+    storage = parts.storage
+    with storage.mutex:
+        if (drawable := parts.sampler.drawable(storage)) is None:
+            index, swap = torch.from_numpy(newest_steps(parts, count)), parts.dim_extend
+        else:
+            slots = torch.from_numpy(newest_among(parts, drawable, count))
+            index, swap = storage.grid.index_of(slots), 0
+        rows = storage[index]
+        if storage.current_columns() is None:  # They may be the stored objects themselves.
+            rows = copy_row(rows)
+    return _finished(parts, transposed(rows, swap), False)
 
 
 def _read_among(parts: BufferParts, drawable: Drawable, index: Any) -> Any:

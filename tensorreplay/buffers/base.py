@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from multiprocessing.context import get_spawning_popen
 from types import FunctionType
@@ -23,6 +23,7 @@ from tensorreplay.buffers import access, subsets
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
 from tensorreplay.buffers.dataset import ReplayBufferDataset, exported_rows
 from tensorreplay.buffers.gate import Event
+from tensorreplay.buffers.keyed import KeyedReads
 from tensorreplay.buffers.parts import (
     SAMPLE_CALLS,
     SAMPLED_ROWS,
@@ -35,7 +36,7 @@ from tensorreplay.buffers.parts import (
 )
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.prefetch import Claim, Prefetcher
-from tensorreplay.buffers.reads import Sample
+from tensorreplay.buffers.reads import Reads, Sample
 from tensorreplay.buffers.selection import named_slots
 from tensorreplay.buffers.transforms import (
     Inverted,
@@ -714,6 +715,18 @@ class ReplayBuffer(Persistent):
         """Return rows, transformed, or one key of all rows. Ints and slices give live views."""
         return access.read(self._own_port.parts, index)
 
+    def latest(self, n: int) -> Any:
+        """Return copies of the newest `n` rows, or of all if there are fewer, oldest first.
+
+        They are transformed as with `[]`. With `ndim=2` they are each environment's last steps.
+
+        >>> rb = ReplayBuffer(storage=LazyTensorStorage(4))
+        >>> _ = rb.extend(torch.arange(6))
+        >>> rb.latest(3)
+        tensor([3, 4, 5])
+        """
+        return access.latest(self._own_port.parts, positive_int("n", n))
+
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Tell whether `sample` would succeed."""
         port, size = self._own_port, self._size_of(batch_size)
@@ -730,6 +743,7 @@ class ReplayBuffer(Persistent):
         timeout: float | None = None,
         cancel_event: Event | None = None,
         out: Any = None,
+        keys: Iterable[Any] | None = None,
     ) -> Any:
         """Return a batch that is the caller's own, and with `return_info` its metadata.
 
@@ -739,36 +753,47 @@ class ReplayBuffer(Persistent):
         `out` is an earlier sample to overwrite and return, which saves allocating one. Keys that
         were added to it are left as they are.
         With `include_info=False`, a TensorDict carries no metadata apart from its `index`.
+        With `keys`, it has only those keys or branches and its metadata, and no other is copied.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(4))
+        >>> _ = rb.add(TensorDict(pixels=torch.zeros(84, 84), reward=1.0))
+        >>> sorted(rb.sample(2, keys=["reward"]).keys())
+        ['index', 'reward']
         """
         port, size = self._own_port, self._batch_size
         if size is None or (batch_size is not None and batch_size != size):
             size = self._size_of(batch_size)
             if self._batch_size is not None:
                 self._warn_of_batch_size(size)
+        reads = port.reads if keys is None else port.keyed(keys)
         if wait or self._limiter is not None or self._closed[0] or port.prefetcher is not None:
-            take = functools.partial(self._queued_sample, size, wait, timeout, cancel_event)
+            take = functools.partial(self._queued_sample, reads, size, wait, timeout, cancel_event)
             drawn = take() if out is None else port.copy_sample(out, take)
         elif out is None:
-            drawn = port.reads.sample(size)
+            drawn = reads.sample(size)
         else:
-            drawn = port.reads.sample_into(out, size) or port.copy_sample(
-                out, functools.partial(port.reads.sample, size)
+            drawn = reads.sample_into(out, size) or port.copy_sample(
+                out, functools.partial(reads.sample, size)
             )
         if include_info is False:
             drawn = port.reads.without_info(drawn[0]), drawn[1]
         return drawn if return_info else drawn[0]
 
     def _queued_sample(
-        self, size: int, wait: bool, timeout: float | None, cancel: Event | None
+        self, reads: Reads, size: int, wait: bool, timeout: float | None, cancel: Event | None
     ) -> Sample:
         """Return a batch that has to wait its turn: for rows, the limiter or the prefetcher."""
         port = self._own_port
         port.gate.refuse_if_closed()
         if self._limiter is not None or (wait and not port.prefetcher):
-            return port.gate.sample(
-                port.reads, size, self.can_sample, wait, check_timeout(timeout), cancel
-            )
-        return port.next_batch(size) if size == self._batch_size else port.reads.sample(size)
+            timeout = check_timeout(timeout)
+            return port.gate.sample(reads, size, self.can_sample, wait, timeout, cancel)
+        if size != self._batch_size:
+            return reads.sample(size)
+        if not isinstance(reads, KeyedReads):
+            return port.next_batch(size)
+        reads.check()  # Batches that were drawn ahead come first.
+        return reads.trimmed(port.next_batch(size)) if port.prefetcher else reads.sample(size)
 
     def _sample(self, batch_size: int) -> Sample:
         """Return a batch and its info. As in TorchRL, a subclass may override this."""

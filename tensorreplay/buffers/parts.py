@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+import torch
 
 from tensorreplay import registry
 from tensorreplay.arena import Part, RandomStream
+from tensorreplay.buffers.picking import Keys, Picker
 from tensorreplay.buffers.transforms import Transforms
 from tensorreplay.buffers.watching import Figures, Watch
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import RandomSampler, Sampler
 from tensorreplay.samplers.unseen import ConsumingSampler
+from tensorreplay.schema import Leaf, Path
 from tensorreplay.storages import Storage
 from tensorreplay.views import View
 from tensorreplay.writers import Writer
@@ -39,6 +42,10 @@ class Rules:
         """Return the priorities of a sample or of new rows, from `given` values or their own."""
         return given
 
+    def kept_with(self, keys: Keys) -> Keys:
+        """Return the stored keys without which a sample of `keys` could not be used."""
+        return frozenset()
+
 
 class BufferParts(NamedTuple):
     """A buffer as it is now. Any change to it makes a new record, and new plans."""
@@ -62,6 +69,13 @@ class BufferParts(NamedTuple):
     rules: Rules | None
     watch: Watch | None
     """None for draws that are not to be noted."""
+    picker: Picker | None = None
+    """Set in the plan of `sample(keys=...)`."""
+
+    @property
+    def source(self) -> Storage | Picker:
+        """What the rows of a batch are copied from."""
+        return self.picker or self.storage
 
     @property
     def added_keys(self) -> list[Any]:
@@ -90,6 +104,23 @@ class BufferParts(NamedTuple):
         """Turn what the storage returned into a batch."""
         collate = self.collate_fn or self.storage.default_collate
         return rows if collate is None else collate(rows)
+
+
+def known_to_any(storages: Iterable[Storage]) -> dict[Path, Leaf]:
+    """Return leaves by which a dict can be read for any of these storages, with no value lost.
+
+    Python's floats stay float64 for a known leaf, which a storage that lacks it would then store.
+    """
+    each = []
+    for storage in storages:
+        with storage.mutex:
+            each.append(storage.known_leaves())
+    known: dict[Path, Leaf] = {}
+    for path, leaf in (pair for leaves in each for pair in leaves.items()):
+        if leaf.dtype is not torch.get_default_dtype() or all(path in other for other in each):
+            other = known.get(path, leaf)
+            known[path] = Leaf(leaf.dtype or other.dtype, min(leaf.shape, other.shape))
+    return known
 
 
 def as_ours(part: Any) -> Any:

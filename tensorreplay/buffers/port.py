@@ -14,8 +14,10 @@ from tensorreplay.arena.locks import Held
 from tensorreplay.arena.part import share
 from tensorreplay.arena.space import Space
 from tensorreplay.buffers.gate import Gate
+from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, picking
 from tensorreplay.buffers.outputs import Reuse, copy_into, tensors_of
 from tensorreplay.buffers.parts import BufferParts, Collate
+from tensorreplay.buffers.picking import Keys, Picker, as_keys
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.buffers.reads import ReadPlan, Reads, Sample, UserReads, plan_read
@@ -28,6 +30,8 @@ from tensorreplay.interrupts import atomic
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import as_path
 from tensorreplay.views import View
+
+_MAX_KEYED = 64
 
 
 class Port:
@@ -51,11 +55,8 @@ class Port:
         self.dependents: weakref.WeakSet[Port] = weakref.WeakSet()
         """The ports of the ensembles that have planned with this one."""
         storage, shared = parts.storage, parts.storage.is_shared
-        if reads is None:
-            steps = plan_read(parts)
-            brief = shared and steps.direct and steps.traits.flat_info and steps.traits.independent
-            reads = (SharedReadPlan if brief else ReadPlan)(parts, steps)
-        self.own_reads = self.reads = reads
+        self._keyed: dict[Keys, KeyedReads] = {}
+        self.own_reads = self.reads = reads = reads or _planned(parts)
         """`reads` is what `sample` uses. They differ for a subclass with its own `_sample`."""
         if (method := self._overriding("_sample")) is not None:
             self.reads = UserReads(reads, method)
@@ -86,6 +87,27 @@ class Port:
 
     def outdate(self) -> None:
         """Hear that a member has changed. Only an ensemble has any."""
+
+    def keyed(self, keys: Any) -> KeyedReads:
+        """Return the plan for samples with only these keys, which is made once."""
+        paths = as_keys(keys)
+        if (reads := self._keyed.get(paths)) is None:
+            if len(self._keyed) >= _MAX_KEYED:
+                self._keyed.clear()
+            reads = self._keyed[paths] = self._plan_keyed(paths)
+        return reads
+
+    def _plan_keyed(self, keys: Keys) -> KeyedReads:
+        parts, users = self.parts, self.reads is not self.own_reads
+        needed = parts.rules.kept_with(keys) if parts.rules else frozenset()
+        some = parts if users else picking(parts, keys | needed)
+        return KeyedReads(
+            self.reads if some is parts else _planned(some),
+            keys,
+            metadata_of(parts) | needed,
+            exact=some is not parts and not parts.views,
+            sources=() if users or makes_keys(parts) else [parts],
+        )
 
     def next_batch(self, size: int) -> Sample:
         """Return the prefetcher's next batch, where prefetching pays."""
@@ -143,6 +165,7 @@ class Port:
         transforms: Transforms,
         views: tuple[View, ...],
         evaluation: RandomStream | None,
+        keys: Keys | None = None,
     ) -> ReadPlan:
         """Plan the reads of this buffer as a member, with what the ensemble adds to them."""
         parts, first = self.parts, self.parts.transforms
@@ -155,6 +178,9 @@ class Port:
         elif collate_fn is not None:
             parts = parts._replace(collate_fn=collate_fn)
         parts = parts._replace(transforms=first.followed_by(*transforms.reads))
+        if keys is not None and (parts := picking(parts, keys)).picker is None:
+            narrow = Picker(parts.storage, keys).narrowed
+            parts = parts._replace(transforms=parts.transforms.followed_by(narrow))
         return ReadPlan(parts, plan_read(parts))
 
     def offer(self, data: Any, batched: bool, update_priority: bool | None = None) -> Offer | None:
@@ -203,3 +229,9 @@ class Port:
                 if callable(getattr(transform, "share_memory_", None)):
                     transform.share_memory_()
             buffer.shared = True
+
+
+def _planned(parts: BufferParts) -> ReadPlan:
+    steps = plan_read(parts)
+    brief = steps.direct and steps.traits.flat_info and steps.traits.independent
+    return (SharedReadPlan if brief and parts.storage.is_shared else ReadPlan)(parts, steps)

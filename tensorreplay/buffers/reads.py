@@ -171,7 +171,7 @@ def plan_read(parts: BufferParts) -> Steps:
     locked: list[Stage] = []
     after: list[Stage] = []
     if ours:
-        gather = functools.partial(storage.gather_rows, label=seen or not parts.labelled)
+        gather = functools.partial(parts.source.gather_rows, label=seen or not parts.labelled)
         lent = parts.collate_fn is not None and storage.default_collate is not None
     else:
         gather, lent = functools.partial(_user_get, storage), isinstance(storage, ListStorage)
@@ -198,7 +198,7 @@ class ReadPlan(Reads):
     def __init__(self, parts: BufferParts, steps: Steps) -> None:
         self.parts, self.steps, self.traits = parts, steps, steps.traits
         self._storage, self._sampler = parts.storage, parts.sampler
-        self._reuse, self._watch = Reuse(), parts.watch
+        self._reuse, self._watch, self._source = Reuse(), parts.watch, parts.source
         self._unruled = steps.traits.trusted and parts.rules is None
 
     def sample(self, size: int, counted: bool = True) -> Sample:
@@ -293,7 +293,7 @@ class ReadPlan(Reads):
 
     def columns(self) -> Columns | None:
         """Return the columns, if a batch is nothing but a copy of their drawn rows."""
-        columns = self._storage.current_columns() if self.steps.copies else None
+        columns = self._source.current_columns() if self.steps.copies else None
         return columns if columns is not None and columns.form is not None else None
 
     # After the lock.
@@ -328,7 +328,7 @@ class ReadPlan(Reads):
 
     def worth_a_thread(self, size: int) -> bool:
         with self._storage.mutex:
-            columns = self._storage.current_columns() if self.steps.copies else None
+            columns = self._source.current_columns() if self.steps.copies else None
         small = columns is not None and columns.row_bytes * size < WORTH_A_THREAD
         return self.parts.pin_memory or not small
 

@@ -24,7 +24,7 @@ from tensorreplay.samplers.base import Info
 from tensorreplay.schema import Path, Schema
 from tensorreplay.schema.batches import join_rows
 from tensorreplay.schema.conform import conform
-from tensorreplay.schema.flatten import flatten, leading_shape
+from tensorreplay.schema.flatten import Reading, as_tensordict, flatten, leading_shape
 from tensorreplay.storages import Storage, TensorStorage
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.labels import DONE, INDEX, RESERVED
@@ -76,7 +76,7 @@ class SharedReadPlan(ReadPlan):
 
     def _look(self) -> Columns | None:
         with self._storage.mutex:
-            columns = self._storage.current_columns()
+            columns = self._source.current_columns()
             self._last = columns if columns is not None and columns.form is not None else None
         return self._last
 
@@ -101,7 +101,7 @@ class SharedReadPlan(ReadPlan):
                 self._last = None
                 return None
             with storage.mutex:
-                if storage.current_columns() is not columns:
+                if self._source.current_columns() is not columns:
                     self._last = None
                     return None
                 if storage.journal.header[CLOCK] != tick:
@@ -123,7 +123,7 @@ class SharedReadPlan(ReadPlan):
         leaves, infos = columns.mover.allocate((size,)), []
         for start in range(0, size, step):
             with storage.mutex:
-                if storage.current_columns() is not columns:  # Another process has added a key.
+                if self._source.current_columns() is not columns:  # Another process added a key.
                     self._last = None
                     return None
                 infos.append(self.draw(min(step, size - start)))
@@ -174,13 +174,16 @@ class SharedWritePath(WritePath):
     ) -> Iterator[list[Any]] | None:
         """Cut a large batch into runs of pieces, having checked what the first would not show."""
         storage = self.parts.storage
+        known = storage.known_leaves()
+        data = as_tensordict(data, storage.ndim, known) if self.parts.labelled else data
         lead = leading_shape(data, storage.ndim)
         # A later piece could hold a value that a narrow dtype refuses.
         if type(data) is list or storage.keeps_rows_as != "columns":
             return None
         if lead[0] < 2 or not self.parts.writer.follows_ring:
             return None
-        root, found = flatten(data, len(lead), RESERVED if storage.shows_index else ())
+        skip = RESERVED if storage.shows_index else ()
+        root, found = flatten(data, len(lead), skip, Reading(known))
         if any(leaf.shape[: len(lead)] != lead for leaf in found.values()):
             return None
         step = max(1, PIECE_BYTES * lead[0] // max(1, sum(leaf.nbytes for leaf in found.values())))

@@ -28,7 +28,7 @@ from tensorreplay.ensemble.priorities import update_priorities
 from tensorreplay.ensemble.reading import EnsemblePort, EnsembleReads, Request
 from tensorreplay.ensemble.sampler import SamplerEnsemble, checked_labels
 from tensorreplay.ensemble.splitting import group_rows
-from tensorreplay.ensemble.writing import check_routed, write_routed
+from tensorreplay.ensemble.writing import routed_rows, write_routed
 from tensorreplay.interrupts import atomic
 from tensorreplay.schema import Path, as_key
 from tensorreplay.schema.batches import pinned
@@ -44,7 +44,7 @@ _OF_A_MIX = ("sample_from_all", "num_buffer_sampled", "comparable_weights", "laz
 REFUSED = (
     *("set_", "set_at_", "update_", "write_all", "mark_update"),
     *("query", "export", "read_all_in_order", "register_save_hook", "register_load_hook"),
-    *("resize", "drawable_index", "draw_counts"),
+    *("resize", "drawable_index", "draw_counts", "latest"),
 )
 """The methods of a buffer that are about its own rows, of which an ensemble has none."""
 
@@ -392,7 +392,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """Write one row to the member under its `routing_key`, and return its metadata."""
         if self.routing_dim is not None:
             raise RuntimeError("with a routing_dim, write with extend()")
-        check_routed(self, data)
+        data = routed_rows(self._own_port, data, False)
         if data.ndim:
             raise ValueError(f"add() takes one row, got the batch size {list(data.batch_size)}")
         written = self.extend(data.unsqueeze(0))
@@ -402,6 +402,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """Send each row to its member, and return the rows' `buffer_ids` and `index`.
 
         All members check their rows before any writes, so a refused write changes none.
+        A dict has one batch dimension, or with a `routing_dim` two: members and steps.
         """
         return write_routed(self._own_port, data, update_priority)
 

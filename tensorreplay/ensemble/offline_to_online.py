@@ -12,12 +12,14 @@ from tensordict import TensorDictBase
 
 from tensorreplay import registry
 from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.parts import known_to_any
 from tensorreplay.buffers.transforms import Transform
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.ensemble.mixes import Exact
 from tensorreplay.ensemble.weights import Sources
 from tensorreplay.samplers.base import traits_of
+from tensorreplay.schema.flatten import as_tensordict
 from tensorreplay.storages import LazyTensorStorage, Storage
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.views import View
@@ -177,11 +179,25 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
 
     def add(self, data: Any) -> Any:
         """Write one row to the online buffer, and return its index there."""
-        return self.online_buffer.add(data)
+        return self.online_buffer.add(self._like_offline(data, False))
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         """Write rows to the online buffer, and return their indices there."""
-        return self.online_buffer.extend(data, update_priority=update_priority)
+        return self.online_buffer.extend(
+            self._like_offline(data, True), update_priority=update_priority
+        )
+
+    def _like_offline(self, data: Any, batched: bool) -> Any:
+        """Return a dict as a TensorDict, unless the online buffer sees to that or no row is one."""
+        if not isinstance(data, dict):
+            return data
+        offline, online = (port.parts for port in self._roster.ports)
+        with offline.storage.mutex:
+            columns = offline.storage.current_columns()
+        if online.labelled or not (columns is None or columns.schema.is_tensordict):
+            return data
+        lead = max(online.storage.ndim - 1 + batched, (online.dim_extend + 1) * batched)
+        return as_tensordict(data, lead, known_to_any([online.storage]))
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget the online rows."""

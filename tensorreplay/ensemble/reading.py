@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tensorreplay.arena import RandomStream
 from tensorreplay.arena.locks import Held
+from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, needs_of
 from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.picking import Keys
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.prefetch import Claim, Prefetcher
 from tensorreplay.buffers.reads import WORTH_A_THREAD, ReadPlan, Reads, Sample
@@ -18,6 +20,7 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
 from tensorreplay.ensemble.contract import Contract, Padding
+from tensorreplay.ensemble.dense import PRESENT
 from tensorreplay.ensemble.direct import Direct, Directory, read_at_once, read_in_turn
 from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
 from tensorreplay.ensemble.members import PARTS, ROWS, Member, Needs, Roster
@@ -28,7 +31,7 @@ from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import join_rows, pinned, take_rows
 from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE, GENERATION, INDEX, WEIGHT
+from tensorreplay.storages.labels import DONE, GENERATION, INDEX, RESERVED, WEIGHT
 
 
 class Request(NamedTuple):
@@ -52,9 +55,19 @@ class EnsembleReads(Reads):
     """An ensemble's read plan, over those of its members."""
 
     def __init__(
-        self, parts: BufferParts, roster: Roster, lazy: bool, padding: Padding, aside: bool = False
+        self,
+        parts: BufferParts,
+        roster: Roster,
+        lazy: bool,
+        padding: Padding,
+        aside: bool = False,
+        keys: Keys | None = None,
     ) -> None:
-        """With `aside`, `parts` are for evaluation, and so are the plans of the members."""
+        """With `aside`, `parts` are for evaluation, and so are the plans of the members.
+
+        With `keys`, the members' rows have no others, unless the ensemble's own code gets them.
+        """
+        keys = None if parts.transforms.reads or parts.collate_fn else keys
         assert isinstance(parts.sampler, SamplerEnsemble)
         self.parts, self._roster, self._aside = parts, roster, aside
         self._storage, self._sampler = parts.storage, parts.sampler
@@ -63,19 +76,33 @@ class EnsembleReads(Reads):
         """A `ReadPlan` for each member that holds rows, and an `EnsembleReads` for any other."""
         for member, port, inner in zip(roster.members, roster.ports, roster.inner, strict=True):
             with member.blamed():
-                self.plans.append(_plan_of(member, port, inner, stream if aside else None))
+                self.plans.append(_plan_of(member, port, inner, stream if aside else None, keys))
         self.assembly = Assembly(parts, lazy, Contract(padding, roster))
         self._directory = Directory(self.plans, [member.id for member in roster.members], stream)
         self._own_plans = not is_overridden(parts.sampler, "sample")
         self._plain = roster.needs == Needs(False, False, 1, 0)
         """Whether a member's id and a slot are all there is to say of a row."""
 
-    def planned_for(self, roster: Roster, evaluation: BufferParts | None) -> EnsembleReads:
-        """Return this plan with an outer ensemble's views, or with these parts for evaluation."""
-        if roster is self._roster and evaluation is None:
+    def planned_for(
+        self, roster: Roster, evaluation: BufferParts | None, keys: Keys | None = None
+    ) -> EnsembleReads:
+        """Return this plan with an outer ensemble's views, for evaluation, or for some keys."""
+        if roster is self._roster and evaluation is None and keys is None:
             return self
         lazy, padding = self.assembly.lazy, self.assembly.contract.padding
-        return EnsembleReads(evaluation or self.parts, roster, lazy, padding, bool(evaluation))
+        return EnsembleReads(
+            evaluation or self.parts, roster, lazy, padding, bool(evaluation), keys
+        )
+
+    def all_parts(self) -> Iterator[BufferParts]:
+        """Yield the parts of this ensemble and of every buffer below it, as they are read here."""
+        yield self.parts
+        for member, plan in zip(self._roster.members, self.plans, strict=True):
+            if isinstance(plan, EnsembleReads):
+                yield plan.parts._replace(transforms=member.transform)
+                yield from plan.all_parts()
+            else:
+                yield plan.parts
 
     @property
     def runs_users_code(self) -> bool:
@@ -308,6 +335,24 @@ class EnsemblePort(Port):
             parts = parts._replace(sampler=self.parts.sampler.for_evaluation(stream, p))
         return self.own_reads.planned_for(self.roster, parts)
 
+    def _plan_keyed(self, keys: Keys) -> KeyedReads:
+        every, users = list(self.own_reads.all_parts()), self.reads is not self.own_reads
+        leaves = [parts for parts in every if not parts.storage.member_storages]
+        kept = {(key,) for key in RESERVED}.union(
+            *(metadata_of(parts._replace(labelled=True)) for parts in leaves),
+            *(parts.rules.kept_with(keys) for parts in leaves if parts.rules),
+        )
+        # One member's rows give the stand-ins for what another's views add.
+        views = [view for parts in leaves for view in parts.views]
+        needs = needs_of(view for view in views if view.stand_ins)
+        wanted = None if users or needs is None else keys | kept | needs
+        unknown = users or any(map(makes_keys, every))
+        reads = self.reads if users else self.own_reads.planned_for(self.roster, None, wanted)
+        kept |= {(PRESENT, *path) for path in keys | kept}
+        # Where a user's code makes keys, it may be that of a member that a batch does not draw.
+        kept |= keys if unknown else set()
+        return KeyedReads(reads, keys, kept, not (unknown or views), leaves)
+
     def outdate(self) -> None:
         self.outdated = True
         for dependent in list(self.dependents):
@@ -315,13 +360,17 @@ class EnsemblePort(Port):
 
 
 def _plan_of(
-    member: Member, port: Port, inner: Roster | None, evaluation: RandomStream | None
+    member: Member,
+    port: Port,
+    inner: Roster | None,
+    evaluation: RandomStream | None,
+    keys: Keys | None,
 ) -> Reads:
     if inner is None:
-        return port.plan_within(member.collate_fn, member.transform, member.views, evaluation)
+        return port.plan_within(member.collate_fn, member.transform, member.views, evaluation, keys)
     assert isinstance(port, EnsemblePort)
     parts = None if evaluation is None else port.parts.for_evaluation(evaluation)
-    return port.own_reads.planned_for(inner, parts)
+    return port.own_reads.planned_for(inner, parts, None if member.transform.reads else keys)
 
 
 def _draw(reader: ReadPlan | EnsembleReads, plan: Plan, part: int, request: Request) -> Info | Read:

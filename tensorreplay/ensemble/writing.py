@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena.locks import Held
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
-from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.parts import BufferParts, known_to_any
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.writes import Offer, write_all
 from tensorreplay.ensemble import labels
@@ -24,6 +24,7 @@ from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.journal import CURSOR
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema import Path, as_path
+from tensorreplay.schema.flatten import as_tensordict
 from tensorreplay.storages import Storage, TensorStorage
 from tensorreplay.storages.labels import GENERATION, INDEX
 from tensorreplay.transaction import Pending, Step, carry_out
@@ -42,18 +43,25 @@ def write_routed(port: Port, data: Any, update_priority: bool | None) -> TensorD
     return receipt(results)
 
 
-def check_routed(ensemble: Any, data: Any) -> None:
-    """Refuse a write to an ensemble that does not route, or one that cannot be routed."""
+def routed_rows(port: Port, data: Any, batched: bool) -> TensorDictBase:
+    """Return a write as a TensorDict. Refuse it if the ensemble does not route, or cannot."""
+    ensemble = port.buffer
     if ensemble.routing_key is None and ensemble.routing_dim is None:
         raise RuntimeError(UNROUTED)
+    if isinstance(data, dict):
+        dim = ensemble.routing_dim
+        lead = int(batched) if dim is None else max(2, dim + 1, -dim)
+        storages = (leaf.buffer.storage for leaf in port.roster.leaves())
+        data = as_tensordict(data, lead, known_to_any(storages))
     if not isinstance(data, TensorDictBase):
-        raise TypeError(f"a routed write takes a TensorDict, got {type(data).__name__}")
+        raise TypeError(f"a routed write takes a TensorDict or a dict, got {type(data).__name__}")
+    return data
 
 
 def _route(port: Port, data: Any, update_priority: bool | None, offers: list[Offer]) -> Receipt:
     """Add to `offers` what each member that holds rows gets, with every inverse transform run."""
     ensemble, roster = port.buffer, port.roster
-    check_routed(ensemble, data)
+    data = routed_rows(port, data, True)
     data = port.parts.transforms.inv(data) if port.parts.transforms.writes else data
     ids, shares = np.zeros(0, np.int64), list[tuple[Member, Any, Any]]()
     if data is not None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part
 from tensorreplay.arena.locks import Held, Mutex
+from tensorreplay.buffers.parts import known_to_any
+from tensorreplay.buffers.picking import as_keys
 from tensorreplay.buffers.writes import empty_all
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.errors import SchemaError
@@ -25,6 +27,8 @@ from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.storages.base import share_all
 from tensorreplay.storages.labels import NEXT
 from tensorreplay.transaction import Pending, Step, carry_out
+
+Steps: TypeAlias = TensorDictBase | dict[Any, Any]
 
 
 class MultiAgentReplayBuffer(Persistent):
@@ -109,23 +113,38 @@ class MultiAgentReplayBuffer(Persistent):
         """How many rows all the buffers hold."""
         return sum(map(len, self._buffers.values()))
 
-    def add(self, step: TensorDictBase, *, env: int = 0) -> None:
+    def add(self, step: Steps, *, env: int = 0) -> None:
         """Write one joint step of environment `env`, or a batch of them for `env`, `env + 1`...
 
-        A refused write changes no buffer.
+        A refused write changes no buffer. A dict is always one step.
         """
+        step = self._as_steps(step, 0)
         joint.check_steps(step, 1)
         self._write(step, False, env)
 
-    def extend(self, steps: TensorDictBase | Sequence[TensorDictBase], *, env: int = 0) -> None:
-        """Write joint steps of batch size [time] or [envs, time], or a list of those for `add`."""
-        if isinstance(steps, (list, tuple)) and not steps:
-            return
-        data = joint.dense(steps, self._roster)
+    def extend(self, steps: Steps | Sequence[Steps], *, env: int = 0) -> None:
+        """Write joint steps of batch size [time] or [envs, time], or a list of those for `add`.
+
+        A dict's leaves begin with [time].
+        """
+        if isinstance(steps, (list, tuple)):
+            if not steps:
+                return
+            steps = [self._as_steps(step, 0) for step in steps]
+        data = joint.dense(self._as_steps(steps, 1), self._roster)
         joint.check_steps(data, 2)
         if not data.batch_size:
             raise SchemaError("extend() needs a batch dimension. Use add() for one joint step.")
         self._write(data, True, env)
+
+    def _as_steps(self, data: Any, lead: int) -> Any:
+        if not isinstance(data, dict):
+            return data
+        buffers = self._buffers.values()
+        known = known_to_any(buffer.storage for buffer in buffers)
+        if any(buffer.row_unit.kind != "timesteps" for buffer in buffers):  # Rows are not steps.
+            known = {path: leaf._replace(shape=()) for path, leaf in known.items()}
+        return joint.as_steps(data, lead, self._roster, known)
 
     def add_pettingzoo(
         self,
@@ -177,16 +196,24 @@ class MultiAgentReplayBuffer(Persistent):
         buffers = self._buffers.values() if policy is None else [self[policy]]
         return all(buffer.can_sample(batch_size) for buffer in buffers)
 
-    def sample(self, batch_size: int | None = None, policy: str | None = None) -> TensorDictBase:
+    def sample(
+        self,
+        batch_size: int | None = None,
+        policy: str | None = None,
+        *,
+        keys: Iterable[Any] | None = None,
+    ) -> TensorDictBase:
         """Return a batch for each policy, under its name, or the batch of one `policy`.
 
         In lockstep it is a batch of joint rows, with only the agents of `policy` if one is named.
+        `keys` are those of a buffer's `sample`, and every policy that is sampled must have them.
         """
+        some: dict[str, Any] = {} if keys is None else {"keys": as_keys(keys)}
         if self._lockstep:
-            batch = self[JOINT if policy is None else policy].sample(batch_size)
+            batch = self[JOINT if policy is None else policy].sample(batch_size, **some)
             return batch if policy in (None, JOINT) else self._only(batch, policy)
         if policy is not None:
-            return self[policy].sample(batch_size)
+            return self[policy].sample(batch_size, **some)
         with self._lock, deferred if self._limited else atomic:
             # Asked first, or one policy's failure would use up another's unseen rows.
             for name, buffer in self._buffers.items():
@@ -195,7 +222,9 @@ class MultiAgentReplayBuffer(Persistent):
                         f"cannot sample for {name!r}: its buffer is empty, has served its rows, "
                         "or has not reached learning_starts"
                     )
-            batches = {name: buffer.sample(batch_size) for name, buffer in self._buffers.items()}
+                if some:
+                    buffer._own_port.keyed(**some).check()
+            batches = {name: rb.sample(batch_size, **some) for name, rb in self._buffers.items()}
         return make_tensordict(batches, torch.Size(), None)
 
     def _only(self, batch: TensorDictBase, policy: Any) -> TensorDictBase:

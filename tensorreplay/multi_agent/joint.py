@@ -11,6 +11,8 @@ from tensordict.utils import is_non_tensor
 
 from tensorreplay.errors import SchemaError
 from tensorreplay.multi_agent.units import MASK
+from tensorreplay.schema import Leaf, Path, as_path
+from tensorreplay.schema.flatten import as_tensordict
 from tensorreplay.schema.private_api import entries, make_tensordict
 from tensorreplay.storages.labels import NEXT, RESERVED
 
@@ -228,12 +230,38 @@ def stack_steps(steps: Sequence[Any], roster: Roster) -> TensorDictBase:
 def check_steps(data: Any, most: int) -> None:
     """Refuse what is not a TensorDict with at most `most` batch dimensions."""
     if not is_nested(data):
-        raise TypeError(f"a joint step is a TensorDict, got {type(data).__name__}")
+        raise TypeError(f"a joint step is a TensorDict or a dict, got {type(data).__name__}")
     if len(data.batch_size) > most:
         raise SchemaError(
             f"add() takes the batch size [] or [envs], and extend() takes [time] or [envs, time]; "
             f"got {list(data.batch_size)}"
         )
+
+
+def as_steps(data: Any, lead: int, roster: Roster, known: Mapping[Path, Leaf]) -> Any:
+    """Return a dict of joint steps as a TensorDict. Its groups are those of the `group_map`.
+
+    `known` has the stored leaves, which may be those of single agents.
+    """
+    if not isinstance(data, dict):
+        return data
+    names = {as_path(key)[0] for key in data}
+    leaves = dict(known)
+    for name in names - roster.shared_keys - {NEXT} - {path[0] for path in known}:
+        for path, leaf in known.items():
+            leaves.setdefault((name, *path), leaf)
+            if path[0] == NEXT:
+                leaves.setdefault((NEXT, name, *path[1:]), leaf)
+    steps = as_tensordict(data, lead, leaves)
+    for name, agents in roster.group_map.items():
+        for group in (steps.get(key, None) for key in (name, (NEXT, name))):
+            if is_nested(group) and group.batch_dims == lead and agents != [name]:
+                try:
+                    group.batch_size = (*steps.batch_size, len(agents))
+                except RuntimeError as error:
+                    message = f"the group {name!r} has {len(agents)} agents: {error}"
+                    raise SchemaError(message) from None
+    return steps
 
 
 def dense(data: Any, roster: Roster) -> TensorDictBase:

@@ -11,6 +11,7 @@ import torch
 
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.buffers.parts import Rules
+from tensorreplay.buffers.picking import Keys
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import non_negative, positive_int
 from tensorreplay.errors import PriorityError
@@ -133,6 +134,9 @@ class _PolicyRules(Rules):
 
     def priorities_of(self, rows: Any, given: Any) -> torch.Tensor:
         return self.errors.of(rows, given, self.priority_key)
+
+    def kept_with(self, keys: Keys) -> Keys:
+        return frozenset({(LEARNED,), (MASK,), *((path[0], MASK) for path in keys)})
 
 
 class PolicyReplayBuffer(TensorDictReplayBuffer):

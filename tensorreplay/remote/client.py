@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 
 from tensordict import TensorDict, is_tensor_collection
 
+from tensorreplay.buffers.picking import as_keys
 from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.remote.host import Description
 from tensorreplay.samplers import Sampler
@@ -93,6 +94,8 @@ class Client(ABC):
         """Return a batch. With `wait`, wait up to `timeout` seconds until there is one."""
         if options.pop("out", None) is not None:
             raise ValueError("a batch from an actor arrives in new memory, so it takes no out=")
+        if (keys := options.pop("keys", None)) is not None:
+            options["keys"] = as_keys(keys)
         if not wait:
             if timeout is not None or cancel_event is not None:
                 raise ValueError("timeout and cancel_event need wait=True")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorreplay.arena import RandomStream
+from tensorreplay.buffers.picking import Keys
 from tensorreplay.ensemble.splitting import split_by_mass
 from tensorreplay.remote import addressing
 from tensorreplay.remote.fleet import Fleet
@@ -40,7 +41,9 @@ class Drawer:
         replies = self._fleet.ask_alive("draw", size, 0, 0, False)
         return {shard: Mass(*mass) for shard, (mass, _) in replies.items()}
 
-    def draw(self, size: int, with_info: bool, prefetch: int) -> tuple[Any, Any]:
+    def draw(
+        self, size: int, with_info: bool, prefetch: int, keys: Keys | None = None
+    ) -> tuple[Any, Any]:
         """Return a batch and its info, and leave `prefetch` more orders under way."""
         with_info = with_info or bool(prefetch) or not self._is_tensordict
         order = self.ahead.popleft() if prefetch and self.ahead else None
@@ -50,7 +53,7 @@ class Drawer:
         while missing != 0:  # Other shards make up for one that has died or been emptied.
             if order is None:
                 masses = self.masses(size)
-                order = self._order(masses, size, missing, with_info, False)
+                order = self._order(masses, size, missing, with_info, False, keys)
             missing = sum(order.shares.values())
             for shard, (mass, part) in self._fleet.receive(order.sent).items():
                 masses[shard] = Mass(*mass)
@@ -70,7 +73,13 @@ class Drawer:
             self.ahead.append(self._order(masses, size, None, True, True))
 
     def _order(
-        self, masses: dict[int, Mass], size: int, draws: int | None, with_info: bool, ask_all: bool
+        self,
+        masses: dict[int, Mass],
+        size: int,
+        draws: int | None,
+        with_info: bool,
+        ask_all: bool,
+        keys: Keys | None = None,
     ) -> _Order:
         totals = [mass.total for mass in masses.values()]
         if not any(totals):
@@ -80,7 +89,7 @@ class Drawer:
         seeds = [self._stream.seed() for _ in totals]
         shares = dict(zip(masses, counts, strict=True))
         requests = {
-            shard: ("draw", size, share, seed, with_info)
+            shard: ("draw", size, share, seed, with_info, keys)
             for (shard, share), seed in zip(shares.items(), seeds, strict=True)
             if share or ask_all
         }

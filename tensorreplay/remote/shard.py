@@ -14,6 +14,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.picking import Keys
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.remote import runtime
 from tensorreplay.remote.client import is_sample
@@ -63,15 +64,15 @@ def mass_of(buffer: ReplayBuffer, batch_size: int) -> Mass:
     return Mass(draws, mass.total if ready else 0.0, mass.least, mass.beta)
 
 
-def draw_share(buffer: ReplayBuffer, batch_size: int, draws: int) -> tuple[Any, Any]:
+def draw_share(buffer: ReplayBuffer, batch_size: int, draws: int, **some: Any) -> tuple[Any, Any]:
     """Return a sample of `draws` of a batch's rows or slices, and its info."""
     sampler = buffer.sampler
     if not isinstance(sampler, SliceSampler):
-        return buffer.sample(draws, True)
+        return buffer.sample(draws, True, **some)
     length, whole = sampler.split_batch(batch_size)[0], sampler.num_slices
     sampler.num_slices = whole and draws
     try:
-        return buffer.sample(draws * length, True)
+        return buffer.sample(draws * length, True, **some)
     finally:
         sampler.num_slices = whole
 
@@ -177,13 +178,16 @@ class Shard(Host):
                 buffer.update_priority(index, self._heard)
         return index
 
-    def do_draw(self, batch_size: int, draws: int, seed: int, with_info: bool) -> Any:
+    def do_draw(
+        self, batch_size: int, draws: int, seed: int, with_info: bool, keys: Keys | None = None
+    ) -> Any:
         """Return the shard's mass, and unless it has none or `draws` is 0, (batch, info)."""
         mass = mass_of(self.buffer, batch_size)
         if not (draws and mass.total):
             return tuple(mass), None
         self.buffer.set_rng(self._generator.manual_seed(seed))
-        batch, info = draw_share(self.buffer, batch_size, draws)
+        some = {} if keys is None else {"keys": keys}
+        batch, info = draw_share(self.buffer, batch_size, draws, **some)
         if self.buffer._own_port.parts.labelled:
             self._shift(batch, 1)
         return tuple(mass), (batch, self._shift(dict(info), 1) if with_info else None)

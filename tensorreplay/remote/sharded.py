@@ -7,7 +7,7 @@ import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -28,8 +28,8 @@ from tensorreplay.remote.link import Owner, check_arguments
 from tensorreplay.remote.runtime import Edits
 from tensorreplay.remote.shard import Shard, check_sampler
 from tensorreplay.samplers import Sampler
-from tensorreplay.schema.batches import join_rows, take_rows
-from tensorreplay.schema.flatten import leading_shape
+from tensorreplay.schema.batches import Rows, join_rows, take_rows
+from tensorreplay.schema.flatten import as_tensordict, leading_shape
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import GENERATION, INDEX
@@ -119,16 +119,22 @@ class ShardedClient(Client):
         return positive_int("batch_size", self.batch_size if batch_size is None else batch_size)
 
     def _sample(self, batch_size: int | None, return_info: bool, options: Any) -> Any:
-        if options:
-            raise TypeError(f"a sharded buffer's sample() does not take {sorted(options)}")
+        if others := sorted(options.keys() - {"keys"}):
+            raise TypeError(f"a sharded buffer's sample() does not take {others}")
         size = self._size_of(batch_size)
-        prefetch = self._settings.prefetch if size == self.batch_size else 0
-        drawn = self._drawer.draw(size, return_info, prefetch)
+        prefetch = self._settings.prefetch if size == self.batch_size and not options else 0
+        drawn = self._drawer.draw(size, return_info, prefetch, options.get("keys"))
         return drawn if return_info else drawn[0]
 
     def sample_many(self, count: int, batch_size: int | None = None) -> list[Any]:
         """Return `count` batches."""
         return [self.sample(batch_size) for _ in range(positive_int("count", count))]
+
+    def latest(self, n: int) -> NoReturn:
+        """Refuse, as shards have no clock in common."""
+        raise NotImplementedError(
+            "shards do not know which of their rows are the newest of all: use a RayReplayBuffer"
+        )
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         return any(mass.total for mass in self._drawer.masses(self._size_of(batch_size)).values())
@@ -258,17 +264,25 @@ class ShardedClient(Client):
 
     def extend(self, data: Any, **options: Any) -> TensorDictBase:
         """Write a batch of rows, and return their `buffer_ids` and `index`."""
-        return self._write("extend", data, leading_shape(data, 1)[0], options)
+        return self._write("extend", data, self._count(data), options)
+
+    def _count(self, data: Any) -> int:
+        return leading_shape(data, 1, self._description.is_tensordict)[0]
+
+    def _take(self, data: Any, rows: Rows) -> Any:
+        return (addressing.take_keyed if self._description.is_tensordict else take_rows)(data, rows)
 
     def _write(self, method: str, data: Any, count: int | None, options: Any) -> TensorDictBase:
         fleet, description = self._fleet, self._description
-        alive = fleet.usable()
+        alive, read = fleet.usable(), data
+        if description.is_tensordict:
+            read = as_tensordict(data, int(count is not None))
         if description.ndim > 1 or description.dim_extend:  # Its columns go on from write to write.
             routes: dict[int, Any] = {self._router.next_alive(self._number, alive): None}
         else:
-            routes = self._router.route(data, count, alive, self._settings.keep_episodes)
-        self._vet(data, count, routes, options)
-        parts = {s: data if rows is None else take_rows(data, rows) for s, rows in routes.items()}
+            routes = self._router.route(read, count, alive, self._settings.keep_episodes)
+        self._vet(read, data, count, routes, options)
+        parts = {s: data if rows is None else self._take(data, rows) for s, rows in routes.items()}
         requests = {shard: ("write", method, part, options) for shard, part in parts.items()}
         written = fleet.ask(requests, changes=True)
         found = []
@@ -278,7 +292,7 @@ class ShardedClient(Client):
                 index = index.reshape(-1) if description.ndim == 1 else index
                 found.append(addressing.located(torch.full(index.shape[:1], shard), index))
             else:
-                size = count if routes[shard] is None else leading_shape(part, 1)[0]
+                size = count if routes[shard] is None else self._count(part)
                 found.append(self._write(method, part, size, options))
         where = join_rows(found, fill=True)
         if len(found) > 1 and len(where) == count:
@@ -286,18 +300,23 @@ class ShardedClient(Client):
             where = take_rows(where, np.argsort(rows))
         return where
 
-    def _vet(self, data: Any, count: int | None, routes: Mapping[int, Any], options: Any) -> None:
-        """Refuse a write that one shard might take though another would not."""
+    def _vet(
+        self, read: Any, data: Any, count: int | None, routes: Mapping[int, Any], options: Any
+    ) -> None:
+        """Refuse a write that one shard might take though another would not.
+
+        `read` is `data` in a form whose keys can be looked up.
+        """
         fleet, description = self._fleet, self._description
         key = description.priority_key
-        if len(routes) > 1 and description.prioritized and is_tensor_collection(data):
-            priority = None if key is None else get_entry(data, key)
+        if len(routes) > 1 and description.prioritized and is_tensor_collection(read):
+            priority = None if key is None else get_entry(read, key)
             if priority is not None and options.get("update_priority") is not False:
                 addressing.checked(priority)
         if any(shard not in fleet.statuses or not fleet.statuses[shard].length for shard in routes):
             filled = [shard for shard, length in self._lengths().items() if length]
             if filled and count != 0 and any(shard not in filled for shard in routes):
-                head = data if count is None else take_rows(data, slice(1))
+                head = data if count is None else self._take(data, slice(1))
                 fleet.ask({filled[0]: ("vet", head, count is not None)})
 
     def _lengths(self) -> dict[int, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import math
 from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from tensorreplay.arena import CPU, Part, Ram
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic
 from tensorreplay.rollouts.ledger import CURSOR_KEYS, Cursors
-from tensorreplay.schema import Path, as_path, private_api, show_key
+from tensorreplay.schema import Leaf, Path, as_path, private_api, show_key
+from tensorreplay.schema.flatten import Reading, flatten
 from tensorreplay.storages import Storage
 
 Leaves = dict[Path, torch.Tensor]
@@ -35,12 +37,20 @@ class Pinned(Ram):
         return block.numpy().view(dtype).reshape(shape)
 
 
-def leaves_of(states: Any) -> Leaves:
-    """Return the detached tensors of a tensor or a TensorDict."""
+def leaves_of(states: Any, known: Mapping[Path, Leaf] = MappingProxyType({})) -> Leaves:
+    """Return the detached tensors of a tensor, an array, a TensorDict or a dict."""
+    if isinstance(states, dict | np.ndarray):
+        found = flatten(states, 1, (), Reading(known, True))[1]
+        for path, leaf in found.items():
+            if not isinstance(leaf, torch.Tensor):
+                raise SchemaError(f"{show_key(path)}: a state is made of numbers only")
+        return {path: leaf.detach() for path, leaf in found.items()}
     if isinstance(states, torch.Tensor):
         return {(): states.detach() if states.requires_grad else states}
     if not isinstance(states, TensorDictBase):
-        raise TypeError(f"a state is a tensor or a TensorDict, got {type(states).__name__}")
+        raise TypeError(
+            f"a state is a tensor or a TensorDict, or arrays, got {type(states).__name__}"
+        )
     return {as_path(key): leaf.detach() for key, leaf in states.items(True, True)}
 
 
@@ -72,7 +82,7 @@ def staged(leaves: Leaves, device: torch.device) -> tuple[Leaves, list[Any]]:
 class States(Part):
     """Moves states into and out of `storage`. The note `form` has each leaf's shape and dtype."""
 
-    _caches = ("_form",)
+    _caches = ("_form", "_known")
 
     def __init__(self, storage: Storage, dtype: torch.dtype | None) -> None:
         self.storage, self._dtype = storage, dtype
@@ -80,6 +90,9 @@ class States(Part):
 
     def _bind(self) -> None:
         self._form = {path: rest for path, *rest in self._arena.notes.get("form", ())}
+        self._known = {
+            path: Leaf(dtype, tuple(shape)) for path, (shape, dtype) in self._form.items()
+        }
 
     def adopt_form(self, leaves: Leaves) -> None:
         """Hold all later states to the shapes and dtypes of these."""
@@ -89,7 +102,7 @@ class States(Part):
 
     def checked(self, states: Any, count: int, name: str) -> Leaves:
         """Return `count` states as they would be stored, or raise if they do not fit."""
-        leaves = leaves_of(states)
+        leaves = leaves_of(states, self._known)
         form = self._form or {path: [v.shape[1:], v.dtype] for path, v in leaves.items()}
         if leaves.keys() != form.keys() or not leaves:
             raise SchemaError(f"{name}: expected {_keys(form)}, got {_keys(leaves)}")
@@ -162,7 +175,7 @@ def checked_seeds(given: Any, count: int, store: States, known: dict[str, np.nda
         entries = private_api.entries(given)
     elif isinstance(given, (Mapping, TensorDictBase)):
         entries = dict(given.items())
-    elif isinstance(given, torch.Tensor):
+    elif isinstance(given, torch.Tensor | np.ndarray):
         entries = {"state": given}
     else:
         raise TypeError(f"seed_fn must return a TensorDict, got {type(given).__name__}")

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.indexes.boundaries import Boundaries
-from tensorreplay.indexes.episodes import EpisodeIndex, shared_table
+from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.indexes.updates import Update
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema import as_key
@@ -19,11 +20,19 @@ from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.writers import Writer
 
 
+class RowSource(Protocol):
+    """A storage, or some keys of one."""
+
+    def gather_rows(self, index: Any, label: bool = True) -> Any: ...
+
+
 class Neighbours(Protocol):
     """The other parts of the buffer that a view is in."""
 
     @property
     def storage(self) -> Storage: ...
+    @property
+    def source(self) -> RowSource: ...
     @property
     def sampler(self) -> Sampler: ...
     @property
@@ -63,6 +72,13 @@ class View(Part):
         Each is a number, or a function from their rows to a tensor. A key without one is refused.
         """
         return {}
+
+    def needed_keys(self) -> Iterable[Any] | None:
+        """Return the keys that `apply` reads in a batch, or None if that could be any.
+
+        `sample(keys=...)` copies these too. Without this method, an own `apply` gets every key.
+        """
+        return ()
 
     def join_buffer(self, parts: Neighbours) -> None:
         """Learn of the buffer's other parts. Refuse here one that cannot work."""
@@ -119,6 +135,15 @@ class EpisodeView(View):
             return serving
         found = (listener.parts for listener in storage.listeners)
         return next((parts for parts in found if any(v is self for v in parts.views)), None)
+
+    def _source_of(self, storage: Storage) -> RowSource:
+        parts = SERVING.get()
+        return parts.source if parts is not None and parts.storage is storage else storage
+
+    def _read_rows(self, storage: Storage, slots: np.ndarray) -> Any:
+        """Return a copy of more rows, with the keys that the batch has."""
+        rows = self._source_of(storage).gather_rows(as_index(storage, slots), False)
+        return rows if storage.default_collate is None else storage.default_collate(rows)
 
     def _stream(self, storage: Storage) -> RandomStream:
         parts = self._neighbours(storage)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from tensorreplay import kernels
 from tensorreplay.arena import CPU
 from tensorreplay.indexes.boundaries import holds, missing, require
-from tensorreplay.indexes.episodes import flat_slots, read_rows
+from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
 from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
@@ -53,6 +53,8 @@ class Hindsight(EpisodeView):
         end_key: Flags each episode's last row, as do its siblings `terminated` and `truncated`.
         traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
         fragmented: Follows those ids through interleaved rows; by default, if `ndim` is 1.
+        reward_inputs: The keys that `reward_fn` reads beside the goals. With them, even as `[]`,
+            `sample(keys=...)` can leave the other keys uncopied.
 
     >>> def reached(rows):
     ...     return rows["next", "achieved_goal"] == rows["desired_goal"]
@@ -65,6 +67,7 @@ class Hindsight(EpisodeView):
     """
 
     _caches = ("_settings", "_source")
+    reward_inputs: tuple[Any, ...] | None = None
 
     def __init__(
         self,
@@ -78,7 +81,11 @@ class Hindsight(EpisodeView):
         end_key: Any = DONE,
         traj_key: Any = None,
         fragmented: bool | None = None,
+        reward_inputs: Iterable[Any] | None = None,
     ) -> None:
+        if isinstance(reward_inputs, str):
+            raise TypeError(f"reward_inputs takes a list of keys, such as [{reward_inputs!r}]")
+        self.reward_inputs = None if reward_inputs is None else tuple(map(as_key, reward_inputs))
         if not callable(reward_fn):
             raise TypeError(f"reward_fn must be callable, got {reward_fn!r}")
         self._bind()
@@ -111,6 +118,12 @@ class Hindsight(EpisodeView):
     @strategy.setter
     def strategy(self, value: HindsightStrategy | str) -> None:
         self._settings[1] = list(HindsightStrategy).index(HindsightStrategy(value))
+
+    def needed_keys(self) -> Iterable[Any] | None:
+        if self.reward_inputs is None:
+            return None
+        goals = (self.goal_key, self.achieved_goal_key)
+        return (*goals, *(("next", key) for key in goals), self.reward_key, *self.reward_inputs)
 
     def join_buffer(self, parts: Neighbours) -> None:
         if sum(isinstance(view, Hindsight) for view in parts.views) > 1:
@@ -193,7 +206,7 @@ class Hindsight(EpisodeView):
         chosen = torch.from_numpy(which)
         goals = batch.get(self.goal_key)[chosen]
         self._set_goals(last, chosen, goals)
-        rows = read_rows(storage, window.reshape(-1))
+        rows = self._read_rows(storage, window.reshape(-1))
         self._set_goals(rows, slice(None), goals.repeat_interleave(window.shape[1], 0))
         rewards = self._rewards(rows).unflatten(0, window.shape)
         _fill(last, self.reward_key, chosen, rewards[:, -1])

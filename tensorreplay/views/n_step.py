@@ -106,6 +106,9 @@ class NStep(EpisodeView):
         one_step = _OneStep(self.gamma, self.reward_key, self._boundaries.end_keys)
         return {STEPS: 1, self.discount_key: one_step}
 
+    def needed_keys(self) -> Iterable[Any]:
+        return (self.reward_key, *self._boundaries.end_keys)
+
     def join_buffer(self, parts: Neighbours) -> None:
         views = parts.views
         for later in views[[view is self for view in views].index(True) + 1 :]:
@@ -132,7 +135,7 @@ class NStep(EpisodeView):
             as_path(self.reward_key), torch.from_numpy(window.reshape(-1))
         )
         rewards = rewards.unflatten(0, window.shape)
-        last = read_rows(storage, np.ascontiguousarray(window[:, -1]))
+        last = self._read_rows(storage, np.ascontiguousarray(window[:, -1]))
         if GOAL_SLOT in info:
             which = np.flatnonzero(info.pop(GOAL_SLOT).numpy() >= 0)
             self._follow_goals(batch, last, rewards, window, which, storage)
@@ -184,11 +187,11 @@ class NStep(EpisodeView):
         """Put the next state and the end flags of the last steps into the batch."""
         others = [path for path in end_flags if path[0] not in self.next_keys]
         for key in (*self.next_keys, *others):
-            value = last.get(key, None)
-            if value is None:
+            if (value := last.get(key, None)) is not None:
+                batch.set(key, value)
+            elif self._source_of(storage) is storage or not _is_stored(storage, key):
                 problem = missing(storage, as_path(key))
                 raise MissingKeyError(f"{problem}. Give those of the next state as next_keys.")
-            batch.set(key, value)
 
     def _carry_flags(self, last: Any, ended: torch.Tensor | None, info: Info) -> None:
         """Bring a slice sampler's end flags, which replace the batch's, up to the last step."""
@@ -201,6 +204,13 @@ class NStep(EpisodeView):
 
     def __repr__(self) -> str:
         return f"NStep(n={self.n}, gamma={self.gamma})"
+
+
+def _is_stored(storage: Storage, key: Any) -> bool:
+    columns, path = storage.current_columns(), as_path(key)
+    if columns is None:
+        return read_rows(storage, np.zeros(1, np.int64)).get(key, None) is not None
+    return any(stored[: len(path)] == path for stored in columns.schema.paths)
 
 
 def _terminated(rows: Any, end_keys: Sequence[Path]) -> torch.Tensor | None:

@@ -5,6 +5,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -64,6 +65,16 @@ def test_it_behaves_like_the_buffer_that_it_holds(rb):
     batch, info = rb.sample(return_info=True)
     assert serials(batch) == serials(rb[info["index"]])
     assert batch["priority_weight"].tolist() == [1] * 4
+
+
+def test_it_takes_dicts_and_reads_some_keys_or_the_newest_rows(rb):
+    rb.extend({"x": np.arange(18.0)[::2], "n": list(range(9)), "task": "lift"})
+    rb.add({"x": 0.1, "n": np.uint8(9), "task": "push"})
+    newest = rb.latest(2)
+    assert (newest["x"].tolist(), list(newest["task"])) == ([16, 0.1], ["lift", "push"])
+    assert {"x", "n", "priority_weight"} - set(rb.sample(keys=iter("n")).keys()) == {"x"}
+    with pytest.raises(KeyError, match="stored keys"):
+        rb.sample(keys=["y"])
 
 
 def test_write_back_drops_stale_rows(rb):

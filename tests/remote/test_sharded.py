@@ -86,6 +86,22 @@ def test_the_cluster_serves_this_machine_only(sharded):
     assert_loopback_only({psutil.Process(), *descendants()} - EARLIER)
 
 
+def test_dicts_are_spread_as_they_are_and_some_keys_are_read(using):
+    rb, tenths = using(), [number / 10 for number in range(8)]
+    for x in (np.array(tenths), tenths):
+        data = {"x": x, "episode": list(range(8)), "pair": ([np.ones(2)] * 8, tenths), "task": "a"}
+        where = rb.extend(data)
+        assert where["buffer_ids"].bincount().tolist() == [4, 4]
+        assert rb[where]["x"].tolist() == tenths
+    where = rb.add({"x": 0.3, "episode": 9, "pair": (np.ones(2), 0.5), "task": "b"})
+    assert rb[where]["x"] == 0.3
+    assert {"x", "task", "priority_weight"} - set(rb.sample(keys=["x"]).keys()) == {"task"}
+    with pytest.raises(KeyError, match="stored keys"):
+        rb.sample(keys=["y"])
+    with pytest.raises(NotImplementedError, match="newest"):
+        rb.latest(1)
+
+
 def test_writes_are_spread_and_read_back(using):
     rb = using()
     where = rb.extend(rows(0, 60))

@@ -1,0 +1,131 @@
+"""The reads of `sample(keys=...)`: what must be copied for them, and what the caller gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.picking import Keys, Picker, choice_of, chosen, paths_in, stored_paths
+from tensorreplay.buffers.prefetch import Claim
+from tensorreplay.buffers.reads import Reads, Sample
+from tensorreplay.checks import is_overridden
+from tensorreplay.indexes.boundaries import MissingKeyError
+from tensorreplay.schema import Path, as_key, as_path, show_key
+from tensorreplay.storages.labels import END_NAMES, RESERVED
+from tensorreplay.views import View
+
+
+def metadata_of(parts: BufferParts) -> set[Path]:
+    """Return the keys that describe a draw, and so stay in every sample."""
+    sampler = parts.sampler
+    keys = [*(RESERVED if parts.labelled else ()), *parts.added_keys, *sampler.stand_ins]
+    if sampler.draw_traits.slices and parts.labelled:
+        if (truncated := getattr(sampler, "truncated_key", None)) is not None:
+            keys += [(*as_path(truncated)[:-1], name) for name in END_NAMES] + [truncated]
+        keys += filter(None, [getattr(sampler, "init_key", None)])
+    return set(map(as_path, keys))
+
+
+def needs_of(views: Iterable[View]) -> set[Path] | None:
+    """Return the keys that views read in a batch, or None if that could be any."""
+    found: set[Path] = set()
+    for view in views:
+        if _is_silent(view) or (keys := view.needed_keys()) is None:
+            return None
+        found.update(map(as_path, keys))
+    return found
+
+
+def makes_keys(parts: BufferParts) -> bool:
+    """Tell whether a user's code gets the batch, and so may read or add any key."""
+    users = parts.transforms.reads or parts.collate_fn or is_overridden(parts.storage, "get")
+    return bool(users) or any(map(_is_silent, parts.views))
+
+
+def _is_silent(view: View) -> bool:
+    return is_overridden(view, "apply") and not is_overridden(view, "needed_keys")
+
+
+def picking(parts: BufferParts, keys: Iterable[Path]) -> BufferParts:
+    """Return parts that copy only `keys` and what the views need, where that is known."""
+    needs = None if makes_keys(parts) else needs_of(parts.views)
+    if needs is None:
+        return parts
+    return parts._replace(picker=Picker(parts.storage, {*keys, *needs}))
+
+
+class KeyedReads(Reads):
+    """Checks the keys before a draw, and takes out of the batch what else had to be read."""
+
+    def __init__(
+        self, reads: Reads, keys: Keys, kept: set[Path], exact: bool, sources: Sequence[BufferParts]
+    ) -> None:
+        """`kept` stays beside `keys`. With `exact`, the batches of `reads` hold nothing else.
+
+        `sources` are the buffers whose rows must have the keys. Without any, the batch must.
+        """
+        self.parts, self._reads, self._exact, self._sources = reads.parts, reads, exact, sources
+        self._kept = kept | keys
+        self._unchecked = set(keys - kept)
+
+    def check(self) -> None:
+        """Refuse a key that no stored row has. Keys that were found once are not sought again."""
+        missing, stored = set(self._unchecked), dict[Path, None]()
+        for storage in (parts.storage for parts in self._sources if missing):
+            with storage.mutex:
+                _strike(missing, stored_paths(storage), stored)
+        if missing and stored:
+            raise _unknown(missing, "stored keys are", stored)
+        if self._sources:
+            self._unchecked = missing
+
+    def sample(self, size: int, counted: bool = True) -> Sample:
+        if self._unchecked:
+            self.check()
+        drawn = self._reads.sample(size, counted)
+        return drawn if self._exact else self.trimmed(drawn)
+
+    def claim(self, size: int, ahead: bool) -> Claim:
+        self.check()
+        claim = self._reads.claim(size, ahead)
+        if self._exact:
+            return claim
+        return claim._replace(finish=lambda: self.trimmed(claim.finish()))
+
+    def sample_into(self, out: Any, size: int) -> Sample | None:
+        self.check()
+        return self._reads.sample_into(out, size) if self._exact else None
+
+    def trimmed(self, drawn: Sample) -> Sample:
+        """Return a sample with only the keys that were asked for, and its metadata."""
+        batch, info = drawn
+        if self._unchecked and not self._sources:
+            missing, found = set(self._unchecked), dict[Path, None]()
+            for rows in batch if isinstance(batch, list) else [batch]:
+                _strike(missing, paths_in(rows), found)
+            if missing:
+                raise _unknown(missing, "batch has the keys", found)
+        attached = self.parts.labelled or self.parts.storage.member_storages
+        said = map(as_path, paths_in(info)) if attached else ()
+        choice = choice_of({*self._kept, *filter(None, said)})
+        if isinstance(batch, list):
+            return [chosen(rows, choice) for rows in batch], info
+        return chosen(batch, choice), info
+
+    def rows_in(self, info: Any) -> int:
+        return self._reads.rows_in(info)
+
+
+def _strike(missing: set[Path], paths: Iterable[Path], seen: dict[Path, None]) -> None:
+    """Take out of `missing` each key that is one of `paths` or a branch above one."""
+    for path in paths:
+        seen[path] = None
+        missing.difference_update(path[:length] for length in range(1, len(path) + 1))
+        if not missing:
+            return
+
+
+def _unknown(missing: set[Path], whose: str, found: Iterable[Path]) -> KeyError:
+    names = ", ".join(sorted(map(show_key, missing)))
+    return MissingKeyError(f"there is no {names}. The {whose} {[as_key(p) for p in found if p]}")
