@@ -23,6 +23,18 @@ def test_lazy_stacks_are_the_same_either_way():
         assert stack.batch_size == (2, 2) and stack[1] is parts[1]
 
 
+@pytest.mark.parametrize("device", [None, torch.device("cpu")])
+def test_non_tensor_stacks_are_the_same_either_way(device):
+    assert api.non_tensor_stack is api.private_non_tensor_stack
+    values = ["a", None, [1, 2]]
+    for make in (api.non_tensor_stack, api.public_non_tensor_stack):
+        stack = make(values, device)
+        assert (stack.tolist(), stack.batch_size, stack.device) == (values, (3,), device)
+        assert torch.cat([stack[1:], stack.clone()]).tolist() == values[1:] + values
+        for read in (api.non_tensor_values, api.public_non_tensor_values):
+            assert read(stack.tensordicts) == values
+
+
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta) sta")
 @pytest.mark.parametrize("make", [api.make_guard, api.public_guard])
 def test_guards_pass_only_leaves_that_lie_the_same_in_memory(make):

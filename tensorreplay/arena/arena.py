@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +22,12 @@ class Keeper(Protocol):
 
     def keep(self, rows: np.ndarray | slice, names: tuple[str, ...] | None) -> None: ...
     def wait(self) -> None: ...
+
+
+class Undoer(Protocol):
+    """What puts overwritten rows back if their writer dies."""
+
+    def saved(self, name: str) -> list[np.ndarray]: ...
 
 
 class _Replaced(NamedTuple):
@@ -47,6 +54,7 @@ class Arena:
         self.counted: set[str] = set()
         """The arrays that `counters` has handed out, and that so must never be replaced."""
         self.keeper: Keeper | None = None
+        self.undoer: weakref.ref[Undoer] | None = None
         self._replaced: list[_Replaced] = []
         self._marks = 0
 
@@ -71,6 +79,11 @@ class Arena:
         keeper = self.keeper
         if keeper is not None:
             keeper.keep(rows, names)
+
+    def overwritten(self, name: str) -> list[np.ndarray]:
+        """Return the former rows of an array that a crash would bring back, if there are any."""
+        undoer = None if self.undoer is None else self.undoer()
+        return [] if undoer is None else undoer.saved(name)
 
     def mark(self) -> int:
         """Keep what is replaced or dropped from now on, until `keep` or `roll_back`. Marks nest."""
@@ -139,6 +152,8 @@ class Arena:
 
     def put(self, name: str, held: tuple[ArraySpec, Array] | None) -> None:
         """Hold an array that lies outside this arena's memory, or with None drop one."""
+        if held is None:  # Other processes hear first, so that none looks for a file that is gone.
+            self.memory.changed({n: s for n, s in self.specs.items() if n != name}, self.notes)
         self.mark()
         self._set_aside(name)
         if held is None:

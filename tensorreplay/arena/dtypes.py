@@ -34,6 +34,11 @@ def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
+def from_numbers(array: np.ndarray) -> torch.Tensor:
+    """Return a tensor over an array. Torch knows only one of NumPy's two types of uint64."""
+    return torch.from_numpy(array.view(array.dtype.str))
+
+
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """Return the carrier array of `tensor`: a view of a CPU tensor, a copy of any other."""
     twin = carrier(tensor.dtype)[1]

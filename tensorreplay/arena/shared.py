@@ -32,8 +32,9 @@ class Shared(Memory):
         for name, spec in specs.items():
             if spec.dtype is None:
                 raise TypeError(
-                    f"Python objects ({name}) cannot be shared between processes. Store tensors, "
-                    "in a LazyTensorStorage or LazyMemmapStorage, or use a RayReplayBuffer."
+                    f"Python objects ({name}) cannot be shared between processes. Store tensors "
+                    "and text, in a LazyTensorStorage or LazyMemmapStorage, or use a "
+                    "RayReplayBuffer."
                 )
             if spec.device != CPU:
                 raise TypeError(

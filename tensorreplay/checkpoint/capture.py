@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Part, RandomStream, Role, locks
+from tensorreplay.arena import ArraySpec, Part, RandomStream, Role, locks, text
 from tensorreplay.checkpoint import arenas, checkpointers, compaction, journal, names, settings
 from tensorreplay.checkpoint.checkpointers import Compacting, hooks_of
 from tensorreplay.checkpoint.encoding import Encoder, UnsavableError, dtype_name, to_json
@@ -108,7 +108,8 @@ class Capture:
         for live in live_arrays(parts, referred):
             record = self.records[self._numbers[id(live.part)]]
             replaced = "hooked" in record and live.name.startswith("rows[")
-            record["arrays"][live.name] = self._array(live, replaced)
+            if not ("hooked" in record and live.name.startswith(text.PREFIX)):
+                record["arrays"][live.name] = self._array(live, replaced)
         for (_, part), record in zip(parts, self.records, strict=True):
             if folder is not None and journal.is_storage(part):
                 self._plan_compaction(part, record)

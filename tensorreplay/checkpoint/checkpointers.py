@@ -6,14 +6,17 @@ import contextlib
 import contextvars
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tensorreplay.arena import Arena, text
 from tensorreplay.checkpoint import journal, names
 from tensorreplay.checkpoint.arrays import file_in
+from tensorreplay.checkpoint.encoding import dtype_name
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.checkpoint.reading import PathLike
@@ -186,14 +189,28 @@ def on_load(
                 f"{list(leaf.shape)}. A load hook has to undo what the save hooks did."
             )
         rows, key = rows.reshape(shape), f"hooked {record['path']}{path}"
+        entry = record["arrays"][name := journal.column_name(path)]
         if leaf.dtype is None:
-            image.arrays[key] = packed(rows, True, None)
+            _put_objects(image, record, name, rows, key)
         else:
             image.arrays[key] = Held(rows.detach().to(leaf.dtype))
-        entry = record["arrays"][journal.column_name(path)]
         entry.pop("follows", None)
         entry.update(data=key, rows=count)
     record.pop("hooked", None)
+
+
+def _put_objects(image: Image, record: Record, name: str, rows: Any, key: str) -> None:
+    """Give the image a non-tensor column under `key`, with its table if it is text."""
+    arena, entries = Arena(), record["arrays"]
+    text.TextColumn.store(arena, name, rows)
+    for table in itertools.chain(*text.table_names(name)):
+        entries.pop(table, None)
+    for own, spec in arena.specs.items():
+        array, data = arena.array(own), key if own == name else f"{key} {own}"
+        image.arrays[data] = Held(array) if spec.dtype else packed(array, True, None)
+        entry = {"shape": list(spec.shape), "role": spec.role.value, "device": "cpu"}
+        dtype = spec.dtype and dtype_name(spec.dtype)
+        entries.setdefault(own, entry).update(dtype=dtype, rows=len(array), data=data)
 
 
 def _through(hook: Callable[..., Any], data: Any, **options: Any) -> Any:

@@ -21,7 +21,7 @@ from tensorreplay.checkpoint.encoding import COLLECTIONS, MAPPINGS
 from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.errors import MAX_LEAVES
 from tensorreplay.interrupts import poll
-from tensorreplay.schema.private_api import pytree
+from tensorreplay.schema.private_api import SPARSE, pytree
 from tensorreplay.schema.tree import Branch, Kind
 
 
@@ -92,6 +92,16 @@ class Decoder:
         dtype = dtype_named(name)
         tensor = to_tensor(self.span(span).view(carrier(dtype)[0]).reshape(shape), dtype)
         return tensor if device == "cpu" else tensor.to(self.device(device))
+
+    def sparse(self, content: Any) -> torch.Tensor:
+        """Torch is told to check the indices, as its kernels would follow bad ones."""
+        name, shape, coalesced, parts = self(content)
+        layout: Any = vars(torch).get(name)
+        require(len(parts) == len(SPARSE[layout]), "a sparse tensor lacks parts")
+        options = {"size": shape, "device": parts[-1].device, "check_invariants": True}
+        if layout is torch.sparse_coo:
+            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+        return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
 
     def array(self, content: Any) -> np.ndarray:
         dtype, shape, span = content
@@ -195,10 +205,12 @@ _TAGS: dict[str, Callable[[Decoder, Any], Any]] = {
     "record": Decoder.record,
     "scalar": lambda decode, content: decode.array(content)[()],
     "slice": lambda decode, content: slice(*decode(content)),
+    "sparse": Decoder.sparse,
     "standard_type": lambda _, name: names.STANDARD[name],
     "tensor": Decoder.tensor,
     "tensorclass": Decoder.tensorclass,
     "tensordict": Decoder.tensordict,
+    "text": lambda decode, span: str(decode.span(span).data, "utf-8", "surrogatepass"),
     "treespec": Decoder.treespec,
     "user_type": Decoder.user_type,
 }

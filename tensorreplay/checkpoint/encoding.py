@@ -13,6 +13,7 @@ import json
 import math
 import pathlib
 import pickle
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checks import is_ours
 from tensorreplay.errors import MAX_DEPTH, LimitError
 from tensorreplay.registry import SAVED_CLASSES
-from tensorreplay.schema.private_api import pytree, tensorclass_fields
+from tensorreplay.schema.private_api import pytree, sparse_parts, tensorclass_fields
 
 MAX_NESTING = 2 * MAX_DEPTH + 8
 """A row's description takes two levels for each of the row's own."""
@@ -41,6 +42,7 @@ COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, froz
 MAPPINGS: dict[str, Any] = {
     kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
 }
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
 class UnsavableError(CheckpointError, TypeError):
@@ -85,6 +87,9 @@ class Encoder:
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
+        if kind is str and not value.isascii() and _SURROGATE_PAIR.search(value):
+            # JSON would read the two as one character.
+            return {"text": self.span(value.encode("utf-8", "surrogatepass"))}
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
         if depth > MAX_NESTING:
@@ -108,6 +113,10 @@ class Encoder:
         if type(value) in (torch.Tensor, torch.nn.Parameter) or (
             isinstance(value, torch.Tensor) and type(value).__name__ == "MemoryMappedTensor"
         ):
+            if parts := sparse_parts(value):
+                layout = str(value.layout).removeprefix("torch.")
+                coalesced = value.is_coalesced() if value.is_sparse else None
+                return "sparse", [layout, list(value.shape), coalesced, self(parts, depth)]
             if value.layout is not torch.strided or value.is_nested or value.is_quantized:
                 return None
             flat = to_array(value.detach().resolve_conj().resolve_neg()).ravel()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Part, Role
+from tensorreplay.arena import ArraySpec, Part, Role, text
 from tensorreplay.checkpoint.errors import require
 from tensorreplay.journal import APPENDED, CLEARED, CLOCK, CURSOR, FLOOR, LAST, LENGTH, MARK, TALLY
 from tensorreplay.schema.tree import Path, leaves_of
@@ -89,8 +89,12 @@ def check_specs(record: Any, specs: dict[str, ArraySpec], layout: Any) -> None:
         require(len(layout.grid) == record["ndim"], "the dimensions disagree")
         require(all(type(n) is int and n > 0 for n in layout.grid), "bad dimensions")
         for path, leaf in leaves_of(layout.root) if kind == COLUMNS else ():
-            described = ((size, *leaf.shape), leaf.dtype, Role.ROWS)
-            require(specs[column_name(path)][:3] == described, "a column is not as described")
+            spec = specs[column_name(path)]
+            dtype = leaf.dtype or (spec.dtype and text.CODE)
+            described = ((size, *leaf.shape), dtype, Role.ROWS)
+            require(spec[:3] == described, "a column is not as described")
+        for name in specs:
+            require(text.is_sound(name, specs), "a table of strings is not as described")
 
 
 def check(storage: Any, record: Any) -> None:

@@ -13,14 +13,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 
+from tensorreplay.arena.dtypes import from_numbers
 from tensorreplay.errors import MAX_DEPTH, LimitError, SchemaError
 from tensorreplay.schema.flatten import flatten
-from tensorreplay.schema.private_api import entries, make_tensordict, one_level, pytree
+from tensorreplay.schema.private_api import (
+    entries,
+    make_tensordict,
+    one_level,
+    pytree,
+    tensorclass_fields,
+)
 from tensorreplay.schema.schema import Schema
-from tensorreplay.schema.tree import Path
+from tensorreplay.schema.tree import Path, copied, filled
 
 Rows = slice | np.ndarray | torch.Tensor
 _frame = operator.attrgetter("batch_size", "device")
@@ -41,7 +48,7 @@ def stack_alike(items: Sequence[Any]) -> Any | None:
         if any(column[0].shape != column[-1].shape for column in columns):
             return None  # Most unlike rows show at once, and torch's refusal is slow.
         leaves = [
-            np.stack(column) if type(column[0]) is np.ndarray else torch.stack(column)
+            copied(np.stack(column)) if type(column[0]) is np.ndarray else torch.stack(column)
             for column in columns
         ]
     except (RuntimeError, ValueError, TypeError, AttributeError):
@@ -68,17 +75,30 @@ def stack_rows(items: Sequence[Any]) -> Any:
         if dense is not None:
             return dense
         return LazyStackedTensorDict.maybe_dense_stack([copy_row(item) for item in items])
-    if isinstance(first, (np.ndarray, np.generic, bool, int, float)):
-        array = np.stack(items)
-        if array.dtype.kind in "biufc":
-            tensor = torch.from_numpy(array)
-            return tensor.to(torch.get_default_dtype()) if type(first) is float else tensor
+    numeric = isinstance(first, (np.ndarray, np.generic, bool, int, float))
+    if numeric and (tensor := _stacked_numbers(items)) is not None:
+        return tensor
     children, spec = one_level(first)
     split = [one_level(item) for item in items] if children else []
     if not children or any(other != spec for _, other in split):
         return [copy_row(item) for item in items]
     columns = zip(*(children for children, _ in split), strict=True)
     return pytree.tree_unflatten([stack_rows(column) for column in columns], spec)
+
+
+def _stacked_numbers(items: Sequence[Any]) -> torch.Tensor | None:
+    """Return None for what is not numbers, or has integers that no one dtype keeps exactly."""
+    array = np.stack(items)
+    if array.dtype.kind not in "biufc":
+        return None
+    tensor = from_numbers(array)
+    if type(items[0]) is float and array.dtype.kind == "f":
+        tensor = tensor.to(torch.get_default_dtype())
+    if array.dtype.kind == "f" and array.ndim == 1:
+        pairs = zip(items, tensor.tolist(), strict=True)
+        if any(isinstance(item, (int, np.integer)) and int(item) != kept for item, kept in pairs):
+            return None
+    return tensor
 
 
 def split_rows(data: Any) -> list[Any]:
@@ -112,7 +132,10 @@ def _split_plain(data: TensorDict) -> list[Any] | None:
 
 
 def copy_row(row: Any, depth: int = 0) -> Any:
-    """Copy tensors, arrays and their containers, detached. Other objects are shared."""
+    """Copy tensors, arrays and their containers, detached.
+
+    Other objects are copied if they are in an array or a TensorDict, and else shared.
+    """
     if isinstance(row, torch.Tensor):
         return (row.detach() if row.requires_grad else row).clone()
     if depth > MAX_DEPTH:
@@ -122,12 +145,26 @@ def copy_row(row: Any, depth: int = 0) -> Any:
         return _like(row, source, row.batch_size, row.device)
     if is_tensor_collection(row):
         with torch.no_grad():
-            return row.clone()
+            return _with_own_objects(row.clone())
     if isinstance(row, np.ndarray):
-        return row.copy()
-    if type(row) in (list, dict) and not row:
+        return copied(row) if row.dtype == object else row.copy()
+    if type(row) in (set, bytearray) or (type(row) in (list, dict) and not row):
         return row.copy()
     return map_children(lambda child: copy_row(child, depth + 1), row)
+
+
+def _with_own_objects(clone: Any) -> Any:
+    """Copy the non-tensor values of a clone, which still has those of its original."""
+    if isinstance(clone, LazyStackedTensorDict):
+        for member in clone.tensordicts:
+            _with_own_objects(member)
+    elif is_non_tensor(clone):
+        clone.data = copied(filled((), clone.data)).item()
+    else:
+        for value in (tensorclass_fields(clone) if is_tensorclass(clone) else clone).values():
+            if is_tensor_collection(value):
+                _with_own_objects(value)
+    return clone
 
 
 def take_rows(data: Any, rows: Rows) -> Any:
@@ -196,15 +233,35 @@ def _zeros(like: Any, count: int) -> Any:
 
 def transposed(data: Any, dim: int) -> Any:
     """Swap the first dimension of every leaf with `dim`."""
+    return _swapped(data, dim, top=True) if dim else data
 
-    def swap(value: Any) -> Any:
-        if value.ndim <= dim:
-            raise SchemaError(
-                f"expected at least {dim + 1} batch dimensions, got {list(value.shape)}"
-            )
+
+def _swapped(value: Any, dim: int, top: bool = False) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: _swapped(entry, dim) for key, entry in value.items()}
+    if kind is list and not top and not _holds_batches(value):
+        array = np.array(value, object)
+        numbers = all(isinstance(item, (int, float, complex, np.number)) for item in array.flat)
+        value = np.array(value) if numbers else array
+    elif not isinstance(value, (torch.Tensor, np.ndarray)) and not is_tensor_collection(value):
+        return map_children(lambda child: _swapped(child, dim), value)
+    is_array = isinstance(value, np.ndarray)
+    if is_array and not value.ndim and value.dtype.kind not in "biufc":
+        return value
+    if value.ndim <= dim:
+        raise SchemaError(f"expected at least {dim + 1} batch dimensions, got {list(value.shape)}")
+    if is_array:
+        return value.swapaxes(0, dim)
+    if kind is not TensorDict or any(value.names):
         return value.transpose(0, dim)
-
-    return map_blocks(swap, data) if dim else data
+    size = list(value.batch_size)
+    size[0], size[dim] = size[dim], size[0]
+    source = {
+        key: _swapped(entry, dim) if type(entry) is TensorDict else entry.transpose(0, dim)
+        for key, entry in entries(value).items()
+    }
+    return make_tensordict(source, torch.Size(size), value.device)
 
 
 def pinned(data: Any) -> Any:

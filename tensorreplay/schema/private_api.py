@@ -13,10 +13,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+)
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "SPARSE",
     "entries",
     "get_entry",
     "is_tensordict",
@@ -24,11 +31,14 @@ __all__ = [
     "lazy_stack",
     "make_guard",
     "make_tensordict",
+    "non_tensor_stack",
+    "non_tensor_values",
     "one_level",
     "pytree",
     "set_entry",
     "set_flat_entries",
     "set_nested_entries",
+    "sparse_parts",
     "tensorclass_fields",
     "undispatched_empty",
     "untraced",
@@ -37,7 +47,15 @@ __all__ = [
 
 Names = Sequence[str | None] | None
 Guard = Callable[[Sequence[Any]], bool]
-_new = object.__new__
+SPARSE = {
+    torch.sparse_coo: ("indices", "values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+"""The dense tensors that each sparse layout is made of."""
+_new, _set = object.__new__, object.__setattr__
 _form = operator.attrgetter("layout", "is_nested")
 
 
@@ -71,6 +89,42 @@ def public_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict:
 
 def private_lazy_stack(parts: Sequence[TensorDictBase]) -> LazyStackedTensorDict:
     return LazyStackedTensorDict._new_lazy_unsafe(*parts)
+
+
+def public_non_tensor_stack(values: Sequence[Any], device: torch.device | None) -> NonTensorStack:
+    """Return a stack with a member of its own for each of one or more values."""
+    return NonTensorStack(*(NonTensorData(value, batch_size=(), device=device) for value in values))
+
+
+def private_non_tensor_stack(values: Sequence[Any], device: torch.device | None) -> NonTensorStack:
+    members, size = [], torch.Size(())
+    for value in values:
+        inner: Any = _new(TensorDict)
+        inner._tensordict = {}
+        inner._device = device
+        inner._batch_size = size
+        inner._td_dim_names = None
+        member = _new(NonTensorData)
+        fields = {"data": value, "_metadata": None, "_is_non_tensor": True}
+        _set(member, "_tensordict", inner)
+        _set(member, "_non_tensordict", fields)
+        _set(member, "_is_initialized", True)
+        members.append(member)
+    stack: Any = _new(NonTensorStack)
+    stack._is_locked = stack._hook_out = stack._hook_in = None
+    stack.stack_dim, stack._batch_size, stack.tensordicts = 0, torch.Size((len(members),)), members
+    return stack
+
+
+def public_non_tensor_values(members: Sequence[Any]) -> list[Any]:
+    """Return the value of each of some `NonTensorData`."""
+    return [member.data for member in members]
+
+
+def private_non_tensor_values(members: Sequence[Any]) -> list[Any]:
+    values = [member._non_tensordict.get("data") for member in members]
+    # Anything else may be a wrapper in shared memory, which `data` takes off.
+    return values if set(map(type, values)) <= {str} else public_non_tensor_values(members)
 
 
 def _form_of(leaf: torch.Tensor, lead: int) -> tuple[list[int | None], list[int | None]]:
@@ -136,6 +190,16 @@ def _lazy_stack_holds() -> bool:
     return vars(private_lazy_stack(parts)).keys() == vars(public_lazy_stack(parts)).keys()
 
 
+def _non_tensor_holds() -> bool:
+    def state(stack: Any) -> Any:
+        (member,) = stack.tensordicts
+        inner = vars(member._tensordict)
+        return vars(stack) | {"tensordicts": vars(member) | {"_tensordict": inner}}
+
+    ours, theirs = private_non_tensor_stack(["a"], None), public_non_tensor_stack(["a"], None)
+    return state(ours) == state(theirs) and private_non_tensor_values(theirs.tensordicts) == ["a"]
+
+
 def _guard_holds() -> bool:
     leaf = torch.zeros(2, 2, device="cpu")
     guard = private_guard([leaf])
@@ -150,6 +214,9 @@ entries: Callable[[Any], dict[str, Any]] = (
     operator.attrgetter("_tensordict") if _PLAIN else public_entries
 )
 lazy_stack = private_lazy_stack if _holds(_lazy_stack_holds) else public_lazy_stack
+_NON_TENSOR = _holds(_non_tensor_holds)
+non_tensor_stack = private_non_tensor_stack if _NON_TENSOR else public_non_tensor_stack
+non_tensor_values = private_non_tensor_values if _NON_TENSOR else public_non_tensor_values
 make_guard = private_guard if _holds(_guard_holds) else public_guard
 
 
@@ -213,6 +280,20 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is one of autograd's zeros, which have a shape and no memory."""
     test = getattr(tensor, "_is_zerotensor", None)
     return not tensor.data_ptr() if test is None else bool(test())
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the dense tensors that a sparse one is made of, and none for any other.
+
+    The fallback adds up the repeated entries of an uncoalesced one.
+    """
+    if tensor.layout not in SPARSE or tensor.is_nested:
+        return []
+    tensor = tensor.detach()
+    if tensor.is_sparse and hasattr(tensor, "_indices") and hasattr(tensor, "_values"):
+        return [tensor._indices(), tensor._values()]
+    tensor = tensor.coalesce() if tensor.is_sparse else tensor
+    return [getattr(tensor, name)() for name in SPARSE[tensor.layout]]
 
 
 def one_level(value: Any) -> tuple[list[Any], Any]:

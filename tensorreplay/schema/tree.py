@@ -12,10 +12,11 @@ import torch
 from tensordict import NonTensorData, NonTensorStack
 
 from tensorreplay.errors import SchemaError
+from tensorreplay.schema.private_api import non_tensor_stack, non_tensor_values
 
 Path = tuple[Any, ...]
 """The keys from a row's root down to a leaf. A bare tensor's path is empty."""
-_IMMUTABLE = (str, bytes, int, float, complex, bool, type(None))
+_IMMUTABLE = frozenset({str, bytes, int, float, complex, bool, type(None)})
 
 
 class Kind(enum.Enum):
@@ -126,6 +127,8 @@ def copied(array: np.ndarray) -> np.ndarray:
     """Return an array whose mutable objects are copies. Those that refuse copying are shared."""
     result = array.copy()
     flat = result.reshape(-1)
+    if _IMMUTABLE.issuperset(map(type, flat.tolist())):
+        return result
     for place, value in enumerate(flat):
         if type(value) not in _IMMUTABLE:
             try:
@@ -138,12 +141,17 @@ def copied(array: np.ndarray) -> np.ndarray:
 def from_tensordict(value: Any) -> np.ndarray:
     """Return the objects of a `NonTensorData` or `NonTensorStack`."""
     if isinstance(value, NonTensorStack):
+        members = value.tensordicts
+        if value.ndim == 1 and set(map(type, members)) == {NonTensorData}:
+            return np.fromiter(non_tensor_values(members), object, len(members))
         return np.stack([from_tensordict(part) for part in value.tensordicts], value.stack_dim)
     return filled(tuple(value.batch_size), value.data)
 
 
 def to_tensordict(array: np.ndarray, device: torch.device | None) -> Any:
     """Return `array` as a TensorDict's non-tensor entry."""
+    if array.ndim == 1 and array.size:
+        return non_tensor_stack(array.tolist(), device)
     if array.ndim and array.size:
         return NonTensorStack(*(to_tensordict(array[i, ...], device) for i in range(len(array))))
     value = array.item() if array.size else None

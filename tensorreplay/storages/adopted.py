@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import CPU, Arena, ArraySpec, Role
+from tensorreplay.arena import CPU, Arena, Role
 from tensorreplay.arena.dtypes import for_keeps, require_memory
+from tensorreplay.arena.text import TextColumn, drop_tables
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Schema, show_key
 from tensorreplay.schema.flatten import flatten, leading_shape
@@ -82,12 +83,12 @@ class Adopted:
         for path in Schema(old.root).paths if old else ():
             if column_name(path) not in columns:
                 arena.put(column_name(path), None)
+                drop_tables(arena, column_name(path))
         for name, column in columns.items():
             if isinstance(column, torch.Tensor):
                 arena.adopt(name, column, Role.ROWS)
             elif name not in arena:
-                arena.allocate({name: ArraySpec(column.shape, None, Role.ROWS)})
-                arena.array(name)[...] = column
+                TextColumn.store(arena, name, column)
         devices = {tensor.device for tensor in self._tensors}
         shown = getattr(self.container, "device", None)
         device = devices.pop() if len(devices) == 1 else CPU

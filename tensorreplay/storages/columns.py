@@ -13,6 +13,7 @@ import torch
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, overlap, require_memory, to_tensor
+from tensorreplay.arena.text import CODE, TextColumn
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.private_api import Guard, make_guard
 from tensorreplay.schema.tree import Node
@@ -20,6 +21,7 @@ from tensorreplay.storages.indexing import last_of_each
 
 COLUMN_PREFIX = "rows["
 _address = torch.Tensor.data_ptr
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Layout(NamedTuple):
@@ -44,7 +46,7 @@ def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
     return {
         column_name(path): ArraySpec(
             (capacity, *leaf.shape),
-            leaf.dtype,
+            leaf.dtype or CODE,
             Role.ROWS,
             CPU if leaf.dtype is None else layout.device,
         )
@@ -56,22 +58,25 @@ def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
 class Columns:
     """The arrays of a tensor storage. Leaves are always in the order of `schema.paths`."""
 
-    def __init__(self, arena: Arena, name: Callable[[Path], str] = column_name) -> None:
-        self.layout: Layout = arena.notes["layout"]
+    def __init__(
+        self, arena: Arena, name: Callable[[Path], str] = column_name, layout: Layout | None = None
+    ) -> None:
+        self._arena, self._name = arena, name
+        self.layout: Layout = layout or arena.notes["layout"]
         self.schema = schema = Schema(self.layout.root)
         self.capacity = math.prod(self.layout.grid)
         self._places = {path: place for place, path in enumerate(schema.paths)}
-        self._arrays = [arena.arrays[name(path)] for path in schema.paths]
-        self._dtypes = [arena.specs[name(path)].dtype for path in schema.paths]
-        self._objects: list[tuple[int, np.ndarray]] = []
+        self._objects: dict[Path, TextColumn] = {}
         tensors = {}
-        for place, (path, leaf) in enumerate(zip(schema.paths, schema.leaves, strict=True)):
+        for path, leaf in zip(schema.paths, schema.leaves, strict=True):
             if leaf.dtype is None:
-                self._objects.append((place, arena.array(name(path))))
+                self._objects[path] = TextColumn(arena, name(path))
             else:
                 tensors[path] = arena.tensor(name(path))
         self._tensors = tensors
-        self.borrowed = [a for a in self._arrays if isinstance(a, torch.Tensor) and a.is_cpu]
+        self._arrays = {path: arena.arrays[name(path)] for path in tensors}
+        held = self._arrays.values()
+        self.borrowed = [each for each in held if isinstance(each, torch.Tensor) and each.is_cpu]
         """The columns that are the user's tensors, whose memory can move or be freed."""
         require_memory(self.borrowed, "a tensor of the storage's data")
         self._addresses = list(map(_address, self.borrowed))
@@ -89,6 +94,12 @@ class Columns:
     def _build(self) -> Callable[..., Any]:
         return self.schema.build
 
+    def pruned(self, root: Node) -> Columns:
+        """Return columns for reading just the leaves under `root`."""
+        some = Columns(self._arena, self._name, self.layout._replace(root=root))
+        some._objects = {path: self._objects[path] for path in some._objects}
+        return some
+
     def moved(self) -> bool:
         """Tell whether a `borrowed` column is no longer where the kernels look for it."""
         return list(map(_address, self.borrowed)) != self._addresses
@@ -97,13 +108,18 @@ class Columns:
         """Make the last checks of rows for `slots`, and return what the three writes take."""
         if type(leaves) is list:
             self.check_memory(leaves)
+        if self._objects:
+            leaves = leaves.copy()
+            for path, column in self._objects.items():
+                if type(leaves) is list:
+                    leaves[self._places[path]] = column.stage(leaves[self._places[path]])
+                elif path in leaves:
+                    leaves[path] = column.stage(leaves[path])
         return leaves
 
     def check_memory(self, leaves: list[Any]) -> None:
         """Refuse freed tensors now. The kernels would too, but only in the commit."""
-        tensors = (
-            [leaf for leaf in leaves if type(leaf) is not np.ndarray] if self._objects else leaves
-        )
+        tensors = _tensors_among(leaves) if self._objects else leaves
         if tensors and min(map(_address, tensors)) < LOW_ADDRESS:
             require_memory(tensors, "a written tensor")
 
@@ -112,8 +128,11 @@ class Columns:
         kept = last_of_each(slots)
         kept = np.arange(len(slots)) if kept is None else kept
         for path, value in rows.items():
-            column: Any = self._tensors.get(path, self._arrays[self._places[path]])
-            column[slots[kept]] = value.reshape((len(slots), *column.shape[1:]))[kept]
+            if path in self._objects:
+                self._objects[path].write(slots[kept], value, len(slots), kept)
+            else:
+                column = _indexable(self._tensors[path])
+                column[slots[kept]] = _indexable(value).reshape(len(slots), *column.shape[1:])[kept]
 
     def write_ring(self, start: int, count: int, leaves: list[Any]) -> None:
         """Write `count` rows from slot `start` on, wrapping around."""
@@ -128,15 +147,17 @@ class Columns:
         slots = np.ascontiguousarray(slots) if kept is None else slots[kept]
         if self._objects:
             leaves = self._put_objects(slots, leaves, count, slice(None) if kept is None else kept)
-        self.mover.scatter(slots, leaves, kept)
+        if leaves:
+            self.mover.scatter(slots, leaves, kept)
 
     def gather(self, slots: torch.Tensor, lead: tuple[int, ...], length: int) -> Any:
         """Return copies of the rows in `slots`, shaped as `lead`."""
         leaves: list[Any] = self.mover.allocate(lead)
-        self.mover.gather_into(leaves, 0, slots, length)
-        for place, array in self._objects:
-            rows = array[slots.numpy(force=True)].reshape((*lead, *array.shape[1:]))
-            leaves.insert(place, tree.copied(rows))
+        if leaves:
+            self.mover.gather_into(leaves, 0, slots, length)
+        for path, column in self._objects.items():
+            rows = column.array[slots.numpy(force=True)].reshape((*lead, *column.array.shape[1:]))
+            leaves.insert(self._places[path], _objects_in(column, rows))
         return self._build(leaves, lead, self.layout.shown_device)
 
     def reusable(self, batch: Any, size: int) -> list[torch.Tensor] | None:
@@ -163,7 +184,14 @@ class Columns:
 
     def coded(self, path: Path) -> tuple[np.ndarray, dict[str, int]] | None:
         """Return a text leaf's live codes, and the strings for which a code is a whole write."""
-        return None
+        column = self._objects.get(path)
+        if column is None or not column.is_text or column.array.ndim > 1 or self._arena.is_shared:
+            return None
+        return column.array, column.known
+
+    def dtype_of(self, path: Path) -> torch.dtype | None:
+        """Return the dtype in which a leaf is written and read."""
+        return self.schema.leaves[self._places[path]].dtype
 
     def live_numbers(self, path: Path) -> np.ndarray | None:
         """Return the flat column of a leaf with one number a row, if NumPy can read it in place."""
@@ -191,7 +219,8 @@ class Columns:
         """List each leaf's key, dtype and shape."""
         shown = [
             f"{'.'.join(map(str, path)) or 'data'}: "
-            f"{str(leaf.dtype or 'object').removeprefix('torch.')}{list(leaf.shape)}"
+            f"{str(leaf.dtype or self._objects[path].kind).removeprefix('torch.')}"
+            f"{list(leaf.shape)}"
             for path, leaf in zip(self.schema.paths, self.schema.leaves, strict=True)
         ]
         return "{" + ", ".join(shown) + "}"
@@ -200,13 +229,15 @@ class Columns:
         """Return live rows: the first ones, as many as fill `shape`, cut by ints and slices."""
         count, index = math.prod(shape), (*index, ...)
         leaves = []
-        for array, dtype in zip(self._arrays, self._dtypes, strict=True):
+        for path in self.schema.paths:
+            objects = self._objects.get(path)
+            array = self._arrays[path] if objects is None else objects.array
             rows: Any = array[:count].reshape((*shape, *array.shape[1:]))[index]
-            if dtype is None:
-                rows = tree.copied(rows)
+            if objects is not None:
+                rows = _objects_in(objects, rows)
             elif isinstance(rows, np.ndarray):
                 # Cut in NumPy, so that saving or sending the view takes these rows alone.
-                rows = to_tensor(rows, dtype)
+                rows = to_tensor(rows, self._tensors[path].dtype)
             leaves.append(rows)
         lead = np.broadcast_to(False, shape)[index].shape
         return self._build(leaves, lead, self.layout.shown_device)
@@ -215,6 +246,19 @@ class Columns:
         self, slots: np.ndarray, leaves: list[Any], count: int, kept: Any
     ) -> list[Any]:
         """Write the non-tensor leaves, and return the others."""
-        for place, array in self._objects:
-            array[slots] = leaves[place].reshape((count, *array.shape[1:]))[kept]
-        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        for path, column in self._objects.items():
+            column.write(slots, leaves[self._places[path]], count, kept)
+        return _tensors_among(leaves)
+
+
+def _tensors_among(leaves: list[Any]) -> list[Any]:
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def _objects_in(column: TextColumn, rows: np.ndarray) -> np.ndarray:
+    return column.read(rows) if column.is_text else tree.copied(rows)
+
+
+def _indexable(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch cannot assign by index to the wider unsigned dtypes, so they go as signed ones."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor

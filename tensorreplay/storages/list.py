@@ -19,7 +19,7 @@ from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CURSOR, LENGTH
 from tensorreplay.schema import Path, as_key, show_key
 from tensorreplay.schema.batches import copy_row, map_children, split_rows, stack_rows, walk_leaves
-from tensorreplay.schema.private_api import entries, set_entry
+from tensorreplay.schema.private_api import entries, set_entry, sparse_parts
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
 from tensorreplay.transaction import Pending
@@ -28,8 +28,8 @@ from tensorreplay.transaction import Pending
 class ListStorage(Storage):
     """A storage for any objects, unbounded if `max_size` is None.
 
-    Tensors, arrays, TensorDicts and the containers around them are copied on write. Other
-    objects are kept by reference.
+    Tensors, arrays, TensorDicts with all that they hold, and the containers around them are
+    copied on write and into samples. Other objects are kept by reference.
 
     >>> rb = ReplayBuffer(storage=ListStorage(4))
     >>> rb.extend(["a", {"b": 1}])
@@ -242,7 +242,12 @@ def payload(value: Any) -> int:
     leaves = [leaf for _, leaf in walk_leaves(value)]
     arrays = (leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, np.ndarray, memoryview)))
     strings = (leaf for leaf in leaves if isinstance(leaf, (bytes, bytearray)))
-    return sum(leaf.nbytes for leaf in arrays) + sum(map(len, strings))
+    return sum(map(_size, arrays)) + sum(map(len, strings))
+
+
+def _size(leaf: torch.Tensor | np.ndarray | memoryview) -> int:
+    parts = sparse_parts(leaf) if isinstance(leaf, torch.Tensor) else None
+    return sum(part.nbytes for part in parts) if parts else leaf.nbytes
 
 
 def _own_rows(data: Any, batched: bool) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import numpy as np
 import torch
 
@@ -24,6 +26,7 @@ class Undo(Part):
     def __init__(self, rows: Arena, space: Space) -> None:
         self._rows, self._space = rows, space
         self._arguments = ((), {})
+        rows.undoer = weakref.ref(self)
         space.on_crash = _recover
         if "undo" in space.catalog:
             self._arena.attach(space, None, "undo")
@@ -78,6 +81,11 @@ class Undo(Part):
             self._mover.gather_into(self._copies, 0, torch.from_numpy(slots), length)
         state[1:] = self._header
         state[0] = count
+
+    def saved(self, name: str) -> list[np.ndarray]:
+        """Return the rows of one of the storage's arrays that `roll_back` would put back."""
+        count, copy = self._state[0], f"{name} before"
+        return [self._arena.array(copy)[:count]] if count > 0 and copy in self._arena else []
 
     def roll_back(self) -> None:
         """Undo the write in progress, if any, and have every index rebuild itself."""

@@ -6,6 +6,7 @@ The format-2 fixtures were written from these recipes, so add to them and never 
 from pathlib import Path
 
 import torch
+from tensordict import NonTensorStack
 
 import tensorreplay as tr
 from tests.checkpoint import kinds
@@ -65,6 +66,13 @@ def listed():
     return whole.subset(torch.arange(1, CAPACITY))
 
 
+def write_tasks(rb, start, stop):
+    """Repeated, odd and long new strings, so that the table is swept and codes are used again."""
+    usual = ["pick", None, "", "é\0\ud83d"]
+    tasks = [usual[n % 5] if n % 5 < 4 else f"{n} " * 150 for n in range(start, stop)]
+    rb.extend(steps(start, stop).set("task", NonTensorStack.from_list(tasks)))
+
+
 def training(rb):
     return rb.split_episodes(SIDES, seed=3)[0]
 
@@ -106,6 +114,7 @@ CURATED = {
     "removed_pytree": curated(
         kinds.KINDS["pytree"].make, read=clean_pytree, write=kinds.write_pytree
     ),
+    "text_column": curated(buffer, write=write_tasks),
     "listed": curated(listed, read=learn, write=lambda rb, at, _: rb.extend(steps(at, at + 1))),
     "predicate": curated(
         lambda: prioritized(count_draws=True).subset(is_high), "score", where=is_high

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from tensorreplay.arena.dtypes import to_array, to_tensor
 from tensorreplay.errors import SchemaError
 from tensorreplay.journal import LENGTH
 from tensorreplay.schema import Leaf, Path, Schema, show_key
+from tensorreplay.schema.tree import Node
 from tensorreplay.storages.columns import Columns, Layout, column_name, missing_arrays
 from tensorreplay.storages.packing.codecs import DEFAULT_CODEC, check_narrower, narrowed
 from tensorreplay.storages.packing.group import Group, Links, Staged, missing_key, packed_name
@@ -163,6 +165,14 @@ class Packer:
             leaves[self._places[path]] = leaves[self._places[path]].to(dtype)
         return self._schema.build(leaves, lead, device)
 
+    def build_some(
+        self, schema: Schema, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None
+    ) -> Any:
+        """Like `build`, for a `schema` with only some of the leaves."""
+        pairs = zip(schema.paths, leaves, strict=True)
+        leaves = [self.unpacked(path, v) if self.is_packed(path) else v for path, v in pairs]
+        return schema.build(leaves, lead, device)
+
 
 def _bytes(leaf: Leaf) -> int:
     return 0 if leaf.dtype is None else math.prod(leaf.shape) * leaf.dtype.itemsize
@@ -212,13 +222,19 @@ class PackedColumns(Columns):
         self._build = self.packer.build
         self.form, self.is_flat, self.row_bytes = None, False, self.packer.row_bytes
 
+    def pruned(self, root: Node) -> Columns:
+        some = super().pruned(root)
+        vars(some)["_build"] = functools.partial(self.packer.build_some, some.schema)
+        some.form, some.is_flat = None, False
+        return some
+
     def stage(self, leaves: Any, slots: np.ndarray, kept: np.ndarray | None, ring: bool) -> Packed:
+        leaves = super().stage(leaves, slots, kept, ring)
         if isinstance(leaves, dict):  # Keys that share frames are written together.
             index, partners = torch.from_numpy(np.ascontiguousarray(slots)), self.packer.partners
             others = {other for path in leaves for other in partners(path)} - leaves.keys()
             leaves = {**leaves, **{path: self.take(path, index) for path in others}}
         else:
-            leaves = super().stage(leaves, slots, kept, ring)
             leaves = dict(zip(self.schema.paths, leaves, strict=True))
         return self.packer.stage(leaves, slots, slice(None) if kept is None else kept, ring)
 
