@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from tensorreplay.arena.dtypes import from_numbers
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, Schema, show_key, tree
 from tensorreplay.schema.flatten import flatten
@@ -168,6 +169,8 @@ def _promoted(path: Path, values: Sequence[torch.Tensor]) -> torch.dtype:
     dtypes = {value.dtype for value in values}
     if len(dtypes) == 1:
         return dtypes.pop()
+    if all(_is_integer(dtype) and not dtype.is_signed for dtype in dtypes):
+        return max(dtypes, key=lambda dtype: dtype.itemsize)
     plain = {_PROMOTED_AS.get(dtype, dtype) for dtype in dtypes}
     plain = {torch.float32 if d.is_floating_point and d.itemsize == 1 else d for d in plain}
     try:
@@ -201,10 +204,11 @@ def _survives(integers: torch.Tensor, dtype: torch.dtype) -> bool:
 def fitted(path: Path, fill: Any, dtype: torch.dtype, row: tuple[int, ...]) -> torch.Tensor:
     """Return one row of padding, or refuse a `fill` that it cannot hold."""
     try:
-        given = fill if isinstance(fill, torch.Tensor) else torch.tensor(np.asarray(fill))
-        cast = given.to(dtype).expand(row)
-        if dtype.is_floating_point or dtype.is_complex or (cast.to(given.dtype) == given).all():
-            return cast
+        given = fill if isinstance(fill, torch.Tensor) else from_numbers(np.array(fill))
+        cast = given.to(dtype)
+        inexact = dtype.is_floating_point or dtype.is_complex
+        if inexact or cast.tolist() == given.tolist():
+            return cast.expand(row)
     except (RuntimeError, TypeError):
         pass
     raise SchemaError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorreplay.indexes.boundaries import holds
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index
 from tensorreplay.interrupts import poll
+from tensorreplay.kernels.scores import WIDE
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import Storage
@@ -97,11 +99,25 @@ class _Mask(_Term):
         check_predicate(self)
 
 
+def _is_whole(value: Any) -> bool:
+    """Tell a tensor of integers, which torch would compare with a float as float32."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool)
+
+
+def _tested(test: Callable[[Any, Any], Any], *sides: Any) -> Any:
+    if not any(_is_whole(side) or type(side) is Fraction for side in sides):
+        return test(*sides)
+    listed = (side.tolist() if hasattr(side, "tolist") else side for side in sides)
+    return torch.from_numpy(np.array(test(*(np.array(side, object) for side in listed)), bool))
+
+
 def _comparison(test: Callable[[Any, Any], Any], sign: str) -> Any:
     def compare(self: _Number, other: Any) -> Any:
         def read(episode: Trajectory) -> Any:
             bound = other._read(episode) if isinstance(other, _Term) else other  # noqa: SLF001
-            return test(self._read(episode), bound)
+            return _tested(test, self._read(episode), bound)
 
         keys = frozenset().union(self._keys or (), getattr(other, "_keys", None) or ())
         kind = _Mask if isinstance(other, _Column) else self._compared
@@ -119,16 +135,27 @@ class _Number(_Term):
     __eq__, __ne__ = _comparison(operator.eq, "=="), _comparison(operator.ne, "!=")
 
 
-def _reduction(step: Callable[[torch.Tensor], Any], name: str) -> Any:
-    return lambda self: self._then(_Number, step, f".{name}()")
+def _reduction(
+    step: Callable[[torch.Tensor], Any], name: str, exact: Callable[[list[int]], Any] | None = None
+) -> Any:
+    def reduce(values: torch.Tensor) -> Any:
+        return exact(values.flatten().tolist()) if exact and _is_whole(values) else step(values)
+
+    return lambda self: self._then(_Number, reduce, f".{name}()")
+
+
+def _mean(values: list[int]) -> float | Fraction:
+    total = sum(values)
+    return total / len(values) if abs(total) < WIDE else Fraction(total, len(values))
 
 
 class _Column(_Number):
     """One value per step."""
 
     _compared = _Mask
-    sum, mean = _reduction(torch.sum, "sum"), _reduction(lambda x: x.float().mean(), "mean")
-    max, min = _reduction(torch.max, "max"), _reduction(torch.min, "min")
+    sum = _reduction(torch.sum, "sum", sum)
+    mean = _reduction(lambda x: (x if x.itemsize > 4 else x.float()).mean(), "mean", _mean)
+    max, min = _reduction(torch.max, "max", max), _reduction(torch.min, "min", min)
     first, last = _reduction(lambda x: x[0], "first"), _reduction(lambda x: x[-1], "last")
 
 

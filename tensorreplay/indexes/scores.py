@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import statistics
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,12 +18,19 @@ from tensorreplay.indexes.drawable import Sifted
 from tensorreplay.indexes.updates import check_reduction, reduce_masked, reduce_rows
 from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels import scores as trees
-from tensorreplay.kernels.scores import FAN_OUT, SHARE
+from tensorreplay.kernels.scores import FAN_OUT, SHARE, TOP, WIDE, is_wide
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import ListStorage, Storage
 
 _CHUNK = 1 << 16
+_EXACT: dict[str, Callable[[list[int]], int | Fraction]] = {
+    "max": max,
+    "min": min,
+    "mean": lambda values: Fraction(sum(values), len(values)),
+    "median": statistics.median_low,
+    "sum": sum,
+}
 
 Reader = Callable[[Path], torch.Tensor]
 """Returns one key of some rows that are alike, with the rows along the first dimension."""
@@ -84,7 +94,11 @@ def valid_steps(read: Reader, mask_key: Path, values: torch.Tensor) -> torch.Ten
 
 
 class ScoreIndex(Sifted):
-    """A row's score is the `reduction` of its values under `key`, where `mask_key` is true."""
+    """A row's score is the `reduction` of its values under `key`, where `mask_key` is true.
+
+    The tree holds float64, which rounds large integers but keeps their order. Where it finds
+    such scores equal, the rows themselves decide.
+    """
 
     _caches: ClassVar[tuple[str, ...]] = ("_tree", "_starts", "_slots")
     _tree_rows: tuple[int, ...] = ()
@@ -104,7 +118,10 @@ class ScoreIndex(Sifted):
         self.seen[0] = -1
 
     def scores_of(self, readers: list[Reader]) -> np.ndarray:
-        """Return the float64 scores of some rows. One without a valid step scores -inf."""
+        """Return the scores of some rows: float64, or Python numbers if that would round any.
+
+        A row without a valid step scores -inf.
+        """
         if len(readers) == 1:
             return self._reduced(readers[0])
         return np.concatenate([np.zeros(0), *map(self._reduced, readers)])
@@ -113,36 +130,79 @@ class ScoreIndex(Sifted):
         values = read(self.key)
         rows = values.shape[0]
         if values.ndim == 1 and self.mask_key is None:
-            return as_numbers(values).astype(np.float64)
+            numbers = as_numbers(values)
+            return numbers.astype(object if is_wide(numbers) else np.float64)
         if not values.numel():
             return np.full(rows, -np.inf)
-        if self.mask_key is None:
+        mask = None
+        if self.mask_key is not None:
+            mask = valid_steps(read, self.mask_key, values)
+            mask = mask[..., None].expand_as(values.reshape(*mask.shape, -1)).reshape(rows, -1)
+        values = values.reshape(rows, -1)
+        if not values.is_floating_point() and is_wide(as_numbers(values), values.shape[1]):
+            return self._reduced_exactly(as_numbers(values), mask)
+        if mask is None:
             values = reduce_rows(values, rows, self.reduction)
         else:
-            mask = valid_steps(read, self.mask_key, values)
-            values = values.reshape(*mask.shape, -1)
-            mask = mask[..., None].expand_as(values).reshape(rows, -1)
-            values = reduce_masked(values.reshape(rows, -1).double(), mask, self.reduction)
+            values = reduce_masked(values.double(), mask, self.reduction)
         return as_numbers(values).astype(np.float64)
 
+    def _reduced_exactly(self, values: np.ndarray, mask: torch.Tensor | None) -> np.ndarray:
+        valid = np.ones(values.shape, bool) if mask is None else as_numbers(mask)
+        rows = (row[steps].tolist() for row, steps in zip(values, valid, strict=True))
+        return np.array([_EXACT[self.reduction](row) if row else -np.inf for row in rows], object)
+
     def scores(self) -> np.ndarray:
-        """Return the live scores of the stored rows."""
+        """Return the live scores of the stored rows, as the tree holds them."""
         self.catch_up()
         return self._tree.reshape(-1)[: len(self.storage)]
+
+    def exact(self, slots: np.ndarray) -> np.ndarray:
+        """Return the scores of some stored rows, as `scores_of` does."""
+        scores = self.scores()[slots]
+        if (rounded := (np.abs(scores) >= WIDE) & np.isfinite(scores)).any():
+            scores = scores.astype(object)
+            scores[rounded] = self.scores_of(rows_at(self.storage, slots[rounded]))
+        return scores
 
     def lowest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return up to `count` of the lowest scores and their slots, by score and then slot."""
         self.catch_up()
         if not self._slots:
             return np.zeros(0), np.zeros(0, np.int64)
-        return score_kernels().lowest(self._tree, self._starts, count)
+        lowest = functools.partial(score_kernels().lowest, self._tree, self._starts)
+        scores, slots = lowest(count)
+        if not (len(scores) and max(-scores[0], scores[-1]) >= WIDE):
+            return scores, slots
+        last, wanted = scores[-1], count
+        while WIDE <= abs(last) < np.inf and scores[-1] == last and len(scores) == wanted:
+            scores, slots = lowest(wanted := 4 * wanted + 16)
+        slots = np.sort(slots[scores <= last])
+        scores = self.exact(slots)
+        order = scores.argsort(kind="stable")[:count]
+        return scores[order], slots[order]
 
     def admit(self, scores: np.ndarray) -> tuple[np.ndarray, int]:
         """Return where new scores would go to keep the highest, and how many would get in."""
         length, size = len(self.storage), self.storage.max_size
-        if length + len(scores) > size:
+        if full := length + len(scores) > size:
             self.catch_up()
+        if scores.dtype == object or (full and self._lowest_is_rounded()):
+            worst = self.lowest(len(scores)) if full else (scores[:0], scores[:0])
+            return trees.admit_over(*worst, scores, length, size)
         return score_kernels().admit(self._tree, self._starts, scores, length, size)
+
+    def _lowest_is_rounded(self) -> bool:
+        """Tell whether small new scores may have to choose among large negative integers."""
+        return self._has_integers and bool(np.fmin.reduce(self._tree[-FAN_OUT:]) <= -WIDE)
+
+    @property
+    def _has_integers(self) -> bool:
+        """Whether stored scores may come from 8-byte integers."""
+        columns = self.storage.current_columns()
+        if columns is None or not columns.holds(self.key):
+            return bool(self._slots)
+        return bool(self._slots) and columns.dtype_of(self.key) in (torch.int64, torch.uint64)
 
     def apply(self, entries: np.ndarray) -> bool:
         if self._slots < self.storage.journal.size:
@@ -181,11 +241,15 @@ class ScoreIndex(Sifted):
 
     def _stored_scores(self, slots: np.ndarray) -> np.ndarray:
         """A NaN, which only a write that passed no ranking writer can bring, counts as -inf."""
-        return np.fmax(self.scores_of(rows_at(self.storage, slots)), -np.inf)
+        scores = self.scores_of(rows_at(self.storage, slots))
+        if origin := self._arena.notes.get("origin"):
+            scores = np.array([_whole(score) - origin for score in scores.tolist()], object)
+        return np.fmax(scores.astype(np.float64, copy=False), -np.inf)
 
     def _plain_column(self) -> np.ndarray | None:
         """Return the live scores by slot, if they are stored as they are, one number a row."""
-        columns = self.storage.current_columns() if self.mask_key is None else None
+        plain = self.mask_key is None and not self._arena.notes.get("origin")
+        columns = self.storage.current_columns() if plain else None
         numbers = None if columns is None else columns.live_numbers(self.key)
         return numbers if numbers is not None and numbers.itemsize >= 4 else None
 
@@ -199,11 +263,20 @@ class ScoreIndex(Sifted):
             self._check_tree(scores)
 
     def _check_tree(self, scores: np.ndarray) -> None:
-        assert self.lowest(len(scores))[1].tolist() == scores.argsort(kind="stable").tolist()
+        order = self.exact(np.arange(len(scores))).argsort(kind="stable")
+        assert self.lowest(len(scores))[1].tolist() == order.tolist()
+
+
+def _whole(score: Any) -> Any:
+    """Return a float without a fraction as an int, from which another can be taken exactly."""
+    return int(score) if type(score) is float and score.is_integer() else score
 
 
 class SoftmaxIndex(ScoreIndex):
-    """Each node weighs its children against its own best score, so no scale is too large."""
+    """Each node weighs its children against its own best score, so no scale is too large.
+
+    Large integers are held as their distance from the note `origin`, which follows the best.
+    """
 
     _caches = ("_heat",)
     _tree_rows = (3,)
@@ -231,7 +304,21 @@ class SoftmaxIndex(ScoreIndex):
     def has_mass(self) -> bool:
         """Tell whether any stored row scores above -inf."""
         self.catch_up()
-        return bool(self._slots and self._tree[SHARE, -FAN_OUT:].max() > 0)
+        if not self._slots:
+            return False
+        tops = [each for each in self._tree[TOP, -FAN_OUT:].tolist() if each == each]
+        top = max(tops, default=-math.inf)
+        if WIDE <= abs(top) < math.inf and self._has_integers and self._moves_origin():
+            self.seen[0] = -1
+            self.catch_up()
+        return top > -math.inf
+
+    def _moves_origin(self) -> bool:
+        best = self.scores_of(rows_at(self.storage, self.scores().argmax(0, keepdims=True))).item()
+        origin = 0 if type(best) is float else int(best)
+        if moves := origin != self._arena.notes.get("origin", 0):
+            self._arena.note("origin", origin)
+        return moves
 
     def draw(self, seed: int, count: int) -> np.ndarray:
         """Return `count` slots, once `has_mass` has said that there are any."""
@@ -252,6 +339,6 @@ class SoftmaxIndex(ScoreIndex):
         return chances
 
     def _check_tree(self, scores: np.ndarray) -> None:
-        if np.isfinite(scores.max()):
+        if self.has_mass() and np.isfinite(scores.max()):
             masses = np.exp((scores - scores.max()) / self.temperature)
             assert np.allclose(self.probabilities(), masses / masses.sum(), rtol=1e-9, atol=1e-300)

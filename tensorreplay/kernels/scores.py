@@ -22,6 +22,8 @@ TOP    the highest score below a node
 MASS   the sum of exp((score - top) / temperature) below it, so that nothing overflows
 SHARE  its mass on the scale of its parent's top
 """
+WIDE = 2**53
+"""From here on, float64 no longer tells all integers apart."""
 _PAIRS_AT_ONCE = 1 << 20
 
 
@@ -35,6 +37,13 @@ class Kernels(NamedTuple):
     set_softmax: Callable[[Array, Array, Array, Array, float], None]
     draw_softmax: Callable[[Array, Array, int, int], Array]
     within: Callable[[Array, Array, float, float], Array]
+
+
+def is_wide(values: Array, terms: int = 1) -> bool:
+    """Tell whether float64 may round these, if they are integers, or a sum of `terms` of them."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
+        return False
+    return max(values.item(values.argmax()), -values.item(values.argmin())) * terms >= WIDE
 
 
 def level_starts(slots: int) -> Array:
@@ -74,10 +83,16 @@ def admit(tree: Array, starts: Array, scores: Array, length: int, size: int) -> 
     A score takes a free slot, or that of the lowest if it beats it. Return each one's slot or
     -1, and how many got in even if only for a while.
     """
-    worst: list[tuple[float, int]] = []
-    if length and length + len(scores) > size:
-        values, places = lowest(tree, starts, len(scores))
-        worst = list(zip(values.tolist(), places.tolist(), strict=True))
+    full = length and length + len(scores) > size
+    worst = lowest(tree, starts, len(scores)) if full else (scores[:0], scores[:0])
+    return admit_over(*worst, scores, length, size)
+
+
+def admit_over(
+    values: Array, places: Array, scores: Array, length: int, size: int
+) -> tuple[Array, int]:
+    """Do as `admit`, given what `lowest` returns. Scores may be any Python numbers."""
+    worst = list(zip(values.tolist(), places.tolist(), strict=True))
     holders, admitted = {}, 0
     for row, score in enumerate(scores.tolist()):
         if length < size:
@@ -129,15 +144,17 @@ def draw_softmax(tree: Array, starts: Array, seed: int, count: int) -> Array:
 def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
     """Tell for each of `points` [n, d] and `others` [m, d] whether their p-norm is in `cutoff`.
 
-    Differences are taken in float64. Equal entries, even infinite ones, differ by zero.
+    Differences are taken in float64, or exactly between large integers. Equal entries, even
+    infinite ones, differ by zero.
     """
     near = np.empty((len(points), len(others)), bool)
-    left = points[:, None].astype(np.float64)
+    exact = is_wide(points) and others.dtype.kind in "iu"
+    left = points[:, None] if exact else points[:, None].astype(np.float64)
     step = max(1, _PAIRS_AT_ONCE // max(1, points.size))
     for start in range(0, len(others), step):
         right = others[None, start : start + step]
         with np.errstate(invalid="ignore", over="ignore"):
-            gaps = np.where(left == right, 0.0, np.abs(left - right))
+            gaps = _gaps(left, right) if exact else np.where(left == right, 0.0, abs(left - right))
             if power == 0:
                 found = (gaps != 0).sum(2) <= cutoff
             elif power == np.inf or cutoff == 0:
@@ -146,6 +163,12 @@ def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
                 found = (gaps**power).sum(2) <= np.float64(cutoff) ** power
         near[:, start : start + step] = found
     return near
+
+
+def _gaps(left: Array, right: Array) -> Array:
+    if left.dtype != right.dtype:
+        return np.abs(left.astype(object) - right.astype(object)).astype(np.float64)
+    return (np.maximum(left, right) - np.minimum(left, right)).view(np.uint64).astype(np.float64)
 
 
 KERNELS = Kernels(set_minima, lowest, admit, changed_scores, set_softmax, draw_softmax, within)

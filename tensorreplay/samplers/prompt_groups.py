@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
 from tensorreplay.indexes.groups import GroupIndex, row_values
+from tensorreplay.kernels.scores import WIDE
 from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema import as_key, as_path, show_key
 from tensorreplay.storages import Storage
@@ -99,6 +101,8 @@ class PromptGroupSampler(Sampler):
             rewards = row_values(storage, key, slots)
             try:
                 scores = np.array([np.mean(r) if type(r) is tuple else r + 0.0 for r in rewards])
+                if np.abs(scores).max() >= WIDE:
+                    scores = np.array(list(map(_exact_mean, rewards)), object)
             except TypeError:
                 raise TypeError(
                     f"the {self.strategy!r} strategy needs numbers, none NaN, under {show_key(key)}"
@@ -138,11 +142,19 @@ class PromptGroupSampler(Sampler):
         )
 
 
+def _exact_mean(reward: Any) -> Any:
+    values = np.array(reward, object).ravel().tolist()
+    whole = all(type(value) is int for value in values)
+    return Fraction(sum(values), len(values)) if whole else float(np.mean(values))
+
+
 def _lowest_of_widest(ascending: np.ndarray, size: int) -> int:
     """The subset of most variance takes some lowest values and the rest from the top: how many?
 
     Of equal variances, the one with the fewest low values wins.
     """
+    if ascending.dtype == object:
+        ascending = (ascending - ascending[0]).astype(np.float64)
     centred = ascending - ascending.mean()
     powers = np.stack([centred, centred**2])
     swaps = powers[:, :size] - powers[:, len(centred) - size :]

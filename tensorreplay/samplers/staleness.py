@@ -10,6 +10,7 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.indexes.groups import GroupIndex
+from tensorreplay.kernels.scores import WIDE
 from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
@@ -82,9 +83,12 @@ class StalenessAwareSampler(Sampler):
         """Return the versions that may be drawn: their places in the index, staleness and size."""
         self._meet(storage)
         versions, sizes = self._groups.numbers()
-        staleness, limit = self.consumer_version - versions, self.max_staleness
+        now, limit = self.consumer_version, self.max_staleness
+        if len(versions) and max(abs(now), -versions[0], versions[-1]) >= WIDE:
+            versions = np.array(self._groups.values, object)
+        staleness = now - versions
         places = np.arange(len(sizes)) if limit < 0 else np.flatnonzero(staleness <= limit)
-        return places, staleness[places], sizes[places]
+        return places, staleness[places].astype(np.float64, copy=False), sizes[places]
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         with storage.mutex:

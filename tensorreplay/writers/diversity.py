@@ -21,6 +21,7 @@ from tensorreplay.indexes.scores import (
 )
 from tensorreplay.interrupts import atomic, poll
 from tensorreplay.kernels import score_kernels
+from tensorreplay.kernels.scores import is_wide
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.transaction import Pending
 from tensorreplay.writers.base import REJECTED
@@ -94,7 +95,7 @@ class Neighbourhood(NamedTuple):
                 f"{show_key(self.key)}: a p-norm cannot compare shapes {list(left.shape[1:])} and "
                 f"{list(right.shape[1:])}. For trajectories, pass final_step=True or a distance."
             )
-        if not right.is_cpu:
+        if not right.is_cpu and (left.is_floating_point() or not is_wide(_flat(left))):
             left, right = (x.to(right.device).reshape(len(x), -1).double() for x in (left, right))
             found = torch.cdist(left, right, self.distance, "donot_use_mm_for_euclid_dist")
             return (found <= self.cutoff).numpy(force=True)
@@ -237,7 +238,7 @@ class _Plan:
         if self.length + len(scores) > self.capacity:
             values, places = index.lowest(len(scores))
             self.worst = list(zip(values.tolist(), places.tolist(), strict=True))
-        self.stored_scores = index.scores() if replaces else None
+        self.stored_scores = index.exact if replaces else None
         self.taken: set[int] = set()
         self.free: list[int] = []
         """Slots whose rows were replaced, and that no new row has taken."""
@@ -254,7 +255,8 @@ class _Plan:
             return
         rivals = [slot for slot in near_slots if slot not in self.taken and slot not in self.free]
         if rivals:
-            if self.stored_scores is None or self.stored_scores[rivals].max() >= self.scores[row]:
+            stored = self.stored_scores
+            if stored is None or max(stored(np.array(rivals)).tolist()) >= self.scores[row]:
                 return
             slot = rivals[0]
             self.free += rivals[1:]

@@ -76,10 +76,8 @@ class TensorDictMaxValueWriter(SelectiveWriter):
         return self._store(data, batched, slots, admitted)
 
     def rank_saved(self, saved: Storage) -> np.ndarray:
-        ranks, removed = (
-            np.fmax(self._scores.scores_of(all_rows(saved)), -np.inf),
-            saved.journal.removed,
-        )
+        ranks, removed = self._scores.scores_of(all_rows(saved)), saved.journal.removed
+        ranks[ranks != ranks] = -np.inf
         return ranks if removed is None else np.where(removed[: len(ranks)], -np.inf, ranks)
 
     def _rank(self, readers: list[Reader]) -> np.ndarray:

@@ -219,6 +219,8 @@ def _within(
 
 
 def within(points: Array, others: Array, power: float, cutoff: float) -> Array:
+    if plain.is_wide(points):
+        return plain.within(points, others, power, cutoff)
     near = np.empty((len(points), len(others)), bool)
     work = np.empty((points.shape[1] + 1, _BLOCK))
     points = np.ascontiguousarray(points, np.float64)
