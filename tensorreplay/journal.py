@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ _MIN_LOG = 1024
 _ROWS_PER_LOG_ENTRY = 16
 _FEW = 16
 """Slots up to which a Python loop beats NumPy."""
+_IMPLIED = -1
+"""The first number of `writes` or `stamps` while that array is not filled in."""
+_PIECE = 1 << 16
 
 
 class Journal:
@@ -37,6 +41,10 @@ class Journal:
     `writes` counts a slot's rows so far: a row's generation is that count less one. `stamps`
     holds the tick of its last write, so that a reader who fell behind the log can still find
     the new rows. The log holds `slot` for a new row, and `~slot` for an edit of a stored row.
+
+    As long as a ring has only been appended to, the clock implies all three, and their memory
+    stays untouched. Reading `writes` fills that in. Reading `stamps`, or any other change, fills
+    in everything.
 
     `marks` are bytes that readers put on stored rows, and that a new row starts without. Each
     comes with one number, its `tally`.
@@ -53,12 +61,12 @@ class Journal:
         self._mirror: tuple[int, torch.Tensor] | None = None
         if "writes" not in self._arena:
             self.size = 0
-            self.writes = self.stamps = self._log = np.zeros(0, np.int64)
+            self._writes = self._stamps = self._log = np.zeros(0, np.int64)
         else:
-            self.writes, self.stamps, self._log = map(
+            self._writes, self._stamps, self._log = map(
                 self._arena.array, ("writes", "stamps", "log")
             )
-            self.size = len(self.writes)
+            self.size = len(self._writes)
         self.marks = {
             name.removeprefix(MARK): self._arena.array(name)
             for name in self._arena.specs
@@ -66,8 +74,46 @@ class Journal:
         }
         self.removed = self.marks.get(REMOVED)
         with for_keeps():
-            self._writes_tensor = torch.from_numpy(self.writes)
-        self._cells = self.writes.data, self.stamps.data, self._log.data, len(self._log)
+            self._writes_tensor = torch.from_numpy(self._writes)
+        arrays = (self._writes, self._stamps) if self.size else np.zeros((2, 1), np.int64)
+        self._cells = arrays[0].data, arrays[1].data, self._log.data, len(self._log)
+        if self._arena.is_shared:  # Other processes read without the lock.
+            self._fill_in()
+
+    @property
+    def is_implied(self) -> bool:
+        """Whether `stamps` and the log are yet to be filled in."""
+        return self._cells[1][0] == _IMPLIED
+
+    @property
+    def writes(self) -> np.ndarray:
+        """For each slot, how many rows it has had."""
+        if self._cells[0][0] == _IMPLIED:
+            self._fill("writes", lambda ticks: ticks // self.size + 1)
+        return self._writes
+
+    @property
+    def stamps(self) -> np.ndarray:
+        """For each slot, the tick of its last write."""
+        self._fill_in()
+        return self._stamps
+
+    def _fill_in(self) -> None:
+        if self.is_implied:
+            clock, room = self.header[CLOCK], len(self._log)
+            ticks = np.arange(max(0, clock - room), clock)
+            self._log[ticks % room] = ticks % len(self.writes)
+            self._fill("stamps", lambda ticks: ticks + 1)
+
+    def _fill(self, name: str, value_at: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Work out an array from the tick before each slot's last write, its first number last."""
+        clock, array = self.header[CLOCK], self._arena.array(name)
+        used = max(1, min(clock, self.size))
+        self._arena.changing(slice(used), (name,))
+        for start in reversed(range(0, used, _PIECE)):
+            slots = np.arange(start, min(start + _PIECE, used))
+            values = value_at(clock - 1 - (clock - 1 - slots) % self.size)
+            array[start : start + len(slots)] = np.maximum(values, 0)
 
     @staticmethod
     def specs(size: int) -> dict[str, ArraySpec]:
@@ -79,6 +125,7 @@ class Journal:
     def reserve(self, size: int, capacity: int) -> None:
         """Make room for `size` slots in a storage that grows as it goes."""
         if size > self.size:
+            self._fill_in()
             size = min(capacity, max(size, 2 * self.size, _MIN_LOG))
             marks = {MARK + name: ArraySpec((size,), torch.uint8, Role.ROWS) for name in self.marks}
             old = {name: self._arena.arrays.get(name, ()) for name in ("writes", "stamps", *marks)}
@@ -118,36 +165,60 @@ class Journal:
         return len(slots)
 
     def append(self, count: int, capacity: int) -> None:
-        """Record `count` new rows from the cursor on, and advance it."""
+        """Record `count` new rows from the cursor on, and advance it.
+
+        One row is counted without a call or a loop, which is where Python delivers Ctrl-C.
+        """
         header = self.header
         start, clock = header[CURSOR], header[CLOCK]
-        end = start + count
+        writes, stamps, log, room = self._cells
+        end, implied = start + count, stamps[0] == _IMPLIED
+        if implied or not clock:
+            if start != clock % capacity or not count <= capacity == self.size:
+                self._fill_in()
+                implied = False
+            elif not (implied or self._arena.is_shared):
+                writes[0] = stamps[0] = _IMPLIED
+                implied = True
         if self.marks:
             for marks in self.marks.values():
                 marks[start:end] = marks[: max(0, end - capacity)] = 0
         if count == 1:
-            writes, stamps, log, room = self._cells
-            writes[start] += 1
-            stamps[start] = header[CLOCK] = clock + 1
-            log[clock % room] = start
-        elif end <= capacity:
-            backend_for(CPU).mark_run(self.writes, self.stamps, self._log, start, end, clock)
-            header[CLOCK] = clock + count
+            if not implied:
+                writes[start] += 1
+                stamps[start], log[clock % room] = clock + 1, start
+            elif writes[0] != _IMPLIED:
+                writes[start] += 1
+            header[CLOCK], header[LAST] = clock + 1, end
         else:
-            laps, rest = divmod(count, capacity)
-            if laps:
-                self.writes[:capacity] += laps
-            self.writes[np.arange(start, start + rest) % capacity] += 1
-            slots = np.arange(max(start, end - capacity), end) % capacity
-            self._stamp(slots, slots)
+            if implied:
+                if writes[0] != _IMPLIED:
+                    self._writes[start:end] += 1
+                    if end > capacity:
+                        self._writes[: end - capacity] += 1
+                header[CLOCK] = clock + count
+            elif end <= capacity:
+                backend_for(CPU).mark_run(self._writes, self._stamps, self._log, start, end, clock)
+                header[CLOCK] = clock + count
+            else:
+                self._wrap_around(start, end, capacity)
+            header[LAST] = (end - 1) % capacity + 1
         header[CURSOR] = end % capacity
-        header[LAST] = (end - 1) % capacity + 1
         header[APPENDED] += count
         if end > header[LENGTH]:
-            header[LENGTH] = min(end, capacity)
+            header[LENGTH] = end if end < capacity else capacity
+
+    def _wrap_around(self, start: int, end: int, capacity: int) -> None:
+        laps, rest = divmod(end - start, capacity)
+        if laps:
+            self._writes[:capacity] += laps
+        self._writes[np.arange(start, start + rest) % capacity] += 1
+        slots = np.arange(max(start, end - capacity), end) % capacity
+        self._stamp(slots, slots)
 
     def replace(self, slots: np.ndarray) -> None:
         """Record new rows in distinct `slots`, away from the cursor."""
+        self._fill_in()
         for marks in self.marks.values():
             marks[slots] = 0
         if len(slots) > _FEW:
@@ -164,10 +235,12 @@ class Journal:
 
     def edit(self, slots: np.ndarray) -> None:
         """Record that stored rows changed in place. They keep their generation and priority."""
+        self._fill_in()
         self._push(~slots)
 
     def edit_all(self) -> None:
         """Record that any stored row may have changed in place."""
+        self._fill_in()
         self.header[FLOOR] = self.header[CLOCK] = self.header[CLOCK] + 1
 
     def lengthen(self, capacity: int) -> None:
@@ -210,6 +283,10 @@ class Journal:
         clock, room = self.header[CLOCK], len(self._log)
         if not max(self.header[FLOOR], clock - room) <= tick <= clock:
             return None
+        if self.is_implied:
+            start = tick % self.size
+            slots = np.arange(start, start + clock - tick)
+            return slots if start + clock - tick <= self.size else slots % self.size
         start = tick % max(room, 1)
         end = start + clock - tick
         if end <= room:
@@ -218,10 +295,15 @@ class Journal:
 
     def written_since(self, tick: int) -> np.ndarray:
         """Return the stored slots that got a new row after `tick`, by a scan."""
-        return np.flatnonzero(self.stamps[: self.header[LENGTH]] > tick)
+        clock, length = self.header[CLOCK], self.header[LENGTH]
+        if self.is_implied:
+            slots = np.arange(max(tick, 0, clock - self.size), clock) % self.size
+            return np.sort(slots[slots < length], kind="stable")
+        return np.flatnonzero(self._stamps[:length] > tick)
 
     def writes_on(self, device: torch.device) -> torch.Tensor:
         """Return `writes` as a tensor on `device`, so that it is read without a round trip."""
+        writes = self.writes
         if device is CPU or device == CPU:
             return self._writes_tensor
         if self._mirror is None or self._mirror[1].device != device:
@@ -234,7 +316,7 @@ class Journal:
                 mirror.copy_(self._writes_tensor)
             else:
                 slots = changed[changed >= 0]
-                update = torch.from_numpy(np.stack([slots, self.writes[slots]]))
+                update = torch.from_numpy(np.stack([slots, writes[slots]]))
                 update = update.to(device, non_blocking=True)
                 mirror[update[0]] = update[1]
             self._mirror = (self.header[CLOCK], mirror)
@@ -248,7 +330,7 @@ class Journal:
 
     def _stamp(self, where: slice | np.ndarray, slots: np.ndarray) -> None:
         first = self.header[CLOCK] + 1
-        self.stamps[where] = np.arange(first, first + len(slots))
+        self._stamps[where] = np.arange(first, first + len(slots))
         self._push(slots)
 
     def _push(self, entries: np.ndarray) -> None:
