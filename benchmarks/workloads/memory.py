@@ -44,6 +44,22 @@ def resident(build: Callable[..., Any], size: Size) -> Reading:
     return Reading(per_row, at_most=1.1 * steps(1).bytes() + 48, unit="bytes a row")
 
 
+def slice_bookkeeping(size: Size) -> Reading:
+    """Rows of an episode id alone, so that their 8 bytes hide nothing."""
+
+    def build(rows: int) -> Any:
+        sampler = tensorreplay.SliceSampler(slice_len=8, truncated_key=None)
+        buffer = tensorreplay.ReplayBuffer(
+            storage=tensorreplay.LazyTensorStorage(rows), sampler=sampler, batch_size=BATCH_SIZE
+        )
+        return used(filled(buffer, rows, lambda count: steps(count).select("collector")))
+
+    build(size.rows(USUAL_ROWS))
+    before = resident_bytes()
+    buffer = build(size.rows(10 * USUAL_ROWS))
+    return Reading((resident_bytes() - before) / len(buffer) - 8, at_most=16, unit="bytes a row")
+
+
 def growth_over_a_million_calls(size: Size) -> Reading:
     buffer, pool, errors = prioritized_buffer(tensorreplay, size.rows()), step_pool(), error_pool()
 
@@ -69,6 +85,7 @@ def memmap_extra(size: Size) -> Reading:
 ROWS = [
     Limit("resident_uniform", partial(resident, uniform_buffer)),
     Limit("resident_prioritized", partial(resident, prioritized_buffer)),
+    Limit("slice_bookkeeping", slice_bookkeeping),
     Limit("growth_over_a_million_calls", growth_over_a_million_calls),
     Limit("memmap_peak_anonymous", memmap_extra),
 ]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import tensorreplay
-from tensorreplay.cli import converting, inspecting
+from tensorreplay.cli import converting, inspecting, warmup
 from tensorreplay.cli.text import in_flags, one_line
 from tensorreplay.datasets import DatasetWarning
 from tensorreplay.datasets.tables.roles import ROLES
@@ -107,19 +107,27 @@ def parser() -> argparse.ArgumentParser:
         help="repeat it for a dict (default: observation)",
     )
     minari.add_argument("--action-key", metavar="KEY", help="default: action")
+
+    _bare_command(commands, "warmup", warmup.run, "compile the kernels ahead of their first use")
     return root
 
 
-def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+def _bare_command(commands: Any, name: str, run: Any, summary: str) -> argparse.ArgumentParser:
     command: argparse.ArgumentParser = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
     command.set_defaults(run=run)
+    command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return command
+
+
+def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+    """Add a command that reads a source."""
+    command = _bare_command(commands, name, run, summary)
     command.add_argument("source", help=_SOURCE)
     command.add_argument(
         "--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal"
     )
-    command.add_argument("--traceback", action="store_true", help="show where an error arose")
     command.add_argument(
         "--dataset",
         action="append",

@@ -138,10 +138,15 @@ class Reader:
     """Copies what tells episodes apart out of a storage that has rows. It goes in a `Lookup`."""
 
     def __init__(self, source: Source, storage: Storage) -> None:
-        self.mode = source.mode
-        self.checksum = zlib.crc32(repr(tuple(source)).encode())
+        self.mode, id_key = source.mode, source.id_key
+        live = live_numbers(storage, id_key) if id_key and self.mode == ADJACENT else None
+        fits = live is not None and live.dtype == np.int64 and live.flags.carray
+        self.live_ids = live if fits else None
+        """The stored ids, if a table can use them in place of a copy."""
+        self.copies_ids = id_key is not None and not fits
+        self.checksum = zlib.crc32(repr((*source, fits)).encode())
         """Tells other processes whether a table was made from the same keys."""
-        self._ids = None if source.id_key is None else _one_per_row(storage, source.id_key)
+        self._ids = None if id_key is None or fits else _one_per_row(storage, id_key)
         self._steps = None if source.step_key is None else _one_per_row(storage, source.step_key)
         self._ends = [_one_per_row(storage, path) for path in source.end_keys]
         if self._steps is not None and self._steps(_FIRST_ROW).dtype.kind not in "iu":

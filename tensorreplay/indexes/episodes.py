@@ -19,6 +19,7 @@ from tensorreplay.kernels.episodes.table import (
     ADJACENT,
     ARRIVAL,
     MODE,
+    NUMBERED,
     OTHER_SEAM,
     ROWS,
     SEAM,
@@ -134,22 +135,25 @@ class EpisodeIndex(Sifted):
     def rebuild(self) -> None:
         storage = self.storage
         reader = self._reader.get(storage, self._find_keys)
-        self._reset(reader.mode)
+        self._reset(reader.mode, reader.copies_ids or self._fixed_ids is not None)
         head, rows = self._head, storage.journal.header[LENGTH]
         head[MODE], head[WIDTH], head[ROWS] = reader.mode, storage.grid.width, rows
         head[SEAM], head[OTHER_SEAM], head[ORIGIN] = seam, other, origin = self._seams()
         for first, end in ((origin, rows), (0, origin)):
             for start in range(first, end, _CHUNK):
-                self._take_in(np.arange(start, min(start + _CHUNK, end)), -1, (seam, other))
+                self._take_in(np.arange(start, min(start + _CHUNK, end)), None, (seam, other))
+        if reader.mode == NUMBERED:  # A step may have come before the one that it follows.
+            firsts = self.table.records[1 : head[layout.USED] + 1, layout.FIRST]
+            self._take_in(firsts.copy(), 0, (seam, other))
         head[TICK] += 1
         head[_KEYS], head[FLOOR] = reader.checksum, head[TICK]
 
-    def _reset(self, mode: int) -> None:
+    def _reset(self, mode: int, copies_ids: bool) -> None:
         size = max(self.storage.journal.size, self.storage.journal.header[LENGTH])
         apart, number = size * (mode != ADJACENT), torch.int32 if size < 2**31 - 1 else torch.int64
         shapes = {
             "head": ((EVICTIONS + 1,), torch.int64),
-            "ids": ((size,), torch.int64),
+            "ids": ((size if copies_ids else 1,), torch.int64),
             "ends": ((size,), torch.bool),
             "barred": ((size,), torch.bool),
             "steps": ((apart or 1,), torch.int64),
@@ -175,14 +179,21 @@ class EpisodeIndex(Sifted):
         old.marks[np.flatnonzero(old.marks)] = old.cells[:] = old.counts[: head[TIERS]] = 0
         head[layout.USED] = head[layout.FREE] = head[TIERS] = 0
 
-    def _take_in(self, slots: np.ndarray, fresh: int, seams: tuple[int, int]) -> bool:
-        ids, ends, steps = self._reader.get(self.storage, self._find_keys).read(slots)
+    def _take_in(self, slots: np.ndarray, fresh: int | None, seams: tuple[int, int]) -> bool:
+        """Update the table, or with `fresh=None` go on building it."""
+        reader, table = self._reader.get(self.storage, self._find_keys), self.table
+        ids, ends, steps = reader.read(slots)
         if self._fixed_ids is not None:
             ids = self._fixed(self._fixed_ids)[slots]
+        elif reader.live_ids is not None:
+            table = Table(table.head, reader.live_ids, *table[2:])
         if self._fixed_ends is not None:
             ends = self._fixed(self._fixed_ends)[slots]
         flags = _ALL_ALLOWED if (allowed := self.allowed()) is None else allowed
-        outcome = episode_kernels().update(self.table, slots, ids, ends, steps, flags, fresh, seams)
+        if fresh is None:
+            outcome = episode_kernels().build(table, slots, ids, ends, steps, flags)
+        else:
+            outcome = episode_kernels().update(table, slots, ids, ends, steps, flags, fresh, seams)
         if outcome >= 0:
             raise RuntimeError(
                 f"Found duplicate records for trajectory {ids[outcome]} at step {steps[outcome]}: "

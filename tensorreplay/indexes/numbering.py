@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorreplay.kernels.scores import is_wide
+
 
 class EpisodeNumbers:
     """Counts episodes in the order in which they begin. Rows come from `lanes` lanes in turn."""
@@ -16,7 +18,8 @@ class EpisodeNumbers:
         """Return the episode of each of the next rows, which are whole time steps."""
         owners = np.arange(len(done)) % self._lanes
         if ids is not None:
-            owners += ids.astype(np.int64) * self._lanes
+            wide = self._lanes > 1 and is_wide(ids)
+            owners = owners + ids.astype(object if wide else np.int64) * self._lanes
         order = np.argsort(owners, kind="stable")
         owners, done = owners[order], done[order]
         lasts = np.flatnonzero(done | np.append(owners[1:] != owners[:-1], True))

@@ -27,6 +27,10 @@ def backend_for(device: torch.device) -> Backend:
         raise ValueError(f"TENSORREPLAY_KERNELS must be 'numba' or 'torch', got {choice!r}")
     if device.type == "cpu" and choice == "numba":
         try:
+            import numba
+
+            if numba.config.DISABLE_JIT:
+                return portable.BACKEND
             from tensorreplay.kernels import cpu
         except (ImportError, OSError) as error:
             warnings.warn(f"Numba did not load ({error}); using slower kernels.", stacklevel=2)

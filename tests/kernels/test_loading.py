@@ -50,5 +50,5 @@ def test_an_unwritable_install_and_home_fall_back_to_a_private_cache(tmp_path):
     (tmp_path / "temp").mkdir()
     home = str(blocked[1])
     places = {"HOME": home, "XDG_CACHE_HOME": home, "TMPDIR": str(tmp_path / "temp")}
-    run(ROUND_TRIP, cwd=tmp_path, TENSORREPLAY_KERNELS="numba", **places)
+    run(ROUND_TRIP, cwd=tmp_path, TENSORREPLAY_KERNELS="numba", TENSORREPLAY_PATIENCE="0", **places)
     assert list((tmp_path / "temp").rglob("*.nbi"))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 import torch
 
 from tensorreplay.kernels.cpu.draws import random_below
-from tensorreplay.kernels.cpu.jit import LONG_COPY, kernel, load_int64, prefetch
+from tensorreplay.kernels.cpu.jit import LONG_COPY, helper, kernel
+from tensorreplay.kernels.cpu.memory import load_int64, prefetch
 from tensorreplay.kernels.cpu.rows import gather_leaf
 
 _FINE = _GIVEN = -1
@@ -33,7 +33,7 @@ class Source:
         self.address: int = self._table.ctypes.data
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def _column(table: int, leaf: int) -> tuple[int, int, int]:
     at = table + 8 + 24 * leaf
     return load_int64(at), load_int64(at + 8), load_int64(at + 16)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
 from tensorreplay.arena import RandomStream
 from tensorreplay.kernels.contract import SHUFFLE_ROUNDS, shuffle_radix
-from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.jit import helper, kernel
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def random_bits(seed: int, position: int) -> Any:
     """Return the uint64 at `position` in the sequence of `seed`."""
     bits = np.uint64(seed) + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
@@ -22,19 +21,19 @@ def random_bits(seed: int, position: int) -> Any:
     return bits ^ (bits >> np.uint64(31))
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def random_fraction(seed: int, position: int) -> Any:
     """Return a float64 in [0, 1)."""
     return np.int64(random_bits(seed, position) >> np.uint64(11)) * 2.0**-53
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def random_below(seed: int, position: int, high: int) -> int:
     """Return a uniform integer in [0, high)."""
     return min(int(random_fraction(seed, position) * high), high - 1)
 
 
-@kernel
+@kernel(rows="out")
 def _fill_uniform(out: np.ndarray, seed: int, high: int) -> None:
     for position in range(len(out)):
         out[position] = random_below(seed, position, high)

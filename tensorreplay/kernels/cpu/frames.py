@@ -6,14 +6,15 @@ import numba
 import numpy as np
 
 from tensorreplay.kernels import contract, frames
-from tensorreplay.kernels.cpu.jit import LONG_COPY, copy_bytes, kernel, load_int64, prefetch
+from tensorreplay.kernels.cpu.jit import LONG_COPY, helper, kernel
+from tensorreplay.kernels.cpu.memory import copy_bytes, load_int64, prefetch
 from tensorreplay.kernels.frames import DISCONTINUOUS, UNSHIFTED
 
 _FINE = -1
 _AHEAD = 8
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def _address(starts: np.ndarray, bases: np.ndarray, width: int, block: int) -> int:
     low, high = 0, len(bases)
     while high - low > 1:
@@ -72,13 +73,13 @@ class Blocks(frames.Blocks):
             raise contract.slot_error(int(ids[outside]), int(self.starts[-1]))
 
 
-@numba.njit(inline="always")
+@numba.njit(inline="always")  # A `helper` cannot return a view of an array.
 def _frame(stacks: np.ndarray, afters: np.ndarray, row: int, at: int) -> np.ndarray:
     depth = stacks.shape[1]
     return stacks[row, at] if at < depth else afters[row, at - depth]
 
 
-@kernel
+@helper
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
     one, other, size = np.int64(first.ctypes.data), np.int64(second.ctypes.data), len(first)
     for start in range(0, size - 63, 64):

@@ -1,112 +1,147 @@
-"""Compile kernels on first use, cache them, and give them raw access to memory.
-
-Numba's cache does not notice a change to this file: touch the kernels that use it.
-"""
+"""Run kernels as Python until they have earned compiling. Both forms give the same bits."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
-import stat
-import tempfile
+import sys
+import time
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numba
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+import numpy as np
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.errors import NumbaError
+from numba.extending import intrinsic, is_jitted
 
+from tensorreplay.interrupts import atomic
+from tensorreplay.kernels.cpu import cache
+
+Function = Callable[..., Any]
 LONG_COPY = 1 << 18
 """Bytes from which a copy lets other threads run. Getting the GIL back can take milliseconds."""
-_BYTES = ir.IntType(8).as_pointer()
-_INT32 = ir.IntType(32)
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+"""Kernels cannot allocate: counting references to arrays would double their time."""
+KERNELS: list[Any] = []
+"""Every kernel that has been defined."""
+PATIENCE = float(os.environ.get("TENSORREPLAY_PATIENCE") or 0.25)
+"""Seconds that a kernel may spend as Python."""
+_SECONDS_A_ROW = 1e-5
+"""About what Python takes, by which a large call is compiled beforehand."""
+_IN_PYTHON: dict[int, Function] = {}
+"""The plain forms of primitives and kernels, by their ids."""
 
 
-def kernel(function: Callable[..., Any] | None = None, *, nogil: bool = False) -> Any:
+def kernel(
+    function: Function | None = None, *, rows: str | Function | None = None, nogil: bool = False
+) -> Any:
     """Decorate a kernel. With `nogil` other threads run meanwhile, which only pays for long ones.
 
-    Kernels cannot allocate: counting references to arrays would double their time.
-    Numba caches beside the source or under the home folder. If both are read-only we use a
-    private temporary folder, and if that fails too, no cache.
+    `rows` tells how long a call is: it names a count or an array among the arguments, or takes
+    them all. A kernel without it is compiled at its first call.
     """
     if function is None:
-        return functools.partial(kernel, nogil=nogil)
-    compiled = numba.njit(function, nogil=nogil, error_model="numpy", _nrt=False)
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        configured = numba.config.CACHE_DIR
-        try:
-            numba.config.CACHE_DIR = _private_folder()
-            compiled.enable_caching()
-        except (RuntimeError, OSError):
-            return compiled
-        finally:
-            numba.config.CACHE_DIR = configured
-    for name in ("load_overload", "save_overload"):
-        setattr(compiled._cache, name, _best_effort(getattr(compiled._cache, name)))
-    return compiled
+        return functools.partial(kernel, rows=rows, nogil=nogil)
+    dispatcher = numba.njit(function, nogil=nogil, **OPTIONS)
+    cache.enable(dispatcher)
+    dispatcher.compile = _Compiler(dispatcher, rows)
+    KERNELS.append(dispatcher)
+    return dispatcher
 
 
-def _best_effort(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Turn a full disk or a damaged cache file into a cache miss."""
-
-    def attempt(*args: Any) -> Any:
-        with contextlib.suppress(Exception):
-            return method(*args)
-
-    return attempt
+def helper(function: Function | None = None, *, inline: bool = False) -> Any:
+    """Decorate a function that is compiled into kernels. Python can call it only `interpreted`."""
+    if function is None:
+        return functools.partial(helper, inline=inline)
+    return numba.njit(function, no_cpython_wrapper=True, forceinline=inline, **OPTIONS)
 
 
-def _private_folder() -> str:
-    """Return a folder that only this user can write to: Numba runs what it finds there."""
-    if not hasattr(os, "getuid"):
-        raise OSError("no private temporary folder on this platform")
-    path = os.path.join(tempfile.gettempdir(), f"tensorreplay-numba-{os.getuid()}")
-    os.makedirs(path, mode=0o700, exist_ok=True)
-    info = os.lstat(path)
-    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
-        raise OSError(f"{path} is not private")
-    return path
+def primitive(in_python: Function) -> Function:
+    """Decorate a Numba intrinsic, which does the same as `in_python`."""
+
+    def define(function: Function) -> Any:
+        made = intrinsic(function)
+        _IN_PYTHON[id(made)] = in_python
+        return made
+
+    return define
 
 
-@intrinsic
-def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    """memcpy. A constant `count` becomes a few moves."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (builder.inttoptr(address, _BYTES) for address in args[:2])
-        cgutils.raw_memcpy(builder, to, start, args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), build
+def interpreted(value: Any) -> Any:
+    """Return the plain form of a kernel, helper or primitive, and anything else as it is."""
+    if is_jitted(value) and id(value) not in _IN_PYTHON:
+        code, scope = value.py_func.__code__, value.py_func.__globals__
+        plain = {name: interpreted(scope[name]) for name in code.co_names if name in scope}
+        _IN_PYTHON[id(value)] = FunctionType(code, scope | plain)
+    return _IN_PYTHON.get(id(value), value)
 
 
-def _loader(kind: Any) -> Any:
-    @intrinsic
-    def load(typing: Any, address: Any) -> Any:
-        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = context.get_value_type(kind).as_pointer()
-            return builder.load(builder.inttoptr(args[0], pointer), align=1)
+class _Compiler:
+    """A kernel's `compile`, which Numba asks for a function when no compiled form fits a call."""
 
-        return kind(types.int64), build
+    def __init__(self, dispatcher: Any, rows: str | Function | None) -> None:
+        self._dispatcher, self._compile, self._rows = dispatcher, dispatcher.compile, rows
+        self._spent = 0.0
 
-    return load
+    def __call__(self, signature: Any) -> Any:
+        ready = not self._spent and cache.files(self._dispatcher)
+        if ready or self._rows is None or global_compiler_lock.is_locked():
+            return self._obtain(signature)
+        return functools.partial(self._try_out, signature)
+
+    def _try_out(self, signature: Any, *args: Any) -> Any:
+        if self._spent + self._length(args) * _SECONDS_A_ROW >= PATIENCE:
+            return self._obtain(signature)(*args)
+        start = time.thread_time()
+        with atomic, np.errstate(all="ignore"):
+            result = interpreted(self._dispatcher)(*args)
+        self._spent += time.thread_time() - start
+        return result.item() if isinstance(result, np.generic) else result
+
+    def _length(self, args: tuple[Any, ...]) -> int:
+        if callable(self._rows):
+            return int(self._rows(*args))
+        value = args[inspect.getargs(self._dispatcher.__code__).args.index(str(self._rows))]
+        return int(value.size if isinstance(value, np.ndarray) else value)
+
+    def _obtain(self, signature: Any) -> Any:
+        """Load or compile one form, whatever state the cache is in."""
+        for _ in range(2):
+            try:
+                return self._compile(signature)
+            except NumbaError:
+                raise
+            except Exception:  # After a failed save, as on a full disk, the form is in memory.
+                for file in cache.files(self._dispatcher):
+                    with contextlib.suppress(OSError):
+                        file.unlink()
+        return self._compile(signature)
 
 
-# Each reads one number at an address.
-load_int64, load_float32, load_float64 = map(_loader, (types.int64, types.float32, types.float64))
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Explains the first pause to someone at a terminal."""
+
+    is_due = True
+
+    def on_start(self, compiling: Any) -> None:
+        if self.is_due and compiling.data["dispatcher"] in KERNELS:
+            self.is_due = False
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                if sys.stderr.isatty():
+                    print(
+                        "tensorreplay: compiling kernels as they are needed, for a few seconds. "
+                        "Later runs reuse them; `tensorreplay warmup` compiles all ahead of time.",
+                        file=sys.stderr,
+                    )
+
+    def on_end(self, compiling: Any) -> None:
+        pass
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start loading the cache line at `address`. Any address is safe."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        shape = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
-        call = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        builder.call(call, [builder.inttoptr(args[0], _BYTES), _INT32(0), _INT32(3), _INT32(1)])
-
-    return types.void(types.int64), build
+NOTICE = _Notice()
+event.register("numba:compile", NOTICE)

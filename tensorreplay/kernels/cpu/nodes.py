@@ -1,21 +1,19 @@
-"""Vector code for the priority tree, which LLVM fits to the processor.
-
-Numba's cache does not notice a change to this file: touch the kernels that use it.
-"""
+"""Vector code for the priority tree, which LLVM fits to the processor."""
 
 from __future__ import annotations
 
+import ctypes
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from tensorreplay.kernels.contract import FAN_OUT
-from tensorreplay.kernels.cpu.jit import kernel
+from tensorreplay.kernels.cpu.jit import kernel, primitive
 
 _FLOAT, _BITS = ir.DoubleType(), ir.IntType(FAN_OUT)
 _NODE = ir.VectorType(_FLOAT, FAN_OUT)
@@ -54,30 +52,44 @@ def _pick(builder: Any, relation: str) -> Callable[[Any, Any], Any]:
     return lambda a, b: builder.select(builder.fcmp_ordered(relation, a, b), a, b)
 
 
-def _reduction(fold: Callable[[Any, Any], Any]) -> Any:
-    @intrinsic
-    def reduce(typing: Any, address: Any) -> Any:
-        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return fold(builder, _load(builder, args[0]))
-
-        return types.float64(types.int64), build
-
-    return reduce
+def _children(address: int) -> list[float]:
+    return list((ctypes.c_double * FAN_OUT).from_address(int(address)))
 
 
-@_reduction
+def _reduction(in_python: Callable[[list[float]], float]) -> Any:
+    def define(fold: Callable[[Any, Any], Any]) -> Any:
+        @primitive(lambda address: in_python(_children(address)))
+        def reduce(typing: Any, address: Any) -> Any:
+            def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+                return fold(builder, _load(builder, args[0]))
+
+            return types.float64(types.int64), build
+
+        return reduce
+
+    return define
+
+
+def _sum_in_python(children: list[float]) -> float:
+    """Add in the order of `_fold`, so as to round alike."""
+    for step in reversed(_STEPS):
+        children = list(map(operator.add, children[:step], children[step:]))
+    return children[0]
+
+
+@_reduction(_sum_in_python)
 def total(builder: Any, children: Any) -> Any:
     """The sum of the children at an address."""
     return _fold(builder, children, builder.fadd)
 
 
-@_reduction
+@_reduction(max)
 def greatest(builder: Any, children: Any) -> Any:
     """The greatest of the children at an address."""
     return _fold(builder, children, _pick(builder, ">"))
 
 
-@_reduction
+@_reduction(lambda children: min((child for child in children if child > 0), default=0.0))
 def least_positive(builder: Any, children: Any) -> Any:
     """The least positive one of the children at an address, or 0."""
     positive = builder.fcmp_ordered(">", children, _all(0.0))
@@ -85,7 +97,17 @@ def least_positive(builder: Any, children: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", least, _FLOAT(math.inf)), least, _FLOAT(0.0))
 
 
-@intrinsic
+def _descend_in_python(address: int, left: float) -> tuple[int, float]:
+    children = _children(address)
+    before = [0.0, *children[:-1]]
+    for step in _STEPS:
+        before = list(map(operator.add, before, [0.0] * step + before))
+    reached = (lane for lane in range(FAN_OUT) if left - before[lane] >= 0 and children[lane] > 0)
+    child = max(reached, default=0)
+    return child, left - before[child]
+
+
+@primitive(_descend_in_python)
 def descend(typing: Any, address: Any, left: Any) -> Any:
     """Return the child that holds the point `left` of a node's mass, and the point within it.
 
@@ -112,7 +134,7 @@ def descend(typing: Any, address: Any, left: Any) -> Any:
     return types.Tuple((types.int64, types.float64))(types.int64, types.float64), build
 
 
-@kernel
+@kernel(rows="count")
 def power(out: np.ndarray, bases: np.ndarray, count: int, exponent: float) -> None:
     """Set `out[i] = bases[i] ** exponent`, to 1e-13. A result depends on its own base alone."""
     for entry in range(count):

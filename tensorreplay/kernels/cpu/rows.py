@@ -6,22 +6,19 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numba
 import numpy as np
 import torch
-from numba.extending import intrinsic
 
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, require_memory
 from tensorreplay.kernels import contract
-from tensorreplay.kernels.cpu.jit import (
-    LONG_COPY,
+from tensorreplay.kernels.cpu.jit import LONG_COPY, helper, kernel
+from tensorreplay.kernels.cpu.memory import (
     copy_bytes,
-    kernel,
     load_float64,
     load_int64,
     prefetch,
+    store_float32,
 )
 from tensorreplay.schema.private_api import undispatched_empty
 
@@ -75,17 +72,7 @@ def _strides(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-@intrinsic
-def store_float32(typing: Any, address: Any, value: Any) -> Any:
-    """Write one number at an address."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
-
-    return numba.void(numba.int64, numba.float32), build
-
-
-@numba.njit(inline="always")
+@helper(inline=True)
 def _first_outside(slots: int, count: int, limit: int) -> int:
     for row in range(count):
         if not 0 <= load_int64(slots + 8 * row) < limit:
@@ -93,12 +80,12 @@ def _first_outside(slots: int, count: int, limit: int) -> int:
     return _FINE
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def _offset(table: np.ndarray, leaf: int, row: int, lanes: int) -> int:
     return row // lanes * table[_STEP, leaf] + row % lanes * table[_LANE, leaf]
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def _check_leaves(table: np.ndarray, count: int, lanes: int, floor: int) -> int:
     for leaf in range(table.shape[1]):
         start, size = table[_OTHER, leaf], table[_WIDTH, leaf] << table[_WIDE, leaf]
@@ -117,7 +104,7 @@ def _check_leaves(table: np.ndarray, count: int, lanes: int, floor: int) -> int:
     return _FINE
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def _copy_rows(out: int, base: int, stride: int, width: int, slots: int, count: int) -> None:
     for row in range(min(count, _AHEAD)):
         prefetch(base + load_int64(slots + 8 * row) * stride)
@@ -136,20 +123,20 @@ def _copy_rows(out: int, base: int, stride: int, width: int, slots: int, count: 
             copy_bytes(target, source, width)
 
 
-@kernel
+@helper
 def gather_leaf(out: int, base: int, stride: int, width: int, slots: int, count: int) -> None:
-    """Copy one column's rows. `across.py` caches this too: touch it after a change."""
+    """Copy one column's rows."""
     if width == 1:  # A constant width compiles to one move.
-        _copy_rows(out, base, stride, 1, slots, count)
+        _copy_rows(out, base, stride, np.int64(1), slots, count)
     elif width == 4:
-        _copy_rows(out, base, stride, 4, slots, count)
+        _copy_rows(out, base, stride, np.int64(4), slots, count)
     elif width == 8:
-        _copy_rows(out, base, stride, 8, slots, count)
+        _copy_rows(out, base, stride, np.int64(8), slots, count)
     elif width:
         _copy_rows(out, base, stride, width, slots, count)
 
 
-@kernel
+@helper
 def _run_end(slots: int, row: int, count: int) -> int:
     """Return where the consecutive slots from `row` on end."""
     first, end = load_int64(slots + 8 * row), row + 1
@@ -158,7 +145,7 @@ def _run_end(slots: int, row: int, count: int) -> int:
     return end
 
 
-@kernel
+@helper
 def _copy_runs(table: np.ndarray, at: int, slots: int, count: int) -> None:
     """Gather slices: each leaf of a run in one copy, while the next runs are being loaded."""
     row = ahead = 0
@@ -185,7 +172,7 @@ def _copy_runs(table: np.ndarray, at: int, slots: int, count: int) -> None:
         row = end
 
 
-@kernel
+@kernel(rows=lambda table, at, slots, count, limit: count * table.shape[1])
 def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> int:
     outside = _first_outside(slots, count, limit)
     if outside != _FINE:
@@ -200,7 +187,7 @@ def _gather(table: np.ndarray, at: int, slots: int, count: int, limit: int) -> i
     return _FINE
 
 
-@kernel
+@kernel(rows=lambda table, slots, *_: len(slots) * table.shape[1])
 def _scatter(table: np.ndarray, slots: np.ndarray, limit: int, rows: np.ndarray, floor: int) -> int:
     count = len(slots)
     for entry in range(count):
@@ -209,7 +196,7 @@ def _scatter(table: np.ndarray, slots: np.ndarray, limit: int, rows: np.ndarray,
     extent = count
     for row in rows:
         extent = max(extent, row + 1)
-    problem = _check_leaves(table, extent, 1, floor)
+    problem = _check_leaves(table, extent, np.int64(1), floor)
     if problem != _FINE:
         return problem
     for leaf in range(table.shape[1]):
@@ -221,7 +208,14 @@ def _scatter(table: np.ndarray, slots: np.ndarray, limit: int, rows: np.ndarray,
     return _FINE
 
 
-@kernel
+def _ring_steps(table: np.ndarray, start: int, count: int, lanes: int, *_: int) -> int:
+    """Return about how many copies `_write_ring` makes. A dense leaf takes one."""
+    width = table[_WIDTH]
+    dense = (table[_STRIDE] == width) & (table[_STEP] == width) & (lanes == 1)
+    return count * int((~dense * (width > 0) + table[_WIDE] * width // 4).sum())
+
+
+@kernel(rows=_ring_steps)
 def _write_ring(
     table: np.ndarray, start: int, count: int, lanes: int, capacity: int, floor: int
 ) -> int:
@@ -262,7 +256,7 @@ def _gather_long(table: np.ndarray, at: int, slots: int, count: int, limit: int)
     return _gather(table, at, slots, count, limit)
 
 
-@kernel(nogil=True)
+@kernel(rows=_ring_steps, nogil=True)
 def _write_ring_long(
     table: np.ndarray, start: int, count: int, lanes: int, capacity: int, floor: int
 ) -> int:
@@ -301,6 +295,8 @@ class RowMover(contract.RowMover):
     def gather_into(
         self, out: Sequence[torch.Tensor], at: int, slots: torch.Tensor, limit: int
     ) -> None:
+        if not self.columns:
+            return
         count = slots.numel()
         self._set_other(self._table_bytes, 0, *map(_address, out))
         gather = _gather if count < self._long_count else _gather_long
@@ -356,7 +352,7 @@ class RowMover(contract.RowMover):
         return leaves
 
 
-@kernel
+@kernel(rows=lambda writes, stamps, log, start, end, clock: (end - start) // 16)
 def mark_run(
     writes: np.ndarray, stamps: np.ndarray, log: np.ndarray, start: int, end: int, clock: int
 ) -> None:
@@ -367,7 +363,7 @@ def mark_run(
         at = at + 1 if at + 1 < len(log) else 0
 
 
-@kernel
+@kernel(rows="out")
 def _look_up(out: np.ndarray, writes: np.ndarray, slots: int) -> int:
     outside = _first_outside(slots, len(out), len(writes))
     for row in range(len(out) if outside == _FINE else 0):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
@@ -13,13 +12,8 @@ from tensorreplay.arena.dtypes import carrier
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, FAN_OUT, MAX_MASS
 from tensorreplay.kernels.cpu.draws import random_fraction
-from tensorreplay.kernels.cpu.jit import (
-    kernel,
-    load_float32,
-    load_float64,
-    load_int64,
-    prefetch,
-)
+from tensorreplay.kernels.cpu.jit import helper, kernel
+from tensorreplay.kernels.cpu.memory import load_float32, load_float64, load_int64, prefetch
 from tensorreplay.kernels.cpu.nodes import descend, greatest, least_positive, power, total
 
 Array = np.ndarray
@@ -28,12 +22,12 @@ _NODE_BYTES = 8 * FAN_OUT
 _NO_GENERATIONS = np.zeros(0, np.int64)
 
 
-@numba.njit(inline="always")
+@helper(inline=True)
 def _start(values: Array) -> Any:
     return np.int64(values.ctypes.data)
 
 
-@kernel
+@kernel(rows="places")
 def _repair(priorities: Array, masses: Array, nodes: Array, levels: Array, places: Array) -> None:
     """Recompute the ancestors of the leaves in `places`, which is overwritten."""
     count = len(places)
@@ -64,7 +58,7 @@ def _repair(priorities: Array, masses: Array, nodes: Array, levels: Array, place
         sums, least, tops = _start(level_sums), _start(level_least), _start(level_tops)
 
 
-@kernel
+@kernel(rows="count")
 def _update(
     priorities: Array,
     masses: Array,
@@ -117,7 +111,7 @@ def _update(
     return stale
 
 
-@kernel
+@kernel(rows=lambda *arrays: len(arrays[-2]) // 2)
 def _renew(
     priorities: Array,
     masses: Array,
@@ -132,7 +126,7 @@ def _renew(
     if len(nodes) == 3:
         priority = nodes[2, root] if nodes[0, root] > 0 else 1.0
     work[0, 0] = priority + settings[EPS]
-    power(work[1], work[0], 1, settings[ALPHA])
+    power(work[1], work[0], np.int64(1), settings[ALPHA])
     mass = work[1, 0]
     for slot in slots:
         if not 0 <= slot < len(masses):
@@ -141,7 +135,7 @@ def _renew(
     _repair(priorities, masses, nodes, levels, slots)
 
 
-@kernel
+@kernel(rows=lambda priorities, *_: len(priorities))
 def _rebuild(
     priorities: Array,
     masses: Array,
@@ -166,7 +160,7 @@ def _rebuild(
     _repair(priorities, masses, nodes, levels, firsts)
 
 
-@kernel
+@kernel(rows="slots")
 def _draw(
     masses: Array,
     nodes: Array,

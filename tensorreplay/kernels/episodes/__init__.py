@@ -12,6 +12,7 @@ class EpisodeKernels(NamedTuple):
     """The entry points. A call to one costs less than the few NumPy calls that could replace it."""
 
     stored_slots: Callable[..., int]
+    build: Callable[..., int]
     update: Callable[..., int]
     recount: Callable[..., None]
     locate: Callable[..., None]
@@ -27,6 +28,7 @@ class EpisodeKernels(NamedTuple):
 
 PLAIN = EpisodeKernels(
     editing.stored_slots,
+    editing.build,
     editing.update,
     editing.recount,
     reading.locate,

@@ -16,7 +16,6 @@ from tensorreplay.kernels.episodes.table import (
     LAST,
     LEAST,
     MODE,
-    NUMBERED,
     OTHER_SEAM,
     SEAM,
     SIZE,
@@ -120,18 +119,35 @@ def _join(t: Table, a: int, b: int) -> None:
 
 def _belong_together(t: Table, a: int, b: int) -> bool:
     """Tell whether `b`, which is one step after `a`, continues its episode."""
-    if t.ends[a] or t.ids[a] != t.ids[b] or t.barred[a] != t.barred[b]:
+    if t.ends[a] or (len(t.ids) > 1 and t.ids[a] != t.ids[b]) or t.barred[a] != t.barred[b]:
         return False
     width = t.head[WIDTH]
     at_seam = 0 <= b - t.head[SEAM] < width or 0 <= b - t.head[OTHER_SEAM] < width
     return not (at_seam and t.head[MODE] == ADJACENT)
 
 
-def _enter(t: Table, slot: int) -> None:
-    """Put a row that has no record at the end of the episode that it continues, or in a new one."""
+def _copy_row(t: Table, slot: int, entry: int, ids: Array, ends: Array) -> None:
+    if len(ids):
+        t.ids[slot] = ids[entry]
+    if t.ends[slot] != (len(ends) > 0 and ends[entry]):  # Pages without an end stay untouched.
+        t.ends[slot] = not t.ends[slot]
+
+
+def _is_barred(slot: int, allowed: Array) -> bool:
+    return len(allowed) > 0 and not allowed[slot]
+
+
+def _continued(t: Table, slot: int) -> int:
+    """Return the record of the episode that a new row continues, or 0."""
     last = hop(t, slot, as_int(-1))
     record = as_int(t.owner[last]) if last >= 0 else 0
-    if record and _belong_together(t, last, slot):
+    return record if record and _belong_together(t, last, slot) else 0
+
+
+def _enter(t: Table, slot: int) -> None:
+    """Put a row that has no record at the end of the episode that it continues, or in a new one."""
+    record = _continued(t, slot)
+    if record:
         t.owner[slot] = record
         _assign(t, record, t.records[record, FIRST], slot, t.records[record, SIZE] + 1)
     else:
@@ -194,6 +210,27 @@ def stored_slots(entries: Array, rows: int, out: Array) -> int:
     return count
 
 
+def build(t: Table, slots: Array, ids: Array, ends: Array, steps: Array, allowed: Array) -> int:
+    """Append rows, oldest first, to a table without tiers. The arguments are those of `update`.
+
+    It needs no cuts or joins, and so compiles in a fraction of the time.
+    """
+    for entry in range(len(slots)):
+        slot = slots[entry]
+        _copy_row(t, slot, entry, ids, ends)
+        if t.barred[slot] != _is_barred(slot, allowed):
+            t.barred[slot] = not t.barred[slot]
+        if t.head[MODE] != ADJACENT and not _insert(t, slot, steps[entry] if len(steps) else 0):
+            return entry
+        record = _continued(t, slot)
+        if not record:
+            record = t.head[USED] = t.head[USED] + 1
+            t.records[record, FIRST] = slot
+        t.owner[slot], t.records[record, LAST] = record, slot
+        t.records[record, SIZE] += 1
+    return DONE
+
+
 def update(
     t: Table,
     slots: Array,
@@ -206,8 +243,8 @@ def update(
 ) -> int:
     """Take in changed rows, and two new `seams`. The first `fresh` rows are now the newest.
 
-    A negative `fresh` says that the table is being rebuilt, oldest row first. `ids`, `ends` and
-    `steps` are empty where rows have none. `allowed` is by slot, or empty if all rows are.
+    `ids`, `ends` and `steps` are empty where there are none to copy. `allowed` is by slot, or
+    empty if all rows are.
     """
     mode, width, no = t.head[MODE], t.head[WIDTH], as_bool(False)
     for entry in range(0 if mode == ADJACENT else len(slots)):
@@ -220,22 +257,16 @@ def update(
             _remove(t, slot)
     for entry in range(len(slots)):
         slot = slots[entry]
-        if mode == ARRIVAL and 0 <= fresh <= entry and t.ids[slot] != ids[entry]:
+        if mode == ARRIVAL and fresh <= entry and t.ids[slot] != ids[entry]:
             return REORDERED
-        t.ids[slot] = ids[entry] if len(ids) else 0
-        t.ends[slot] = len(ends) > 0 and ends[entry]
-        if t.barred[slot] != (len(allowed) > 0 and not allowed[slot]):
+        _copy_row(t, slot, entry, ids, ends)
+        if t.barred[slot] != _is_barred(slot, allowed):
             _turn(t, slot)
-        if fresh >= 0:
-            _note(t, slot)
+        _note(t, slot)
         if not t.owner[slot]:
             if mode != ADJACENT and not _insert(t, slot, steps[entry] if len(steps) else 0):
                 return entry
             _enter(t, slot)
-            if fresh < 0 and mode == NUMBERED:  # The step after it may have come earlier.
-                _relink(t, slot, not no, no)
-    if fresh < 0:
-        return DONE
     old, other = t.head[SEAM], t.head[OTHER_SEAM]
     t.head[SEAM], t.head[OTHER_SEAM] = seams[0], seams[1]
     for turn in range(2):  # Cuts first, or a join could close the ring.

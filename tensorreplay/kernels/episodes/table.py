@@ -34,6 +34,7 @@ class Table(NamedTuple):
 
     head: Array
     ids: Array
+    """A copy of the rows' ids. If `ADJACENT`, it may be the storage's column, or a single 0."""
     ends: Array
     barred: Array
     """The rows that may not be drawn. They form chains of their own, which are in no tier."""
