@@ -28,6 +28,7 @@ GENERATION, USED, CURSOR = range(3)
 """Entry 0: the table's number, 0 until it is whole; the bytes in use; the next code to try."""
 _KINDS = frozenset({str, np.str_, type(None)})
 _MOST_CODES = 2**31 - 1
+_ROWS_AT_ONCE = 1 << 18
 _CACHED_BYTES = 1 << 24
 _BYTES_PER_ENTRY = 200
 _NO_TABLE = np.zeros((1, 3), np.int64), np.zeros(0, np.uint8)
@@ -226,8 +227,9 @@ class TextColumn:
         arena, old, data = self._arena, self._spans, self._bytes.data
         users = [self.array, np.array(wanted, np.int32), *(each.codes for each in self._staged)]
         used = np.zeros(len(old) + 1, bool)
-        for codes in (*users, *arena.overwritten(self._name)):
-            used[codes.clip(0, len(old))] = True
+        for codes in (*users, *arena.overwritten(self._name)) if len(old) > 1 else ():
+            for start in range(0, len(codes), _ROWS_AT_ONCE):
+                used[codes[start : start + _ROWS_AT_ONCE].clip(0, len(old))] = True
         live = 1 + np.flatnonzero(used[1:-1] & (old[1:, START] != 0))
         starts, stops = old[live, START], old[live, STOP]
         ends = np.append(1, stops - starts).cumsum()

@@ -199,6 +199,36 @@ def test_lanes_edits_top_k_adopted_rows_and_ensembles():
     assert set(np.ravel(batch.get("task").tolist())) == set("cduw")
 
 
+@pytest.mark.parametrize("make", [tr.LazyTensorStorage, tr.LazyMemmapStorage])
+def test_a_shared_column_is_resized_and_loaded(make, tmp_path):
+    rb = filled(make(4), "abcde", shared=True)
+    rb.dumps(tmp_path)
+    rb.resize(3)
+    assert tasks_of(rb) == list("cde")
+    rb.extend(rows(["long " * 999]))
+    rb.loads(tmp_path)
+    assert tasks_of(rb) == list("cde")
+
+
+def test_a_save_again_writes_little_of_a_large_table(tmp_path):
+    rb = filled(tr.LazyTensorStorage(4000), [f"{n} " * 200 for n in range(3000)])
+    rb.dumps(tmp_path)
+    before = set(tmp_path.iterdir())
+    rb.extend(rows(["one more"]))
+    rb.dumps(tmp_path)
+    assert sum(path.stat().st_size for path in set(tmp_path.iterdir()) - before) < 500_000
+    assert tasks_of(tr.load(tmp_path, mmap=True)) == tasks_of(rb)
+
+
+def test_a_column_that_holds_objects_is_not_coded():
+    storage = filled(tr.LazyTensorStorage(4), "ab").storage
+    codes, known = storage.current_columns().coded(("task",))
+    codes[0] = known["b"]
+    assert storage[:]["task"] == ["b", "b"]
+    storage.set(1, TensorDict(x=0).set_non_tensor("task", [1]))
+    assert not known and storage.current_columns().coded(("task",)) is None
+
+
 def test_rows_of_text_alone():
     rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(4))
     rb.extend(rows("abcde").exclude("x"))
