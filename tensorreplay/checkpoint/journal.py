@@ -60,6 +60,8 @@ def extents(storage: Any) -> tuple[int, int]:
     """Return how many slots hold rows, counting any past a gap, and how many ever did."""
     header, journal = storage.journal.header, storage.journal
     rows = ever = header[LENGTH]
+    if rows < journal.size and journal.is_implied and header[CLOCK] == rows:
+        return rows, ever
     for start in range(rows, journal.size, _SCAN):
         writes = journal.writes[start : start + _SCAN]
         if writes.any():
