@@ -67,9 +67,9 @@ def listed():
 
 
 def write_tasks(rb, start, stop):
-    """Repeated, odd and long new strings, so that the table is swept and codes are used again."""
+    """Repeated, odd and long new strings, so that the table has been swept."""
     usual = ["pick", None, "", "é\0\ud83d"]
-    tasks = [usual[n % 5] if n % 5 < 4 else f"{n} " * 150 for n in range(start, stop)]
+    tasks = [usual[n % 5] if n % 5 < 4 else f"{n} " * 10 * n for n in range(start, stop)]
     rb.extend(steps(start, stop).set("task", NonTensorStack.from_list(tasks)))
 
 

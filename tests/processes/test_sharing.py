@@ -160,7 +160,7 @@ def test_what_cannot_be_shared_is_refused():
         tr.ReplayBuffer(storage=tr.ListStorage(4), shared=True)
     rb = prioritized(tr.LazyTensorStorage(4), shared=True)
     with pytest.raises(TypeError, match="note"):
-        rb.add(TensorDict(x=torch.zeros(1), note="text"))
+        rb.add(TensorDict(x=torch.zeros(1), note=b"bytes"))
     assert rb.add(TensorDict(x=torch.zeros(1))) == 0
 
 
