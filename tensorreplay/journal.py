@@ -33,6 +33,8 @@ _FEW = 16
 _IMPLIED = -1
 """The first number of `writes` or `stamps` while that array is not filled in."""
 _PIECE = 1 << 16
+_ONE = np.array(1)
+"""NumPy adds this in half the time that it takes for a Python number."""
 
 
 class Journal:
@@ -177,7 +179,7 @@ class Journal:
             if start != clock % capacity or not count <= capacity == self.size:
                 self._fill_in()
                 implied = False
-            elif not (implied or self._arena.is_shared):
+            elif not (implied or header[LENGTH] or self._arena.is_shared):
                 writes[0] = stamps[0] = _IMPLIED
                 implied = True
         if self.marks:
@@ -193,7 +195,8 @@ class Journal:
         else:
             if implied:
                 if writes[0] != _IMPLIED:
-                    self._writes[start:end] += 1
+                    counts = self._writes[start:end]
+                    counts += _ONE
                     if end > capacity:
                         self._writes[: end - capacity] += 1
                 header[CLOCK] = clock + count
@@ -296,8 +299,10 @@ class Journal:
     def written_since(self, tick: int) -> np.ndarray:
         """Return the stored slots that got a new row after `tick`, by a scan."""
         clock, length = self.header[CLOCK], self.header[LENGTH]
+        if tick < 0:
+            return np.arange(length)
         if self.is_implied:
-            slots = np.arange(max(tick, 0, clock - self.size), clock) % self.size
+            slots = np.arange(max(tick, clock - self.size), clock) % self.size
             return np.sort(slots[slots < length], kind="stable")
         return np.flatnonzero(self._stamps[:length] > tick)
 

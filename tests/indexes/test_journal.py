@@ -30,14 +30,16 @@ CHANGES = {
 }
 
 
-def new_journal():
+def new_journal(length):
     arena = Arena()
     arena.allocate(Journal.specs(SIZE))
-    return Journal(arena)
+    journal = Journal(arena)
+    journal.header[LENGTH] = length
+    return journal
 
 
 def answers(journal):
-    ticks = range(journal.header[CLOCK] + 1)
+    ticks = range(-1, journal.header[CLOCK] + 1)
     logs = [None if (log := journal.since(tick)) is None else log.tolist() for tick in ticks]
     return list(journal.header), logs, [journal.written_since(tick).tolist() for tick in ticks]
 
@@ -45,9 +47,10 @@ def answers(journal):
 @given(
     st.lists(st.sampled_from(["add", "extend", "lap", "nothing", "read writes"]), max_size=6),
     st.lists(st.sampled_from(list(CHANGES)), max_size=5),
+    st.sampled_from([0, 0, SIZE]),
 )
-def test_it_does_not_matter_when_the_arrays_are_filled_in(appends, others):
-    lazy, eager = new_journal(), new_journal()
+def test_it_does_not_matter_when_the_arrays_are_filled_in(appends, others, born_with):
+    lazy, eager = new_journal(born_with), new_journal(born_with)
     for name in appends + others:
         CHANGES[name](lazy)
         CHANGES[name](eager)

@@ -123,7 +123,7 @@ class _Compiler:
         return self._compile(signature)
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
+class _Notice(event.Listener):
     """Explains the first pause to someone at a terminal."""
 
     is_due = True

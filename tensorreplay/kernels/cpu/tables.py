@@ -23,7 +23,7 @@ from numba.extending import (
 from tensorreplay.kernels.episodes.table import Table
 
 
-class TableType(types.Type):  # type: ignore[misc]
+class TableType(types.Type):
     """A pointer to a tuple of `arrays`, which lives for one call from Python."""
 
     def __init__(self, arrays: Any) -> None:
@@ -37,7 +37,7 @@ def _type_of(table: Table, context: Any) -> TableType:
 
 
 @register_model(TableType)
-class _Pointer(models.PrimitiveModel):  # type: ignore[misc]
+class _Pointer(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: TableType) -> None:
         super().__init__(manager, kind, manager.lookup(kind.arrays).get_value_type().as_pointer())
 
@@ -50,7 +50,7 @@ def _unbox(kind: TableType, table: Any, call: Any) -> Any:
 
 
 @infer_getattr
-class _Fields(AttributeTemplate):  # type: ignore[misc]
+class _Fields(AttributeTemplate):
     key = TableType
 
     def generic_resolve(self, kind: TableType, name: str) -> Any:
