@@ -59,30 +59,39 @@ class KeyedReads(Reads):
     """Checks the keys before a draw, and takes out of the batch what else had to be read."""
 
     def __init__(
-        self, reads: Reads, keys: Keys, kept: set[Path], exact: bool, sources: Sequence[BufferParts]
+        self,
+        reads: Reads,
+        keys: Keys,
+        kept: set[Path],
+        sources: Sequence[BufferParts],
+        *,
+        exact: bool,
+        made: bool,
     ) -> None:
         """`kept` stays beside `keys`. With `exact`, the batches of `reads` hold nothing else.
 
-        `sources` are the buffers whose rows must have the keys. Without any, the batch must.
+        The rows of `sources` must have the keys. With `made`, it is enough that the batch has.
         """
-        self.parts, self._reads, self._exact, self._sources = reads.parts, reads, exact, sources
-        self._kept = kept | keys
-        self._unchecked = set(keys - kept)
+        self.parts, self._reads, self._sources = reads.parts, reads, sources
+        self._kept, self._unchecked = kept | keys, set(keys - kept)
+        self._exact, self._made = exact, made
 
     def check(self) -> None:
         """Refuse a key that no stored row has. Keys that were found once are not sought again."""
-        missing, stored = set(self._unchecked), dict[Path, None]()
-        for storage in (parts.storage for parts in self._sources if missing):
-            with storage.mutex:
-                _strike(missing, stored_paths(storage), stored)
-        if missing and stored:
-            raise _unknown(missing, "stored keys are", stored)
-        if self._sources:
+        if self._unchecked and not self._made:
+            missing, stored = set(self._unchecked), dict[Path, None]()
+            self._strike_stored(missing, stored)
+            if missing and stored:
+                raise _unknown(missing, "stored keys are", stored)
             self._unchecked = missing
 
+    def _strike_stored(self, missing: set[Path], seen: dict[Path, None]) -> None:
+        for storage in (parts.storage for parts in self._sources if missing):
+            with storage.mutex:
+                _strike(missing, stored_paths(storage), seen)
+
     def sample(self, size: int, counted: bool = True) -> Sample:
-        if self._unchecked:
-            self.check()
+        self.check()
         drawn = self._reads.sample(size, counted)
         return drawn if self._exact else self.trimmed(drawn)
 
@@ -100,10 +109,11 @@ class KeyedReads(Reads):
     def trimmed(self, drawn: Sample) -> Sample:
         """Return a sample with only the keys that were asked for, and its metadata."""
         batch, info = drawn
-        if self._unchecked and not self._sources:
+        if self._made:
             missing, found = set(self._unchecked), dict[Path, None]()
             for rows in batch if isinstance(batch, list) else [batch]:
                 _strike(missing, paths_in(rows), found)
+            self._strike_stored(missing, {})  # A member that was not drawn may have them.
             if missing:
                 raise _unknown(missing, "batch has the keys", found)
         attached = self.parts.labelled or self.parts.storage.member_storages

@@ -101,12 +101,14 @@ class Port:
         parts, users = self.parts, self.reads is not self.own_reads
         needed = parts.rules.kept_with(keys) if parts.rules else frozenset()
         some = parts if users else picking(parts, keys | needed)
+        made = users or makes_keys(parts)
         return KeyedReads(
             self.reads if some is parts else _planned(some),
             keys,
             metadata_of(parts) | needed,
+            () if made else [parts],
             exact=some is not parts and not parts.views,
-            sources=() if users or makes_keys(parts) else [parts],
+            made=made,
         )
 
     def next_batch(self, size: int) -> Sample:

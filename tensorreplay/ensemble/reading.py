@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import RandomStream
@@ -346,12 +347,12 @@ class EnsemblePort(Port):
         views = [view for parts in leaves for view in parts.views]
         needs = needs_of(view for view in views if view.stand_ins)
         wanted = None if users or needs is None else keys | kept | needs
-        unknown = users or any(map(makes_keys, every))
+        made = users or any(map(makes_keys, every))
         reads = self.reads if users else self.own_reads.planned_for(self.roster, None, wanted)
         kept |= {(PRESENT, *path) for path in keys | kept}
-        # Where a user's code makes keys, it may be that of a member that a batch does not draw.
-        kept |= keys if unknown else set()
-        return KeyedReads(reads, keys, kept, not (unknown or views), leaves)
+        if any(map(makes_keys, every[1:])):  # Any key may come from a member that is not drawn.
+            kept |= keys
+        return KeyedReads(reads, keys, kept, leaves, exact=not (made or views), made=made)
 
     def outdate(self) -> None:
         self.outdated = True
@@ -387,6 +388,12 @@ def _draw(reader: ReadPlan | EnsembleReads, plan: Plan, part: int, request: Requ
     return reader.expand(info.pop(INDEX), info, request.generations)
 
 
+class _JoinedSlices(dict[Any, Any]):
+    """The metadata of several draws, which like that of one says where each slice begins."""
+
+    firsts: np.ndarray
+
+
 def _filled(reader: ReadPlan, info: Info, count: int) -> Info:
     """Draw on until there are `count` rows, although an epoch has ended or slices were short."""
     sampler = reader.parts.sampler
@@ -398,7 +405,11 @@ def _filled(reader: ReadPlan, info: Info, count: int) -> Info:
         if not (rows := reader.rows_in(more)):
             raise RuntimeError(f"{type(sampler).__name__} drew no rows")
         most = missing if traits.dims == 1 else missing // index[0].shape[1]
+        firsts = [each.firsts for each in (info, more) if hasattr(each, "firsts")]
         info = join_rows([dict(info), take_rows({key: more[key] for key in info}, slice(most))])
+        if firsts:
+            info = _JoinedSlices(info)
+            info.firsts = np.concatenate(firsts, axis=None)[: reader.rows_in(info)]
         if rows > missing and traits.dims == 1:  # The last slice was cut, so it ends here.
             for key in {getattr(sampler, "truncated_key", None), DONE} & info.keys():
                 info[key][-1] = True

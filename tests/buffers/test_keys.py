@@ -179,11 +179,12 @@ def test_keys_may_be_branches_metadata_or_one_string():
         rb.sample(2, keys=3)
 
 
-def test_keys_choose_among_what_a_transform_makes():
-    rb = filled(transform=lambda batch: batch.rename_key_("state", "input"))
-    assert keys_of(rb.sample(2, keys=["input"])) == {"input", "index"}
+@pytest.mark.parametrize("name", ["plain", "parts"])
+def test_keys_choose_among_what_a_transform_makes(name):
+    rb = SPARING[name]().append_transform(lambda batch: batch.rename_key_("state", "input"))
+    assert set(rb.sample(2, keys=["input"]).keys()) == {"input", "index"}
     with pytest.raises(KeyError, match=r"batch has the keys .*'input'"):
-        rb.sample(2, keys=["state"])
+        rb.sample(2, keys=["inptu"])
 
 
 def test_a_view_may_say_what_it_needs():

@@ -89,7 +89,7 @@ def test_inverse_transforms_run_whole_then_per_member_then_own():
         (to(0, 1).exclude("to"), KeyError, "to"),
         (to(0, 1), SchemaError, "member 'b'"),
         (to(0, 1, a=torch.ones(2), td_error=torch.tensor([1.0, -1.0])), ValueError, "member 'b'"),
-        ({"to": torch.tensor([0])}, TypeError, "TensorDict"),
+        (torch.tensor([0]), TypeError, "TensorDict"),
     ],
 )
 def test_a_refused_write_changes_no_member(data, error, message):

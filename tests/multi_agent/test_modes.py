@@ -123,7 +123,7 @@ def test_a_refused_write_changes_no_policy(bad, error, filled):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda rb: rb.add({"a": {"obs": 1}}), "is a TensorDict"),
+        (lambda rb: rb.add([1]), "is a TensorDict"),
         (lambda rb: rb.add(TensorDict(obs=1)), "a TensorDict per agent"),
         (lambda rb: rb.extend(joint(a=1)), "needs a batch dimension"),
         (lambda rb: rb.add(joint(a=[[1]])), "batch size"),
