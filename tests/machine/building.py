@@ -28,9 +28,10 @@ STORAGES = {"plain", "memmap", "tensor", "same", *LISTS}
 LAYOUTS = {"ndim2", "interleaved", "no_ids"}
 """How episodes lie: in lanes, taking turns in a flat storage, or told by their flags alone."""
 SETTINGS = {"shared", "prefetch", "limited", "transform", "global_seed", "sequence_rows", "counted"}
+SCHEMAS = {"declared", "text"}
 ROUTES = {"routed", "routed_by_dim", "lazy"}
 WORDS = {
-    *(*COMPOSITES, *STORAGES, *OPTIONS, *SIZES, *LAYOUTS, *SETTINGS, *ROUTES),
+    *(*COMPOSITES, *STORAGES, *OPTIONS, *SIZES, *LAYOUTS, *SETTINGS, *ROUTES, *SCHEMAS),
     *(*WRITERS, *SAMPLERS, *SLICE_SAMPLERS, *UNITS, *VIEWS, *SUBSETS),
 }
 _INHERITED = {*SIZES, "global_seed", "no_ids"}

@@ -3,7 +3,7 @@
 ALONE = [
     "plain",
     "plain prioritized global_seed counted",
-    "consolidated without_replacement round_robin",
+    "consolidated without_replacement round_robin declared",
     "interleave prioritized n_step transform predicate",
     "ndim2 prioritized_slices hindsight n_step",
     "ndim2 deduplicate lz4 sequence no_ids",
@@ -13,7 +13,7 @@ ALONE = [
     "lz4 top_k softmax",
     "dtypes diversity prioritized",
     "interleave dtypes reservoir fifo global_seed",
-    "memmap prioritized subgoals",
+    "memmap prioritized subgoals text",
     "memmap deduplicate zstd streaming_slices",
     "memmap shared replacing_diversity prioritized",
     "tensor staleness transition generations",

@@ -38,6 +38,7 @@ CHOICES = [
 CLASHES = [
     ({*LISTS, "tensor"}, OPTIONS | {"ndim2"}),
     (set(LISTS), EPISODIC),
+    ({*LISTS, "tensor"}, {"declared"}),
     ({"memmap"}, {"consolidated", "interleave"}),
     ({"shared"}, {*LISTS, *PACKED, "prefetch"}),
     (SELECTIVE, EPISODIC | {"ndim2", "consuming"}),
@@ -92,7 +93,8 @@ def _text(words, *members):
 
 
 def _alone(random, common):
-    return _text(_buffer(random, common, ALWAYS))
+    schema = {word for word in ("declared", "text") if random.random() < 0.3}
+    return _text(_buffer(random, common | schema, ALWAYS))
 
 
 def _on_one_storage(random, first, common, banned):

@@ -54,8 +54,8 @@ def step(dice, before=None, *, last=False):
 class Environments:
     """Some environments, which step together as `lanes` or else take turns at random."""
 
-    def __init__(self, count, *, lanes, ids):
-        self.latest, self.lanes, self.ids = [None] * count, lanes, ids
+    def __init__(self, count, *, lanes, ids, text=False):
+        self.latest, self.lanes, self.ids, self.text = [None] * count, lanes, ids, text
 
     def draft(self, dice, count, after=()):
         """Return the steps that would come next, or after the drafted steps `after`."""
@@ -75,6 +75,8 @@ class Environments:
         self.latest = self._latest_after(rows)
 
     def dressed(self, row):
+        if self.text:  # Some values recur, and some never do.
+            row = row | {"task": f"tâche {row['prompt'] or row['serial']:07}"}
         return row if self.ids else Row({key: row[key] for key in row if key != "episode"})
 
     def undressed(self, row):

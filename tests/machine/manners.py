@@ -34,6 +34,8 @@ class Call:
     """The checkpoint that it replaces."""
     first_pieces: Callable | None = None
     """For a write in pieces: from the interrupted bench, the `run` that writes what was kept."""
+    warm: bool = False
+    """Whether it has a plan that a copy lacks, and so far fewer steps than its rehearsal."""
 
 
 def plain(world, call):
@@ -80,7 +82,8 @@ def ctrl_c(world, call):
     if before == after and not (call.refused_with or call.repeatable):
         return run(world.bench)  # The twin could not be told whether it had happened.
     untouched = call.first_pieces and dataclasses.replace(world.bench, root=_copy(world))
-    point = world.dice.randrange(rehearsed.points)
+    reach = world.dice.choice([20, 60, 200]) if call.warm else rehearsed.points
+    point = world.dice.randrange(min(reach, rehearsed.points))
     outcome = interrupting.at_point(lambda: run(world.bench), point)
     if not outcome.interrupted:
         return outcome.result

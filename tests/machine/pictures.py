@@ -6,8 +6,10 @@ import zlib
 
 import torch
 from tensordict import LazyStackedTensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
 
 from tests.machine.environments import Dice
+from tests.machine.rows import leaves_in
 from tests.machine.twin.node import PREFETCH
 
 SERVED = "batches served"
@@ -20,10 +22,12 @@ def digest(value):
     if isinstance(value, torch.Tensor):
         array = value.contiguous().numpy()
         return array.tolist() if array.size <= 12 else (array.shape, zlib.crc32(array))
+    if is_non_tensor(value):
+        return value.tolist()
     if isinstance(value, LazyStackedTensorDict):
         return digest(list(value.tensordicts))
     if is_tensor_collection(value):
-        return {key: digest(leaf) for key, leaf in value.items(True, True)}
+        return {key: digest(leaf) for key, leaf in leaves_in(value).items()}
     return [digest(each) for each in value] if isinstance(value, list) else value
 
 

@@ -1,12 +1,17 @@
 """Rows as plain Python values, and as the TensorDicts that they stand for."""
 
 import functools
+from contextvars import ContextVar
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict, is_leaf_nontensor
 
 PRIORITY = "td_error"
+DEFAULTS = {"env": 0, "next.truncated": False}
+"""What a declared schema has for keys that a write lacks."""
+LEFT_OUT = ContextVar("left_out", default=frozenset())
+"""The keys that the batch being checked was not asked for."""
 
 
 class Row(dict):
@@ -63,12 +68,21 @@ def as_arrays(rows, side):
 
 
 def as_tensordict(rows, side):
-    leaves = {path(key): torch.from_numpy(array) for key, array in as_arrays(rows, side).items()}
+    leaves = {
+        path(key): NonTensorStack(*a.tolist()) if a.dtype.kind == "U" else torch.from_numpy(a)
+        for key, a in as_arrays(rows, side).items()
+    }
     return TensorDict(leaves, batch_size=[len(rows)])
 
 
 def path(key):
     return tuple(key.split("."))
+
+
+def leaves_in(data):
+    """Return a TensorDict's tensors and text, under dotted keys."""
+    leaves = data.items(True, True, is_leaf=is_leaf_nontensor)
+    return {key if isinstance(key, str) else ".".join(key): leaf for key, leaf in leaves}
 
 
 def arrays_of(data):
@@ -77,17 +91,19 @@ def arrays_of(data):
         rows = [arrays_of(row) for row in data]
         return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
     count, dims = data.batch_size.numel(), data.batch_dims
-    return {
-        key if isinstance(key, str) else ".".join(key): leaf.numpy().reshape(
-            count, *leaf.shape[dims:]
-        )
-        for key, leaf in data.items(True, True)
+    arrays = {
+        key: leaf.numpy() if isinstance(leaf, torch.Tensor) else np.array(leaf.tolist())
+        for key, leaf in leaves_in(data).items()
     }
+    return {key: array.reshape(count, *array.shape[dims:]) for key, array in arrays.items()}
 
 
 def assert_rows(arrays, rows, side, *, padded=False):
     """Assert that arrays hold these rows. If `padded`, zeros may follow in any dimension."""
     for key, wanted in as_arrays(rows, side).items():
+        if key in LEFT_OUT.get():
+            assert key not in arrays, f"{key} was not asked for"
+            continue
         found = arrays[key]
         if padded and found.shape != wanted.shape:
             room = [(0, max(0, a - b)) for a, b in zip(found.shape, wanted.shape, strict=True)]

@@ -1,11 +1,13 @@
 """The storages that a configuration can name, and the sizes of their rows."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
 
 import tensorreplay as tr
-from tests.machine.rows import as_tensordict
+from tests.machine.environments import Dice
+from tests.machine.rows import DEFAULTS, as_tensordict, path
 
 
 class Size(NamedTuple):
@@ -51,6 +53,10 @@ def build_storage(store, workshop):
         options |= OPTIONS[word]
     if {"deduplicate", "dtypes"} <= words:
         options["dtypes"] = options["dtypes"] | {("next", "state"): torch.float16}
+    if "declared" in words:
+        example = store.environments.stray(Dice(0, itertools.count(1)))
+        options["schema"] = as_tensordict([example], store.side)[0]
+        options["defaults"] = {path(key): value for key, value in DEFAULTS.items()}
     if "memmap" in words:
         return tr.LazyMemmapStorage(store.capacity, scratch_dir=workshop.scratch_dir(), **options)
     return tr.LazyTensorStorage(store.capacity, **options)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import tensorreplay as tr
+from tensorreplay.schema.flatten import as_tensordict
 from tests.machine import __main__ as long_run
 from tests.machine.building import WORDS
 from tests.machine.configurations import BRIEF
@@ -48,6 +49,7 @@ RARE = {
     "replacing_diversity": "add:198 extend:21 extend:825 add:955 extend:56 fill:785 extend:305",
     "diversity predicate fifo": "fill:1 remove_rows:2 set_key:1 set_key:5 extend:3 sample:4",
     "exact routed(plain, mix_in)": "fill:387 evaluate:906",
+    "parts(tiny, episode_hindsight slice_epochs)": "fill:1 sample:3 sample:4",
     "prefetch tiny": "fill:83 sample:189 remove_episode:389 fill:639 sample:345",
 }
 """Programs that reach what the others seldom do."""
@@ -99,6 +101,7 @@ def test_a_lost_row_is_found_and_its_command_replays_it(monkeypatch):
     play("plain", steps)
 
     def losing_the_last(rb, data):
+        data = as_tensordict(data, 1).contiguous()
         return extend(rb, torch.cat([data[:-1], data[:1]]) if len(rb) else data)
 
     monkeypatch.setattr(tr.TensorDictReplayBuffer, "extend", losing_the_last)

@@ -52,6 +52,8 @@ class World:
         self.twin = self.new_twin()
         self.bench = Bench(None, Path(self.temporary.name))
         self.bench.root = self.twin.build(self.workshop())
+        self.form = 0
+        """The seed of the form that writes come in. It lasts for several, as in a program."""
         self.checkpoints = {}
         """What each folder holds, by name."""
         self.check_rows()

@@ -154,6 +154,8 @@ def resize(world, dice):
 @operation("refusals")
 def refuse_resize(world, dice):
     buffer = world.pick(buffer for buffer in world.twin.buffers() if not _resizable(buffer))
+    if buffer.writer.writes and not (buffer.choice or buffer.find(world.root).shared):
+        raise NotDone  # It is a copy of a shared buffer, and so private.
     errors = (RuntimeError, TypeError, ValueError)
     world.attempt(lambda bench: buffer.find(bench.root).resize(6), refused_with=errors)
 

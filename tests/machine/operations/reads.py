@@ -6,7 +6,7 @@ from tests.machine.manners import NotDone, state
 from tests.machine.operations.edits import index_of, some_slots
 from tests.machine.operations.registry import UNDISTURBED, operation
 from tests.machine.pictures import assert_alike
-from tests.machine.rows import arrays_of, assert_rows
+from tests.machine.rows import LEFT_OUT, arrays_of, assert_rows, path
 
 
 def reader(world, condition=lambda node: True):
@@ -36,6 +36,22 @@ def _has_outputs(node):
 @operation("samples", weight=6)
 def sample(world, dice):
     draw(world, *reader(world))
+
+
+@operation("samples", weight=2)
+def sample_keys(world, dice):
+    node, size = reader(world, lambda node: "independent" not in node.words)
+    stored = {key for store in node.stores() for row in store.rows[:1] for key in row}
+    spare = sorted(key for key in stored if path(key)[-1] in ("pixels", "state", "task"))
+    left_out = frozenset(key for key in spare if dice.chance(0.6))
+    node.before_sampling()
+    keys = [path(key) for key in sorted(stored - left_out)]
+    batch = world.attempt(lambda bench: node.find(bench.root).sample(size, keys=keys))
+    token = LEFT_OUT.set(left_out)
+    try:
+        node.check_sample(batch, size)
+    finally:
+        LEFT_OUT.reset(token)
 
 
 @operation("samples")
@@ -89,6 +105,26 @@ def read_rows(world, dice):
         slots = buffer.visible.drawable()[index]
     data = world.attempt(lambda bench: buffer.find(bench.root)[index])
     assert_rows(arrays_of(data), [buffer.shown(store.rows[slot]) for slot in slots], store.side)
+
+
+@operation("samples", UNDISTURBED)
+def read_latest(world, dice):
+    buffer = world.pick(buffer for buffer in world.twin.buffers() if buffer.visible.drawable())
+    store, count = buffer.visible, dice.randint(1, buffer.store.capacity + 1)
+    data = world.attempt(lambda bench: buffer.find(bench.root).latest(count))
+    if data.ndim > 1 and store.lanes > 1:
+        data = data.transpose(0, 1)
+    arrays, shown = arrays_of(data), set(store.drawable())
+    in_ring = buffer.writer.ring and "consuming" not in buffer.words
+    order = [s for s in (store.around_the_ring() if in_ring else store.by_age()) if s in shown]
+    lanes = [[slot for slot in order if slot % store.lanes == at] for at in range(store.lanes)]
+    newest = {slot for lane in lanes for slot in lane[-count:]}
+    slots, wanted = store.slots_of(arrays["index"]), [slot for slot in order if slot in newest]
+    if in_ring:
+        assert slots == wanted, f"the newest rows are said to be {slots}, not {wanted}"
+    else:
+        store.assert_as_old(slots, wanted)
+    assert_rows(arrays, [buffer.shown(store.rows[slot]) for slot in slots], store.side)
 
 
 @operation("samples", UNDISTURBED)

@@ -37,7 +37,7 @@ def refuse_write(world, refuses, errors, changes=None, spoil=None):
     data = node.as_data(offer, single)
     if spoil is not None:
         spoil(data, lambda key: path(node.key_in_data(buffer, key)))
-    run = writes.call_of(node, data, single)
+    run = writes.call_of(node, writes.in_form(world, node, data, single), single)
     if not buffer.writer.ring and _turned_down(world, run, buffer, offer[at][1]):
         raise NotDone
     world.attempt(run, refused_with=errors)

@@ -1,6 +1,9 @@
 """Writes that go through the writer, to a composite or to one of its buffers."""
 
-from tests.machine.operations.registry import ANY_MANNER, operation
+import random
+
+from tests.machine import forms
+from tests.machine.operations.registry import ANY_MANNER, NO_DISK, operation
 from tests.machine.rows import PRIORITY
 from tests.machine.twin.agents import Independent, Lockstep
 from tests.machine.twin.ensembles import OfflineToOnline
@@ -32,7 +35,23 @@ def call_of(node, data, single):
     )
 
 
-def write(world, node, count, single=False):
+def in_form(world, node, data, single):
+    """Return a write's data in the form that the world is using."""
+    stores = node.stores()
+    return forms.in_form(
+        data,
+        world.form,
+        recast=all(s.has_schema and (s.rows or "declared" in s.words) for s in stores),
+        defaults=all("declared" in store.words for store in stores),
+        listed=isinstance(node, (Independent, Lockstep)) and not single,
+    )
+
+
+def write(world, node, count, single=False, again=False):
+    """With `again`, the form is that of the last write."""
+    aside = random.Random(world.steps[-1].seed)
+    if not again and aside.random() < 0.5:
+        world.form = aside.randrange(10**6)
     offer = draft(node, world.dice, count)
     single &= "routed_by_dim" not in node.words
     data, first_pieces, kept = node.as_data(offer, single), None, [offer]
@@ -43,10 +62,10 @@ def write(world, node, count, single=False):
             kept.append(offer[:count] or offer)
             return call_of(node, node.as_data(kept[-1], False), False)
 
-    receipt = world.attempt(call_of(node, data, single), first_pieces=first_pieces)
+    data = in_form(world, node, data, single)
+    receipt = world.attempt(call_of(node, data, single), first_pieces=first_pieces, warm=again)
     node.wrote(kept[-1], receipt, node.find(world.root))
-    for leaf in data.values(True, True):
-        leaf.zero_()
+    forms.spoil(data)
 
 
 def _capacity(node):
@@ -62,6 +81,17 @@ def add(world, dice):
 def extend(world, dice):
     node = writer(world)
     write(world, node, dice.randint(1, _capacity(node)))
+
+
+@operation("writes", NO_DISK, weight=2)
+def write_in_a_loop(world, dice):
+    """Write one form several times, so that the last write finds a plan for it."""
+    node, single = writer(world), dice.chance(0.6)
+    counts = [1 if single else dice.randint(1, min(4, _capacity(node))) for _ in range(4)]
+    with world.plainly():
+        for turn, count in enumerate(counts[:-1]):
+            write(world, node, count, single, again=turn > 0)
+    write(world, node, counts[-1], single, again=True)
 
 
 @operation("writes", ANY_MANNER)

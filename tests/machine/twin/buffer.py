@@ -85,7 +85,7 @@ class Buffer(Node):
 
     @property
     def steady(self):
-        return self.sampler.steady
+        return self.sampler.steady and "text" not in self.store.words
 
     def build(self, workshop, where=None, **options):
         store = self.store

@@ -17,7 +17,10 @@ class Store:
         self.interleaved, self.ids = "interleaved" in words, "no_ids" not in words
         self.has_schema = not words & LISTS.keys()
         self.environments = environments(
-            3 if self.interleaved else self.lanes, lanes=self.lanes > 1, ids=self.ids
+            3 if self.interleaved else self.lanes,
+            lanes=self.lanes > 1,
+            ids=self.ids,
+            text="text" in words,
         )
         self.rows, self.stays, self.first_rows, self.buffers = [], [], [], []
         self.slots = {}

@@ -81,7 +81,7 @@ class Hindsight:
         self.strategy = strategy
 
     def build(self, store):
-        return tr.Hindsight(reached, her_ratio=0.5, strategy=self.strategy)
+        return tr.Hindsight(reached, her_ratio=0.5, strategy=self.strategy, reward_inputs=[])
 
     def apply(self, buffer, slots, rows, arrays):
         """Return rows as this view shows them."""
