@@ -135,11 +135,14 @@ def _stored_keys(storage: Storage) -> list[Any]:
 
 
 class Reader:
-    """Copies what tells episodes apart out of a storage that has rows. It goes in a `Lookup`."""
+    """Copies what tells episodes apart out of a storage that has rows. It goes in a `Lookup`.
 
-    def __init__(self, source: Source, storage: Storage) -> None:
+    With `lend`, ids that are offered as `live_ids` are not read.
+    """
+
+    def __init__(self, source: Source, storage: Storage, lend: bool = False) -> None:
         self.mode, id_key = source.mode, source.id_key
-        live = live_numbers(storage, id_key) if id_key and self.mode == ADJACENT else None
+        live = live_numbers(storage, id_key) if lend and id_key and self.mode == ADJACENT else None
         fits = live is not None and live.dtype == np.int64 and live.flags.carray
         self.live_ids = live if fits else None
         """The stored ids, if a table can use them in place of a copy."""

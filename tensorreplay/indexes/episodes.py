@@ -104,7 +104,7 @@ class EpisodeIndex(Sifted):
         """A write may have brought a better key, and a load other rows."""
         if self._reader.was_used:
             self.seen[0] = -1
-        return Reader(self.boundaries.find(storage), storage)
+        return Reader(self.boundaries.find(storage), storage, lend=True)
 
     def _seams(self) -> tuple[int, int, int]:
         """Return the seams at the cursor and after the last write, and the oldest slot."""

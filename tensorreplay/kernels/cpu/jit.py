@@ -33,6 +33,8 @@ PATIENCE = float(os.environ.get("TENSORREPLAY_PATIENCE") or 0.25)
 """Seconds that a kernel may spend as Python."""
 _SECONDS_A_ROW = 1e-5
 """About what Python takes, by which a large call is compiled beforehand."""
+_SECONDS_A_CALL = 5e-4
+"""What Numba may take to find that no compiled form fits."""
 _IN_PYTHON: dict[int, Function] = {}
 """The plain forms of primitives and kernels, by their ids."""
 
@@ -100,7 +102,7 @@ class _Compiler:
         start = time.thread_time()
         with atomic, np.errstate(all="ignore"):
             result = interpreted(self._dispatcher)(*args)
-        self._spent += time.thread_time() - start
+        self._spent += time.thread_time() - start + _SECONDS_A_CALL
         return result.item() if isinstance(result, np.generic) else result
 
     def _length(self, args: tuple[Any, ...]) -> int:
