@@ -70,7 +70,8 @@ class WritePath:
     def inverse(self, data: Any, batched: bool) -> Any:
         """Return the rows to store for `data`, or None. This needs no lock."""
         parts = self.parts
-        if self._converts and isinstance(data, dict):
+        turned = parts.labelled and batched and parts.dim_extend
+        if isinstance(data, dict) and (self._converts or (turned and _has_lists(data))):
             dims = max(parts.storage.ndim - 1 + batched, (parts.dim_extend + 1) * batched)
             data = as_tensordict(data, dims, parts.storage.known_leaves())
         if parts.transforms.writes:
@@ -121,6 +122,13 @@ class WritePath:
                 if (values := self.priorities.brought_by(rows, len(slots))) is not None:
                     pending = self.priorities.after(pending.then(lambda _: slots), values)
             pending.commit()
+
+
+def _has_lists(value: Any) -> bool:
+    """Tell whether a dict has lists, which are arrays here but containers to `transposed`."""
+    if isinstance(value, dict | tuple):
+        return any(map(_has_lists, value.values() if isinstance(value, dict) else value))
+    return type(value) is list
 
 
 def _tell(hear: Callable[[Any], None], index: Any) -> Any:

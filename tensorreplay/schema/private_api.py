@@ -160,12 +160,14 @@ def private_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
     sizes: list[Any] = [_form_of(leaf, lead)[0] for leaf in leaves]
     strides: list[Any] = [_form_of(leaf, lead)[1] for leaf in leaves]
     check = TensorGuards(*leaves, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-    forms = list(map(_form, leaves))
+    strided = torch.strided
 
     def guard(values: Sequence[Any]) -> bool:
-        # TensorGuards aborts the process on a tensor without strides, so those go first.
         try:
-            return list(map(_form, values)) == forms and check(*values)
+            for value in values:  # TensorGuards aborts the process on a tensor without strides.
+                if value.is_nested or value.layout is not strided:
+                    return False
+            return check(*values)
         except AttributeError:
             return False
 

@@ -67,7 +67,7 @@ def test_batches_of_any_length(form, storage):
 
 
 @pytest.mark.parametrize("storage", ["tensor", "interleaved", "shared"])
-@pytest.mark.parametrize("form", ["tidy", "arrays", "float64", "float64_arrays", "strided"])
+@pytest.mark.parametrize("form", ["tidy", "arrays", "float64", "float64_arrays", "strided", "lists"])
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_lanes(form, storage, lanes):
     rb, written = twins(storage, 7 * lanes, lanes, 7, ndim=2)[0], []
