@@ -5,6 +5,7 @@ import copy
 import torch
 
 import tensorreplay as tr
+from tests.machine.manners import NotDone
 from tests.machine.operations import edits, updates
 from tests.machine.operations.registry import ANY_MANNER, UNDISTURBED, operation
 from tests.machine.twin.agents import Independent, Lockstep
