@@ -1,10 +1,13 @@
 """Settings and fixtures for the whole suite."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 torch.set_num_threads(1)
+os.environ.setdefault("TENSORREPLAY_PATIENCE", "0")  # Test the compiled kernels.
 
 settings.register_profile(
     "quick",

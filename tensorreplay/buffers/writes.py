@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from tensordict import is_tensor_collection
+from tensordict import TensorDict, is_tensor_collection
 
 from tensorreplay import interrupts
 from tensorreplay.arena.locks import Held
@@ -24,7 +24,7 @@ from tensorreplay.schema.flatten import as_tensordict, leading_shape
 from tensorreplay.storages import Storage, TensorStorage, indexing
 from tensorreplay.storages.packing.group import OverlapError
 from tensorreplay.transaction import Pending, carry_out, unchecked
-from tensorreplay.writers import Writer
+from tensorreplay.writers import RoundRobinWriter, Writer
 
 
 class WritePath:
@@ -54,11 +54,25 @@ class WritePath:
         self._bare = (
             self.as_given and self._unheard and not (parts.limiter or parts.storage.is_shared)
         )
+        lanes = parts.dim_extend == 1 and parts.storage.ndim == 2
+        plain = columns and self._unheard and not (parts.transforms.writes or parts.limiter)
+        self._turning = (
+            parts.writer
+            if lanes
+            and plain
+            and isinstance(parts.writer, RoundRobinWriter)
+            and not parts.storage.is_shared
+            else None
+        )
 
     def write(self, data: Any, batched: bool, with_priorities: bool = True) -> Any:
         """Do a buffer's `extend`, or without `batched` its `add`."""
         if self._bare and not (self.priorities.active and self.priorities.are_in(data)):
             return self.parts.writer.extend(data) if batched else self.parts.writer.add(data)
+        if self._turning and batched and type(data) in (TensorDict, dict):
+            index = None if self.priorities.are_in(data) else self._turning.extend_turned(data)
+            if index is not None:
+                return index
         rows = data if self.as_given else self.inverse(data, batched)
         if rows is None:
             return torch.zeros(0, self.parts.storage.ndim, dtype=torch.int64)

@@ -30,15 +30,14 @@ class Feed(NamedTuple):
     """How a written leaf lies in memory. Each of its rows is contiguous."""
 
     step: int
-    """The bytes between its entries along the first dimension."""
+    """The bytes from one of its time steps to the next."""
     wide: bool
     """Whether it is float64, for a column of float32."""
 
 
 Feeder = Callable[[int, int, int, Sequence[torch.Tensor]], bool]
-"""`feeder(start, count, lanes, leaves)` does `write_ring`, for leaves of [time, lanes] rows if
-`lanes` is above 1. It writes nothing, and returns False, if they may overlap the columns, be
-freed or overflow."""
+"""`feeder(start, count, lanes, leaves)` does `write_ring`, for leaves with a dimension of `lanes`
+if that is above 1. If they may overlap the columns, be freed or overflow, it only returns False."""
 
 
 class RowMover(ABC):
@@ -72,7 +71,7 @@ class RowMover(ABC):
     def write_ring(self, start: int, count: int, leaves: Sequence[torch.Tensor]) -> None:
         """Write `count` rows from slot `start` on, wrapping around; the last rows stay."""
 
-    def feeder(self, feeds: Sequence[Feed | None]) -> Feeder | None:
+    def feeder(self, feeds: Sequence[Feed | None], lane_dim: int) -> Feeder | None:
         """Return a way to write the columns that have a feed, from leaves as they lie, if any."""
         return None
 

@@ -127,17 +127,17 @@ def private_non_tensor_values(members: Sequence[Any]) -> list[Any]:
     return values if set(map(type, values)) <= {str} else public_non_tensor_values(members)
 
 
-def _form_of(leaf: torch.Tensor, lead: int) -> tuple[list[int | None], list[int | None]]:
-    """Return the sizes and strides to check: not the length, nor the stride of a second `lead`."""
+def _form_of(leaf: torch.Tensor, lead: int, time: int) -> tuple[list[int | None], list[int | None]]:
+    """Return the sizes and strides to check: not the length in `time`, nor the lanes' stride."""
     sizes, strides = list[int | None](leaf.shape), list[int | None](leaf.stride())
     if lead:
-        sizes[0] = None
+        sizes[time] = None
     if lead == 2:
-        strides[1] = None
+        strides[1 - time] = None
     return sizes, strides
 
 
-def public_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
+def public_guard(leaves: Sequence[torch.Tensor], lead: int = 0, time: int = 0) -> Guard:
     """Return a test that other leaves lie in memory just as these do, but for their length."""
 
     def describe(values: Sequence[Any]) -> list[Any]:
@@ -145,7 +145,7 @@ def public_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
             type(leaf) is torch.Tensor
             and _form(leaf) == (torch.strided, False)
             and leaf.ndim >= lead
-            and (leaf.dtype, _form_of(leaf, lead), leaf.device, leaf.is_conj(), leaf.is_neg())
+            and (leaf.dtype, _form_of(leaf, lead, time), leaf.device, leaf.is_conj(), leaf.is_neg())
             for leaf in values
         ]
 
@@ -153,19 +153,18 @@ def public_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
     return lambda values: describe(values) == expected
 
 
-def private_guard(leaves: Sequence[torch.Tensor], lead: int = 0) -> Guard:
+def private_guard(leaves: Sequence[torch.Tensor], lead: int = 0, time: int = 0) -> Guard:
     """It fails if one tensor is there twice."""
     from torch._C._dynamo.guards import TensorGuards
 
-    sizes: list[Any] = [_form_of(leaf, lead)[0] for leaf in leaves]
-    strides: list[Any] = [_form_of(leaf, lead)[1] for leaf in leaves]
+    sizes: list[Any] = [_form_of(leaf, lead, time)[0] for leaf in leaves]
+    strides: list[Any] = [_form_of(leaf, lead, time)[1] for leaf in leaves]
     check = TensorGuards(*leaves, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-    strided = torch.strided
 
     def guard(values: Sequence[Any]) -> bool:
         try:
-            for value in values:  # TensorGuards aborts the process on a tensor without strides.
-                if value.is_nested or value.layout is not strided:
+            for value in values:
+                if value.is_nested:  # On which TensorGuards aborts the process.
                     return False
             return check(*values)
         except AttributeError:

@@ -336,6 +336,10 @@ class Storage(PersistentStorage, ABC):
         """Do at once what `prepare_append` would."""
         return self.prepare_append(data, batched).commit()
 
+    def append_turned(self, data: Any) -> tuple[int, int] | None:
+        """Do that for a batch of [environments, time] without turning it, or return None."""
+        return None
+
     def add_unguarded(self, data: Any, tally: memoryview) -> int | None:
         """Append one row, count it in `tally` and return its slot, or do nothing and return None.
 

@@ -20,6 +20,8 @@ from tensorreplay.storages.columns import Layout
 from tensorreplay.storages.plans import InputPlan, plan_for
 from tensorreplay.storages.target import Target
 
+_TURNED = -2
+"""The key of the plans for data of [environments, time]."""
 _MOST_PLANS = 16
 """For each number of leading dimensions. The oldest goes first."""
 
@@ -48,6 +50,22 @@ class Intake:
                 return plan, values
         return None
 
+    def match_turned(
+        self, data: Any, lead: tuple[int, ...], optional: Collection[Path]
+    ) -> tuple[InputPlan, list[Any]] | None:
+        """Do that for data of [environments, time], making the plan if there can be one."""
+        for plan in self.plans[_TURNED]:
+            if (values := plan.check(data, lead)) is not None:
+                return plan, values
+        if not self._learn(_TURNED, plan_for(self.target, data, lead, optional, True)):
+            return None
+        return self.match_turned(data, lead, optional)
+
+    def _learn(self, kind: int, plan: InputPlan | None) -> bool:
+        if plan is not None:
+            self.plans[kind] = [plan, *self.plans[kind][: _MOST_PLANS - 1]]
+        return plan is not None
+
     def check(self, data: Any, lead: tuple[int, ...], optional: Collection[Path]) -> Write:
         """Check a write of rows of shape `lead`. Those of the keys in `optional` never fail."""
         if (found := self.match(data, lead)) is not None:
@@ -72,9 +90,7 @@ class Intake:
         if target.columns is None:
             return Write(leaves, layout)
         if schema is target.schema:
-            if (plan := plan_for(target, data, lead, optional)) is not None:
-                plans = self.plans[len(lead)]
-                plans[:] = [plan, *plans[: _MOST_PLANS - 1]]
+            self._learn(len(lead), plan_for(target, data, lead, optional))
             return Write(leaves)
         if new := [p for p in given if p not in target.reading.leaves and p not in optional]:
             names = ", ".join(map(show_key, new))

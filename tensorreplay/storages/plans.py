@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tensorreplay.schema import Leaf, Path, tree
 from tensorreplay.schema.flatten import keyed_items
 from tensorreplay.schema.leaves import as_leaf, from_numpy
 from tensorreplay.schema.private_api import (
+    Guard,
     entries,
     is_zero_tensor,
     make_guard,
@@ -32,6 +34,7 @@ from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.target import Target
 
 Lead = tuple[int, ...]
+_MOST_LENGTHS = 256
 _ALWAYS = "True"
 _BOOLS = frozenset({bool, np.bool_})
 _WHOLE = frozenset({bool, int, *(np.dtype(code).type for code in "bhilqBHILQ")})
@@ -52,14 +55,38 @@ class InputPlan(NamedTuple):
     """
 
 
+class _Lengths:
+    """Checks tensors of any length. Each length gets a guard, which is faster than asking."""
+
+    def __init__(self, any_length: Guard, time: int) -> None:
+        self._any_length, self._time = any_length, time
+        self.guards: dict[Lead, Guard] = {}
+
+    def check(self, tensors: list[torch.Tensor], lead: Lead) -> bool:
+        if not (
+            self._any_length(tensors)
+            and set(map(torch.Tensor.size, tensors, repeat(self._time))) == {lead[0]}
+        ):
+            return False
+        if lead not in self.guards and len(self.guards) < _MOST_LENGTHS:
+            self.guards[lead] = make_guard(tensors)
+        return True
+
+
 class _Unplanned(Exception):
     """The data is of a kind that has no plan."""
 
 
-def plan_for(target: Target, data: Any, lead: Lead, optional: Collection[Path]) -> InputPlan | None:
-    """Return the plan for data that has just passed the full check, if there can be one."""
+def plan_for(
+    target: Target, data: Any, lead: Lead, optional: Collection[Path], turned: bool = False
+) -> InputPlan | None:
+    """Return the plan for data that has just passed the full check, if there can be one.
+
+    Data that is `turned` has environments before time, though `lead` does not. It need not have
+    been checked, and only gets a plan that can `put` every leaf as it lies.
+    """
     try:
-        plan = _Planner(target, lead, optional).plan(data)
+        plan = _Planner(target, lead, optional, turned).plan(data)
     except _Unplanned:
         return None
     return plan if plan.check(data, lead) is not None else None
@@ -68,10 +95,14 @@ def plan_for(target: Target, data: Any, lead: Lead, optional: Collection[Path]) 
 class _Planner:
     """Writes the three functions. Leaf number n is in their variable `vn`."""
 
-    def __init__(self, target: Target, lead: Lead, optional: Collection[Path]) -> None:
+    def __init__(
+        self, target: Target, lead: Lead, optional: Collection[Path], turned: bool
+    ) -> None:
         assert target.columns is not None
         self._target, self._columns, self._lead = target, target.columns, lead
         self._optional, self._places = optional, {p: n for n, p in enumerate(target.schema.paths)}
+        self._time = int(turned)
+        """The data's dimension of time steps."""
         self._known: dict[str, object] = {}
         self._checks: list[str] = []
         self._leaves: dict[int, str] = {}
@@ -96,6 +127,8 @@ class _Planner:
                 self._any(f"v{place}", path, missing=True)
         self._guard()
         self._checks += self._copies
+        if self._time and self._copies:
+            raise _Unplanned
         values = f"[{', '.join(f'v{place}' for place in self._places.values())}]"
         leaves = f"[{', '.join(self._leaves[place] for place in self._places.values())}]"
         check = ["try:", *(f" {line}" for line in self._checks), "except KeyError: return None"]
@@ -165,6 +198,8 @@ class _Planner:
             planned = carrier(leaf.dtype)[1] is leaf.dtype and self._numbers(
                 name, value, path, leaf
             )
+        if not planned and self._time:
+            raise _Unplanned
         if not planned:
             self._require(f"type({name}) is {self._name(type(value))}")
             if isinstance(value, torch.Tensor | np.ndarray):
@@ -176,6 +211,8 @@ class _Planner:
         target, optional, dims = self._target, path in self._optional, len(self._lead)
         leaf, conformed = target.reading.leaves[path], target.conformed
         self._leaves[self._places[path]] = name
+        if self._time and not (optional or target.has_default(path)):
+            raise _Unplanned
         if missing and not dims and leaf.dtype is not None:
             self._checks.append(f"{name} = {self._name(conformed(None, path, leaf, (), optional))}")
         else:
@@ -184,6 +221,8 @@ class _Planner:
         if leaf.dtype is None:
             self._direct = False
         else:
+            if self._time:
+                self._checks.append(f"{name} = {name}.transpose(0, 1)")
             self._feeds[path] = Feed(
                 math.prod((*self._lead[1:], *leaf.shape)) * leaf.dtype.itemsize, False
             )
@@ -200,7 +239,7 @@ class _Planner:
         wide = value.dtype is torch.float64 and leaf.dtype is torch.float32
         if (
             dims > 2
-            or value.shape != (*self._lead, *leaf.shape)
+            or value.shape != (*(self._lead[::-1] if self._time else self._lead), *leaf.shape)
             or not (wide or _always_fits(value.dtype, leaf.dtype))
             or value.device != self._target.device_of(path)
             or value.is_conj()
@@ -212,7 +251,7 @@ class _Planner:
             self._require(f"{name} is {self._tensors[id(value)][0]}")
         else:
             self._tensors[id(value)] = name, value
-        step, dtype = value.stride(0) if dims else 0, value.dtype if wide else leaf.dtype
+        step, dtype = value.stride(self._time) if dims else 0, value.dtype if wide else leaf.dtype
         if value.dtype is not dtype or not value[(0,) * dims].is_contiguous():
             cast = "" if value.dtype is dtype else f".to({self._name(dtype)})"
             self._copies.append(f"{name} = {name}{cast}.contiguous()")
@@ -226,11 +265,13 @@ class _Planner:
     def _guard(self) -> None:
         if self._tensors:
             names, tensors = zip(*self._tensors.values(), strict=True)
+            guard = make_guard(tensors, len(self._lead), self._time)
             self._checks.append(f"tensors = [{', '.join(names)}]")
-            self._require(f"{self._name(make_guard(tensors, len(self._lead)))}(tensors)")
-            if self._lead:  # The guard leaves their lengths open.
-                sizes = ", ".join(f"{each.numel() // len(each)} * lead[0]" for each in tensors)
-                self._require(f"list(map({self._name(torch.Tensor.numel)}, tensors)) == [{sizes}]")
+            if not self._lead:
+                return self._require(f"{self._name(guard)}(tensors)")
+            lengths = _Lengths(guard, self._time)
+            exact, other = self._name(lengths.guards), self._name(lengths.check)
+            self._require(f"lead in {exact} and {exact}[lead](tensors) or {other}(tensors, lead)")
 
     def _numbers(self, name: str, value: Any, path: Path, leaf: Leaf) -> bool:
         """Take a NumPy array or a number, which NumPy itself casts and copies."""
@@ -238,6 +279,10 @@ class _Planner:
         dtype, lead = carrier(leaf.dtype)[0], self._lead
         shape = leaf.shape if np.ndim(value) > len(lead) or leaf.shape != (1,) else ()
         if type(value) is np.ndarray:
+            if self._time and value.ndim > 1:
+                self._require(f"type({name}) is {self._name(np.ndarray)} and {name}.ndim > 1")
+                self._checks.append(f"{name} = {name}.swapaxes(0, 1)")
+                value = value.swapaxes(0, 1)
             fits = _fits_array(name, value.dtype, dtype, self._name)
             if fits is None or value.shape != (*lead, *shape):
                 return False
@@ -304,7 +349,7 @@ class _Planner:
             lines.append(f"if start + count > {columns.capacity}: return False")
         if self._feeds and self._direct:
             paths = [path for path in self._places if columns.holds(path)]
-            feeder = columns.mover.feeder([self._feeds.get(path) for path in paths])
+            feeder = columns.mover.feeder([self._feeds.get(path) for path in paths], 1 - self._time)
             fed = ", ".join(f"v{self._places[path]}" for path in paths if path in self._feeds)
             lanes = math.prod(self._lead[1:])
             lines.append(

@@ -34,6 +34,7 @@ from tensorreplay.storages.columns import (
 )
 from tensorreplay.storages.indexing import Grid
 from tensorreplay.storages.intake import Intake, Write
+from tensorreplay.storages.plans import InputPlan
 from tensorreplay.storages.target import Target
 from tensorreplay.transaction import Pending
 
@@ -344,15 +345,30 @@ class TensorStorage(Storage):
         intake = self._intake
         lead = self._ring_lead(data, batched)
         found = None if intake is None or self._is_busy() else intake.match(data, lead)
-        count = math.prod(lead)
+        count: int = math.prod(lead)
         if found is None or not count:
             return self.prepare_append(data, batched).commit()
-        (plan, values), start = found, self._header[CURSOR]
-        if (undo := self._undo) is not None:
+        run = self._put(*found, count)
+        if run is None:
+            write = Write(found[0].leaves(found[1], lead))
+            return self._prepare_ring(write, count, self.grid).commit()
+        return run
+
+    def append_turned(self, data: Any) -> tuple[int, int] | None:
+        columns, intake = self.current_columns(), self._intake
+        if intake is None or type(columns) is not Columns or self._is_busy():
+            return None
+        lead = self._lead_of(data, 2)[::-1]
+        if not (lead[0] and lead[1:] == self.grid.shape[1:] and intake.target.reading.keyed):
+            return None
+        found = intake.match_turned(data, lead, self.optional_keys)
+        return None if found is None else self._put(*found, lead[0] * lead[1])
+
+    def _put(self, plan: InputPlan, values: list[Any], count: int) -> tuple[int, int] | None:
+        start, undo = self._header[CURSOR], self._undo
+        if undo is not None:
             undo.save(undo.reserve(self.grid.ring(start, min(count, self.max_size))))
-        if plan.put(values, start, count):
-            return self._record_ring(start, count)
-        return self._prepare_ring(Write(plan.leaves(values, lead)), count, self.grid).commit()
+        return self._record_ring(start, count) if plan.put(values, start, count) else None
 
     def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
         if self._custom_set:
@@ -377,7 +393,8 @@ class TensorStorage(Storage):
         """Return the shape of the rows in a write at the cursor, which covers every lane."""
         if self._custom_set or not (dims := self.ndim - 1 + batched):
             return ()
-        lead, lanes = self._lead_of(data, dims), self.grid.shape[1:]
+        lead = leading_shape(data, dims, self.shows_index)
+        lanes = self.ndim > 1 and self.grid.shape[1:]
         if lanes and lead[batched:] != lanes and math.prod(lead):
             raise SchemaError(f"expected {list(lanes)} environments, got {list(lead[batched:])}")
         return lead

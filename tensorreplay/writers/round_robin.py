@@ -17,6 +17,12 @@ from tensorreplay.transaction import Pending, unchecked
 from tensorreplay.writers.base import Writer
 
 
+@functools.lru_cache(maxsize=4)
+def _first_steps(steps: int, lanes: tuple[int, ...]) -> np.ndarray:
+    """Return the coordinates of every row of a grid's first time steps."""
+    return np.indices((steps, *lanes), np.int64).reshape(1 + len(lanes), -1).T.copy()
+
+
 class RoundRobinWriter(Writer):
     """Writes at the storage's ring cursor, which all of its writers share. The default writer.
 
@@ -71,6 +77,12 @@ class RoundRobinWriter(Writer):
                 return self.prepare_rows(data, True).commit()
             return self._appended(True, storage.append_rows(data, True))
 
+    def extend_turned(self, data: Any) -> torch.Tensor | None:
+        """Do `extend` for a batch of [environments, time], if the storage can take it as it is."""
+        with self._storage.mutex:
+            run = self._storage.append_turned(data)
+            return None if run is None else self._appended(True, run)
+
     def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
         if self._vacancies is not None:
             count = (
@@ -93,7 +105,12 @@ class RoundRobinWriter(Writer):
             return torch.from_numpy(grid.ring(*run)) if batched else run[0]
         if not run[1]:
             return torch.zeros(0, grid.ndim, dtype=torch.int64)
-        return torch.from_numpy(np.array(np.unravel_index(grid.ring(*run), grid.shape)).T.copy())
+        first, steps = run[0] // grid.width, run[1] // grid.width
+        index = _first_steps(steps, grid.shape[1:]).copy()
+        index[:, 0] += first
+        if first + steps > grid.shape[0]:
+            index[:, 0] %= grid.shape[0]
+        return torch.from_numpy(index)
 
     def _refill(self, spent: np.ndarray, count: int, data: Any) -> Pending[torch.Tensor]:
         """Write to `spent` slots, and the other rows from the cursor on, passing over those."""

@@ -67,7 +67,9 @@ def test_batches_of_any_length(form, storage):
 
 
 @pytest.mark.parametrize("storage", ["tensor", "interleaved", "shared"])
-@pytest.mark.parametrize("form", ["tidy", "arrays", "float64", "float64_arrays", "strided", "lists"])
+@pytest.mark.parametrize(
+    "form", ["tidy", "arrays", "float64", "float64_arrays", "strided", "lists"]
+)
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_lanes(form, storage, lanes):
     rb, written = twins(storage, 7 * lanes, lanes, 7, ndim=2)[0], []
@@ -257,3 +259,22 @@ def test_large_versions_are_compared_exactly(dtype, base):
     given = {"index": index, "generation": torch.zeros(3).long(), "patch": {}}
     result = rb.update_if_present(**given, version_key="v", version=base + 1)
     assert result.updated.tolist() == [True, True, False]
+
+
+def test_lanes_without_a_key_that_others_had():
+    storage = tr.LazyTensorStorage(18, ndim=2, schema={"x": 0, "y": [0, 0]}, defaults={"y": [1, 2]})
+    rb, x = tr.TensorDictReplayBuffer(storage=storage), torch.arange(18).reshape(3, 6)
+    indices = [rb.extend({"x": piece}) for piece in x.split(2, 1)]
+    assert torch.equal(rb["x"], x) and rb["y"].tolist() == [[[1, 2]] * 6] * 3
+    assert indices[-1].tolist() == [[time, lane] for time in (4, 5) for lane in range(3)]
+    with pytest.raises(tr.SchemaError, match="'x' is missing"):
+        rb.extend({"y": torch.zeros(3, 2, 2).long()})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("odd", ["to_sparse", "to_sparse_csr", "to_mkldnn", "nested"])
+def test_a_plan_survives_a_tensor_without_strides(odd):
+    rb, eye = planned({"x": torch.eye(2)}), torch.eye(2)
+    value = torch.nested.nested_tensor(list(eye)) if odd == "nested" else getattr(eye, odd)()
+    with pytest.raises(tr.SchemaError, match="dense tensors"):
+        rb.add({"x": value})

@@ -7,6 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
+from tensorreplay import kernels
 from tensorreplay.arena import CPU, RandomStream
 from tensorreplay.errors import PriorityError
 from tensorreplay.kernels import contract, cpu, portable
@@ -179,3 +180,17 @@ def test_the_vectorized_power_matches_libm(bases, exponent):
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(out, bases**exponent, rtol=1e-13, atol=1e-300)
     assert out[-6] == 1
+
+
+def test_a_long_gather_is_shared_among_threads():
+    column = torch.randint(256, (7, 3 << 20), dtype=torch.uint8)
+    mover, slots = kernels.row_mover([column], CPU), torch.tensor([6, 0, 3, 3, 5, 1, 2])
+    out = mover.allocate((7,))
+    torch.set_num_threads(3)
+    try:
+        mover.gather_into(out, 0, slots, 7)
+        assert torch.equal(out[0], column[slots])
+        with pytest.raises(IndexError, match="index 6 "):
+            mover.gather_into(out, 0, slots.flip(0), 6)
+    finally:
+        torch.set_num_threads(1)

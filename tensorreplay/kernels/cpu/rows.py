@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
+from tensorreplay import interrupts
 from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, require_memory
 from tensorreplay.kernels import contract
 from tensorreplay.kernels.cpu.jit import LONG_COPY, helper, kernel
@@ -32,13 +36,14 @@ _LARGE = 1 << 18
 # Where `_WIDE` is 1, they are float64 for a column of float32.
 _OTHER, _LANE, _STEP, _WIDE, _ADDRESS, _STRIDE, _WIDTH, _LOW, _HIGH = range(9)
 _FINE, _OVERLAP, _SUSPECT, _OVERFLOW = -1, -2, -3, -4
+_BYTES_A_THREAD, _MOST_THREADS = 6 << 20, 4
 _IN_ORDER = np.zeros(0, np.int64)
 _AHEAD = 24
 _SHORTEST_RUN = 4
 """A batch that begins with this many consecutive slots is taken to be made of slices."""
 _RUN_PREFETCH = 768
 
-_address = torch.Tensor.data_ptr
+_address, _stride = torch.Tensor.data_ptr, torch.Tensor.stride
 
 
 @functools.lru_cache(maxsize=1024)
@@ -222,6 +227,10 @@ def _write_ring(
     problem = _check_leaves(table, count, lanes, floor)
     if problem != _FINE:
         return problem
+    for leaf in range(table.shape[1]):  # So that the leaves' first misses overlap.
+        for line in range(0, min(count * table[_WIDTH, leaf], _RUN_PREFETCH), 64):
+            prefetch(table[_OTHER, leaf] + line)
+            prefetch(table[_ADDRESS, leaf] + start * table[_STRIDE, leaf] + line)
     for leaf in range(table.shape[1]):
         for row in range(count * table[_WIDE, leaf]):
             source = table[_OTHER, leaf] + _offset(table, leaf, row, lanes)
@@ -244,6 +253,8 @@ def _write_ring(
             elif dense:
                 run = min(count - row, capacity - slot)
                 copy_bytes(target, table[_OTHER, leaf] + row * width, run * width)
+            elif width == 1:  # A constant width compiles to one move.
+                copy_bytes(target, source, 1)
             else:
                 copy_bytes(target, source, width)
             row, slot = row + run, slot + run if slot + run < capacity else 0
@@ -299,12 +310,31 @@ class RowMover(contract.RowMover):
             return
         count = slots.numel()
         self._set_other(self._table_bytes, 0, *map(_address, out))
-        gather = _gather if count < self._long_count else _gather_long
+        gather = _gather if count < self._long_count else self._gather_in_threads
         if not slots.is_contiguous() or slots.dtype is not torch.int64:
             slots = slots.long().contiguous()
         outside = gather(self._table, at, slots.data_ptr(), count, min(limit, self._capacity))
         if outside != _FINE:
             raise contract.slot_error(int(slots[outside]), limit)
+
+    def _gather_in_threads(
+        self, table: np.ndarray, at: int, slots: int, count: int, limit: int
+    ) -> int:
+        """Share a long copy among as many threads as torch may use, where that pays."""
+        worth = count * int(table[_WIDTH].sum()) // _BYTES_A_THREAD
+        threads = min(worth, count, torch.get_num_threads(), _MOST_THREADS)
+        if threads < 2:
+            return _gather_long(table, at, slots, count, limit)
+        bounds = [count * part // threads for part in range(threads + 1)]
+        jobs = [(table, at + a, slots + 8 * a, b - a, limit) for a, b in itertools.pairwise(bounds)]
+        try:
+            with interrupts.atomic, ThreadPoolExecutor(threads - 1) as pool:
+                others = [pool.submit(_gather_long, *job) for job in jobs[1:]]
+                outcomes = [_gather_long(*jobs[0]), *(other.result() for other in others)]
+        except RuntimeError:  # No thread can start, as when Python is exiting.
+            return _gather_long(table, at, slots, count, limit)
+        faults = (a + found for a, found in zip(bounds, outcomes, strict=False) if found != _FINE)
+        return next(faults, _FINE)
 
     def scatter(
         self, slots: np.ndarray, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
@@ -326,19 +356,21 @@ class RowMover(contract.RowMover):
         if outcome != _FINE:
             self.write_ring(start, count, self._mended(leaves, outcome))
 
-    def feeder(self, feeds: Sequence[contract.Feed | None]) -> contract.Feeder:
+    def feeder(self, feeds: Sequence[contract.Feed | None], lane_dim: int) -> contract.Feeder:
         table = self._table.copy()
         for leaf, feed in enumerate(feeds):
             table[_STEP, leaf], table[_WIDE, leaf] = feed or (0, False)
             table[_WIDTH, leaf] *= feed is not None
         pack = struct.Struct("".join("8x" if feed is None else "q" for feed in feeds)).pack_into
         cells, capacity, long_count = table.reshape(-1).data, self._capacity, self._long_count
-        lane_line = 8 * _LANE * len(feeds)
+        lane_line, pairs = 8 * _LANE * len(feeds), zip(self.columns, feeds, strict=True)
+        sizes = [column.itemsize << feed.wide for column, feed in pairs if feed is not None]
 
         def write(start: int, count: int, lanes: int, leaves: Sequence[torch.Tensor]) -> bool:
             pack(cells, 0, *map(_address, leaves))
             if lanes > 1:
-                pack(cells, lane_line, *[leaf.stride(1) * leaf.itemsize for leaf in leaves])
+                strides = map(_stride, leaves, itertools.repeat(lane_dim))
+                pack(cells, lane_line, *map(operator.mul, strides, sizes))
             ring = _write_ring if count < long_count else _write_ring_long
             return ring(table, start, count, lanes, capacity, self._floor) == _FINE
 
