@@ -63,7 +63,7 @@ def leading_shape(data: Any, lead: int, keyed: bool = False) -> tuple[int, ...]:
         return ()
     if type(data) is TensorDict:
         shape = data.batch_size
-    elif type(data) is dict and (array := _first_array(data, lead)) is not None:
+    elif isinstance(data, dict) and (array := _first_array(data, lead)) is not None:
         shape = array.shape
     elif isinstance(data, torch.Tensor) or is_tensor_collection(data):
         if getattr(data, "is_nested", False) is True:

@@ -130,6 +130,8 @@ def private_non_tensor_values(members: Sequence[Any]) -> list[Any]:
 def _form_of(leaf: torch.Tensor, lead: int, time: int) -> tuple[list[int | None], list[int | None]]:
     """Return the sizes and strides to check: not the length in `time`, nor the lanes' stride."""
     sizes, strides = list[int | None](leaf.shape), list[int | None](leaf.stride())
+    for dim in range(lead, leaf.ndim):
+        strides[dim] = None if sizes[dim] == 1 else strides[dim]
     if lead:
         sizes[time] = None
     if lead == 2:

@@ -6,6 +6,7 @@ length. A plan only ever says "not mine", so refusals and their messages stay wi
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Collection
 from itertools import repeat
@@ -35,6 +36,8 @@ from tensorreplay.storages.target import Target
 
 Lead = tuple[int, ...]
 _MOST_LENGTHS = 256
+_MISFITS = (KeyError, ValueError, TypeError, RuntimeError)
+"""What reading data of another form may raise."""
 _ALWAYS = "True"
 _BOOLS = frozenset({bool, np.bool_})
 _WHOLE = frozenset({bool, int, *(np.dtype(code).type for code in "bhilqBHILQ")})
@@ -109,8 +112,6 @@ class _Planner:
         """How each value becomes a leaf."""
         self._tensors: dict[int, tuple[str, torch.Tensor]] = {}
         """What the guard checks, by id."""
-        self._copies: list[str] = []
-        """What is done to tensors that have passed it."""
         self._feeds: dict[Path, Feed] = {}
         self._lookups: list[str] = []
         self._stores: list[str] = []
@@ -126,12 +127,10 @@ class _Planner:
             if place not in self._leaves:
                 self._any(f"v{place}", path, missing=True)
         self._guard()
-        self._checks += self._copies
-        if self._time and self._copies:
-            raise _Unplanned
         values = f"[{', '.join(f'v{place}' for place in self._places.values())}]"
         leaves = f"[{', '.join(self._leaves[place] for place in self._places.values())}]"
-        check = ["try:", *(f" {line}" for line in self._checks), "except KeyError: return None"]
+        misfit = f"except {self._name(_MISFITS)}: return None"
+        check = ["try:", *(f" {line}" for line in self._checks), misfit]
         convert = (
             ["return values"] if leaves == values else [f"{values} = values", f"return {leaves}"]
         )
@@ -192,12 +191,10 @@ class _Planner:
         leaf = self._target.reading.leaves[path]
         if leaf.dtype is None:
             planned = self._text(name, value, path, leaf)
-        elif type(value) is torch.Tensor:
-            planned = self._tensor(name, value, path, leaf)
         else:
-            planned = carrier(leaf.dtype)[1] is leaf.dtype and self._numbers(
-                name, value, path, leaf
-            )
+            planned = type(value) is torch.Tensor and self._tensor(name, value, path, leaf)
+            in_numpy = carrier(leaf.dtype)[1] is leaf.dtype
+            planned = planned or (in_numpy and self._as_numbers(name, value, path, leaf))
         if not planned and self._time:
             raise _Unplanned
         if not planned:
@@ -247,20 +244,27 @@ class _Planner:
             or is_zero_tensor(value)
         ):
             return False
+        dtype = value.dtype if wide else leaf.dtype
+        if value.dtype is not dtype or not value[(0,) * dims].is_contiguous():
+            self._require_dense(name, value)
+            self._checks.append(f"{name} = {name}.to({self._name(dtype)}).contiguous()")
+            value = value.to(dtype).contiguous()
         if id(value) in self._tensors:
             self._require(f"{name} is {self._tensors[id(value)][0]}")
         else:
             self._tensors[id(value)] = name, value
-        step, dtype = value.stride(self._time) if dims else 0, value.dtype if wide else leaf.dtype
-        if value.dtype is not dtype or not value[(0,) * dims].is_contiguous():
-            cast = "" if value.dtype is dtype else f".to({self._name(dtype)})"
-            self._copies.append(f"{name} = {name}{cast}.contiguous()")
-            step = math.prod((*self._lead[1:], *leaf.shape))
+        step = value.stride(self._time) if dims else 0
         self._feeds[path] = Feed(step * dtype.itemsize, wide)
         tidy = not dims or (dims == 1 and step == math.prod(leaf.shape))
         made = name if tidy else f"{name}.contiguous()"
         self._leaves[place] = self._conformed(name, path) if wide else made
         return True
+
+    def _require_dense(self, name: str, value: torch.Tensor) -> None:
+        """Check what it takes to convert a tensor that the guard will not see."""
+        self._require(f"type({name}) is {self._name(torch.Tensor)} and not {name}.is_nested")
+        self._require(f"{name}.dtype is {self._name(value.dtype)}")
+        self._require(f"{name}.untyped_storage().nbytes()")
 
     def _guard(self) -> None:
         if self._tensors:
@@ -272,6 +276,23 @@ class _Planner:
             lengths = _Lengths(guard, self._time)
             exact, other = self._name(lengths.guards), self._name(lengths.check)
             self._require(f"lead in {exact} and {exact}[lead](tensors) or {other}(tensors, lead)")
+
+    def _as_numbers(self, name: str, value: Any, path: Path, leaf: Leaf) -> bool:
+        """Take a list, or a tensor whose values must be looked at, as an array."""
+        checks = len(self._checks)
+        with contextlib.suppress(*_MISFITS):
+            if type(value) is list:
+                self._require(f"type({name}) is list")
+                self._checks.append(f"{name} = {self._name(np.asarray)}({name})")
+                value = np.asarray(value)
+            elif type(value) is torch.Tensor:
+                self._require_dense(name, value)
+                self._checks.append(f"{name} = {name}.numpy()")
+                value = value.numpy()
+            if self._numbers(name, value, path, leaf):
+                return True
+        del self._checks[checks:]
+        return False
 
     def _numbers(self, name: str, value: Any, path: Path, leaf: Leaf) -> bool:
         """Take a NumPy array or a number, which NumPy itself casts and copies."""
@@ -399,12 +420,17 @@ def _fits_array(
         (least, most), (low, high) = _exact_range(given), _exact_range(dtype)
         if low <= least and most <= high:
             return _ALWAYS
-        return f"{name}.size and {low} <= int({name}.min()) and int({name}.max()) <= {high}"
+        return f"{named(_is_within)}({name}, {low}, {high})"
     if given.kind in "fc" and np.can_cast(given, dtype, "safe"):
         return _ALWAYS
     if given == np.float64 and dtype == np.float32:
         return f"{named(_is_single)}({name})"
     return None
+
+
+def _is_within(array: np.ndarray, low: int, high: int) -> bool:
+    ends = array.ravel().tolist() if array.size < 64 else [int(array.min()), int(array.max())]
+    return not ends or (low <= min(ends) and max(ends) <= high)
 
 
 def _is_single(array: np.ndarray) -> bool:

@@ -343,9 +343,9 @@ class TensorStorage(Storage):
     def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
         self.current_columns()
         intake = self._intake
-        lead = self._ring_lead(data, batched)
-        found = None if intake is None or self._is_busy() else intake.match(data, lead)
+        lead: tuple[int, ...] = self._ring_lead(data, batched)
         count: int = math.prod(lead)
+        found = None if intake is None or self._is_busy() else intake.match(data, lead)
         if found is None or not count:
             return self.prepare_append(data, batched).commit()
         run = self._put(*found, count)
