@@ -343,8 +343,8 @@ class TensorStorage(Storage):
     def append_rows(self, data: Any, batched: bool) -> tuple[int, int]:
         self.current_columns()
         intake = self._intake
-        lead: tuple[int, ...] = self._ring_lead(data, batched)
-        count: int = math.prod(lead)
+        lead = self._ring_lead(data, batched)
+        count = math.prod(lead)
         found = None if intake is None or self._is_busy() else intake.match(data, lead)
         if found is None or not count:
             return self.prepare_append(data, batched).commit()
@@ -395,7 +395,7 @@ class TensorStorage(Storage):
             return ()
         lead = leading_shape(data, dims, self.shows_index)
         lanes = self.ndim > 1 and self.grid.shape[1:]
-        if lanes and lead[batched:] != lanes and math.prod(lead):
+        if lanes and lead[batched:] != lanes and all(lead):
             raise SchemaError(f"expected {list(lanes)} environments, got {list(lead[batched:])}")
         return lead
 
