@@ -1,8 +1,12 @@
 """The errors that tensorreplay raises, and the limits behind `LimitError`."""
 
+import contextlib
+import errno
 import inspect
 import warnings
+from collections.abc import Iterator
 
+_ULIMIT = "ulimit -n"
 _PASSING = ("tensorreplay", "contextlib", "torch")
 MAX_DEPTH = 32
 MAX_LEAVES = 4096
@@ -55,3 +59,19 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSING:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextlib.contextmanager
+def explaining_descriptors() -> Iterator[None]:
+    """Say what to do about running out of file descriptors. The error stays an OSError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE) or _ULIMIT in str(error):
+            raise
+        reason = f"Too many open files. Raise the limit, as with `{_ULIMIT} 65536`, or close some"
+        raise OSError(error.errno, reason, error.filename) from None
+
+
+class UnshareableError(TypeError):
+    """Memory that processes share cannot hold this."""
