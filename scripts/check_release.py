@@ -90,7 +90,8 @@ def lowest_versions(pyproject: str) -> dict[str, str]:
     for requirement in tomllib.loads(pyproject)["project"]["dependencies"]:
         if not (bound := re.match(r"([\w.-]+)\s*>=\s*([\w.]+)", requirement)):
             raise Failure(f"The dependency {requirement!r} declares no lowest version.")
-        versions[bound[1]] = bound[2]
+        if ";" not in requirement:  # Else it is for another platform.
+            versions[bound[1]] = bound[2]
     return versions
 
 

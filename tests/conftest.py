@@ -30,6 +30,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On Windows, skip the tests that share a buffer, fork or set an alarm."""
+    try:
+        return (yield)
+    except (NotImplementedError, AttributeError) as error:
+        posix = ("needs Linux or macOS", "module 'os' has no", "module 'signal' has no")
+        if os.name != "posix" and any(words in str(error) for words in posix):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     """Give every test the same random stream, whatever ran before it."""

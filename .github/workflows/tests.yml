@@ -30,6 +30,27 @@ jobs:
           cache: pip
       - run: .ci/run
 
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-latest, python: "3.12" }
+          - { os: windows-latest, python: "3.12" }
+          - { os: ubuntu-latest, python: "3.14" }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - run: pip install -e . pytest hypothesis scipy
+      - run: pytest tests/buffers tests/indexes tests/kernels tests/samplers tests/storages tests/writers
+
   release:
     runs-on: ubuntu-latest
     timeout-minutes: 30

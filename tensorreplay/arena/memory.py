@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import enum
 import functools
@@ -24,7 +25,8 @@ import numpy as np
 import torch
 
 from tensorreplay.arena.dtypes import carrier
-from tensorreplay.errors import CapacityError
+from tensorreplay.arena.limits import free_ram
+from tensorreplay.errors import CapacityError, explaining_descriptors
 
 CPU = torch.device("cpu")
 _ALWAYS_FITS = 1 << 24
@@ -37,6 +39,8 @@ _SMALL = 256
 """The most bytes per row that gain from sharing cache lines."""
 _LINE = 64
 _BYTE = np.dtype(np.uint8)
+_LEFT: list[Path] = []
+"""Files, and then their folders, that could not be deleted yet."""
 
 
 class Role(enum.Enum):
@@ -110,7 +114,7 @@ class Ram(Memory):
 
     def check_room(self, nbytes: int) -> None:
         if nbytes > _ALWAYS_FITS:
-            refuse_past(_free_ram(), nbytes, "RAM", "Lower max_size, or use LazyMemmapStorage.")
+            refuse_past(free_ram(), nbytes, "RAM", "Lower max_size, or use LazyMemmapStorage.")
 
     def zeros(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -126,19 +130,6 @@ class Ram(Memory):
         with contextlib.suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE, start, size)
         return np.ndarray(shape, dtype, block, start + offset)
-
-
-def _free_ram() -> int:
-    import psutil
-
-    free = psutil.virtual_memory().available
-    # A container's limit is invisible to psutil. Its file cache can be reclaimed.
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        group = Path("/sys/fs/cgroup")
-        limit = int((group / "memory.max").read_text())
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
-    return int(free)
 
 
 class Files(Memory):
@@ -163,6 +154,8 @@ class Files(Memory):
         self._existsok = existsok
         self._remove = remove
         self._paths: set[Path] = set()
+        self._moved: dict[str, str] = {}
+        """The files of the arrays whose usual ones could not be renamed."""
 
     @property
     def folder(self) -> Path:
@@ -179,7 +172,7 @@ class Files(Memory):
 
     def path(self, name: str) -> Path:
         """Return the file of an array."""
-        return self.folder / _file_name(name)
+        return self.folder / (self._moved.get(name) or _file_name(name))
 
     def claim(self, path: str) -> None:
         """Count a file that another process made as one of these."""
@@ -191,7 +184,9 @@ class Files(Memory):
 
     def check_room(self, nbytes: int) -> None:
         folder = self.folder
-        if not self._existsok and _files_in(folder):
+        with explaining_descriptors():
+            taken = not self._existsok and _files_in(folder)
+        if taken:
             raise RuntimeError(
                 f"{folder} already holds a memory-mapped storage. "
                 "Pass existsok=True to replace it, or choose another scratch_dir."
@@ -213,7 +208,7 @@ class Files(Memory):
             return np.zeros(shape, dtype)
         path = self.path(name)
         self._paths.add(path)
-        with open(path, "x+b", buffering=0) as file:
+        with explaining_descriptors(), open(path, "x+b", buffering=0) as file:
             try:
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, nbytes)
@@ -227,23 +222,29 @@ class Files(Memory):
                     f"{nbytes} bytes are needed in {path.parent}, where "
                     f"{shutil.disk_usage(path.parent).free} are free: {error}. {self.way_out}"
                 ) from error
-            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
+        return map_file(path, shape, dtype)
 
     def set_aside(self, name: str) -> Settle:
-        if self._folder is None or not os.path.exists(os.path.join(self._folder, _file_name(name))):
+        file = self._moved.get(name) or _file_name(name)
+        if self._folder is None or not os.path.exists(os.path.join(self._folder, file)):
             return _needs_no_settling
         path = self.path(name)
         spare, ours = path.with_name(f"{secrets.token_hex(8)}{_SUFFIX}"), path in self._paths
-        path.rename(spare)
+        try:
+            path.rename(spare)
+        except PermissionError:  # On Windows a mapped file stays put, so the next gets the name.
+            self._moved[name], spare = spare.name, path
         self._paths.discard(path)
         self._paths.add(spare)
 
         def settle(back: bool) -> None:
             self._paths.discard(spare)
             if not back:
-                spare.unlink(missing_ok=True)
+                _delete(spare)
                 return
-            spare.rename(path)
+            if spare != path:
+                spare.rename(path)
+            self._moved[name] = path.name
             self._paths.update([path] if ours else [])
 
         return settle
@@ -280,9 +281,33 @@ def _remove_files(folder: Path, paths: set[Path], owner: int, whole: bool = Fals
     if whole:  # Other processes may have added files.
         paths.update(_files_in(folder))
     while paths:
-        paths.pop().unlink(missing_ok=True)
+        _delete(paths.pop())
     with contextlib.suppress(OSError):
         folder.rmdir()
+    if whole and folder.exists():
+        _LEFT.append(folder)
+
+
+def _delete(path: Path | None = None) -> None:
+    """Delete a file, and those that were left: Windows refuses while one is still mapped."""
+    waiting, _LEFT[:] = [*_LEFT, *([path] if path else [])], []
+    for each in waiting:
+        try:
+            each.rmdir() if each.is_dir() else each.unlink(missing_ok=True)
+        except OSError:
+            _LEFT.append(each)
+
+
+atexit.register(_delete)
+
+
+def map_file(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return a file as an array. Unlike `mmap`, torch keeps no descriptor open for it."""
+    size = math.prod(shape) * dtype.itemsize
+    if path.stat().st_size < size:  # Torch would make it, or fill it up with zeros.
+        raise OSError(f"{path} has been cut short")
+    memory = torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8, device=CPU)
+    return memory.numpy().view(dtype).reshape(shape)
 
 
 class _BlockRam(Ram):

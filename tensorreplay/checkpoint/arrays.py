@@ -203,18 +203,23 @@ def mapped(source: Stored, shape: tuple[int, ...]) -> np.ndarray:
         source.copy_rows(array, 0, 0, source.shape[0])
         return array
     flags, access = mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
-    space = np.frombuffer(mmap.mmap(-1, nbytes, flags), BYTE)
+    # Data begins `_PAGE` bytes into each file, so it must lie as far into a larger page of memory.
+    page, skew = mmap.PAGESIZE, _PAGE % mmap.PAGESIZE
+    space = np.frombuffer(mmap.mmap(-1, skew + nbytes, flags), BYTE)[skew:]
     place = ctypes.CDLL(None, use_errno=True).mmap
     place.restype = ctypes.c_void_p
     place.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     longest_first = sorted(source.runs(0, source.nbytes), key=lambda run: run[2] - run[3])
     for rank, (path, offset, start, stop) in enumerate(longest_first):
-        if rank >= _MOST_MAPPINGS or offset % mmap.PAGESIZE or start % mmap.PAGESIZE:
+        low, high = start + -(skew + start) % page, stop - (skew + stop) % page
+        if rank >= _MOST_MAPPINGS or (offset - skew - start) % page or low >= high:
             source.read_into(space[start:stop], start)
             continue
-        address = space.ctypes.data + start
+        source.read_into(space[start:low], start)  # Parts of pages, which a neighbour may share.
+        source.read_into(space[high:stop], high)
+        address, offset = space.ctypes.data + low, offset + low - start
         with open(path, "rb") as file:
-            got = place(address, stop - start, access, flags | _MAP_FIXED, file.fileno(), offset)
+            got = place(address, high - low, access, flags | _MAP_FIXED, file.fileno(), offset)
         if got != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
     return space.view(source.dtype).reshape(shape)

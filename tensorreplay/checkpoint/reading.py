@@ -13,52 +13,17 @@ import numpy as np
 import xxhash
 
 from tensorreplay.checkpoint.arrays import Stored, file_in, npy_header, shape_from, size_of
+from tensorreplay.checkpoint.disk import locked
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError, MissingFileError, blaming, require
 from tensorreplay.checkpoint.image import HEAP, Image, version_of
 from tensorreplay.checkpoint.sources import PIECE, Source
-from tensorreplay.interrupts import interruptible, poll
+from tensorreplay.interrupts import poll
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20
 TABLE_DTYPE = np.dtype("<u8")
 PathLike = str | os.PathLike[str]
-_LOCKS: set[int] = set()
-
-
-@contextlib.contextmanager
-def locked(folder: Path, *, writing: bool) -> Iterator[None]:
-    """Keep saves to a folder apart from each other and from loads, in any process."""
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    _LOCKS.add(descriptor)
-    try:
-        with (
-            contextlib.suppress(OSError),
-            interruptible(),
-        ):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-        yield
-    finally:
-        _LOCKS.discard(descriptor)
-        with contextlib.suppress(OSError):  # A child may have been forked just now.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _drop_locks() -> None:
-    """In a forked child, which would keep a folder locked after its parent's death."""
-    while _LOCKS:
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), _LOCKS.pop(), inheritable=False)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_locks)
 
 
 @contextlib.contextmanager

@@ -21,12 +21,13 @@ import numpy as np
 
 from tensorreplay.checkpoint import arrays, image, reading
 from tensorreplay.checkpoint.arrays import CHECKSUM, FILE_NAME, LENGTH, Layer, Stored
+from tensorreplay.checkpoint.disk import locked, sync
 from tensorreplay.checkpoint.encoding import to_json
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.image import FORMAT, Record
 from tensorreplay.checkpoint.reading import MANIFEST, TABLE_DTYPE
 from tensorreplay.checkpoint.sources import BYTE, Source, checksums
-from tensorreplay.errors import LimitError
+from tensorreplay.errors import LimitError, explaining_descriptors
 from tensorreplay.interrupts import interruptible, poll
 
 _PIECE = 1 << 20
@@ -51,7 +52,7 @@ class Draft:
         try:
             last = reading.read(folder)
         except CheckpointError:
-            _refuse_to_replace_a_stranger(folder / MANIFEST)
+            pass
         else:
             # A check ends at the first damage that it finds, so one suspect file condemns all.
             stored = [each for each in last.arrays.values() if isinstance(each, Stored)]
@@ -162,24 +163,16 @@ def drafting(path: reading.PathLike, full: bool = False) -> Iterator[Draft]:
     folder = Path(path).absolute()
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    for each in missing:
-        sync(each.parent)
-    with reading.locked(folder, writing=True):
+    with explaining_descriptors():
+        for each in missing:
+            sync(each.parent)
+        _refuse_to_replace_a_stranger(folder / MANIFEST)  # Before a lock file is left there.
+    with locked(folder, writing=True):
         draft = Draft(folder, full)
         try:
             yield draft
         finally:
             draft.abandon()
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk."""
-    if os.name == "posix" or not path.is_dir():
-        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _block_for(nbytes: int) -> int:

@@ -20,8 +20,12 @@ def record_of(manifest, path):
     return next(record for record in manifest["parts"] if record["path"] == path)
 
 
+def saved_files(folder):
+    return sorted(path for path in folder.iterdir() if path.name != ".lock")
+
+
 def sizes(folder):
-    return {path.name: path.stat().st_size for path in folder.iterdir()}
+    return {path.name: path.stat().st_size for path in saved_files(folder)}
 
 
 def bytes_written(save, folder):

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from tests.checkpoint import kills
-from tests.checkpoint.folders import named_files, sizes
+from tests.checkpoint.folders import named_files, saved_files, sizes
 
 FORK = multiprocessing.get_context("fork")
 
@@ -79,7 +79,7 @@ def test_files_are_synced_before_the_manifest_names_them(tmp_path, monkeypatch):
     folder = tmp_path / "new"
     kills.new_buffer(8).dumps(folder)
     commit = events.index("commit")
-    assert {path.stat().st_ino for path in (tmp_path, folder, *folder.iterdir())} <= {
+    assert {path.stat().st_ino for path in (tmp_path, folder, *saved_files(folder))} <= {
         *events[:commit]
     }
     assert events[commit + 1 :] == [folder.stat().st_ino]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tensorreplay
 import tensorreplay as tr
 from tensorreplay import CapacityError, CheckpointError, checkpoint
-from tests.checkpoint.folders import manifest_of, record_of, sign
+from tests.checkpoint.folders import manifest_of, record_of, saved_files, sign
 from tests.checkpoint.kinds import KINDS
 from tests.helpers import buffer, prioritized, serials
 
@@ -29,7 +29,7 @@ class Saved:
         self.kind, self.folder = KINDS[name], folder
         self.rb = self.kind.used()
         self.rb.dumps(folder)
-        self.files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        self.files = {path.name: path.read_bytes() for path in saved_files(folder)}
         self.move_on()
 
     def move_on(self):
