@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Part, Role
 from tensorreplay.checks import non_negative, positive_int
 
 _INSERTED, _SAMPLED, _WAITS, _BATCH = range(4)
@@ -17,8 +18,9 @@ class RateLimiter(Part):
 
     Nothing is sampled until `min_size` rows are stored. With `samples_per_insert` alone, rows
     sampled never exceed that many per row written. With a `tolerance` too, they stay within it
-    of `samples_per_insert` times the rows written after the first `min_size`. A wait ends in a
-    TimeoutError after `timeout` seconds, or in a RuntimeError when the buffer is shut down.
+    of `samples_per_insert` times the rows written after the first `min_size`, except that a write
+    never waits while the sampler has no batch to serve. A wait ends in a TimeoutError after
+    `timeout` seconds, or in a RuntimeError when the buffer is shut down.
 
     >>> rb = ReplayBuffer(rate_limiter=RateLimiter(min_size=2, samples_per_insert=1, timeout=0))
     >>> _ = rb.extend(torch.zeros(3))
@@ -26,7 +28,7 @@ class RateLimiter(Part):
     (torch.Size([2]), False)
     """
 
-    _caches = ("_counts",)
+    _caches = ("_counts", "_starved")
     _renamed: ClassVar[dict[str, str]] = {"_always_waits": "always_waits"}
     always_waits = True
     """Whether `sample` waits without being asked to."""
@@ -57,6 +59,8 @@ class RateLimiter(Part):
 
     def _bind(self) -> None:
         self._counts = self._arena.counters("counts", 4)
+        self._starved = self._arena.counters("starved", 1, role=Role.DERIVED)
+        """Whether a reader, whose sampler writers may lack, found no batch since the last write."""
 
     @property
     def sample_budget(self) -> float:
@@ -70,18 +74,28 @@ class RateLimiter(Part):
 
     # The buffer calls what follows under its lock.
 
-    def may_sample(self, rows: int, stored: int) -> bool:
+    def may_sample(self, rows: int, stored: int, can_serve: Callable[[int], bool]) -> bool:
         self._check_room(0, rows)
         self._counts[_BATCH] = rows
-        return stored >= self.min_size and self.sample_budget >= rows
+        if stored < self.min_size or self.sample_budget < rows:
+            return False
+        if not (served := can_serve(rows)):
+            self._starved[0] = 1
+        return served
 
-    def may_insert(self, rows: int, stored: int) -> bool:
+    def may_insert(self, rows: int, stored: int, is_short: Callable[[int], bool]) -> bool:
         if self.tolerance is None or self.samples_per_insert is None or stored < self.min_size:
             return True
         if self.sample_budget + rows * self.samples_per_insert <= 2 * self.tolerance:
             return True
         self._check_room(rows, self._counts[_BATCH])
-        return False
+        return self.needs_rows(stored, is_short)
+
+    def needs_rows(self, stored: int, is_short: Callable[[int], bool]) -> bool:
+        """Tell whether the batch that was last asked for cannot be had before another write."""
+        batch = self._counts[_BATCH]
+        early = stored < self.min_size or self.sample_budget < max(1, batch)
+        return early or bool(self._starved[0]) or is_short(batch)
 
     def _check_room(self, written: int, sampled: int) -> None:
         """Refuse sizes with which writers and samplers could wait for each other for ever."""
@@ -95,6 +109,8 @@ class RateLimiter(Part):
 
     def count_written(self, rows: int) -> None:
         self._counts[_INSERTED] += rows
+        if rows > 0:
+            self._starved[0] = 0
 
     def count_sampled(self, rows: int) -> None:
         self._counts[_SAMPLED] += rows

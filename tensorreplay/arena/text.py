@@ -59,6 +59,11 @@ def drop_tables(arena: Arena, column: str, sides: tuple[int, ...] = (0, 1)) -> N
                 arena.put(name, None)
 
 
+def is_text(values: np.ndarray) -> bool:
+    """Tell whether an array of objects has only strings and None."""
+    return _KINDS.issuperset(map(type, values.ravel().tolist()))
+
+
 class Staged:
     """Values that are ready to be written. Their codes stay theirs for as long as this lives."""
 
@@ -114,10 +119,10 @@ class TextColumn:
         """Get all that it takes to `write` an array of objects. No row's value changes."""
         if not self.is_text:
             return values
-        items = values.ravel().tolist()
-        if not _KINDS.issuperset(map(type, items)):
+        if not is_text(values):
             self._hold_objects()
             return values
+        items = values.ravel().tolist()
         if self._version != self._arena.version:
             self._open()
         codes = {item: 0 if item is None else self.known.get(item) for item in dict.fromkeys(items)}

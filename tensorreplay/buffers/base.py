@@ -63,8 +63,9 @@ from tensorreplay.schema.batches import pinned, transposed
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
-from tensorreplay.storages.base import share_all
+from tensorreplay.storages.base import lend_all, share_all
 from tensorreplay.storages.labels import DONE, INDEX
+from tensorreplay.storages.lending import reclaiming
 from tensorreplay.views import View
 from tensorreplay.writers import RoundRobinWriter, Writer
 
@@ -266,8 +267,8 @@ class ReplayBuffer(Persistent):
 
     # Planning.
 
-    def _connect(self) -> None:
-        """Introduce the parts to each other."""
+    def _connect(self, lend: bool = False) -> None:
+        """Introduce the parts to each other. With `lend`, sharing them is not for good."""
         storage, sampler = self._storage, self._sampler
         if self._prefetch and sampler.consumption_index is not None:
             raise ValueError("Prefetching is not supported with a ConsumingSampler")
@@ -296,7 +297,7 @@ class ReplayBuffer(Persistent):
             if self._rng is not None:
                 self.set_rng(self._rng)
         if self.shared or storage.is_shared or storage.shared_init:
-            self.share()
+            share_all(self, lend or not self.shared)
 
     def _bind(self) -> None:
         if self._pending is None:
@@ -409,7 +410,8 @@ class ReplayBuffer(Persistent):
 
     def set_storage(self, storage: Storage, collate_fn: Collate | None = None) -> Any:
         """Use another storage, and return the old one."""
-        return self._swap(_storage=made(storage, Storage), _collate_fn=collate_fn)
+        new = made(storage, Storage)
+        return reclaiming([self._storage], lambda: self._swap(_storage=new, _collate_fn=collate_fn))
 
     def set_sampler(self, sampler: Sampler) -> Any:
         """Use another sampler, and return the old one."""
@@ -420,14 +422,14 @@ class ReplayBuffer(Persistent):
         return self._swap(_writer=made(writer, Writer))
 
     def _swap(self, **new: Any) -> Any:
-        old = {name: getattr(self, name) for name in new}
+        old, lend = {name: getattr(self, name) for name in new}, self._storage.is_lent
         with atomic:
             try:
                 vars(self).update(new)
-                self._connect()
+                self._connect(lend)
             except BaseException:
                 vars(self).update(old)
-                self._connect()
+                self._connect(lend)
                 raise
             self._queue_batches(())
         return next(iter(old.values()))
@@ -475,7 +477,8 @@ class ReplayBuffer(Persistent):
         if value is not None or not self._transform.writes:
             index, swap = access.storage_index(index, self._dim_extend, self._storage.ndim)
             index, swap = (index, swap) if among is None else (among, 0)
-            self._own_port.writes.overwrite(index, transposed(value, swap))
+            rows = transposed(value, swap)
+            reclaiming([self._storage], lambda: self._own_port.writes.overwrite(index, rows))
 
     def set_(self, key: Any, value: Any) -> Self:
         """Overwrite one key of all rows, given in the storage's own layout."""
@@ -497,9 +500,12 @@ class ReplayBuffer(Persistent):
         return self
 
     def _edit(self, values: dict[Any, Any], index: Any) -> None:
-        with self._storage.mutex:
-            among = access.written_index(self._own_port.parts, index)
-            self._storage.prepare_edit(values, index if among is None else among).commit()
+        def edit() -> None:
+            with self._storage.mutex:
+                among = access.written_index(self._own_port.parts, index)
+                self._storage.prepare_edit(values, index if among is None else among).commit()
+
+        reclaiming([self._storage], edit)
 
     def update_if_present(
         self,
@@ -692,6 +698,8 @@ class ReplayBuffer(Persistent):
             "generator": self._rng,
             "count_draws": self.count_draws,
         }
+        if self._limiter is not None and self._limiter.tolerance is not None:
+            inherited["rate_limiter"] = self._limiter  # Or writers would wait for it in vain.
         given = {"storage": self._storage, "writer": self._writer, "delayed_init": True}
         buffer = self._plain_like(**(inherited | own | options | given))
         buffer._narrow(rows)  # noqa: SLF001
@@ -731,7 +739,7 @@ class ReplayBuffer(Persistent):
         """Tell whether `sample` would succeed."""
         port, size = self._own_port, self._size_of(batch_size)
         with self._storage.mutex:
-            return port.gate.allows(size) and port.reads.can_sample(size)
+            return port.gate.allows(size)
 
     def sample(
         self,
@@ -1171,9 +1179,7 @@ class ReplayBuffer(Persistent):
         if self._shared_but_delayed:
             self._init()
         if get_spawning_popen() is not None and self.initialized and not self.shared:
-            # As with TorchRL, a new process sees the same rows where that is possible.
-            with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-                self.share()
+            lend_all(self)  # As with TorchRL, a new process sees the same rows where it can.
         state, batches = super().__getstate__(), self._prefetched()
         return {**state, "_loaded_batches": batches} if batches else state
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 import operator
 from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -14,24 +14,24 @@ import torch.distributed
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
 from tensorreplay.arena import RandomStream
+from tensorreplay.buffers.loaders import Passes, keep_batches_whole, send_local_classes
 from tensorreplay.checks import positive_int
-from tensorreplay.errors import LimitError
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.schema import as_path, show_key
 from tensorreplay.storages import Storage
-from tensorreplay.storages.dataset import StorageDataset
+from tensorreplay.storages.base import lend_all, storages_of
+from tensorreplay.storages.dataset import ForWorkers, StorageDataset
 
-_MAX_WORKERS = 128
 
-
-class ReplayBufferDataset(IterableDataset[Any]):
+class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
     """Yields a buffer's batches, at most `num_batches` per pass over all of a rank's workers.
 
-    The buffer is shared if it can be, so workers see later writes. Every worker of every rank
-    has its own random stream. With a sampler that has epochs, a pass is one epoch, dealt out
-    batch by batch; ranks must hold the same rows and use the same `seed`. With `drop_last` they
-    also get equally many batches. `rank` and `world_size` default to torch.distributed's.
+    When workers start, the buffer is shared if it can be, so they see later writes. Every worker
+    of every rank has its own random stream, which `seed` fixes for each pass. With a sampler that
+    has epochs, a pass is one epoch, dealt out batch by batch; ranks must hold the same rows and
+    use the same `seed`. With `drop_last` they also get equally many batches. `rank` and
+    `world_size` default to torch.distributed's.
 
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(8), batch_size=2)
     >>> _ = rb.extend(torch.zeros(8))
@@ -64,11 +64,7 @@ class ReplayBufferDataset(IterableDataset[Any]):
         self.replay_buffer, self.num_batches = replay_buffer, num_batches
         self._seed = None if seed is None else operator.index(seed)
         self._own_seed = replay_buffer.sampler.random_stream.seed() if self._has_epochs else 0
-        # Workers are copies, so each counts its passes where its successor will find them.
-        self._passes = torch.zeros(_MAX_WORKERS + 1, _MAX_WORKERS, dtype=torch.int64, device="cpu")
-        self._passes.share_memory_()
-        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-            replay_buffer.share()
+        self._passes = Passes()
 
     @property
     def _has_epochs(self) -> bool:
@@ -76,39 +72,47 @@ class ReplayBufferDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass the one numbered `epoch`, as when resuming."""
-        self._passes.fill_(epoch)
+        self._passes.set_next(epoch)
+
+    def expect_workers(self) -> None:
+        lend_all(self.replay_buffer)
+        send_local_classes(storages_of(self.replay_buffer))
+        self._passes.expect_workers()
 
     def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:
+            self.expect_workers()
         # A spawned worker is in no process group.
         return {**vars(self), "_place": self._place or _place_in_group()}
 
     def __iter__(self) -> Iterator[Any]:
         buffer, worker = self.replay_buffer, get_worker_info()
-        number, workers = (0, 0) if worker is None else (worker.id, worker.num_workers)
-        if workers > _MAX_WORKERS:
-            raise LimitError(f"{workers} workers are past the limit of {_MAX_WORKERS}")
-        if workers:
+        number, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        epoch = self._passes.join()
+        keep_batches_whole()
+        if worker is not None:
             self._refuse_private_state()
             _stop_prefetching(buffer)  # The loader prefetches.
         rank, ranks = self._place or _place_in_group() or (0, 1)
-        epoch = int(self._passes[workers, number])
-        self._passes[workers, number] += 1
-        workers = max(1, workers)
         count = None if self.num_batches is None else len(range(number, self.num_batches, workers))
         if self._has_epochs:
             seed = self._seed if self._seed is not None else self._own_seed * (ranks == 1)
             twin = _with_own_epoch(buffer, hash((seed, epoch)) % 2**63)
             return itertools.islice(_dealt(twin, rank, ranks, number, workers), count)
-        if worker is not None or ranks > 1 or self._seed is not None:
-            salt = hash((self._seed or 0, rank, 0 if worker is None else worker.seed)) % 2**63
+        batches = _until_drained(buffer)
+        if self._seed is not None:
+            seed = hash((self._seed, epoch, rank, number)) % 2**63
+            batches = _drawn_from(torch.Generator().manual_seed(seed), _streams(buffer), batches)
+        elif worker is not None or ranks > 1:
             for stream in _streams(buffer):
-                stream.salt = salt
-        return itertools.islice(_until_drained(buffer), count)
+                stream.salt = hash((epoch, rank, 0 if worker is None else worker.seed)) % 2**63
+        return itertools.islice(batches, count)
 
     def _refuse_private_state(self) -> None:
         buffer = self.replay_buffer
         stateful = buffer.sampler.requires_shared_state and not self._has_epochs
-        if not buffer.shared and (stateful or buffer.rate_limiter is not None):
+        shared = all(storage.is_shared for storage in storages_of(buffer))
+        if not shared and (stateful or buffer.rate_limiter is not None):
             raise RuntimeError(
                 "workers must share the state of this buffer's sampler or rate limiter, but its "
                 "storage cannot be shared. Use a LazyTensorStorage of tensors, or num_workers=0."
@@ -139,6 +143,24 @@ def _until_drained(buffer: Any) -> Iterator[Any]:
     except RuntimeError:
         if not buffer.sampler.ran_out:  # Else another worker took the last rows.
             raise
+
+
+def _drawn_from(
+    generator: torch.Generator, streams: list[RandomStream], batches: Iterator[Any]
+) -> Iterator[Any]:
+    """Yield batches that `generator` decides, and between them leave the streams as they were."""
+    while True:
+        before = [(stream.generator, stream.salt) for stream in streams]
+        try:
+            for stream in streams:
+                stream.generator, stream.salt = generator, 0
+            batch = next(batches)
+        except StopIteration:
+            return
+        finally:
+            for stream, own in zip(streams, before, strict=True):
+                stream.generator, stream.salt = own
+        yield batch
 
 
 def _with_own_epoch(buffer: Any, seed: int) -> Any:

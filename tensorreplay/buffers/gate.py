@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.prefetch import Claim
@@ -25,8 +25,16 @@ class Event(Protocol):
 class Gate:
     """Only calls that wait, and those of a buffer with a limiter, come through here."""
 
-    def __init__(self, parts: BufferParts) -> None:
-        self._storage, self._limiter, self._closed = parts.storage, parts.limiter, parts.closed
+    def __init__(
+        self, parts: BufferParts, can_serve: Callable[[int], bool], buffer: Callable[[], Any]
+    ) -> None:
+        self._storage, self._limiter, self._sampler = parts.storage, parts.limiter, parts.sampler
+        self._can_serve, self._buffer, self._closed = can_serve, buffer, parts.closed
+
+    @property
+    def current_port(self) -> Any:
+        """The buffer's port now, which is another once it has been shared or taken back."""
+        return self._buffer()._own_port
 
     def refuse_if_closed(self) -> None:
         """Raise once the buffer has been shut down."""
@@ -37,24 +45,47 @@ class Gate:
         """Tell whether a sample would get through. The caller holds the lock."""
         limiter, storage = self._limiter, self._storage
         if self._closed[0] or limiter is None:
-            return not self._closed[0]
+            return not self._closed[0] and self._can_serve(size)
         if limiter.min_size > storage.max_size:
             raise ValueError(
                 f"min_size is {limiter.min_size}, which a storage of {storage.max_size} rows "
                 "never reaches"
             )
-        return limiter.may_sample(size, len(storage))
+        return limiter.may_sample(size, len(storage), self._can_serve)
+
+    def _is_short(self, size: int) -> bool:
+        """Tell whether the sampler lacks the rows for a batch, or for any if `size` is 0."""
+        try:
+            return not self._can_serve(size or self._sampler.draw_traits.unit)
+        except (LookupError, ValueError, RuntimeError):  # Which is for samplers to hear.
+            return True
+
+    def needs_rows(self) -> bool:
+        """Tell whether there can be no sample before another write."""
+        limiter, storage = self._limiter, self._storage
+        with storage.mutex:
+            if limiter is None:
+                return self._is_short(0)
+            return limiter.needs_rows(len(storage), self._is_short)
 
     def wait(
-        self, attempt: Callable[[], bool], timeout: float | None, cancel: Event | None
+        self,
+        attempt: Callable[[], bool],
+        timeout: float | None,
+        cancel: Event | None,
+        before: Callable[[], object] = lambda: None,
     ) -> bool:
-        """Call `attempt` under the lock until it succeeds. False on a timeout or `cancel`."""
+        """Call `attempt` under the lock until it succeeds. False on a timeout or `cancel`.
+
+        `before` runs ahead of each, without the lock.
+        """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         nap = _SHORTEST_NAP
         while True:
-            self.refuse_if_closed()
+            self.current_port.gate.refuse_if_closed()
             if cancel is not None and cancel.is_set():
                 return False
+            before()
             with self._storage.mutex:
                 if attempt():
                     return True
@@ -112,19 +143,28 @@ class Gate:
             self._limiter.count_sampled(sign * min(rows, size))
 
     @contextlib.contextmanager
-    def admitting(self, rows: int) -> Iterator[None]:
-        """Wait until the limiter has room for a write, which the block makes. Put Ctrl-C off."""
-        limiter, storage = self._limiter, self._storage
-        assert limiter is not None
+    def admitting(self, rows: int, others: Sequence[Gate] = ()) -> Iterator[None]:
+        """Wait until the limiter has room for a write, which the block makes. Put Ctrl-C off.
+
+        The write also goes to the buffers of `others`, so it may not be kept from one in need.
+        """
+        limiter, storage, needed = self._limiter, self._storage, False
+        if limiter is None:
+            yield
+            return
+
+        def ask_others() -> None:
+            nonlocal needed
+            needed = any(other.needs_rows() for other in others)
 
         def attempt() -> bool:
-            admitted = limiter.may_insert(rows, len(storage))
+            admitted = limiter.may_insert(rows, len(storage), self._is_short) or needed
             limiter.count_written(rows * admitted)
             return admitted
 
         with storage.mutex:
             admitted = attempt()
-        if not (admitted or self.wait(attempt, limiter.timeout, None)):
+        if not (admitted or self.wait(attempt, limiter.timeout, None, ask_others)):
             raise TimeoutError(
                 f"samplers made no room for {rows} rows in {limiter.timeout} seconds"
             )

@@ -60,7 +60,7 @@ class Port:
         """`reads` is what `sample` uses. They differ for a subclass with its own `_sample`."""
         if (method := self._overriding("_sample")) is not None:
             self.reads = UserReads(reads, method)
-        self.gate, self._reuse = Gate(parts), Reuse()
+        self.gate, self._reuse = Gate(parts, self.reads.can_sample, self._buffer), Reuse()
         self.priorities = Priorities(parts, self._overriding("update_priority"))
         self.writes = (SharedWritePath if shared else WritePath)(parts, self.priorities, self.gate)
         self._own_methods = self._overriding("add"), self._overriding("extend")

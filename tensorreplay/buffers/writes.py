@@ -21,7 +21,7 @@ from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.checks import is_overridden
 from tensorreplay.schema.batches import join_rows, transposed
 from tensorreplay.schema.flatten import as_tensordict, leading_shape
-from tensorreplay.storages import Storage, TensorStorage, indexing
+from tensorreplay.storages import Storage, TensorStorage, indexing, lending
 from tensorreplay.storages.packing.group import OverlapError
 from tensorreplay.transaction import Pending, carry_out, unchecked
 from tensorreplay.writers import RoundRobinWriter, Writer
@@ -76,10 +76,19 @@ class WritePath:
         rows = data if self.as_given else self.inverse(data, batched)
         if rows is None:
             return torch.zeros(0, self.parts.storage.ndim, dtype=torch.int64)
-        if self.parts.limiter is None:
-            return self.store(rows, batched, with_priorities)
+        try:
+            if self.parts.limiter is None:
+                return self.store(rows, batched, with_priorities)
+            return self._store_in_turn(rows, batched, with_priorities)
+        except lending.REFUSALS:
+            if not self.parts.storage.take_back():
+                raise
+        return self.gate.current_port.writes._store_in_turn(rows, batched, with_priorities)  # noqa: SLF001
+
+    def _store_in_turn(self, rows: Any, batched: bool, with_priorities: bool) -> Any:
         with interrupts.deferred, self.gate.admitting(self.count(rows, batched)):
-            return self.store(rows, batched, with_priorities)
+            # The buffer may have been shared during the wait.
+            return self.gate.current_port.writes.store(rows, batched, with_priorities)
 
     def inverse(self, data: Any, batched: bool) -> Any:
         """Return the rows to store for `data`, or None. This needs no lock."""
@@ -194,15 +203,29 @@ class Offer:
 
 def write_all(offers: Sequence[Offer]) -> list[Any]:
     """Write every offer or none, and return their results."""
+    try:
+        return _write_all(offers)
+    except lending.REFUSALS:
+        ours = all(offer.own_method is None for offer in offers)  # Those may have written.
+        if not (ours and sum(offer.storage.take_back() for offer in offers)):
+            raise
+    for offer in offers:
+        offer.path = offer.path.gate.current_port.writes
+    return _write_all(offers)
+
+
+def _write_all(offers: Sequence[Offer]) -> list[Any]:
     storages = [offer.storage for offer in offers]
     if not any([offer.path.is_fussy for offer in offers]):
         with Held(storages):
             return carry_out(offers)
     ours = [offer for offer in offers if offer.own_method is None]
+    gates = [offer.path.gate for offer in ours]
     with interrupts.deferred, contextlib.ExitStack() as stack:
-        for offer in ours:
-            if (path := offer.path).parts.limiter is not None:
-                stack.enter_context(path.gate.admitting(path.count(offer.rows, offer.batched)))
+        for offer, gate in zip(ours, gates, strict=True):
+            if offer.path.parts.limiter is not None:
+                rows = offer.path.count(offer.rows, offer.batched)
+                stack.enter_context(gate.admitting(rows, [g for g in gates if g is not gate]))
         stack.enter_context(Held(storages))
         for storage in {id(each): each for each in storages if each.links_rows}.values():
             _check_in_line([offer for offer in ours if offer.storage is storage])

@@ -346,7 +346,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         return gone.buffer
 
     def _check_changeable(self) -> None:
-        if self.shared:
+        if self.shared and not self._storage.take_back():
             raise RuntimeError(
                 "the members of a shared ensemble are fixed, as other processes use it"
             )

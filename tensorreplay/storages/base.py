@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
+import os
+import pickle
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,20 +16,22 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import Part
+from tensorreplay.arena import Files, Part, origins
 from tensorreplay.arena.locks import Lent, Lock, Mutex
+from tensorreplay.arena.memory import Ram
 from tensorreplay.arena.part import Arguments, share
 from tensorreplay.arena.shared import Shared
 from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import CheckpointError, PersistentStorage
-from tensorreplay.checkpoint.journal import OWN
+from tensorreplay.checkpoint.journal import ARRAYS, LOG, OWN, marks_in
 from tensorreplay.checks import is_ours, is_overridden, row_count
+from tensorreplay.errors import CapacityError, UnshareableError
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.storages import indexing, labels
+from tensorreplay.storages import forks, indexing, labels, lending
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.dataset import StorageDataset
 from tensorreplay.storages.indexing import Grid
@@ -134,6 +137,9 @@ class Storage(PersistentStorage, ABC):
     _rng: torch.Generator | None = None
     """The buffer's `generator`, for subclasses to draw with."""
     _undo: Undo | None = None
+    _lender: int | None = None
+    """The process that shared these rows without being asked to, and so may take them back."""
+    _since_fork: forks.Writer | None = None
     _caches: ClassVar[tuple[str, ...]] = (
         *(
             "mutex",
@@ -145,7 +151,7 @@ class Storage(PersistentStorage, ABC):
             "_undo",
             "_custom_set",
         ),
-        *("_listeners", "_outsiders", "_eager", "_deferred"),
+        *("_listeners", "_outsiders", "_eager", "_deferred", "_lender", "_since_fork"),
     )
     _renamed: ClassVar[dict[str, str]] = {"_labelled": "shows_index", "_optional": "optional_keys"}
     _listeners: list[weakref.ref[Listener]]
@@ -178,6 +184,9 @@ class Storage(PersistentStorage, ABC):
         memory = self._arena.memory
         if isinstance(memory, Shared):
             self.mutex = memory.space
+            if lending.LEFT in self._arena.notes:
+                memory.space.on_catalog = lending.refuse_left
+                lending.refuse_left()
             if self._undo is None:
                 self._undo = Undo(self._arena, memory.space)
 
@@ -198,15 +207,54 @@ class Storage(PersistentStorage, ABC):
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:  # As with TorchRL, a new process sees the same rows.
             self.share_if_possible()
-        return super().__getstate__()
+        state = super().__getstate__()
+        if self.is_shared and self.mapped_from is not None:
+            state["_mapped"] = self.mapped_from, self.mapped_rows
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        mapped = state.pop("_mapped", None)
+        super().__setstate__(state)
+        if mapped is not None and self.is_shared:  # Any other copy has rows of its own.
+            self.mapped_from, self.mapped_rows = mapped
 
     def _forked(self, child: bool) -> None:
         if child and isinstance(self.mutex, Space):
             self.mutex.forked()
         elif child:
             self._deferred = []
-        elif self.shared_init and not self.is_shared:
-            self.share_if_possible()  # It is on no buffer yet, which would have shared it.
+            if self._since_fork is not None and self.journal.size:
+                if not isinstance(self.mutex, forks.Borrowed):
+                    self.mutex = forks.Borrowed(self._since_fork, self._leave_files)
+                self._deferred = [forks.refuse_write]  # Which keeps writes off their short cuts.
+        elif not self.is_shared:
+            if self.shared_init:
+                self.share_if_possible()  # It is on no buffer yet, which would have shared it.
+            self._watch_files()
+
+    def _watch_files(self) -> None:
+        """Before a fork, see to it that the child hears of the next write to any files."""
+        if not isinstance(self._arena.memory, Files) or isinstance(self.mutex, forks.Borrowed):
+            return
+        if not self.journal.size:
+            if self._since_fork is None and getattr(self, "scratch_dir", None) is not None:
+                self._since_fork = forks.Writer()
+        elif self._since_fork is None or self._since_fork:
+            self._since_fork = forks.Writer()
+            self._deferred.append(self._since_fork)
+
+    def _leave_files(self) -> None:
+        """In a forked child, keep all that reading may change out of the parent's files."""
+        self._arena.memory = Ram()
+        lending.copy_out(self._arena, self._bookkeeping())
+        self._arena.changed()
+        self._bind()
+
+    def _bookkeeping(self) -> list[str]:
+        """Return the names of the arrays that may change while the rows do not."""
+        arena = self._arena
+        own = {*ARRAYS, LOG, *marks_in(arena.specs), *arena.counted}
+        return [name for name in arena.specs if name in own]
 
     @abstractmethod
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> Any:
@@ -386,6 +434,10 @@ class Storage(PersistentStorage, ABC):
                 f"this buffer is read-only, as it maps {self.mapped_from}. "
                 "To write, load it without mmap=True."
             )
+        if isinstance(self.mutex, forks.Borrowed):
+            forks.refuse_write()
+        if self._since_fork is not None and not self.journal.size:
+            self._since_fork()
         while self._deferred:
             self._deferred.pop()()
 
@@ -508,36 +560,80 @@ class Storage(PersistentStorage, ABC):
     def check_shareable(self) -> None:
         """Refuse sharing unless all that a write changes is its slots in `Role.ROWS` arrays."""
         if not self.member_storages:
-            raise TypeError(
+            raise UnshareableError(
                 f"a {type(self).__name__} cannot be shared between processes. Use a "
                 "LazyTensorStorage or a LazyMemmapStorage, or a RayReplayBuffer."
             )
 
-    def share_rows(self) -> Space:
-        """Move this storage, and every buffer on it, into shared memory, and return that."""
+    @property
+    def is_lent(self) -> bool:
+        """Whether this process has shared the rows only because other processes turned up."""
+        return self.is_shared and self._lender == os.getpid()
+
+    def share_rows(self, lend: bool = False) -> Space:
+        """Move this storage, and every buffer on it, into shared memory, and return that.
+
+        With `lend`, `take_back` can undo it, unless it is also shared without.
+        """
         with self.mutex:
             space = self.mutex
             if isinstance(space, Mutex):
                 self.check_shareable()
-                if self.mapped_from is not None:
-                    raise CheckpointError(
-                        f"the read-only rows that map {self.mapped_from} cannot be shared. Give "
-                        "shared=True to the writable members alone, or load without mmap=True."
-                    )
-                self.begin_write()
+                self._check_contents()
+                if self.mapped_from is None:
+                    self.begin_write()
+                for name in self._arena.specs if self.mapped_from is None else self._bookkeeping():
+                    origins.forget(self._arena.arrays[name])
                 self._arena.changing(slice(None))  # Other processes will not say when they write.
                 space = Space(space)
-                with space:
-                    share([self], space)
+                try:
+                    with space:
+                        share([self], space)
+                finally:
+                    space.local.delays_forks = not self.is_shared
+                self._lender = os.getpid()
+            if self.shared_init or not lend:
+                self._lender = None
             for listener in self.listeners:
                 listener.join_storage()
         assert isinstance(space, Space)
         return space
 
+    def _check_contents(self) -> None:
+        if isinstance(self.mutex, forks.Borrowed):
+            raise UnshareableError("these rows are the files of the process that forked this one")
+        try:
+            pickle.dumps(self._arena.notes)
+        except (pickle.PicklingError, AttributeError) as error:
+            raise UnshareableError(
+                f"rows of a class that cannot be pickled cannot be shared: {error}"
+            ) from error
+
     def share_if_possible(self) -> None:
-        """Share this storage if it can be, and otherwise leave it as it is."""
-        with contextlib.suppress(TypeError, NotImplementedError, ValueError):
-            self.share_rows()
+        """Lend this storage if it can be shared, and otherwise leave it as it is."""
+        lend_all(self)
+
+    def take_back(self) -> bool:
+        """Make lent rows private again, and tell whether they were. Other processes then refuse."""
+        space = self.mutex
+        if not (self.is_lent and isinstance(space, Space)):
+            return False
+        with space.local, atomic:
+            if space.depth:  # A caller goes on with what it has read under the lock.
+                return False
+            with space:
+                parts = [part for part in space.members.values() if part is not self._undo]
+                self._arena.note(lending.LEFT, True)
+                for part in parts:
+                    lending.make_private(part._arena)
+            space.members.clear()
+            self.mutex, self._undo, self._arena.undoer = space.local, None, None
+            space.local.delays_forks = True
+            for part in parts:
+                part._bind()
+            for listener in self.listeners:
+                listener.buffer.shared = False
+        return True
 
     # What programs and subclasses that were written for TorchRL use.
 
@@ -575,14 +671,29 @@ class Storage(PersistentStorage, ABC):
         return -(-self.max_size // math.prod(inner))
 
 
-def share_all(root: Part) -> None:
+def storages_of(root: Part) -> list[Storage]:
+    """Return every storage below `root`, members first."""
+    return [part for _, part in root._walk() if isinstance(part, Storage)]
+
+
+def share_all(root: Part, lend: bool = False) -> None:
     """Share every storage below `root`, with the buffers on it, unless one cannot be."""
-    storages = [part for _, part in root._walk() if isinstance(part, Storage)]
+    storages = storages_of(root)
     for storage in storages:
         storage.check_shareable()
     with atomic:
         for storage in storages:
-            storage.share_rows()
+            storage.share_rows(lend)
+
+
+def lend_all(root: Part) -> None:
+    """Share all below `root` for a process that is starting, or if that fails nothing new."""
+    private = [storage for storage in storages_of(root) if not storage.is_shared]
+    try:
+        share_all(root, lend=True)
+    except (TypeError, NotImplementedError, ValueError, CapacityError):
+        for storage in private:
+            storage.take_back()
 
 
 def _journalled(method: Callable[..., Any]) -> Callable[..., Any]:

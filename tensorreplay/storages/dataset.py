@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from tensordict import LazyStackedTensorDict, is_tensor_collection
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, default_collate, get_worker_info
+
+_LIVE: weakref.WeakValueDictionary[int, ForWorkers] = weakref.WeakValueDictionary()
 
 
 class Rows(Protocol):
@@ -21,7 +25,29 @@ class Rows(Protocol):
     def share_if_possible(self) -> None: ...
 
 
-class StorageDataset(Dataset[Any]):
+class ForWorkers:
+    """A dataset that shares nothing until a process starts, as a loader may have no workers."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        _LIVE[id(self)] = self
+        return self
+
+    def expect_workers(self) -> None:
+        """Share what workers need. This runs before each fork."""
+
+
+def _before_fork() -> None:
+    for dataset in list(_LIVE.values()) if get_worker_info() is None else ():
+        if vars(dataset):  # Else its constructor refused.
+            dataset.expect_workers()
+
+
+if hasattr(os, "register_at_fork"):  # This runs before the parts' own, which was registered first.
+    os.register_at_fork(before=_before_fork)
+
+
+class StorageDataset(ForWorkers, Dataset[Any]):
     """The rows of a flat storage, for a `DataLoader` with `collate_fn=tensordict_collate`.
 
     A batch is read in one call. With `share_memory`, the loader's workers see later writes to a
@@ -32,15 +58,19 @@ class StorageDataset(Dataset[Any]):
     [tensor([0, 1, 2]), tensor([3, 4])]
     """
 
+    _share_memory = False
+
     def __init__(self, storage: Rows, *, share_memory: bool = True) -> None:
         if storage.ndim > 1:
             raise RuntimeError(
                 f"a storage with ndim={storage.ndim} is not a flat dataset: "
                 "use storage.flatten().as_dataset()"
             )
-        if share_memory:
-            storage.share_if_possible()
-        self.storage = storage
+        self.storage, self._share_memory = storage, share_memory
+
+    def expect_workers(self) -> None:
+        if self._share_memory:
+            self.storage.share_if_possible()
 
     def __len__(self) -> int:
         return len(self.storage)

@@ -1,9 +1,12 @@
+import contextlib
 import threading
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import tensorreplay as tr
+from tensorreplay.buffers.writes import write_all
 from tests.processes.workers import FORK, run, serial_rows, write
 
 
@@ -133,3 +136,73 @@ def test_the_rate_limited_buffer_matches_torchrl():
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         tr.RateLimiter(**options)
+
+
+SERVING = {
+    "slices": lambda: tr.SliceSampler(slice_len=8),
+    "epochs": lambda: tr.SamplerWithoutReplacement(drop_last=True),
+    "queue": tr.FIFOSampler,
+    "consuming": tr.ConsumingSampler,
+    "mix-in": lambda: tr.MixInSampler(0.25),
+    "groups": lambda: tr.PromptGroupSampler(num_groups=4, group_key="episode"),
+    "staleness": lambda: tr.StalenessAwareSampler(max_staleness=0, version_key="version"),
+    "removed": tr.RandomSampler,
+    "subset": tr.RandomSampler,
+}
+
+
+def late(number):
+    """Return an episode. The first 20 are short, stale and unwanted."""
+    size = 1 if number < 20 else 8
+    values = {"episode": number, "version": int(number >= 20)}
+    return TensorDict({key: torch.full((size,), value) for key, value in values.items()}, [size])
+
+
+@pytest.mark.parametrize("start", [threading.Thread, FORK.Process])
+@pytest.mark.parametrize("kind", SERVING)
+def test_a_writer_does_not_wait_for_a_sampler_that_cannot_serve(kind, start):
+    rb = tr.TensorDictReplayBuffer(
+        storage=tr.LazyTensorStorage(4000),
+        sampler=SERVING[kind](),
+        rate_limiter=tr.RateLimiter(samples_per_insert=3, tolerance=24, timeout=20),
+        batch_size=24,
+        shared=start is FORK.Process,
+    )
+    if kind == "staleness":
+        rb.sampler.consumer_version = 1
+    reader = rb.subset(lambda rows: rows["version"] > 0) if kind == "subset" else rb
+
+    def act():
+        with contextlib.suppress(RuntimeError):
+            for number in range(400):
+                with (
+                    rb._replay_lock
+                    if kind == "removed" and number < 20
+                    else contextlib.nullcontext()
+                ):
+                    index = rb.extend(late(number))
+                    if kind == "removed" and number < 20:
+                        rb.remove(index)
+
+    actor = start(target=act)
+    actor.start()
+    try:
+        for _ in range(30):
+            reader.sample()
+    finally:
+        rb.shutdown()
+        actor.join()
+    assert rb.write_count < 1000
+
+
+def test_a_write_to_several_buffers_reaches_the_one_in_need():
+    full, empty = limited(samples_per_insert=1, tolerance=4, timeout=0), limited(min_size=8)
+    write(full, 0, 1)
+
+    def to_both():
+        write_all([each._own_port.offer(serial_rows(0, 4), True) for each in (full, empty)])
+
+    to_both()
+    to_both()
+    with pytest.raises(TimeoutError):
+        to_both()
