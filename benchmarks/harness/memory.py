@@ -1,6 +1,8 @@
 """Read a process's memory use. Run as a script, this file is the watcher of its parent."""
 
+import contextlib
 import gc
+import os
 import select
 import subprocess
 import sys
@@ -15,6 +17,17 @@ POLL_SECONDS = 0.001
 def resident_bytes() -> int:
     gc.collect()
     return psutil.Process().memory_info().rss
+
+
+def shared_bytes() -> int:
+    """The memory behind the files in /dev/shm that this process has open (Linux only)."""
+    sizes = {}
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{number}").startswith("/dev/shm"):
+                status = os.fstat(int(number))
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 def anonymous_bytes(process: psutil.Process) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from tensorreplay.arena import origins
 from tensorreplay.arena.dtypes import carrier, for_keeps, to_array, to_tensor
 from tensorreplay.arena.memory import CPU, ArraySpec, Files, Memory, Ram, Role, Settle, refuse_past
 from tensorreplay.arena.shared import Shared
@@ -112,8 +113,11 @@ class Arena:
         held = (self.specs[name], self.arrays[name]) if name in self.specs else None
         self._replaced.append(_Replaced(name, held, self.memory.set_aside(name)))
 
-    def allocate(self, specs: dict[str, ArraySpec]) -> None:
-        """Add zeroed arrays, replacing any of the same name: all of them, or none."""
+    def allocate(self, specs: dict[str, ArraySpec], *, grow: bool = False) -> None:
+        """Add zeroed arrays, replacing any of the same name: all of them, or none.
+
+        With `grow` each begins with the one that it replaces, before another process can see it.
+        """
         self.memory.check_specs(specs)
         self._check_room(specs)
         mark = self.mark()
@@ -122,8 +126,10 @@ class Arena:
                 self._set_aside(name)
             made: dict[str, Array] = {**self.memory.make_special(specs)}
             for name, spec in specs.items():
-                self.arrays[name] = made[name] if name in made else self._zeros(name, spec)
-                self.specs[name] = spec
+                array: Any = made[name] if name in made else self._zeros(name, spec)
+                if grow and name in self.arrays:
+                    array[: len(self.arrays[name])] = self.arrays[name]
+                self.specs[name], self.arrays[name] = spec, array
             self.changed()
         except BaseException:
             self.roll_back(mark)
@@ -193,7 +199,12 @@ class Arena:
         """Move the arrays into `space`, whose lock is held. Memory-mapped ones stay put."""
         memory = Shared(space, self.memory if isinstance(self.memory, Files) else None, key)
         memory.check_specs(self.specs)
-        moving = {name: spec for name, spec in self.specs.items() if not memory.claim(name)}
+        memory.places.update(origins.places(self.arrays))
+        moving = {
+            name: spec
+            for name, spec in self.specs.items()
+            if name not in memory.places and not memory.claim(name, name)
+        }
         memory.check_room(sum(spec.nbytes for spec in moving.values()))
         arrays = {}
         for name, spec in moving.items():

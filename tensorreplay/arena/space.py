@@ -19,7 +19,7 @@ from typing import Any
 
 from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.memory import refuse_past
-from tensorreplay.errors import CapacityError
+from tensorreplay.errors import CapacityError, explaining_descriptors
 from tensorreplay.interrupts import interruptible
 
 with contextlib.suppress(ImportError):
@@ -53,13 +53,13 @@ class Space:
         weakref.finalize(self, _close, self._data, self._locks).atexit = False
         _OPEN[self.name] = self
         if handles is None:
-            self._reserve(0, mmap.PAGESIZE)
-        self._map = mmap.mmap(self._data, 0)
+            self.reserve(0, mmap.PAGESIZE)
+        self._map = _map_whole(self._data)
         self._control = memoryview(self._map)[:64].cast("q")
         self._control[_END] = self._control[_END] or mmap.PAGESIZE
         self.catalog: dict[str, Any] = {}
         self._seen_catalog, self._seen_crashes = 0, self._control[_CRASHES]
-        self._freed: list[tuple[int, int]] = []
+        self._freed: list[tuple[int | str, int]] = []
         self._sent: tuple[Any, Any] = (None, None)
         self.on_catalog: Callable[[Space], None] = lambda space: None
         self.on_crash: Callable[[Space, bool], None] = lambda space, first: None
@@ -98,7 +98,7 @@ class Space:
                     if self.on_release is not None:
                         self.on_release()
                     while self._freed:
-                        self._return_pages(*self._freed.pop())
+                        self._give_back(*self._freed.pop())
                     self._control[_BUSY] = 0
                 fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _MAIN)
         finally:
@@ -198,21 +198,22 @@ class Space:
     def take(self, nbytes: int, spare: int = _SPARE) -> int:
         """Return the offset of a new zeroed block."""
         start = self._control[_END]
-        self._reserve(start, nbytes + spare)
+        self.reserve(start, nbytes + spare)
         self._control[_END] = start + -(-nbytes // 64) * 64
         return start
 
-    def free(self, offset: int, nbytes: int) -> None:
-        """Give a block's pages back, once the lock is released."""
-        self._freed.append((offset, nbytes))
+    def free(self, where: int | str, nbytes: int) -> None:
+        """Give back the pages at an offset, or delete a file, once the lock is released."""
+        self._freed.append((where, nbytes))
 
     def mapping(self, end: int) -> mmap.mmap:
         """Return a mapping of the file that reaches `end`. Older ones stay valid."""
         if end > len(self._map):
-            self._map = mmap.mmap(self._data, 0)
+            self._map = _map_whole(self._data)
         return self._map
 
-    def _reserve(self, start: int, nbytes: int) -> None:
+    def reserve(self, start: int, nbytes: int) -> None:
+        """Get the pages of a range, so that too little memory is an error and not a SIGBUS."""
         try:
             if os.fstat(self._data).st_size < start + nbytes:
                 # Sparse, and ahead of need, as each new mapping costs a file descriptor.
@@ -226,8 +227,12 @@ class Space:
                 f"{error}. {_WAY_OUT}"
             ) from error
 
-    def _return_pages(self, offset: int, nbytes: int) -> None:
-        start, end = offset + -offset % mmap.PAGESIZE, offset + nbytes
+    def _give_back(self, where: int | str, nbytes: int) -> None:
+        if isinstance(where, str):
+            with contextlib.suppress(OSError):
+                os.unlink(where)
+            return
+        start, end = where + -where % mmap.PAGESIZE, where + nbytes
         end -= end % mmap.PAGESIZE
         if end > start:
             with contextlib.suppress(OSError, AttributeError):
@@ -278,6 +283,12 @@ class _Parcel:
             return socket.recv_fds(carrier, 1, 1)[1][0]
 
 
+@explaining_descriptors()
+def _map_whole(file: int) -> mmap.mmap:
+    return mmap.mmap(file, 0)
+
+
+@explaining_descriptors()
 def _new_handles() -> tuple[str, str, int, int]:
     if os.name != "posix":
         raise NotImplementedError("sharing a buffer between processes needs Linux or macOS")

@@ -15,6 +15,7 @@ from tensordict import is_tensor_collection
 from tensorreplay import interrupts
 from tensorreplay.arena import CPU
 from tensorreplay.arena.space import Space
+from tensorreplay.arena.text import is_text
 from tensorreplay.buffers.prefetch import Claim
 from tensorreplay.buffers.reads import ReadPlan, Sample
 from tensorreplay.buffers.writes import WritePath
@@ -177,7 +178,7 @@ class SharedWritePath(WritePath):
         known = storage.known_leaves()
         data = as_tensordict(data, storage.ndim, known) if self.parts.labelled else data
         lead = leading_shape(data, storage.ndim)
-        # A later piece could hold a value that a narrow dtype refuses.
+        # A later piece could hold a value that a narrow dtype refuses, or not follow on.
         if type(data) is list or storage.keeps_rows_as != "columns":
             return None
         if lead[0] < 2 or not self.parts.writer.follows_ring:
@@ -185,6 +186,9 @@ class SharedWritePath(WritePath):
         skip = RESERVED if storage.shows_index else ()
         root, found = flatten(data, len(lead), skip, Reading(known))
         if any(leaf.shape[: len(lead)] != lead for leaf in found.values()):
+            return None
+        arrays = (leaf for leaf in found.values() if isinstance(leaf, np.ndarray))
+        if not all(is_text(leaf) for leaf in arrays if leaf.dtype == object):
             return None
         step = max(1, PIECE_BYTES * lead[0] // max(1, sum(leaf.nbytes for leaf in found.values())))
         if step >= lead[0]:

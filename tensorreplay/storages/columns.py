@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,6 +122,10 @@ class Columns:
         tensors = _tensors_among(leaves) if self._objects else leaves
         if tensors and min(map(_address, tensors)) < LOW_ADDRESS:
             require_memory(tensors, "a written tensor")
+
+    def arrays_of(self, paths: Iterable[Path]) -> tuple[str, ...]:
+        """Return the names of the arrays that a write of these leaves changes."""
+        return tuple(sorted(set(map(self._name, paths))))
 
     def write_keys(self, rows: dict[Path, Any], slots: np.ndarray) -> None:
         """Write what `check_keys` returned. The last duplicate slot wins."""

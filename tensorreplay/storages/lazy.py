@@ -6,13 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, ArraySpec, Files
 from tensorreplay.arena.memory import ConsolidatedRam, InterleavedRam
 from tensorreplay.arena.shared import Shared
 from tensorreplay.checks import is_overridden
-from tensorreplay.journal import Journal
+from tensorreplay.journal import CLEARED, Journal
 from tensorreplay.schema import Path
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.declared import Declared
@@ -148,6 +149,17 @@ class LazyTensorStorage(TensorStorage):
         if self._packer is not None:
             self._packer.reset(len(self))
 
+    def _recovered(self) -> None:
+        super()._restored()
+        for group in self._packer.groups if self._packer else ():
+            length, stamps = len(self), self.journal.stamps
+            ahead = length + np.flatnonzero(stamps[length:] > self._header[CLEARED])
+            group.pool.allocate_tables()
+            try:
+                group.recount(length, ahead)
+            except IndexError:  # A load was cut short, and its rows name frames that never came.
+                return self._empty()
+
     def decode_rows(self) -> None:
         for group in self._packer.groups if self._packer else ():
             group.pool.decode_all()
@@ -156,6 +168,8 @@ class LazyTensorStorage(TensorStorage):
         with self.mutex:
             if self._packer is not None:
                 self._packer.check_owner()
+                if self._undo is not None:  # The frames of the rows that it holds are about to go.
+                    self._undo.disarm()
             super()._empty()
             if self._packer is not None:
                 self._packer.reset(0)
@@ -164,13 +178,8 @@ class LazyTensorStorage(TensorStorage):
         super()._forked(child)
         if child and self._packer is not None and isinstance(self._arena.memory, Files):
             self._packer.borrowed = bool(self._packer.groups)
-
-    def check_shareable(self) -> None:
-        if self._packs and Options.from_note(self._arena.notes[NOTE]).pooled:
-            raise ValueError(
-                "a storage with deduplicate or compress cannot be shared between processes, as "
-                "its rows share frames. Write to it from one process, or use a RayReplayBuffer."
-            )
+        elif child and self._packer is not None and self.is_shared:
+            self._packer.forget_episodes()  # They are the parent's.
 
     @property
     def _storage(self) -> Any:
@@ -249,7 +258,8 @@ class LazyMemmapStorage(LazyTensorStorage):
         """Delete this storage's files, and tell whether there were any. Rows stay readable."""
         memory = self._arena.memory
         files = memory.files if isinstance(memory, Shared) else memory
-        return isinstance(files, Files) and files.remove()
+        with self.mutex:  # Other processes may have added files.
+            return isinstance(files, Files) and files.remove()
 
 
 def _no_container(what: str) -> RuntimeError:

@@ -367,7 +367,7 @@ class TensorStorage(Storage):
     def _put(self, plan: InputPlan, values: list[Any], count: int) -> tuple[int, int] | None:
         start, undo = self._header[CURSOR], self._undo
         if undo is not None:
-            undo.save(undo.reserve(self.grid.ring(start, min(count, self.max_size))))
+            undo.save(*undo.reserve(self.grid.ring(start, min(count, self.max_size))))
         return self._record_ring(start, count) if plan.put(values, start, count) else None
 
     def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
@@ -471,7 +471,9 @@ class TensorStorage(Storage):
             columns = self._columns
             assert columns is not None
             leaves = columns.stage(write.leaves, slots, kept, ring)
-            overwritten = written if undo is None else undo.reserve(written)
+            if undo is not None:
+                keys = write.leaves if isinstance(write.leaves, dict) else ()
+                overwritten = undo.reserve(written, columns.arrays_of(keys) or None)
         except BaseException:
             if savepoint is not None:
                 savepoint.roll_back()
@@ -484,7 +486,7 @@ class TensorStorage(Storage):
                 with for_keeps():
                     self._adopted = adopted.extended(columns.view(self.grid.shape))
             if undo is not None:
-                undo.save(overwritten)
+                undo.save(*overwritten)
             self._arena.changing(written)
             return store(columns, leaves)
 

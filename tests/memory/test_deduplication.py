@@ -1,8 +1,5 @@
 """Each frame is stored once, read back exactly, and refused if it breaks the promise."""
 
-import multiprocessing
-import sys
-
 import pytest
 import torch
 from tensordict import TensorDict
@@ -251,22 +248,3 @@ def test_what_needs_live_rows_or_another_device_is_refused():
             use()
     with pytest.raises(ValueError, match="CPU"):
         packed(device="meta")
-    with pytest.raises(ValueError, match="between processes"):
-        packed(buffer={"shared": True})
-
-
-def _write_in_child(rb, step):
-    with pytest.raises(RuntimeError, match="forked"):
-        rb.add(step)
-    with pytest.raises(RuntimeError, match="forked"):
-        rb.sample(1)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_a_forked_process_leaves_the_files_alone():
-    steps, rb = World().steps(3), packed(2, kind="LazyMemmapStorage")
-    rb.extend(steps[:2])
-    child = multiprocessing.get_context("fork").Process(target=_write_in_child, args=(rb, steps[2]))
-    child.start(), child.join()
-    assert child.exitcode == 0
-    assert_same(rb[:], steps[:2])

@@ -48,8 +48,12 @@ def on_each_line(call):
     return trace
 
 
-def die_inside_write(rb, rows, after, number=signal.SIGKILL):
-    """Get a signal at the `after`-th line that a write runs."""
+def die_after(after, number=signal.SIGKILL):
+    """Get a signal at the `after`-th line that the package runs from now on."""
     lines = itertools.count()
     sys.settrace(on_each_line(lambda: next(lines) == after and os.kill(os.getpid(), number)))
+
+
+def die_inside_write(rb, rows, after, number=signal.SIGKILL):
+    die_after(after, number)
     rb.extend(rows)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from tensorreplay.arena import Arena
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
 from tensorreplay.checkpoint.arenas import ADMITTED
 from tensorreplay.errors import SchemaError
+from tensorreplay.journal import LENGTH
 from tensorreplay.kernels import frame_kernels
 from tensorreplay.kernels.frames import UNSHIFTED
 from tensorreplay.schema import Leaf, Path, as_key, show_key
@@ -24,6 +26,10 @@ _MOST_OPEN = 1 << 16
 """Episodes that never say that they ended are forgotten, oldest first, past this many."""
 
 
+Step = tuple[int, Any, int | None]
+"""A row or slot, its episode id, and in a shared storage a hash of the frames that it hands on."""
+
+
 class Links(NamedTuple):
     """The outcome of `Succession.link`."""
 
@@ -31,8 +37,8 @@ class Links(NamedTuple):
     """For each row: an earlier row of the write, -1 for none, or `-2 - i` for `stored[i]`."""
     stored: list[int]
     """The slots of the stored rows that are continued."""
-    latest: dict[Any, tuple[int, Any] | None]
-    """For each stream in the write, its last row and episode id, or None if that has ended."""
+    latest: dict[Any, Step | None]
+    """For each stream in the write, its last step, or None if that has ended its episode."""
 
 
 class Succession:
@@ -40,7 +46,7 @@ class Succession:
 
     A stream is an environment of a storage with `ndim` above 1, else an episode id. This is
     only a hint: whatever is shared is compared first. A copied or loaded storage starts
-    without it, and so lets its environments start afresh.
+    without it, and so lets its environments start afresh. Each process has its own.
     """
 
     def __init__(self, overlap: Overlap, leaves: dict[Path, Leaf]) -> None:
@@ -56,7 +62,7 @@ class Succession:
             or [(name,) for name in END_NAMES if (name,) in tensors]
         )
         self._starts = [IS_INIT] if IS_INIT in tensors else []
-        self._open: dict[Any, tuple[int, Any]] = {}
+        self._open: dict[Any, Step] = {}
         self._streams: dict[int, Any] = {}
 
     def link(self, leaves: dict[Path, Any], count: int, width: int, ring: bool) -> Links:
@@ -71,7 +77,7 @@ class Succession:
         streams = ids if width == 1 else itertools.cycle(range(width))
         starts, ends = _any(leaves, self._starts, count), _any(leaves, self._ends, count)
         previous, stored = [-1] * count, []
-        latest: dict[Any, tuple[int, Any] | None] = {}
+        latest: dict[Any, Step | None] = {}
         for row, (stream, episode) in enumerate(zip(streams, ids, strict=False)):
             inside = stream in latest
             last = latest[stream] if inside else self._open.get(stream) if ring else None
@@ -79,7 +85,7 @@ class Succession:
                 if not inside:
                     stored.append(last[0])
                 previous[row] = last[0] if inside else -1 - len(stored)
-            latest[stream] = None if ends[row] else (row, episode)
+            latest[stream] = None if ends[row] else (row, episode, None)
         return Links(np.array(previous, np.int64), stored, latest if ring else {})
 
     def advance(self, links: Links | None, slots: np.ndarray, first_kept: int) -> None:
@@ -90,10 +96,22 @@ class Succession:
             self._close(stream)
             if last is not None and last[0] >= first_kept:
                 slot = int(slots[last[0]])
-                self._open[stream], self._streams[slot] = (slot, last[1]), stream
+                self._open[stream], self._streams[slot] = (slot, last[1], last[2]), stream
         if len(self._open) > 2 * _MOST_OPEN:
             for stream in list(self._open)[:-_MOST_OPEN]:
                 self._close(stream)
+
+    def verify(self, links: Links, stored: np.ndarray, written: np.ndarray) -> None:
+        """Unlink the stored steps that another process has replaced, and sign the write's last.
+
+        `stored` and `written` have the frames that `links.stored` and the write's rows hand on.
+        """
+        for place, (slot, tail) in enumerate(zip(links.stored, stored, strict=True)):
+            if self._open[self._streams[slot]][2] != xxh3_64_intdigest(tail.data):
+                links.previous[links.previous == -2 - place] = -1
+        for stream, last in links.latest.items():
+            if last is not None:
+                links.latest[stream] = last[0], last[1], xxh3_64_intdigest(written[last[0]].data)
 
     def inherit(self, other: Succession) -> None:
         """Go on with the episodes that `other` knows."""
@@ -190,7 +208,7 @@ class Group:
         self.succession = Succession(overlap, leaves) if length > 1 else None
         self._no_tails = np.zeros((0, self._carried, size), np.uint8)
         self._no_ids = np.zeros((0, self._carried), carrier(self.pool.id_dtype)[0])
-        self._match = frame_kernels().match
+        self._match, self._shared = frame_kernels().match, arena.is_shared
 
     def decode(self, ids: list[torch.Tensor]) -> list[torch.Tensor]:
         """Return each leaf's rows, given its ids of any leading shape."""
@@ -208,11 +226,15 @@ class Group:
         frames = [self._split(leaves[path], count) for path in self.paths]
         if self.succession is None:
             return Plan(frames, np.arange(count)[:, None], None)
+        if self._shared and not self._arena.array("header")[LENGTH]:
+            self.succession.clear()
         links = self.succession.link(leaves, count, width, ring)
-        tails, ids = self._no_tails, self._no_ids
-        if links.stored:
-            ids = np.ascontiguousarray(self._ids(-1)[links.stored, self.depth - self._carried :])
+        tails, ids, first = self._no_tails, self._no_ids, self.depth - self._carried
+        if links.stored:  # Another process may have lowered the capacity.
+            ids = np.ascontiguousarray(self._ids(-1).take(links.stored, 0, mode="clip")[:, first:])
             tails = self.pool.read([ids.reshape(-1)])[0].reshape(*ids.shape, -1)
+        if self._shared:
+            self.succession.verify(links, tails, frames[-1][:, first:])
         afters = frames[1] if len(frames) > 1 else np.empty((count, 0, tails.shape[2]), np.uint8)
         table, flaws = self._match(frames[0], afters, links.previous, tails, ids)
         if self.overlap.strict and flaws.any() and not ADMITTED.get():
@@ -237,22 +259,22 @@ class Group:
 
     def commit(self, staged: Staged, count: int, kept: Any) -> list[torch.Tensor]:
         """Store the new frames, and return each leaf's ids, which the caller must now write."""
-        self.pool.exchange(staged.gained, staged.lost)
-        new = self.pool.store(staged.blocks, staged.ends, np.bincount(staged.numbers))
+        uses = np.bincount(staged.numbers)
+        new = self.pool.store(staged.blocks, staged.ends, uses, staged.gained, staged.lost)
         found = ~staged.table
         found[staged.fresh] = new[staged.numbers]
         ids = np.zeros((len(self.paths), count, self.depth), self._no_ids.dtype)
         ids[:, kept] = found.reshape(len(found), -1, self.depth).swapaxes(0, 1)
         return list(map(torch.from_numpy, ids))
 
-    def reset(self, length: int) -> None:
-        """Let go of all that the first `length` rows do not hold."""
-        columns = [self._ids(leaf) for leaf in range(len(self.paths))]
-        for column in columns:
-            column[length + np.flatnonzero(column[length:].any(1))] = 0
-        self.pool.reset([column[:length] for column in columns])
-        if self.succession is not None:
-            self.succession.clear()
+    def recount(self, length: int, ahead: np.ndarray | None = None) -> None:
+        """Let go of all that is not held by the first `length` rows, or by later slots `ahead`."""
+        held = []
+        for column in map(self._ids, range(len(self.paths))):
+            stray = length + np.flatnonzero(column[length:].any(1))
+            column[stray if ahead is None else np.setdiff1d(stray, ahead)] = 0
+            held += [column[:length]] if ahead is None else [column[:length], column[ahead]]
+        self.pool.reset(held)
 
     def _ids(self, leaf: int) -> np.ndarray:
         return self._arena.array(packed_name(self.paths[leaf]))

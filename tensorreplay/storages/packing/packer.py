@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +77,8 @@ class Packer:
         """Refuse to touch frames that another process may be moving."""
         if self.borrowed:
             raise RuntimeError(
-                "a deduplicated or compressed LazyMemmapStorage cannot be used in a forked process"
+                "a deduplicated or compressed LazyMemmapStorage that could not be shared cannot be "
+                "used in a forked process"
             )
 
     def is_packed(self, path: Path) -> bool:
@@ -145,7 +147,14 @@ class Packer:
     def reset(self, length: int) -> None:
         """Free the frames that the first `length` rows do not hold, and forget all episodes."""
         for group in self.groups:
-            group.reset(length)
+            group.recount(length)
+        self.forget_episodes()
+
+    def forget_episodes(self) -> None:
+        """Let each environment's next step begin anywhere."""
+        for group in self.groups:
+            if group.succession is not None:
+                group.succession.clear()
 
     def unpacked(self, path: Path, stored: torch.Tensor) -> torch.Tensor:
         """Return one leaf, given rows of its column."""
@@ -243,6 +252,9 @@ class PackedColumns(Columns):
 
     def scatter(self, slots: np.ndarray, leaves: Any, kept: np.ndarray | None) -> None:
         super().scatter(slots, list(self.packer.commit(leaves).values()), kept)
+
+    def arrays_of(self, paths: Iterable[Path]) -> tuple[str, ...]:
+        return super().arrays_of(other for path in paths for other in self.packer.partners(path))
 
     def write_keys(self, rows: Any, slots: np.ndarray) -> None:
         super().write_keys(self.packer.commit(rows), slots)

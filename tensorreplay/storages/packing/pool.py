@@ -25,6 +25,8 @@ class Pool:
     def __init__(self, arena: Arena, name: str, frame_bytes: int, rows: int, depth: int) -> None:
         """`rows` is the storage's capacity, and `depth` the most frames that one row names."""
         self._arena, self._name, self.frame_bytes = arena, name, frame_bytes
+        self._undoable = arena.is_shared
+        """Whether a write may be taken back, and so must not reuse the frames that it frees."""
         self._width, most_blocks, self.expected = self._sizes(rows)
         self._least = min(max(1, _LEAST_GROWTH // self._width), rows * most_blocks // 8 + 8)
         # Twice the most that can be in use leaves room for growing in steps.
@@ -64,28 +66,37 @@ class Pool:
         return frames, None
 
     def reserve(self, blocks: int, gained: np.ndarray, lost: np.ndarray) -> None:
-        """Make sure that `blocks` are free after `exchange(gained, lost)`. No frame changes."""
+        """Make sure that `store` will find `blocks` free. No frame changes."""
         missing = blocks - int(self._free[0])
-        if missing > 0 and self._size:
+        if missing > 0 and self._size and not self._undoable:
             missing -= len(self._blocks_of(self._recount(gained, lost)))
             self._recount(lost, gained)
         if missing > 0 or not self._size:
             self._grow(missing + (not self._size))
 
-    def exchange(self, gained: np.ndarray, lost: np.ndarray) -> None:
-        """Count references to stored frames, and free those that have none left."""
-        dead = self._recount(gained, lost)
-        if len(dead):
-            self._release(self._blocks_of(dead))
+    def store(
+        self,
+        blocks: np.ndarray,
+        ends: np.ndarray | None,
+        uses: np.ndarray,
+        gained: np.ndarray,
+        lost: np.ndarray,
+    ) -> np.ndarray:
+        """Keep what `encode` returned, with `uses` references to each frame. Return the ids.
 
-    def store(self, blocks: np.ndarray, ends: np.ndarray | None, uses: np.ndarray) -> np.ndarray:
-        """Keep what `encode` returned, with `uses` references to each frame. Return the ids."""
+        Stored frames gain and lose references, and those that have none left are freed.
+        """
+        dead = self._recount(gained, lost)
+        if len(dead) and not self._undoable:
+            self._release(self._blocks_of(dead))
         top = int(self._free[0])
         self._free[0] = rest = top - len(blocks)
         taken = self._free[top:rest:-1].copy()
         self._blocks.write(taken, blocks)
         ids = self._chain(taken, ends)
         self._counts[ids] = uses
+        if len(dead) and self._undoable:
+            self._release(self._blocks_of(dead))
         return ids
 
     def allocate_tables(self) -> None:
@@ -133,11 +144,9 @@ class Pool:
             step = min(max(step, size // 2), self.expected - size)
         step = max(step, missing)
         tables = self._specs(size + step)
-        old = {name: self._arena.array(name) for name in tables if name in self._arena}
         segment = f"{self._name}/blocks{len(self._blocks.segments)}"
-        self._arena.allocate({**tables, segment: ArraySpec((step, self._width), torch.uint8)})
-        for name, entries in old.items():
-            self._arena.array(name)[: len(entries)] = entries
+        blocks = ArraySpec((step, self._width), torch.uint8)
+        self._arena.allocate({**tables, segment: blocks}, grow=True)
         self._bind()
         self._release(np.arange(size + step - 1, max(size, 1) - 1, -1))
 
