@@ -6,6 +6,7 @@ The loading index makes its own arrays, so a checkpoint does not depend on how a
 from __future__ import annotations
 
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from tensorreplay import interrupts
-from tensorreplay.arena import Arena, ArraySpec, Role
+from tensorreplay.arena import Arena, ArraySpec, Role, origins
 from tensorreplay.arena.part import Part, Savepoint
 from tensorreplay.checkpoint import journal
 from tensorreplay.checkpoint.arrays import Stored, mapped
@@ -135,7 +136,9 @@ class Change(Backup):
         for name in new.keys() & saved.keys() if mmap else ():
             spec, source = saved[name]
             if isinstance(source, Stored) and spec.dtype is not None:
-                arena.put(name, (spec, mapped(source, spec.shape)))
+                arena.put(
+                    name, (spec, origins.made_by(functools.partial(mapped, source, spec.shape)))
+                )
                 del new[name], saved[name]
         if new:
             arena.allocate(new)

@@ -85,7 +85,8 @@ class Image:
             if "length" in record:
                 sizes = record["max_size"], record["ndim"], record["length"] + 1
                 require(all(type(n) is int and n > 0 for n in sizes), "a storage has bad sizes")
-            require(type(record.get("settings", {})) is dict, "a part has bad settings")
+            for field in ("settings", "kwargs"):
+                require(type(record.get(field, {})) is dict, f"a part has bad {field}")
             for child in record["parts"].values():
                 require(type(child) is int and 0 <= child < number, "a part contains itself")
 
