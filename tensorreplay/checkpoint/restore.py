@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import json
 import math
@@ -49,6 +50,27 @@ class Wishes(NamedTuple):
 
 
 _USUAL = Wishes()
+_REHEARSING = contextvars.ContextVar("rehearsing", default=False)
+
+
+class _Rehearsed(BaseException):
+    """Takes back a load that nothing has refused."""
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Have the load inside do all that can refuse it, and then take it back."""
+    token = _REHEARSING.set(True)
+    try:
+        with contextlib.suppress(_Rehearsed):
+            yield
+    finally:
+        _REHEARSING.reset(token)
+
+
+def _end_rehearsal() -> None:
+    if _REHEARSING.get():
+        raise _Rehearsed
 
 
 def restore(root: Any, image: Image, trust: Trust, wishes: Wishes = _USUAL) -> None:
@@ -86,6 +108,7 @@ def undone_on_failure(root: Part) -> Iterator[None]:
                     whole = part._arena.specs[name].role is not Role.ROWS or name in journal.ARRAYS
                     backup.keep(array if whole else array[:stored])
             yield
+            _end_rehearsal()
         except BaseException:
             with interrupts.atomic:
                 backup.roll_back()
@@ -154,6 +177,8 @@ class _Load:
             storage.begin_write()
         try:
             self._stage()
+            if not self._rows_only:
+                _end_rehearsal()
         except BaseException:
             with interrupts.atomic:
                 self._change.roll_back()

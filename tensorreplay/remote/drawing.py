@@ -11,7 +11,7 @@ from tensorreplay.arena import RandomStream
 from tensorreplay.buffers.picking import Keys
 from tensorreplay.ensemble.splitting import split_by_mass
 from tensorreplay.remote import addressing
-from tensorreplay.remote.fleet import Fleet
+from tensorreplay.remote.fleet import TRIES, Fleet
 from tensorreplay.remote.shard import Mass
 from tensorreplay.schema.batches import join_rows
 from tensorreplay.schema.private_api import get_entry, set_entry
@@ -49,13 +49,17 @@ class Drawer:
         order = self.ahead.popleft() if prefetch and self.ahead else None
         parts: list[tuple[int, Mass, Any, Any]] = []
         masses: dict[int, Mass] = {}
-        missing = None
+        missing, failures = None, 0
         while missing != 0:  # Other shards make up for one that has died or been emptied.
+            if failures == TRIES:
+                raise self._fleet.given_up()
             if order is None:
                 masses = self.masses(size)
                 order = self._order(masses, size, missing, with_info, False, keys)
             missing = sum(order.shares.values())
-            for shard, (mass, part) in self._fleet.receive(order.sent).items():
+            replies = self._fleet.receive(order.sent)
+            failures += len(replies) < len(order.sent)
+            for shard, (mass, part) in replies.items():
                 masses[shard] = Mass(*mass)
                 if part is not None:
                     batch, info = part

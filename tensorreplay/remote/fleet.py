@@ -8,11 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorreplay.remote import runtime
-from tensorreplay.remote.link import Link, ShardError
+from tensorreplay.remote.client import attempts
+from tensorreplay.remote.link import Link, ShardError, SilenceError
 from tensorreplay.remote.shard import Status
 
 Requests = dict[int, tuple[Any, ...]]
 """For each shard that is asked: the request's name, then its arguments."""
+TRIES = 3
+"""How often a request is sent or waited for, before its call gives up."""
 _PROBE_SECONDS = 0.25
 
 
@@ -24,6 +27,7 @@ class Fleet:
         self.statuses: dict[int, Status] = {}
         self.dead: dict[int, str] = {}
         """Why each shard is left out."""
+        self._silent: set[int] = set()
         self._probes: dict[int, tuple[Any, float]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,7 +41,7 @@ class Fleet:
 
     def usable(self) -> list[int]:
         """Like `alive`, but if there is none, ask again at once, and then give up."""
-        alive = self.alive() or list(self.ask(self.each(range(len(self.links)), "ready")))
+        alive = self.alive() or list(self.ask(self.each(range(len(self.links)), "catch_up")))
         if not alive:
             raise ShardError(f"no shard is alive: {self._reasons()}")
         return alive
@@ -80,40 +84,83 @@ class Fleet:
 
     def ask_alive(self, *request: Any, changes: bool = False) -> dict[int, Any]:
         """Put one request to the shards that are alive, of which there must be one."""
-        while True:
-            results = self.ask(self.each(self.usable(), *request), changes)
-            if results:
+        for _ in range(TRIES):
+            if results := self.ask(self.each(self.usable(), *request), changes):
                 return results
-            self.usable()
+        raise self.given_up()
 
     def ask_one(self, *request: Any) -> Any:
         """Put a request to any shard."""
-        while True:
+        for _ in range(len(self.links) + TRIES):
             for result in self.ask(self.each(self.usable()[:1], *request)).values():
                 return result
+        raise self.given_up()
 
-    def demand(self, requests: Requests, changes: bool = False) -> dict[int, Any]:
-        """Like `ask`, for requests that all must answer. They may take any time."""
-        self.check(requests)
+    def deliver(self, requests: Requests) -> dict[int, Any]:
+        """Make changes that must happen once. The shards that give no result are dead.
+
+        Ray cannot take a request back, so a silent shard is waited for again. One that is out
+        of reach may have lost only its reply: it is asked again, and knows a repeat.
+        """
+        sent, results = self.send(requests, True), {}
+        for tries_left in reversed(range(TRIES)):
+            results |= self.receive(sent)
+            if len(results) == len(requests):
+                return results
+            missing = {shard: each for shard, each in requests.items() if shard not in results}
+            sent = {shard: sent[shard] for shard in self._silent & missing.keys() & sent.keys()}
+            if tries_left:
+                sent |= self.send({s: each for s, each in missing.items() if s not in sent}, True)
+        if sent:
+            raise self.given_up(f". Shards {sorted(sent)} may yet store their rows, once")
+        return results
+
+    def ask_patiently(self, requests: Requests, changes: bool = False) -> dict[int, Any]:
+        """Like `ask`, for requests that may take any time."""
         timeout, self.timeout = self.timeout, None
         try:
-            results = self.ask(requests, changes)
+            return self.ask(requests, changes)
         finally:
             self.timeout = timeout
+
+    def demand(self, requests: Requests, changes: bool = False) -> dict[int, Any]:
+        """Like `ask_patiently`, for requests that all must answer."""
+        self.check(requests)
+        results = self.ask_patiently(requests, changes)
         if len(results) < len(requests):
             raise ShardError(f"the call did not reach every shard: {self._reasons()}")
         return results
 
+    def insist(self, requests: Requests) -> None:
+        """Like `demand`, but a shard that dies meanwhile is asked again when it is back."""
+        self.check(requests)
+        for _ in range(TRIES):
+            done = self.ask_patiently(requests)
+            requests = {shard: each for shard, each in requests.items() if shard not in done}
+            if not requests:
+                return
+            any(requests.keys() <= set(self.alive()) for _ in attempts(self.timeout))
+        raise self.given_up(f". All shards but {sorted(requests)} have changed: repeat the call")
+
+    def remind(self) -> None:
+        """Have the shards that are left out read the edits, as soon as they serve again."""
+        self.send(self.each(self.dead, "catch_up"))
+
+    def given_up(self, outcome: str = "") -> ShardError:
+        """Return the error for a call that has used up its tries."""
+        return ShardError(f"gave up after {TRIES} tries: {self._reasons()}{outcome}")
+
     def check(self, shards: Iterable[int]) -> None:
         """Raise unless all of `shards` answer."""
-        shards = list(shards)
-        if len(self.ask(self.each(shards, "ready"))) < len(shards):
+        asked = {shard: ("catch_up" if shard in self.dead else "ready",) for shard in shards}
+        if len(self.ask(asked)) < len(asked):
             raise ShardError(f"this call needs shards that are not alive: {self._reasons()}")
 
     def _reasons(self) -> str:
         return "; ".join(f"shard {shard}: {reason}" for shard, reason in sorted(self.dead.items()))
 
     def _lose(self, shard: int, error: ShardError) -> None:
+        self._silent = self._silent - {shard} | ({shard} if type(error) is SilenceError else set())
         known, self.dead[shard] = self.dead.get(shard), str(error)
         if known is None:
             message = f"shard {shard} is left out until it is back, as {error}"
@@ -136,5 +183,5 @@ class Fleet:
                 self._probes[shard] = (None, due)
                 self.receive({shard: reference})
         elif time.monotonic() >= due:
-            reference = self.send({shard: ("ready",)}).get(shard)
+            reference = self.send({shard: ("catch_up",)}).get(shard)
             self._probes[shard] = (reference, time.monotonic() + _PROBE_SECONDS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import operator
 import threading
@@ -13,6 +14,8 @@ import torch
 
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checks import is_overridden
+from tensorreplay.remote import runtime, scratch
+from tensorreplay.remote.link import ShardError
 from tensorreplay.remote.wire import Block, pack, unpack
 
 SWAPS = ("set_storage", "set_sampler", "set_writer")
@@ -40,21 +43,29 @@ class Host:
 
     buffer: ReplayBuffer
 
-    def __init__(self, recipe: Block) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, recipe: Block | list[Any], subfolder: str) -> None:
+        """Build the buffer from a recipe, or from a list with the reference to one."""
+        self._lock, self._restarted = threading.Lock(), False
         self._failure: Exception | None = None
         self._warnings: list[tuple[str, type[Warning]]] = []
         warnings.showwarning = lambda message, category, *rest, **more: self._warnings.append(
             (str(message), category)
         )
         try:
-            self._build(*unpack(recipe))
+            ray, self._restarted = runtime.import_ray(), runtime.was_restarted()
+            scratch.settle_in(ray.get_runtime_context().get_actor_id(), subfolder, self._restarted)
+            self._build(*unpack(ray.get(recipe[0]) if isinstance(recipe, list) else recipe))
         except Exception as error:  # Ray would wrap it, or restart us for ever.
             self._failure = error
+            if self._restarted:
+                self._failure = ShardError(f"it could not be restored: {error!r}")
 
     def _build(self, cls: type, args: Any, kwargs: Any, seed: int, *options: Any) -> None:
         torch.manual_seed(seed)
         self.buffer = cls(*args, **kwargs)
+        if self._restarted and type(self) is Host:
+            message = "the buffer's actor was restarted, and lost its rows and settings"
+            self._warnings.append((message, RuntimeWarning))
         self._patience: float | None = 0.0
         if (limiter := self.buffer.rate_limiter) is not None:
             # Clients do the waiting. A call that waited here would hold up the one it waits for.
@@ -65,9 +76,9 @@ class Host:
         with self._lock:
             heard = self._warnings
             try:
-                if self._failure is not None:
-                    raise self._failure.with_traceback(None)
                 name, args = unpack(request)
+                if self._failure is not None and name != "close":
+                    raise self._failure.with_traceback(None)
                 return pack((False, getattr(self, "do_" + name)(*args), heard))
             except Exception as error:
                 return pack((True, _portable(error), heard))
@@ -76,6 +87,13 @@ class Host:
 
     def do_ready(self) -> None:
         """Fail if the buffer could not be built."""
+
+    def do_close(self) -> None:
+        """Let go of the buffer, whose storage then deletes what it would in any process."""
+        self._failure = ShardError("its actor is gone: the owner closed it, or exited")
+        vars(self).pop("buffer", None)
+        gc.collect()
+        scratch.leave()
 
     def do_describe(self) -> Description:
         buffer, port = self.buffer, self.buffer._own_port

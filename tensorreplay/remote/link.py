@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
+import os
+import time
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checks import positive_int
+from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.remote import runtime
 from tensorreplay.remote.wire import pack, unpack
+
+_CLOSING_SECONDS = 10.0
+_OPEN: dict[Owner, list[Any]] = {}
+"""Ray frees an actor or an object with its last reference, and counts no handle found by name."""
 
 
 class ShardError(RuntimeError):
@@ -22,6 +31,10 @@ class ShardError(RuntimeError):
     >>> issubclass(ShardError, RuntimeError)
     True
     """
+
+
+class SilenceError(ShardError):
+    """An actor has not answered yet. It may still serve the request."""
 
 
 class _RemoteTraceback(Exception):
@@ -58,7 +71,7 @@ class Link:
         try:
             block = ray.get(reference, timeout=timeout)
         except ray.exceptions.GetTimeoutError:
-            raise ShardError("its actor did not answer in time") from None
+            raise SilenceError("its actor did not answer in time") from None
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
@@ -91,30 +104,46 @@ class Owner:
         recipes: Sequence[tuple[Any, ...]],
         options: Sequence[dict[str, Any]],
         ray_init_config: dict[str, Any] | None,
+        subfolders: Sequence[str] = ("",),
     ) -> list[Link]:
         """Start an actor for each (class, args, kwargs, further arguments of the host)."""
         ray = runtime.import_ray()
+        if any(given.get("max_task_retries") for given in options):
+            raise ValueError(
+                "with max_task_retries, Ray could store a write twice, and calls would wait for "
+                "a dead actor"
+            )
         blocks = [
             pack((cls, args, kwargs, int(torch.randint(2**62, ())), *more))
             for cls, args, kwargs, *more in recipes
         ]
         runtime.acquire(ray_init_config)
         links: list[Link] = []
+        kept = []
         try:
             context = ray.get_runtime_context()
-            for block, given in zip(blocks, options, strict=True):
+            for block, given, subfolder in zip(blocks, options, subfolders, strict=True):
                 name = given.get("name") or f"tensorreplay-{uuid.uuid4().hex}"
                 namespace = given.get("namespace") or context.namespace
                 settings = {"num_cpus": 0, **given, "name": name, "namespace": namespace}
-                actor = _actor_class(host).options(**settings).remote(block)
+                # A restart runs the constructor again, but Ray does not keep a large argument.
+                recipe = block if isinstance(block, bytes) else [ray.put(block)]
+                kept += [recipe] if settings.get("max_restarts") else []
+                actor = _actor_class(host).options(**settings).remote(recipe, subfolder)
                 links.append(Link(context.gcs_address, namespace, name, actor))
             for link in links:
                 link.call("ready")
         except BaseException:
-            _kill(links)
+            _kill(links, _CLOSING_SECONDS)
             raise
-        self._owned = links
+        self._owned, _OPEN[self] = links, kept
+        if all(given.get("lifetime") != "detached" for given in options):
+            atexit.register(self._close_at_exit, os.getpid())  # It runs before Ray's own.
         return links
+
+    def _close_at_exit(self, owner: int) -> None:
+        if os.getpid() == owner:
+            self.close()
 
     @property
     def is_alive(self) -> bool:
@@ -136,14 +165,20 @@ class Owner:
         return [self.client() for _ in range(positive_int("num_clients", num_clients))]
 
     def close(self) -> None:
-        """Kill the actors, and stop Ray if it was started for them and no other buffer uses it."""
-        links, self._owned = self._owned, ()
-        if links:
-            _kill(links)
+        """End the actors, and stop Ray if it was started for them and no other buffer uses it."""
+        self.shutdown()
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """The same as `close`, which does not wait and so meets any `timeout`."""
-        self.close()
+        """Like `close`. The actors get `timeout` seconds, or 10, to delete their working files."""
+        timeout = check_timeout(timeout)
+        links, self._owned = self._owned, ()
+        if links:
+            atexit.unregister(self._close_at_exit)
+            del _OPEN[self]
+            _kill(links, _CLOSING_SECONDS if timeout is None else timeout, self._forget)
+
+    def _forget(self) -> None:
+        """Delete what the buffer keeps in Ray beside its actors."""
 
     def __enter__(self) -> Self:
         return self
@@ -155,18 +190,29 @@ class Owner:
         return self.client().__reduce__()
 
 
-def _kill(links: Sequence[Link]) -> None:
-    ray = runtime.import_ray()
+def _kill(links: Sequence[Link], patience: float, then: Callable[[], None] = lambda: None) -> None:
+    ray, deadline = runtime.import_ray(), time.monotonic() + patience
     try:
-        for link in links:
-            link.closed = True
-            if ray.is_initialized():
-                try:
-                    ray.kill(link.actor, no_restart=True)
-                except ValueError:  # From a Ray that has been shut down since.
-                    continue
+        if ray.is_initialized():
+            # Whatever state an actor is in, or the Ray that it was made on, the rest must end.
+            closing = []
+            for link in links:
+                with contextlib.suppress(Exception):
+                    closing.append(link.send("close"))
+            for reference in closing:
+                with contextlib.suppress(Exception):
+                    ray.get(reference, timeout=max(deadline - time.monotonic(), 0))
     finally:
-        runtime.release()
+        try:
+            for link in links:
+                link.closed = True
+                if ray.is_initialized():
+                    with contextlib.suppress(ValueError):
+                        ray.kill(link.actor, no_restart=True)
+            if ray.is_initialized():
+                then()
+        finally:
+            runtime.release()
 
 
 def check_arguments(cls: Any, transport: str, options: Any, kwargs: dict[str, Any]) -> None:

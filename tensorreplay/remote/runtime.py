@@ -7,7 +7,9 @@ import ipaddress
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import uuid
+import warnings
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from tensorreplay.remote.wire import pack, unpack
@@ -159,34 +161,58 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+def was_restarted() -> bool:
+    """Tell whether this actor has taken the place of one that died."""
+    with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call.
+        return bool(import_ray().get_runtime_context().was_current_actor_reconstructed)
+
+
 class Edits(NamedTuple):
-    """Method calls and attribute values, kept by Ray's head node under `key`."""
+    """Method calls and attribute values, kept by Ray's head node under `key`.
+
+    Each has an entry of its own, so that clients do not undo each other's.
+    """
 
     key: str
 
-    def read(self) -> tuple[list[Call], dict[str, Any]]:
-        """Return the calls in order, and each attribute's last value."""
-        return self._get("calls", []), self._get("values", {})
+    def new_call(self) -> str:
+        """Return the name for a call, which sorts after those of all earlier ones."""
+        return f"{len(self._names('calls')):09}-{uuid.uuid4().hex}"
 
-    def add_call(self, call: Call) -> None:
-        self._put("calls", [*self._get("calls", []), call])
+    def calls(self, known: Collection[str]) -> Iterator[tuple[str, Call]]:
+        """Yield in order the calls that are not `known`, with their names."""
+        for name in self._names("calls"):
+            if name not in known:
+                yield name, unpack(self._get("calls", name))
+
+    def add_call(self, name: str, call: Call) -> None:
+        self._put("calls", name, call)
+
+    def values(self) -> dict[str, Any]:
+        """Return each attribute's last value."""
+        blocks = {name: self._get("values", name) for name in self._names("values")}
+        return {name: unpack(block) for name, block in blocks.items() if block is not None}
 
     def set_value(self, name: str, value: Any) -> None:
-        self._put("values", {**self._get("values", {}), name: value})
+        self._put("values", name, value)
 
-    def forget_values(self, prefix: str = "") -> None:
-        values = self._get("values", {})
-        self._put("values", {name: values[name] for name in values if not name.startswith(prefix)})
+    def forget_values(self, prefix: str) -> None:
+        self.delete(f"values/{prefix}")
 
-    def delete(self) -> None:
-        _store()._internal_kv_del(self.key, del_by_prefix=True, namespace=_NAMESPACE)
+    def delete(self, prefix: str = "") -> None:
+        _store()._internal_kv_del(f"{self.key}/{prefix}", del_by_prefix=True, namespace=_NAMESPACE)
 
-    def _get(self, kind: str, default: Any) -> Any:
-        block = _store()._internal_kv_get(f"{self.key}/{kind}", namespace=_NAMESPACE)
-        return default if block is None else unpack(block)
+    def _names(self, kind: str) -> list[str]:
+        prefix = f"{self.key}/{kind}/"
+        keys = _store()._internal_kv_list(prefix, namespace=_NAMESPACE)
+        return sorted(key.decode().removeprefix(prefix) for key in keys)
 
-    def _put(self, kind: str, value: Any) -> None:
-        _store()._internal_kv_put(f"{self.key}/{kind}", bytes(pack(value)), namespace=_NAMESPACE)
+    def _get(self, kind: str, name: str) -> Any:
+        return _store()._internal_kv_get(f"{self.key}/{kind}/{name}", namespace=_NAMESPACE)
+
+    def _put(self, kind: str, name: str, value: Any) -> None:
+        block = bytes(pack(value))
+        _store()._internal_kv_put(f"{self.key}/{kind}/{name}", block, namespace=_NAMESPACE)
 
 
 def _store() -> Any:

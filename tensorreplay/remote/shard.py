@@ -16,11 +16,11 @@ from tensordict import TensorDictBase
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.picking import Keys
 from tensorreplay.checkpoint.reading import MANIFEST
+from tensorreplay.checkpoint.restore import rehearsal
 from tensorreplay.remote import runtime
 from tensorreplay.remote.client import is_sample
-from tensorreplay.remote.host import Host
-from tensorreplay.remote.link import ShardError
-from tensorreplay.remote.runtime import Edits
+from tensorreplay.remote.host import SWAPS, Host
+from tensorreplay.remote.runtime import Call, Edits
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.storages import TensorStorage
@@ -28,6 +28,7 @@ from tensorreplay.storages.labels import GENERATION
 from tensorreplay.storages.packing.group import OverlapError
 
 _GENERATION_BITS = 40
+_REMEMBERED_WRITES = 256
 
 
 class Mass(NamedTuple):
@@ -91,44 +92,65 @@ class Shard(Host):
     """Generations go back with a restart, so a shard's samples carry its `life` in theirs."""
 
     def _build(self, cls: type, args: Any, kwargs: Any, seed: int, *options: Any) -> None:
-        edits: Edits
-        edits, self._folder, self._interval = options
-        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call.
-            restarted = runtime.import_ray().get_runtime_context().was_current_actor_reconstructed
-        self._life = 1 + secrets.randbelow(2**22) if restarted else 0
-        self._unsaved, self._generator = False, torch.Generator()
-        try:
-            super()._build(cls, args, kwargs, seed)
-            check_sampler(self.buffer.sampler)
-            if self.buffer.rate_limiter is not None:
-                raise ValueError("a rate limiter cannot count across shards: use RayReplayBuffer")
-            if len(self.buffer) and not restarted:
-                raise ValueError("every shard gets a copy of the storage, so it must start empty")
-            calls, values = edits.read()
-            for call in calls:
-                self.do_call(*call)
-            self.buffer.set_rng(self._generator)
-            if self._folder is not None and os.path.exists(os.path.join(self._folder, MANIFEST)):
-                self.buffer.loads(self._folder)
-            for name, value in values.items():
-                self.do_set(name, value)
-        except Exception as error:
-            if restarted:
-                raise ShardError(f"it could not be restored: {error!r}") from error
-            raise
+        self._edits: Edits
+        self._edits, self._folder, self._interval = options
+        self._life = 1 + secrets.randbelow(2**22) if self._restarted else 0
+        self._generator, self._behind = torch.Generator(), self._restarted
+        self._calls: set[str] = set()
+        self._receipts: dict[bytes, Any] = {}
+        super()._build(cls, args, kwargs, seed)
+        check_sampler(self.buffer.sampler)
+        if self.buffer.rate_limiter is not None:
+            raise ValueError("a rate limiter cannot count across shards: use RayReplayBuffer")
+        if len(self.buffer) and not self._restarted:
+            raise ValueError("every shard gets a copy of the storage, so it must start empty")
+        for name, call in self._edits.calls(()):
+            self.do_call(*call)
+            self._calls.add(name)
+        self.buffer.set_rng(self._generator)
+        self._resumed = bool(self._folder) and os.path.exists(os.path.join(self._folder, MANIFEST))
+        self._unsaved = not self._resumed
+        if self._resumed:
+            self.buffer.loads(self._folder)
         if self._folder is not None and self._interval is not None:
             threading.Thread(target=self._keep_saving, daemon=True).start()
+
+    def do_catch_up(self) -> None:
+        """Take on the edits that were made while this shard was away."""
+        for name, call in self._edits.calls(self._calls):
+            self.do_edit(name, call)
+        for name, value in self._edits.values().items():
+            with suppress(Exception):  # The shards that got it in time have refused it too.
+                self.do_set(name, value)
+        self._behind = False
+
+    def do_edit(self, name: str, call: Call) -> None:
+        """Make a call that restarts repeat, unless it has been made."""
+        if name not in self._calls:
+            (self.do_replace if call[0] in SWAPS else self.do_call)(*call)
+            self._calls.add(name)
+
+    def do_settings(self, names: list[str]) -> dict[str, Any]:
+        """Return the values of these attributes, and of the sampler's that a load restores."""
+        found = {}
+        for name in (*names, *(f"sampler.{name}" for name in self.buffer.sampler._given_settings)):
+            with suppress(AttributeError):
+                found[name] = self.do_get(name)[1]
+        return found
 
     def _keep_saving(self) -> None:
         while True:
             time.sleep(self._interval)
             with self._lock:
-                try:
-                    if self._unsaved:
-                        self.do_checkpoint()
-                except Exception as error:
-                    message = f"a shard could not save its checkpoint in {self._folder}: {error!r}"
-                    self._warnings[:] = [(message, RuntimeWarning)]
+                if self._unsaved and self._failure is None:
+                    self._save_or_warn()
+
+    def _save_or_warn(self) -> None:
+        try:
+            self.do_checkpoint()
+        except Exception as error:
+            message = f"a shard could not save its checkpoint in {self._folder}: {error!r}"
+            self._unsaved, self._warnings[:] = True, [(message, RuntimeWarning)]
 
     def do_checkpoint(self) -> None:
         if self._folder is not None:
@@ -137,6 +159,8 @@ class Shard(Host):
 
     def do_tracked(self, highest: float, changes: bool, name: str, *args: Any) -> Any:
         """Serve a request, having heard of the `highest` priority in any shard."""
+        if self._behind:
+            self.do_catch_up()
         self._heard = highest
         self._highest(highest)
         self._unsaved |= changes
@@ -153,6 +177,10 @@ class Shard(Host):
         node = runtime.import_ray().util.get_node_ip_address()
         return None if folder is None else (node, os.path.realpath(folder))
 
+    def do_resumed(self) -> bool:
+        """Tell whether the shard started from a checkpoint."""
+        return self._resumed
+
     def do_episode_keys(self) -> tuple[Any, list[Any]]:
         """Return the keys of episode ids and ends that the sampler was given."""
         sampler = self.buffer.sampler
@@ -167,7 +195,15 @@ class Shard(Host):
             with storage.mutex, warnings.catch_warnings(action="ignore"), suppress(OverlapError):
                 storage.prepare_append(data, batched).abandon()
 
-    def do_write(self, method: str, data: Any, options: dict[str, Any]) -> Any:
+    def do_write(self, token: bytes, method: str, data: Any, options: dict[str, Any]) -> Any:
+        """Write rows, unless the write with this token has been made."""
+        if token not in self._receipts:
+            self._receipts[token] = self._write(method, data, options)
+            if len(self._receipts) > _REMEMBERED_WRITES:
+                del self._receipts[next(iter(self._receipts))]
+        return self._receipts[token]
+
+    def _write(self, method: str, data: Any, options: dict[str, Any]) -> Any:
         buffer = self.buffer
         first = not len(buffer) and self._heard > 1
         index = getattr(buffer, method)(data, **options)
@@ -204,7 +240,12 @@ class Shard(Host):
             sample[key] = sample[key] + sign * (self._life << _GENERATION_BITS)
         return sample
 
+    def do_rehearse(self, name: str, args: Any, kwargs: Any) -> None:
+        """Refuse a load that would be refused, and change nothing."""
+        with rehearsal(), warnings.catch_warnings(action="ignore"):
+            self.do_call(name, args, kwargs)
+
     def do_replace(self, name: str, args: Any, kwargs: Any) -> None:
         """Call a method that replaces the rows, so that no restart brings the old ones back."""
         self.do_call(name, args, kwargs)
-        self.do_checkpoint()
+        self._save_or_warn()

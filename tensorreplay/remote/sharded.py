@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import re
+import secrets
 import uuid
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -18,13 +20,13 @@ from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.buffers.access import is_key
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.checks import non_negative, positive_int
-from tensorreplay.remote import addressing, runtime
+from tensorreplay.remote import addressing
 from tensorreplay.remote.addressing import Places, Router
 from tensorreplay.remote.client import Client, Location, absolute, attempts, check_save
 from tensorreplay.remote.drawing import Drawer
-from tensorreplay.remote.fleet import Fleet, Requests
+from tensorreplay.remote.fleet import TRIES, Fleet, Requests
 from tensorreplay.remote.host import Description
-from tensorreplay.remote.link import Owner, check_arguments
+from tensorreplay.remote.link import Owner, ShardError, check_arguments
 from tensorreplay.remote.runtime import Edits
 from tensorreplay.remote.shard import Shard, check_sampler
 from tensorreplay.samplers import Sampler
@@ -48,13 +50,15 @@ class Settings(NamedTuple):
 class ShardedClient(Client):
     """A handle on all shards. It is not thread-safe: give each thread its own."""
 
-    def __init__(self, fleet: Fleet, settings: Settings, number: int) -> None:
+    def __init__(self, fleet: Fleet, settings: Settings, number: int, copy: bool = False) -> None:
         self._fleet, self._settings, self._number = fleet, settings, number
+        # Ray unpickles a client anew for each task, and the copies must not all begin alike.
+        self._first_turn = secrets.randbelow(len(fleet.links)) if copy else number
         self._stream = RandomStream()
         self._stream.salt = number * 0x2545F4914F6CDD1D % 2**63
 
     def __reduce__(self) -> Any:
-        return ShardedClient, (self._fleet, self._settings, self._number)
+        return ShardedClient, (self._fleet, self._settings, self._number, True)
 
     @functools.cached_property
     def _description(self) -> Description:
@@ -157,18 +161,31 @@ class ShardedClient(Client):
         return value
 
     def _set(self, name: str, value: Any) -> None:
-        self._fleet.ask_alive("set", name, value, changes=True)
+        fleet = self._fleet
+        answered = fleet.ask(fleet.each(fleet.usable(), "set", name, value), changes=True)
         self._settings.edits.set_value(name, value)
+        fleet.remind()
+        if not answered:
+            raise ShardError(f"no shard answered: each takes {name} when it is back")
+
+    def _to_all(self, kind: str, name: str, arguments: Sequence[Any], options: Any) -> Requests:
+        """Return the calls of a method with each shard's arguments. Batches drawn ahead go."""
+        self._drawer.ahead.clear()
+        return {shard: (kind, name, args, options) for shard, args in enumerate(arguments)}
 
     def _on_all(self, kind: str, name: str, arguments: Sequence[Any], options: Any) -> list[Any]:
-        """Call a method of every shard with that shard's arguments. Batches drawn ahead go."""
-        self._drawer.ahead.clear()
-        requests = {shard: (kind, name, args, options) for shard, args in enumerate(arguments)}
-        return list(self._fleet.demand(requests).values())
+        return list(self._fleet.demand(self._to_all(kind, name, arguments, options)).values())
 
     def _edit(self, name: str, *args: Any, **options: Any) -> Self:
-        self._on_all("call", name, [args] * self.num_shards, options)
-        self._settings.edits.add_call((name, args, options))
+        """Call a method of every shard. One that dies meanwhile makes the call when it is back."""
+        fleet, edits, shards = self._fleet, self._settings.edits, range(self.num_shards)
+        self._drawer.ahead.clear()
+        fleet.check(shards)
+        edit = edits.new_call(), (name, args, options)
+        if not fleet.ask_patiently(fleet.each(shards, "edit", *edit)):
+            raise ShardError(f"every shard died during {name}()")
+        edits.add_call(*edit)
+        fleet.remind()
         return self
 
     def append_transform(self, transform: Any, *, invert: bool = False) -> Self:
@@ -203,20 +220,23 @@ class ShardedClient(Client):
         self._swap("set_writer", writer)
 
     def _swap(self, name: str, *args: Any) -> None:
-        self._on_all("replace", name, [args] * self.num_shards, {})
-        self._settings.edits.add_call((name, args, {}))
+        self._edit(name, *args)
         self._settings.edits.forget_values(name.removeprefix("set_"))
         for cached in ("_description", "_router"):
             vars(self).pop(cached, None)
 
-    def _replace(self, name: str, arguments: Sequence[Any], options: Any) -> None:
-        self._on_all("replace", name, arguments, options)
-        if name != "empty":
-            self._settings.edits.forget_values()
+    def _load(self, name: str, arguments: Sequence[Any], options: Any) -> None:
+        """Load every shard, once none of them has refused a rehearsal."""
+        self._on_all("rehearse", name, arguments, options)
+        self._fleet.insist(self._to_all("replace", name, arguments, options))
+        edits = self._settings.edits
+        for setting, value in self._fleet.ask_one("settings", list(edits.values())).items():
+            edits.set_value(setting, value)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget every row, in the checkpoints too."""
-        self._replace("empty", [(empty_write_count,)] * self.num_shards, {})
+        arguments = [(empty_write_count,)] * self.num_shards
+        self._fleet.insist(self._to_all("replace", "empty", arguments, {}))
 
     def checkpoint(self) -> None:
         """Save every shard to `checkpoint_dir` now."""
@@ -230,8 +250,8 @@ class ShardedClient(Client):
         self._on_all("call", "dumps", list(zip(shard_folders(path, self.num_shards))), options)
 
     def loads(self, path: Location, **options: Any) -> None:
-        """Load what `dumps` saved from as many shards."""
-        self._replace("loads", list(zip(shard_folders(path, self.num_shards))), options)
+        """Load what `dumps` saved from as many shards. If one refuses, none has changed."""
+        self._load("loads", list(zip(shard_folders(path, self.num_shards))), options)
 
     dump = save = dumps
     load = loads
@@ -245,7 +265,7 @@ class ShardedClient(Client):
         states = state_dict.get("shards", ())
         if len(states) != self.num_shards:
             raise ValueError(f"the state has {len(states)} shards, and not {self.num_shards}")
-        self._replace("load_state_dict", list(zip(states)), {})
+        self._load("load_state_dict", list(zip(states)), {})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_shards={self.num_shards}, batch_size={self.batch_size})"
@@ -255,7 +275,7 @@ class ShardedClient(Client):
     @functools.cached_property
     def _router(self) -> Router:
         keys = self._fleet.ask_one("episode_keys")
-        return Router(len(self._fleet.links), self._number, self._description.capacity, *keys)
+        return Router(self.num_shards, self._first_turn, self._description.capacity, *keys)
 
     def add(self, data: Any) -> Any:
         """Write one row, and return its `buffer_ids` and `index`."""
@@ -272,7 +292,9 @@ class ShardedClient(Client):
     def _take(self, data: Any, rows: Rows) -> Any:
         return (addressing.take_keyed if self._description.is_tensordict else take_rows)(data, rows)
 
-    def _write(self, method: str, data: Any, count: int | None, options: Any) -> TensorDictBase:
+    def _write(
+        self, method: str, data: Any, count: int | None, options: Any, tries: int = TRIES
+    ) -> TensorDictBase:
         fleet, description = self._fleet, self._description
         alive, read = fleet.usable(), data
         if description.is_tensordict:
@@ -283,8 +305,12 @@ class ShardedClient(Client):
             routes = self._router.route(read, count, alive, self._settings.keep_episodes)
         self._vet(read, data, count, routes, options)
         parts = {s: data if rows is None else self._take(data, rows) for s, rows in routes.items()}
-        requests = {shard: ("write", method, part, options) for shard, part in parts.items()}
-        written = fleet.ask(requests, changes=True)
+        token = secrets.token_bytes(16)
+        written = fleet.deliver({s: ("write", token, method, parts[s], options) for s in parts})
+        if len(written) < len(parts):
+            if tries == 1:
+                raise fleet.given_up()
+            fleet.ask(fleet.each(fleet.alive(), "ready"))  # Others may have died with them.
         found = []
         for shard, part in parts.items():
             if shard in written:
@@ -293,7 +319,7 @@ class ShardedClient(Client):
                 found.append(addressing.located(torch.full(index.shape[:1], shard), index))
             else:
                 size = count if routes[shard] is None else self._count(part)
-                found.append(self._write(method, part, size, options))
+                found.append(self._write(method, part, size, options, tries - 1))
         where = join_rows(found, fill=True)
         if len(found) > 1 and len(where) == count:
             rows = np.concatenate([np.arange(count)[rows] for rows in routes.values()])
@@ -510,8 +536,6 @@ class ShardedReplayBuffer(Owner, ShardedClient):
         configs = [configs] * count if isinstance(configs, dict) else list(configs)
         if len(configs) != count:
             raise ValueError(f"got {len(configs)} remote configs for {count} shards")
-        if any(config.get("max_task_retries") for config in configs):
-            raise ValueError("with max_task_retries, calls would wait for a dead shard")
         settings = Settings(
             Edits(uuid.uuid4().hex),
             None if batch_size is None else positive_int("batch_size", batch_size),
@@ -528,17 +552,29 @@ class ShardedReplayBuffer(Owner, ShardedClient):
             ],
             [{"max_restarts": -1, "scheduling_strategy": "SPREAD", **given} for given in configs],
             ray_init_config,
+            [f"shard-{shard}-of-{count}" for shard in range(count)],
         )
         super().__init__(Fleet(links, timeout), settings, 0)
         self._clients = 0
         self.set_rng(generator)
-        files = [found for found in self._fleet.ask_alive("files").values() if found]
-        if len(set(files)) < len(files):
+        try:
+            self._check_folders(checkpoint_dir)
+        except BaseException:
             self.close()
+            raise
+
+    def _check_folders(self, checkpoint_dir: Location | None) -> None:
+        fleet, shards = self._fleet, range(self.num_shards)
+        files = [found for found in fleet.demand(fleet.each(shards, "files")).values() if found]
+        if len(set(files)) < len(files):
             raise ValueError(
-                "shards on one machine cannot share a scratch_dir: leave it out, or pass as "
-                "storage a function that makes a new folder"
+                "shards on one machine cannot share a scratch_dir: pass the storage itself, or a "
+                "function that makes a new folder"
             )
+        resumed = fleet.demand(fleet.each(shards, "resumed"))
+        if any(resumed.values()) and (lacking := [s for s in shards if not resumed[s]]):
+            message = f"{checkpoint_dir} has no checkpoint of shards {lacking}, which start empty"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def client(self) -> ShardedClient:
         """Return a small, picklable handle with its own random stream and turn of shards."""
@@ -548,7 +584,5 @@ class ShardedReplayBuffer(Owner, ShardedClient):
             Fleet(self._fleet.links, self._fleet.timeout), self._settings, self._clients
         )
 
-    def close(self) -> None:
-        if self.is_alive and runtime.import_ray().is_initialized():
-            self._settings.edits.delete()
-        super().close()
+    def _forget(self) -> None:
+        self._settings.edits.delete()

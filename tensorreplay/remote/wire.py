@@ -16,8 +16,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.arena import Arena
 from tensorreplay.arena.dtypes import to_array, to_tensor
+from tensorreplay.remote import scratch
 from tensorreplay.schema.private_api import entries, make_tensordict
+from tensorreplay.storages import Storage
 
 Block = bytes | np.ndarray
 _INLINE_BYTES = 100_000
@@ -65,6 +68,10 @@ def _pickler() -> Any:
                 return np.array, (_Borrowed(value),)
             if type(value) is _Borrowed:
                 return value.array.__reduce_ex__(5)
+            if type(value) is Arena:
+                return scratch.reduce_arena(value)
+            if Storage in type(value).__mro__:
+                return scratch.reduce_storage(value)
             if value is _build:
                 return NotImplemented
             return super().reducer_override(value)
