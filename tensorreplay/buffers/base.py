@@ -614,6 +614,8 @@ class ReplayBuffer(Persistent):
                 raise ValueError(
                     "a slice sampler's ends or trajectories are by slot, so rows cannot move"
                 )
+        if not len(self._storage):  # Only a private one can be resized without rows.
+            self._storage.take_back()
         resize(self._storage, buffers, size, port.parts.in_ring, self._writer)
 
     # Choosing rows.

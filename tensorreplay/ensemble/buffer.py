@@ -630,7 +630,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
     ) -> ReplayBufferEnsemble:
         """Return an ensemble like this one, with these in its members' places."""
         kept = {"routing_key": self.routing_key, "routing_dim": self.routing_dim}
-        kept |= {"prefetch": self._prefetch, "pin_memory": self._pin_memory, "shared": self.shared}
+        kept |= {"prefetch": self._prefetch, "pin_memory": self._pin_memory}
+        kept["shared"] = self.shared and not self._storage.is_lent
         like = self._of_places(range(len(buffers)), buffers, kept | options)
         like._arena.array("roster")[:, ID] = [member.id for member in self._members]
         like._arena.array("next_id")[:] = self._arena.array("next_id")

@@ -132,7 +132,7 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
         like = OfflineToOnlineReplayBuffer(buffers[0], online_buffer=buffers[1], **arguments)
         if "offline_fraction" not in options:
             like.p = [self.offline_fraction, 1 - self.offline_fraction]
-        return like.share() if self.shared else like
+        return like.share() if self.shared and not self._storage.is_lent else like
 
     def _check_changeable(self) -> None:
         raise RuntimeError("the two members are fixed: use a ReplayBufferEnsemble for more")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -214,7 +214,8 @@ class MultiAgentReplayBuffer(Persistent):
             return batch if policy in (None, JOINT) else self._only(batch, policy)
         if policy is not None:
             return self[policy].sample(batch_size, **some)
-        with self._lock, deferred if self._limited else atomic:
+        # A writer holds `_lock` while it waits for a rate limiter, and so for this call.
+        with nullcontext() if self._limited else self._lock, deferred if self._limited else atomic:
             # Asked first, or one policy's failure would use up another's unseen rows.
             for name, buffer in self._buffers.items():
                 if not (buffer._own_port.prefetcher or buffer.can_sample(batch_size)):

@@ -186,3 +186,18 @@ def test_a_mapped_member_is_shared_without_its_rows(tmp_path, context):
     assert run(FORK, (mapped.remove, slice(7))) == [0]
     for batch in loader(rb.as_dataset(num_batches=2), 1, context, collate_fn=refuses_writes):
         assert is_whole(batch) and batch["wide"].all() and batch["x"].min() == 7
+
+
+@pytest.mark.filterwarnings("ignore:This write brings")
+@pytest.mark.parametrize("packing", [{"deduplicate": {"x": 3}}, {"compress": "x"}])
+def test_packed_rows_are_lent_taken_back_and_mapped(tmp_path, packing):
+    frames = torch.arange(20.0).unfold(0, 3, 1)
+    steps = TensorDict(x=frames[:-1], next={"x": frames[1:]}, batch_size=[17])
+    rb = tr.TensorDictReplayBuffer(storage=tr.LazyMemmapStorage(8, **packing), batch_size=16)
+    rb.extend(steps[:6])
+    rb.dumps(tmp_path)
+    for each, context in ((rb, "fork"), (tr.load(tmp_path, mmap=True), "spawn")):
+        (batch,) = loader(each.as_dataset(num_batches=1), 1, context)
+        assert each.shared and torch.equal(batch["x"], frames[batch["index"]])
+    rb.extend(steps[6:].set_non_tensor("note", 1j))
+    assert not rb.shared and torch.equal(rb.latest(8)["x"], frames[9:-1])

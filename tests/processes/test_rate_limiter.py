@@ -1,5 +1,6 @@
 import contextlib
 import threading
+import time
 
 import pytest
 import torch
@@ -206,3 +207,27 @@ def test_a_write_to_several_buffers_reaches_the_one_in_need():
     to_both()
     with pytest.raises(TimeoutError):
         to_both()
+
+
+def test_a_waiting_multi_agent_writer_lets_samplers_in():
+    limiter = tr.RateLimiter(samples_per_insert=1, tolerance=4, timeout=20)
+    rb = tr.MultiAgentReplayBuffer({"cat": tr.PolicyReplayBuffer(64, rate_limiter=limiter)})
+    actor = threading.Thread(target=lambda: [rb.add(TensorDict(cat={"x": x})) for x in range(20)])
+    actor.start()
+    while limiter.sample_budget < 8:
+        time.sleep(0.01)
+    time.sleep(0.1)
+    for _ in range(5):
+        assert rb["cat"].wait_until_sampleable(4, timeout=20)
+        rb.sample(4)
+    actor.join()
+    assert len(rb["cat"]) == 20
+
+
+def test_a_subset_keeps_its_parents_limiter_through_a_checkpoint(tmp_path):
+    rb = limited(samples_per_insert=1, tolerance=8, timeout=0)
+    write(rb, 0, 1)
+    some = rb.subset([0, 1])
+    some.sample(4)
+    some.dumps(tmp_path)
+    assert tr.load(tmp_path).rate_limiter.sample_budget == rb.rate_limiter.sample_budget == 7
