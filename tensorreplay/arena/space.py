@@ -176,6 +176,9 @@ class Space:
         first = bool(control[_BUSY])
         control[_CRASHES] += first
         control[_BUSY] = 1
+        if first and control[_CATALOG]:  # Later blocks than the catalog were never published.
+            end = control[_CATALOG] + 8 + self._size_at(control[_CATALOG])
+            self.free(end, control[_END] - end)
         self.on_crash(self, first)
         self._seen_crashes = control[_CRASHES]
 
@@ -247,12 +250,14 @@ class Space:
         self.mapping(end)[offset:end] = struct.pack("q", len(payload)) + payload
         self._control[_CATALOG] = offset
         if old:
-            self.free(old, 8 + struct.unpack("q", os.pread(self._data, 8, old))[0])
+            self.free(old, 8 + self._size_at(old))
+
+    def _size_at(self, offset: int) -> int:
+        return int(struct.unpack("q", os.pread(self._data, 8, offset))[0])
 
     def _load_catalog(self) -> int:
         offset = self._control[_CATALOG]
-        (size,) = struct.unpack("q", os.pread(self._data, 8, offset))
-        self.catalog = pickle.loads(os.pread(self._data, size, offset + 8))
+        self.catalog = pickle.loads(os.pread(self._data, self._size_at(offset), offset + 8))
         return offset
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -166,19 +166,15 @@ class LazyTensorStorage(TensorStorage):
 
     def _empty(self) -> None:
         with self.mutex:
-            if self._packer is not None:
-                self._packer.check_owner()
-                if self._undo is not None:  # The frames of the rows that it holds are about to go.
-                    self._undo.disarm()
+            if self._undo is not None:  # The frames of the rows that it holds are about to go.
+                self._undo.disarm()
             super()._empty()
             if self._packer is not None:
                 self._packer.reset(0)
 
     def _forked(self, child: bool) -> None:
         super()._forked(child)
-        if child and self._packer is not None and isinstance(self._arena.memory, Files):
-            self._packer.borrowed = bool(self._packer.groups)
-        elif child and self._packer is not None and self.is_shared:
+        if child and self._packer is not None and self.is_shared:
             self._packer.forget_episodes()  # They are the parent's.
 
     @property

@@ -142,6 +142,8 @@ class Undo(Part):
             journal.stamps[journal.header[LENGTH] :] = 0
         journal.edit_all()
         self.disarm()
+        if _SLOTS in self._arena:  # The dead process gave back nothing.
+            self._prepare(tuple(n for n in self._rows.specs if _copy_of(n) in self._arena), 1)
 
 
 def _copy_of(name: str) -> str:

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 
 import tensorreplay as tr
 from tests.helpers import assert_same
@@ -80,6 +80,19 @@ def test_spawned_writers_grow_the_pools_of_a_storage_that_was_shared_late():
     assert len(rb) == 275 and frames_held(rb) == 275 + 4 * 11
     assert_whole(rb[:])
     assert rb.storage.cleanup()
+
+
+def test_a_forked_process_leaves_files_alone_that_cannot_be_shared():
+    def write():
+        with pytest.raises(RuntimeError, match="forked"):
+            rb.extend(rows[5:])
+
+    rb, rows = packed(5, kind="LazyMemmapStorage"), steps(range(10))
+    rows["info"] = NonTensorStack(*({number} for number in range(10)))
+    rb.extend(rows[:5])
+    assert run(FORK, (write,)) == [0]
+    assert_whole(rb[:])
+    assert frames_held(rb) == 9
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The copy that takes a killed write back holds what that write touches, and no more."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -47,6 +48,21 @@ def test_a_large_write_is_taken_back_from_memory_that_was_given_back_before():
     before, rb[:] = shared_bytes(), rows
     run(FORK, (die_before_release, rb))
     assert_same(rb[:], rows)
+    assert shared_bytes() - before < 10 * MEGABYTE
+
+
+def test_memory_that_a_dead_process_took_and_never_used_is_given_back():
+    def take_and_die(rb):
+        with rb.storage.mutex:
+            rb.storage.prepare_set(slice(None), serial_rows(0, ROWS, WIDTH))
+            rb.storage.mutex.take(50 * MEGABYTE)
+            os._exit(1)
+
+    rb = on_disk()
+    before = shared_bytes()
+    run(FORK, (take_and_die, rb))
+    assert shared_bytes() - before > 100 * MEGABYTE
+    assert_same(rb[:], serial_rows(0, ROWS, WIDTH))
     assert shared_bytes() - before < 10 * MEGABYTE
 
 

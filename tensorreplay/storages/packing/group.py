@@ -269,7 +269,7 @@ class Group:
 
     def recount(self, length: int, ahead: np.ndarray | None = None) -> None:
         """Let go of all that is not held by the first `length` rows, or by later slots `ahead`."""
-        held = []
+        held: list[np.ndarray] = []
         for column in map(self._ids, range(len(self.paths))):
             stray = length + np.flatnonzero(column[length:].any(1))
             column[stray if ahead is None else np.setdiff1d(stray, ahead)] = 0

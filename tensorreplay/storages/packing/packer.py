@@ -38,9 +38,6 @@ class Packed(NamedTuple):
 class Packer:
     """The packing of one layout. Making it checks the options against that, and changes nothing."""
 
-    borrowed = False
-    """Whether the arrays are files that belong to the process which this one was forked from."""
-
     def __init__(self, arena: Arena, layout: Layout) -> None:
         self._arena, self._layout = arena, layout
         self._schema = schema = Schema(layout.root)
@@ -73,14 +70,6 @@ class Packer:
             self._forms[path] = Leaf(group.pool.id_dtype, (group.depth,))
         self.row_bytes = sum(map(_bytes, schema.leaves))
 
-    def check_owner(self) -> None:
-        """Refuse to touch frames that another process may be moving."""
-        if self.borrowed:
-            raise RuntimeError(
-                "a deduplicated or compressed LazyMemmapStorage that could not be shared cannot be "
-                "used in a forked process"
-            )
-
     def is_packed(self, path: Path) -> bool:
         """Tell whether a leaf's column holds anything but the leaf itself."""
         return path in self._forms
@@ -110,7 +99,6 @@ class Packer:
 
     def inherit(self, other: Packer) -> None:
         """Go on with the unfinished episodes that the packer of an earlier layout knows."""
-        self.borrowed = other.borrowed
         for old in other.groups:
             new = self._group_of.get(old.paths[0])
             if new is not None and new.succession is not None and old.succession is not None:
@@ -123,7 +111,6 @@ class Packer:
 
         `leaves` may be some of a row's, with all their partners.
         """
-        self.check_owner()
         stored = dict(leaves)
         for path, (_, dtype) in self._dtypes.items():
             if path in leaves:
@@ -158,14 +145,12 @@ class Packer:
 
     def unpacked(self, path: Path, stored: torch.Tensor) -> torch.Tensor:
         """Return one leaf, given rows of its column."""
-        self.check_owner()
         if path in self._group_of:
             (stored,) = self._group_of[path].decode([stored])
         return stored.to(self._dtypes[path][0]) if path in self._dtypes else stored
 
     def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
         """Like `Schema.build`, given rows of the columns."""
-        self.check_owner()
         for group in self.groups:
             places = [self._places[path] for path in group.paths]
             for place, leaf in zip(places, group.decode([leaves[p] for p in places]), strict=True):
