@@ -85,6 +85,12 @@ class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
         # A spawned worker is in no process group.
         return {**vars(self), "_place": self._place or _place_in_group()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(counts := state["_passes"], torch.Tensor):  # As earlier releases kept them.
+            self._passes = Passes()
+            self.set_epoch(int(counts.max()))
+
     def __iter__(self) -> Iterator[Any]:
         buffer, worker = self.replay_buffer, get_worker_info()
         number, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
