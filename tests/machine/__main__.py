@@ -1,6 +1,7 @@
 """The long run: seeded programs on random configurations, each checked against a naive twin."""
 
 import argparse
+import contextlib
 import faulthandler
 import itertools
 import os
@@ -21,6 +22,8 @@ from tests.machine.selection import FEATURES, Selection
 from tests.machine.shortening import shorten
 from tests.machine.world import Step, play, replay_command
 
+ON_RAY = ["single", "sharded"]
+
 
 def parser():
     features = "\n".join(f"{kind}: {' '.join(sorted(names))}" for kind, names in FEATURES.items())
@@ -36,6 +39,9 @@ def parser():
     found.add_argument("--verbose", action="store_true", help="print each program before it runs")
     found.add_argument("--replay", nargs="+", metavar="TEXT", help="a configuration, and steps")
     found.add_argument("--shorten", action="store_true", help="cut a replay to the steps it needs")
+    found.add_argument(
+        "--ray", nargs="*", choices=ON_RAY, help="run on a local Ray: these kinds, or both"
+    )
     return found
 
 
@@ -57,13 +63,15 @@ def kind_of(error):
     return f"{type(error).__name__} at {where}, in {step.operation} ({step.manner})"
 
 
-def explore(options, selection):
+def explore(options, drawn, play):
     """Run programs until the time is up, and return the shortest failure of each kind."""
     deadline = time.monotonic() + 60 * options.minutes
+    flags = "" if options.ray is None else " --ray"
     tally, counts, shortest = Counter(), Counter(), {}
-    for configuration, steps in programs(options.seed, selection):
+    for configuration, steps in drawn:
         if options.verbose:
-            print(replay_command(configuration, steps), flush=True)
+            print(replay_command(configuration, steps) + flags, flush=True)
+        tally["sharded programs"] += configuration.startswith("sharded ")
         try:
             play(configuration, steps, tally)
         except Exception as error:
@@ -77,11 +85,11 @@ def explore(options, selection):
         if time.monotonic() > deadline:
             break
     for kind, (_, message, command) in sorted(shortest.items()):
-        print(f"\n{counts[kind]} x {kind}\n  {message}\n  {command}")
+        print(f"\n{counts[kind]} x {kind}\n  {message}\n  {command}{flags}")
     totals = Counter()
     for key, count in tally.items():
         totals[key if isinstance(key, str) else key[0]] += count
-    print("\n" + ", ".join(f"{count} {name}" for name, count in totals.items()))
+    print("\n" + ", ".join(f"{count} {name}" for name, count in totals.items() if count))
     print(f"{counts.total()} failures of {len(counts)} kinds")
     return shortest
 
@@ -89,15 +97,25 @@ def explore(options, selection):
 def main(words=None):
     arguments = parser()
     options = arguments.parse_args(words)
-    if options.replay:
-        configuration, steps = options.replay[0], list(map(Step.parse, options.replay[1:]))
-        play(configuration, shorten(configuration, steps) if options.shorten else steps)
-        return print("passed")
     try:
         selection = Selection(options.without)
     except ValueError as error:
         arguments.error(str(error))
-    if explore(options, selection):
+    player, drawn = contextlib.nullcontext(play), programs(options.seed, selection)
+    if options.ray is not None:
+        from tests.machine.on_ray import running
+
+        if options.shorten:
+            arguments.error("--shorten does not go with --ray")
+        player = running.player()
+        drawn = running.programs(options.ray or ON_RAY, options.seed, options.without)
+    with player as run:
+        if options.replay:
+            configuration, steps = options.replay[0], list(map(Step.parse, options.replay[1:]))
+            run(configuration, shorten(configuration, steps) if options.shorten else steps)
+            return print("passed")
+        failures = explore(options, drawn, run)
+    if failures:
         sys.stdout.flush()
         os._exit(1)  # A failure may have left a thread that an ordinary exit would wait for.
 

@@ -21,6 +21,8 @@ ALONE = [
     "lazy_stack consuming",
     "compressed_list reservoir prompt_groups",
     "shared limited mix_in transform",
+    "shared deduplicate prioritized n_step",
+    "shared memmap deduplicate zstd slices interleaved",
     "prefetch prioritized random_hindsight",
     "atari deduplicate lz4 generations",
     "atari memmap prioritized",

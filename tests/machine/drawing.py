@@ -40,7 +40,7 @@ CLASHES = [
     (set(LISTS), EPISODIC),
     ({*LISTS, "tensor"}, {"declared"}),
     ({"memmap"}, {"consolidated", "interleave"}),
-    ({"shared"}, {*LISTS, *PACKED, "prefetch"}),
+    ({"shared"}, {*LISTS, "prefetch"}),
     (SELECTIVE, EPISODIC | {"ndim2", "consuming"}),
     (set(SLICE_SAMPLERS), WINDOWS),
     ({"consuming"}, EPISODIC | {"ndim2"}),
@@ -83,6 +83,11 @@ def _buffer(random, given, banned):
     return words
 
 
+def draw_buffer(random, given, banned):
+    """Return the text of a buffer with the `given` words, and none that is `banned`."""
+    return _text(_buffer(random, given, banned))
+
+
 def _clash(words):
     return any(words & first and words & second for first, second in CLASHES)
 
@@ -94,7 +99,7 @@ def _text(words, *members):
 
 def _alone(random, common):
     schema = {word for word in ("declared", "text") if random.random() < 0.3}
-    return _text(_buffer(random, common | schema, ALWAYS))
+    return draw_buffer(random, common | schema, ALWAYS)
 
 
 def _on_one_storage(random, first, common, banned):
@@ -131,7 +136,7 @@ def _ensemble(random, common, outer=None):
     if own & {"routed", "routed_by_dim"}:
         banned |= {"ndim2"}
     if "shared" in own:
-        banned |= {*LISTS, *PACKED}
+        banned |= set(LISTS)
     if "prefetch" in own:
         banned |= STATEFUL | {"counted"}
     if mix != "exact":

@@ -43,6 +43,9 @@ class Bench:
 
 
 class World:
+    flags = ""
+    """What the long run needs to replay its programs."""
+
     def __init__(self, configuration, tally=None):
         torch.manual_seed(0)
         self.configuration, self.steps = configuration, []
@@ -64,7 +67,7 @@ class World:
         return self.bench.root
 
     def new_twin(self):
-        return twin_of(self.configuration, Dice(0, self.serials))
+        return twin_of(self.configuration.removeprefix("sharded "), Dice(0, self.serials))
 
     def workshop(self):
         return Workshop(self.bench.folder)
@@ -75,9 +78,12 @@ class World:
         self.manner, self.dice = step.manner, Dice(step.seed, self.serials)
         with self.explaining():
             with contextlib.suppress(NotDone):
-                OPERATIONS[step.operation].function(self, self.dice)
+                self.operate(step.operation, self.dice)
                 self.tally["operations", step.operation] += 1
             self.check_rows()
+
+    def operate(self, name, dice):
+        OPERATIONS[name].function(self, dice)
 
     def check_rows(self):
         for buffer in self.twin.buffers():
@@ -120,13 +126,15 @@ class World:
                 yield
         except Exception as error:
             error.steps = list(self.steps) or [Step("audit")]
-            error.add_note(f"To replay: {replay_command(self.configuration, self.steps)}")
+            error.add_note(
+                f"To replay: {replay_command(self.configuration, self.steps)}{self.flags}"
+            )
             raise
 
 
-def play(configuration, steps, tally=None):
+def play(configuration, steps, tally=None, kind=World):
     """Run a whole program."""
-    with contextlib.closing(World(configuration, tally)) as world:
+    with contextlib.closing(kind(configuration, tally)) as world:
         for step in steps:
             world.run(step)
         world.finish()

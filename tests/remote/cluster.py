@@ -2,11 +2,15 @@
 
 import contextlib
 import ipaddress
+import os
+import pickle
 import tempfile
+import threading
 
 import psutil
 import pytest
 
+ray = pytest.importorskip("ray")
 OBJECT_STORE_BYTES = 80 * 2**20
 
 
@@ -39,3 +43,41 @@ def assert_loopback_only(processes):
         for end in filter(None, (socket.laddr, socket.raddr)):
             address = ipaddress.ip_address(end.ip)
             assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, socket
+
+
+def in_actor(link, function):
+    """Return what `function` makes of an actor's host."""
+    return ray.get(link.actor.__ray_call__.remote(function), timeout=120)
+
+
+def local_copy(link):
+    """Return a copy of the buffer in an actor."""
+    return pickle.loads(in_actor(link, lambda host: pickle.dumps(host.buffer)))
+
+
+def process_of(link):
+    return psutil.Process(in_actor(link, lambda host: os.getpid()))
+
+
+@contextlib.contextmanager
+def paused(process, seconds=None):
+    """Stop an actor's process for a block, or for its first `seconds`."""
+    timer = threading.Timer(seconds, process.resume)
+    process.suspend()
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        process.resume()
+
+
+@contextlib.contextmanager
+def impatient(rb, seconds):
+    """Give a sharded buffer a timeout that would be too short for its start."""
+    before, rb._fleet.timeout = rb._fleet.timeout, seconds
+    try:
+        yield
+    finally:
+        rb._fleet.timeout = before

@@ -1,0 +1,1 @@
+"""The machine on a real Ray, with one actor and with shards."""
