@@ -70,14 +70,10 @@ def reduce_storage(storage: Storage) -> Any:
     if not (isinstance(storage, LazyMemmapStorage) and isinstance(files, Files)):
         return NotImplemented
     folder = storage.scratch_dir and os.path.abspath(storage.scratch_dir)
-    held = [name for name in storage._arena.specs if files.holds(name)] if _used(storage) else []
+    arena = storage._arena
+    held = [n for n, spec in arena.specs.items() if spec.dtype and n not in arena.counted]
     make, arguments, state = storage.__reduce_ex__(2)[:3]
     return make, arguments, state, None, None, functools.partial(_set_storage, folder, held)
-
-
-def _used(storage: Storage) -> bool:
-    """Tell whether there may be files. Asking a `Files` would make its folder."""
-    return bool(storage._arena.specs.keys() - storage._arena.counted - Journal.specs(0).keys())
 
 
 def _set_storage(folder: str | None, held: list[str], storage: Any, state: Any) -> None:

@@ -1,6 +1,8 @@
 """One actor, on the Ray that the buffer starts for itself."""
 
+import gc
 import multiprocessing
+import os
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +13,17 @@ import pytest
 import torch
 
 import tensorreplay as tr
-from tensorreplay.remote import runtime
+from tensorreplay.remote import link, runtime
 from tests.helpers import assert_priorities, row, rows, serials
-from tests.remote.cluster import OBJECT_STORE_BYTES, assert_loopback_only, descendants, ray_folder
+from tests.machine.on_ray import single
+from tests.machine.world import Step, play
+from tests.remote.cluster import (
+    OBJECT_STORE_BYTES,
+    assert_loopback_only,
+    descendants,
+    in_actor,
+    ray_folder,
+)
 
 ray = pytest.importorskip("ray")
 EARLIER = set()
@@ -161,6 +171,38 @@ def test_it_has_every_public_member_of_a_buffer(rb):
     assert serials(rb.read_all_in_order(2)) == [0, 1]
 
 
+def test_a_storage_keeps_its_kind_of_memory(rb, tmp_path, monkeypatch):
+    for option, kind in (("consolidated", "ConsolidatedRam"), ("interleave", "InterleavedRam")):
+        rb.set_storage(tr.LazyTensorStorage(8, **{option: True}))
+        assert in_actor(rb._link, lambda h: type(h.buffer.storage._arena.memory).__name__) == kind
+    monkeypatch.chdir(tmp_path)
+    filled = tr.LazyMemmapStorage(8, scratch_dir="files")
+    tr.TensorDictReplayBuffer(storage=filled).extend(rows(0, 3))
+    rb.set_storage(filled)
+    rb[0] = row(9)
+    assert (serials(rb[:]), serials(filled[:])) == ([9, 1, 2], [0, 1, 2])
+    assert len(list(tmp_path.glob("files/actor/*.memmap"))) >= len(rows(0, 1).keys())
+    rb.set_storage(tr.LazyMemmapStorage(8, scratch_dir="files"))
+    with pytest.raises(RuntimeError, match="already holds"):
+        rb.add(row(0))
+
+
+def test_an_actor_agrees_with_its_twin_outlives_its_variable_and_cleans_up(served):
+    rb = single.Served()
+    steps = "fill:1 sample:20 update_from_sample:3 remove_rows:4 save:5 extend:6 load_into_live:7"
+    steps = list(map(Step.parse, f"{steps} extend_oversized:8 sample:9".split()))
+    play("deduplicate zstd prioritized n_step", steps, kind=single.worlds(rb))
+    rb.renew(storage=tr.LazyMemmapStorage(8)).extend(rows(0, 3))
+    folder = in_actor(rb._link, lambda host: host.buffer.storage._arena.memory.folder)
+    client = pickle.loads(pickle.dumps(rb.client()))
+    del rb
+    gc.collect()
+    assert len(client) == 3 and os.listdir(folder)
+    (owner,) = (each for each in link._OPEN if isinstance(each, single.Served))
+    owner.close()
+    assert not folder.parent.exists()
+
+
 def test_waiting_for_a_rate_limiter_does_not_hold_up_the_actor(served):
     limiter = tr.RateLimiter(min_size=4, samples_per_insert=2, tolerance=8, timeout=120)
     with tr.RayReplayBuffer(storage=tr.LazyTensorStorage(64), rate_limiter=limiter) as rb:
@@ -183,6 +225,7 @@ def test_waiting_for_a_rate_limiter_does_not_hold_up_the_actor(served):
         ({"transport": "distributed"}, ValueError, "no port"),
         ({"transport_options": {"backend": "gloo"}}, ValueError, "transport_options"),
         ({"replay_buffer_cls": dict}, TypeError, "buffer class"),
+        ({"remote_config": {"max_task_retries": 1}}, ValueError, "twice"),
         ({"pin_memory": True}, ValueError, "pin"),
     ],
 )

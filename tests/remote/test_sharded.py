@@ -1,6 +1,7 @@
 """Two shards on a real cluster of two nodes. The last test kills one of the nodes."""
 
 import pickle
+import shutil
 import time
 
 import numpy as np
@@ -11,7 +12,17 @@ import torch
 import tensorreplay as tr
 from tensorreplay.remote import runtime
 from tests.helpers import assert_frequencies, numbered, row, rows, serials
-from tests.remote.cluster import OBJECT_STORE_BYTES, assert_loopback_only, descendants, ray_folder
+from tests.machine.on_ray.sharded import ShardedWorld
+from tests.machine.world import Step, play
+from tests.remote.cluster import (
+    OBJECT_STORE_BYTES,
+    assert_loopback_only,
+    descendants,
+    impatient,
+    paused,
+    process_of,
+    ray_folder,
+)
 
 ray = pytest.importorskip("ray")
 CAPACITY = 32
@@ -47,9 +58,10 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def sharded(cluster, tmp_path_factory):
+    ballast = torch.zeros(100_000)  # Ray passes an argument of this size by reference.
     with tr.ShardedReplayBuffer(
         2,
-        storage=tr.LazyTensorStorage(CAPACITY),
+        storage=lambda: tr.LazyTensorStorage(CAPACITY + int(ballast[0])),
         sampler=tr.PrioritizedSampler(CAPACITY, 1.0, 0.5),
         batch_size=16,
         prefetch=2,
@@ -261,6 +273,57 @@ def test_the_saves_of_another_number_of_shards_are_refused(sharded):
 def test_a_sampler_whose_draws_depend_on_each_other_is_refused(sampler):
     with pytest.raises(TypeError, match="cannot be sharded"):
         tr.ShardedReplayBuffer(2, sampler=sampler)
+
+
+def test_a_load_that_one_shard_refuses_changes_none(using, sharded, tmp_path):
+    rb = using()
+    rb.extend(rows(0, 10))
+    rb.dumps(tmp_path)
+    state = rb.state_dict()
+    rb.extend(rows(10, 20))
+    rb.checkpoint()
+    shutil.rmtree(tmp_path / "shard-1-of-2")
+    state["shards"][1] = {}
+    for load in (lambda: rb.loads(tmp_path), lambda: rb.load_state_dict(state)):
+        with pytest.raises((tr.CheckpointError, FileNotFoundError)):
+            load()
+        assert sorted(serials(rb[:])) == list(range(20))
+    assert [len(tr.load(folder)) for folder in sharded.folder.glob("shard-*")] == [10, 10]
+    with pytest.warns(RuntimeWarning, match=r"no checkpoint of shards \[1\]"):
+        parts = {"storage": tr.LazyTensorStorage(CAPACITY)}
+        parts["sampler"] = tr.PrioritizedSampler(CAPACITY, 1.0, 0.5, eps=0)
+        tr.ShardedReplayBuffer(2, checkpoint_dir=tmp_path, **parts).close()
+
+
+@pytest.mark.filterwarnings("ignore:shard . is left out")
+def test_a_write_to_a_silent_shard_gives_up_and_is_stored_once(using, sharded):
+    rb = using()
+    rb.extend(rows(0, 8))
+    process, giving_up = process_of(sharded._fleet.links[1]), "after 3 tries"
+    with paused(process), impatient(rb, 0.3), pytest.raises(tr.ShardError, match=giving_up):
+        rb.extend(rows(8, 16))
+    assert rb.wait_for_shards(60)
+    assert sorted(serials(rb[:])) == list(range(16))
+    repeated = {0: ("write", b"token", "add", row(16), {})}
+    assert rb._fleet.deliver(repeated) == rb._fleet.deliver(repeated)
+    assert len(rb) == 17
+
+
+def test_copies_of_one_client_write_to_all_shards(using):
+    pickled = pickle.dumps(using())
+    assert {int(pickle.loads(pickled).add(row(0))["buffer_ids"]) for _ in range(30)} == {0, 1}
+
+
+def test_each_shard_has_its_part_of_a_scratch_dir(using, tmp_path):
+    using(storage=tr.LazyMemmapStorage(CAPACITY, scratch_dir=tmp_path)).extend(rows(0, 8))
+    assert {f.parent.name for f in tmp_path.rglob("*.memmap")} == {"shard-0-of-2", "shard-1-of-2"}
+
+
+def test_shards_agree_with_their_twins_through_a_pause_and_a_restart(sharded):
+    steps = "write write write sample save pause set_beta write sample update_from_sample"
+    steps += " checkpoint write refuse_load kill set_beta update_from_sample sample load sample"
+    steps = [Step(name, seed) for seed, name in enumerate(steps.split())]
+    play("sharded memmap prioritized", steps, kind=ShardedWorld)
 
 
 def doubling():
