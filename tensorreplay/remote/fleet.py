@@ -102,7 +102,8 @@ class Fleet:
         Ray cannot take a request back, so a silent shard is waited for again. One that is out
         of reach may have lost only its reply: it is asked again, and knows a repeat.
         """
-        sent, results = self.send(requests, True), {}
+        results: dict[int, Any] = {}
+        sent = self.send(requests, True)
         for tries_left in reversed(range(TRIES)):
             results |= self.receive(sent)
             if len(results) == len(requests):

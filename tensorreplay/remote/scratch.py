@@ -72,8 +72,8 @@ def reduce_storage(storage: Storage) -> Any:
     folder = storage.scratch_dir and os.path.abspath(storage.scratch_dir)
     arena = storage._arena
     held = [n for n, spec in arena.specs.items() if spec.dtype and n not in arena.counted]
-    make, arguments, state = storage.__reduce_ex__(2)[:3]
-    return make, arguments, state, None, None, functools.partial(_set_storage, folder, held)
+    reduced: Any = storage.__reduce_ex__(2)
+    return *reduced[:3], None, None, functools.partial(_set_storage, folder, held)
 
 
 def _set_storage(folder: str | None, held: list[str], storage: Any, state: Any) -> None:
