@@ -14,6 +14,7 @@ from tests.trajectories.data import episodes, reached
 LENGTH, N, GAMMA, CAPACITY, BATCH = 5, 3, 0.5, 24, 16
 NARROWED = {"dtypes": {"pixels": torch.uint8}}
 PACKED = {"deduplicate": {"pixels": 2}, "compress": {"pixels": "lz4"}, **NARROWED}
+IN_TURNS = {**PACKED, "deduplicate": {"pixels": {"frames": 2, "strict": False}}}
 PARTS = {
     "rows": lambda: {"sampler": tr.PrioritizedSampler(CAPACITY, 1, 1)},
     "slices": lambda: {"sampler": tr.PrioritizedSliceSampler(CAPACITY, 1, 1, slice_len=2)},
@@ -149,8 +150,9 @@ def test_an_ensemble_of_such_members(parts, mix, tmp_path):
 
 @every_kind
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_another_process_trains_on_shared_narrowed_rows(parts):
-    rb = make(parts, tr.LazyTensorStorage(CAPACITY, **NARROWED), shared=True)
+@pytest.mark.parametrize("options", [NARROWED, IN_TURNS], ids=["narrowed", "packed"])
+def test_another_process_trains_on_shared_rows(parts, options):
+    rb = make(parts, tr.LazyTensorStorage(CAPACITY, **options), shared=True)
     train(rb, range(2))
     child = multiprocessing.get_context("fork").Process(target=train, args=(rb, range(2, 5)))
     child.start()
@@ -166,8 +168,3 @@ def test_prefetched_batches_are_whole():
     rb.extend(steps(0, 23))
     for _ in range(5):
         check(rb.sample(), 23)
-
-
-def test_shared_frames_are_refused_at_construction():
-    with pytest.raises(ValueError, match="cannot be shared"):
-        make("rows", shared=True)
