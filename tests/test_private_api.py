@@ -1,7 +1,9 @@
 """Each private route of torch and tensordict, against its public fallback."""
 
 import pytest
+import tensordict
 import torch
+from packaging.version import Version
 from tensordict import TensorDict
 
 from tensorreplay.schema import private_api as api
@@ -25,7 +27,8 @@ def test_lazy_stacks_are_the_same_either_way():
 
 @pytest.mark.parametrize("device", [None, torch.device("cpu")])
 def test_non_tensor_stacks_are_the_same_either_way(device):
-    assert api.non_tensor_stack is api.private_non_tensor_stack
+    is_recent = Version(tensordict.__version__) >= Version("0.15")
+    assert api.non_tensor_stack is api.private_non_tensor_stack or not is_recent
     values = ["a", None, [1, 2]]
     for make in (api.non_tensor_stack, api.public_non_tensor_stack):
         stack = make(values, device)

@@ -13,6 +13,7 @@ from tensorreplay.errors import SchemaError
 
 LOW_ADDRESS = 1 << 40
 """A freed tensor's address is just its offset, so those below this are looked into."""
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _ALREADY = contextlib.nullcontext()
 
 
@@ -43,6 +44,14 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     """Return the carrier array of `tensor`: a view of a CPU tensor, a copy of any other."""
     twin = carrier(tensor.dtype)[1]
     return (tensor if twin is tensor.dtype else tensor.view(twin)).numpy(force=True)
+
+
+def selected(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Return a copy of some rows. Before torch 2.14, wide unsigned integers cannot be selected."""
+    signed = _SIGNED.get(tensor.dtype)
+    if signed is None:
+        return tensor.index_select(0, rows)
+    return tensor.view(signed).index_select(0, rows).view(tensor.dtype)
 
 
 def for_keeps() -> contextlib.AbstractContextManager[object]:

@@ -16,7 +16,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from tensorreplay.arena.dtypes import from_numbers
+from tensorreplay.arena.dtypes import from_numbers, selected
 from tensorreplay.errors import MAX_DEPTH, LimitError, SchemaError
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import (
@@ -185,7 +185,7 @@ def _taken(data: Any, rows: slice | torch.Tensor, listed: bool = False) -> Any:
     if not data.ndim or isinstance(rows, slice):
         return data[rows] if data.ndim else data
     if type(data) is torch.Tensor and data.is_cpu:
-        return data.index_select(0, rows)
+        return selected(data, rows)
     return data[rows.numpy() if isinstance(data, np.ndarray) else rows]
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
 
 import tensorreplay
@@ -92,7 +93,8 @@ def test_the_cache_heals_and_follows_the_content_of_every_kernel_source(tmp_path
         damaged = index if number % 2 else next(index.parent.glob(f"{index.stem}.*.nbc"))
         damaged.write_bytes(damaged.read_bytes()[: 40 * number])
     assert compiles()
-    for source in package.rglob("*.py"):
+    # Older releases of Numba also go by each file's time, and so compile again in vain.
+    for source in package.rglob("*.py") if numba.version_info.short >= (0, 68) else ():
         os.utime(source, (1e9, 1e9))
     assert not compiles()
     with (package / "kernels" / "cpu" / "memory.py").open("a") as callee:
