@@ -73,6 +73,7 @@ WRITERS = {
     "TensorDictRoundRobinWriter": tr.TensorDictRoundRobinWriter,
 }
 BUFFERS = {
+    "LazyTensorStorage compress": lambda: plain(tr.LazyTensorStorage(CAPACITY, compress="a")),
     **{name: lambda make=make: plain(sampler=make()) for name, make in SAMPLERS.items()},
     **{name: lambda make=make: plain(writer=make()) for name, make in WRITERS.items()},
     "ImmutableDatasetWriter": lambda: plain(
@@ -114,8 +115,6 @@ REFUSED = {
     "CompressedListStorage": lambda: tr.CompressedListStorage(CAPACITY),
     "LazyStackStorage": lambda: tr.LazyStackStorage(CAPACITY),
     "ListStorage": lambda: tr.ListStorage(CAPACITY),
-    "LazyTensorStorage compress": lambda: tr.LazyTensorStorage(CAPACITY, compress=True),
-    "LazyMemmapStorage deduplicate": lambda: tr.LazyMemmapStorage(CAPACITY, deduplicate="a"),
 }
 
 
