@@ -159,7 +159,7 @@ def sample(world, dice):
     }
     ids, drawn = batch["index", "buffer_ids"], []
     for shard in ids.unique().tolist():
-        part = batch[ids == shard]
+        part = batch[ids == shard].clone()  # The parts of a lazy stack share its rows.
         arrays = arrays_of(part.set("index", part["index", "index"]))
         if least:
             arrays["priority_weight"] = arrays["priority_weight"] ** (BETA / world.beta)
