@@ -55,6 +55,14 @@ def test_saves_and_loads_lock_a_regular_file(tmp_path):
     assert is_free(fcntl.LOCK_EX)
 
 
+def test_a_failed_first_save_leaves_no_lock_file(tmp_path):
+    rb = tr.ReplayBuffer()
+    rb.add(object())
+    with pytest.raises(tr.CheckpointError, match="pickle"):
+        rb.dumps(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def failing(code):
     def fail(*given, **options):
         raise OSError(code, os.strerror(code))

@@ -30,12 +30,33 @@ def locked(folder: Path, *, writing: bool) -> Iterator[None]:
     with explaining_descriptors(), contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             stack.enter_context(_holding(os.open(folder, os.O_RDONLY), writing))
-            flags = os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_RDWR | os.O_CREAT) * writing
-            if writing or os.access(folder / LOCK, os.R_OK, follow_symlinks=False):
-                held = stack.enter_context(_holding(os.open(folder / LOCK, flags, 0o666), writing))
-                if writing and not held:
-                    warn(f"The file system of {folder} has no locks: keep saves to it apart.")
+            if writing or os.access(folder / LOCK, os.R_OK):
+                stack.enter_context(_holding_file(folder / LOCK, writing))
         yield
+
+
+@contextlib.contextmanager
+def _holding_file(path: Path, writing: bool) -> Iterator[None]:
+    """A save that made the file and then fails takes it away, so whoever waited starts again."""
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_RDWR | os.O_CREAT) * writing
+    while True:
+        is_new = not os.path.lexists(path)
+        if is_new and not writing:
+            yield
+            return
+        descriptor = os.open(path, flags, 0o666)
+        with _holding(descriptor, writing) as held:
+            if held and not (path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())):
+                continue
+            try:
+                if writing and not held:
+                    warn(f"The file system of {path.parent} has no locks: keep saves to it apart.")
+                yield
+                return
+            except BaseException:
+                if is_new:
+                    path.unlink(missing_ok=True)
+                raise
 
 
 @contextlib.contextmanager

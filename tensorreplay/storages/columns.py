@@ -12,7 +12,14 @@ import torch
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
-from tensorreplay.arena.dtypes import LOW_ADDRESS, carrier, overlap, require_memory, to_tensor
+from tensorreplay.arena.dtypes import (
+    LOW_ADDRESS,
+    carrier,
+    overlap,
+    require_memory,
+    selected,
+    to_tensor,
+)
 from tensorreplay.arena.text import CODE, TextColumn
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.private_api import Guard, make_guard
@@ -217,7 +224,7 @@ class Columns:
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         """Return a copy of one leaf of the rows in `slots`."""
         column = self.column(path)
-        return column.index_select(0, slots.to(column.device))
+        return selected(column, slots.to(column.device))
 
     def describe(self) -> str:
         """List each leaf's key, dtype and shape."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
-from tensorreplay.arena.dtypes import to_array, to_tensor
+from tensorreplay.arena.dtypes import selected, to_array, to_tensor
 from tensorreplay.errors import SchemaError
 from tensorreplay.journal import LENGTH
 from tensorreplay.schema import Leaf, Path, Schema, show_key
@@ -262,4 +262,4 @@ class PackedColumns(Columns):
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         column = super().column(path)
-        return self.packer.unpacked(path, column.index_select(0, slots.to(column.device)))
+        return self.packer.unpacked(path, selected(column, slots.to(column.device)))
