@@ -46,12 +46,15 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor if twin is tensor.dtype else tensor.view(twin)).numpy(force=True)
 
 
+def indexable(tensor: torch.Tensor) -> torch.Tensor:
+    """View the wider unsigned dtypes as signed ones, as torch cannot always index them."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
 def selected(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Return a copy of some rows. Before torch 2.14, wide unsigned integers cannot be selected."""
-    signed = _SIGNED.get(tensor.dtype)
-    if signed is None:
-        return tensor.index_select(0, rows)
-    return tensor.view(signed).index_select(0, rows).view(tensor.dtype)
+    """Return a copy of some rows, of any dtype."""
+    found = indexable(tensor).index_select(0, rows)
+    return found if found.dtype is tensor.dtype else found.view(tensor.dtype)
 
 
 def for_keeps() -> contextlib.AbstractContextManager[object]:

@@ -63,7 +63,7 @@ from tensorreplay.schema.batches import pinned, transposed
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
-from tensorreplay.storages.base import lend_all, share_all
+from tensorreplay.storages.base import lend_all, share_all, storages_of
 from tensorreplay.storages.labels import DONE, INDEX
 from tensorreplay.storages.lending import reclaiming
 from tensorreplay.views import View
@@ -1167,7 +1167,7 @@ class ReplayBuffer(Persistent):
     def _queue_batches(self, batches: Sequence[Sample]) -> None:
         port = self._own_port
         if port.prefetcher is not None:
-            storages = [part for _, part in self._walk() if isinstance(part, Storage)]
+            storages = storages_of(self)
             finish = pinned if self._pin_memory else _unchanged
             rows, holding = port.reads.rows_in, port.own_reads.holding
             port.prefetcher.refill(

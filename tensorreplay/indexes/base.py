@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
+import torch
 
-from tensorreplay.arena import Part, Role
+from tensorreplay.arena import ArraySpec, Part, Role
 from tensorreplay.interrupts import atomic
 from tensorreplay.journal import CLOCK, LENGTH
 from tensorreplay.storages import Storage
@@ -59,6 +60,14 @@ class Index(Part, ABC):
     def make_room(self, slots: int) -> bool:
         """Allocate the `carried` arrays without a storage, and tell whether that is possible."""
         return False
+
+    def _grow(self, name: str, slots: int, dtype: torch.dtype) -> None:
+        """Give an array with one number a slot at least `slots` of them, keeping its values."""
+        old = self._arena.arrays.get(name, ())
+        if slots > len(old):
+            self._arena.allocate({name: ArraySpec((slots,), dtype, Role.ROWS)})
+            self._bind()
+            self._arena.array(name)[: len(old)] = old
 
     def catch_up(self) -> None:
         """Take in every write since the last call."""

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.episodes import read_rows
 from tensorreplay.journal import CLEARED, CLOCK
@@ -46,10 +45,7 @@ class Chosen(Drawable):
         super().rebuild()
 
     def make_room(self, slots: int) -> bool:
-        if slots > len(old := self._chosen):
-            self._arena.allocate({"chosen": ArraySpec((slots,), torch.bool, Role.ROWS)})
-            self._bind()
-            self._chosen[: len(old)] = old
+        self._grow("chosen", slots, torch.bool)
         return True
 
     def apply(self, entries: np.ndarray) -> bool:

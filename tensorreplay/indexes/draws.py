@@ -7,7 +7,6 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.base import Index
 from tensorreplay.journal import CLEARED, LENGTH
 from tensorreplay.kernels import drawable_kernels
@@ -36,10 +35,7 @@ class DrawCounts(Index):
         return self._draws[: self.storage.journal.header[LENGTH]]
 
     def make_room(self, slots: int) -> bool:
-        if slots > len(old := self._draws):
-            self._arena.allocate({"draws": ArraySpec((slots,), torch.int32, Role.ROWS)})
-            self._bind()
-            self._draws[: len(old)] = old
+        self._grow("draws", slots, torch.int32)
         return True
 
     def apply(self, entries: np.ndarray) -> bool:

@@ -113,10 +113,7 @@ class UnseenIndex(Sifted):
                 self._requeue(self.storage.journal.header[CLOCK])
 
     def _make_held(self) -> None:
-        if len(old := self._held) < len(self._waiting):
-            self._arena.allocate({"held": self._arena.specs["waiting"]})
-            self._bind()
-            self._held[: len(old)] = old
+        self._grow("held", len(self._waiting), torch.bool)
 
     def _requeue(self, tick: int) -> None:
         """Queue the unseen rows written up to `tick`. Catching up brings in the later ones."""

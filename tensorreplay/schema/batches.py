@@ -6,7 +6,6 @@ dimensions describes the whole batch, so cutting and joining leave it as it is.
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,12 +25,11 @@ from tensorreplay.schema.private_api import (
     pytree,
     tensorclass_fields,
 )
-from tensorreplay.schema.schema import Schema
+from tensorreplay.schema.schema import Schema, schema_of
 from tensorreplay.schema.tree import Path, copied, filled
 
 Rows = slice | np.ndarray | torch.Tensor
 _frame = operator.attrgetter("batch_size", "device")
-_schema = functools.lru_cache(maxsize=256)(Schema)
 
 
 def stack_alike(items: Sequence[Any]) -> Any | None:
@@ -40,7 +38,7 @@ def stack_alike(items: Sequence[Any]) -> Any | None:
     if len(set(map(_frame, items))) > 1:
         return None
     try:
-        schema = _schema(flatten(first, 0)[0])
+        schema = schema_of(flatten(first, 0)[0])
         columns = schema.read_each(items)
         if columns is None:
             rows = (_read_slowly(schema, item) for item in items)
@@ -122,7 +120,7 @@ def split_rows(data: Any) -> list[Any]:
 
 def _split_plain(data: TensorDict) -> list[Any] | None:
     try:
-        schema = _schema(flatten(data, 1)[0])
+        schema = schema_of(flatten(data, 1)[0])
     except SchemaError:
         return None
     leaves = schema.read(data)

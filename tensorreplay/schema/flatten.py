@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -21,12 +20,11 @@ from tensordict.utils import is_non_tensor
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES, LimitError, SchemaError
 from tensorreplay.schema.leaves import SCALARS, as_leaf, unsupported
 from tensorreplay.schema.private_api import entries, one_level, tensorclass_fields
-from tensorreplay.schema.schema import Schema
+from tensorreplay.schema.schema import schema_of
 from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, as_path, show_key
 
 _SEQUENCES: dict[type, Kind] = {list: Kind.LIST, tuple: Kind.TUPLE}
 _Flat = tuple[Node, dict[Path, Any]]
-_schema = functools.lru_cache(maxsize=256)(Schema)
 
 
 class Reading(NamedTuple):
@@ -107,7 +105,7 @@ def as_tensordict(data: Any, lead: int, known: Mapping[Path, Leaf] = _UNKNOWN.le
             raise SchemaError(
                 f"{show_key(path)}: expected {list(shape)} rows, got shape {list(leaf.shape)}"
             )
-    schema = _schema(root)
+    schema = schema_of(root)
     return schema.build([found[path] for path in schema.paths], shape, None)
 
 

@@ -229,3 +229,7 @@ def _build(
         return source
     made = make_tensordict(source, torch.Size((*lead, *node.shape)), device, _names(node, lead))
     return made if node.kind is Kind.TENSORDICT else node.detail.from_tensordict(made)
+
+
+schema_of = functools.lru_cache(maxsize=256)(Schema)
+"""Returns the schema of a row's description, compiled once."""

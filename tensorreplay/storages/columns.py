@@ -15,6 +15,7 @@ from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import (
     LOW_ADDRESS,
     carrier,
+    indexable,
     overlap,
     require_memory,
     selected,
@@ -28,7 +29,6 @@ from tensorreplay.storages.indexing import last_of_each
 
 COLUMN_PREFIX = "rows["
 _address = torch.Tensor.data_ptr
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Layout(NamedTuple):
@@ -142,8 +142,8 @@ class Columns:
             if path in self._objects:
                 self._objects[path].write(slots[kept], value, len(slots), kept)
             else:
-                column = _indexable(self._tensors[path])
-                column[slots[kept]] = _indexable(value).reshape(len(slots), *column.shape[1:])[kept]
+                column = indexable(self._tensors[path])
+                column[slots[kept]] = indexable(value).reshape(len(slots), *column.shape[1:])[kept]
 
     def write_ring(self, start: int, count: int, leaves: list[Any]) -> None:
         """Write `count` rows from slot `start` on, wrapping around."""
@@ -268,8 +268,3 @@ def _tensors_among(leaves: list[Any]) -> list[Any]:
 
 def _objects_in(column: TextColumn, rows: np.ndarray) -> np.ndarray:
     return column.read(rows) if column.is_text else tree.copied(rows)
-
-
-def _indexable(tensor: torch.Tensor) -> torch.Tensor:
-    """Torch cannot assign by index to the wider unsigned dtypes, so they go as signed ones."""
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
