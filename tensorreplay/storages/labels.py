@@ -22,6 +22,8 @@ END_NAMES = ("done", "terminated", "truncated")
 IS_INIT: Path = ("is_init",)
 EPISODE_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
 """Where episode ids are looked for, in order, unless the user names a key."""
+ENV_IDS: Path = ("collector", "env_ids")
+"""Tells apart the environments whose steps lie interleaved in a flat storage."""
 
 StandIn = bool | int | float | Callable[[TensorDictBase], torch.Tensor]
 """What a key that a sampler or a view adds is for another member's rows, or how they give it."""
