@@ -239,6 +239,6 @@ _register_with_torchrl(globals())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "replay_buffers":  # It imports every name above, so it cannot be imported sooner.
+    if name in ("integrations", "replay_buffers"):  # The second imports every name above.
         return importlib.import_module(f"{__name__}.{name}")
     raise _explain_missing(__name__, name)

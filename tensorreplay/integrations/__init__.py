@@ -1,1 +1,14 @@
 """Ways in from other libraries. `gymnasium` and `sb3` are imported on use."""
+
+import importlib
+from types import ModuleType
+
+from tensorreplay.integrations.steps import add_steps
+
+__all__ = ["add_steps"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("gymnasium", "sb3"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,10 +17,9 @@ from tensorreplay.indexes import updates
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.schema import as_path
 from tensorreplay.schema.batches import Rows, join_rows, take_rows
-from tensorreplay.schema.flatten import keyed_items
 from tensorreplay.schema.private_api import get_entry, make_tensordict, pytree
 from tensorreplay.storages import indexing
-from tensorreplay.storages.labels import DONE, EPISODE_IDS, INDEX
+from tensorreplay.storages.labels import DONE, ENV_IDS, EPISODE_IDS, INDEX
 
 _LONGEST_PIECE = 4096
 
@@ -199,7 +198,7 @@ class Router:
     def _ids(self, data: Any, count: int | None) -> np.ndarray | None:
         if self._id_key is not None:
             return _column(data, self._id_key, count, 0)
-        for key in () if self._by_ends else EPISODE_IDS:
+        for key in (ENV_IDS,) if self._by_ends else (*EPISODE_IDS, ENV_IDS):
             if (ids := _column(data, key, count, 0)) is not None:
                 return ids
         return None
@@ -209,18 +208,6 @@ class Router:
         found = [_column(data, key, count, -1) for key in self._end_keys]
         flags = [column for column in found if column is not None]
         return np.flatnonzero(np.any(flags, 0)) + 1 if flags else None
-
-
-def take_keyed(data: Any, rows: Rows) -> Any:
-    """Return some rows of a TensorDict buffer's write. A dict's values stay as they were given.
-
-    Only a shard knows the dtypes that they are to be read for.
-    """
-    if isinstance(data, dict):
-        return {key: take_keyed(value, rows) for key, value in data.items()}
-    if isinstance(data, tuple):
-        return {keys: take_keyed(value, rows) for keys, value in keyed_items(data, ())}
-    return take_rows(data, rows)
 
 
 def _column(data: Any, key: Any, count: int | None, element: int) -> np.ndarray | None:

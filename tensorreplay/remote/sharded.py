@@ -30,7 +30,7 @@ from tensorreplay.remote.link import Owner, ShardError, check_arguments
 from tensorreplay.remote.runtime import Edits
 from tensorreplay.remote.shard import Shard, check_sampler
 from tensorreplay.samplers import Sampler
-from tensorreplay.schema.batches import Rows, join_rows, take_rows
+from tensorreplay.schema.batches import Rows, join_rows, take_keyed, take_rows
 from tensorreplay.schema.flatten import as_tensordict, leading_shape
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
@@ -290,7 +290,7 @@ class ShardedClient(Client):
         return leading_shape(data, 1, self._description.is_tensordict)[0]
 
     def _take(self, data: Any, rows: Rows) -> Any:
-        return (addressing.take_keyed if self._description.is_tensordict else take_rows)(data, rows)
+        return (take_keyed if self._description.is_tensordict else take_rows)(data, rows)
 
     def _write(
         self, method: str, data: Any, count: int | None, options: Any, tries: int = TRIES

@@ -171,6 +171,20 @@ def take_rows(data: Any, rows: Rows) -> Any:
     return _taken(list(data) if type(data) is range else data, rows, type(data) in (list, range))
 
 
+def take_keyed(data: Any, rows: Rows, count: int | None = None) -> Any:
+    """Do that for a TensorDict buffer's write, where a list holds rows. `count` is how many.
+
+    A dict's values stay as they were given, as only a storage knows the dtypes to read them for.
+    """
+    if isinstance(data, dict):
+        return {key: take_keyed(value, rows, count) for key, value in data.items()}
+    if isinstance(data, tuple):
+        return map_children(lambda value: take_keyed(value, rows, count), data)
+    if count is not None and getattr(data, "ndim", type(data) is list) and len(data) != count:
+        raise SchemaError(f"expected {count} rows under every key, but one has {len(data)}")
+    return take_rows(data, rows)
+
+
 def _taken(data: Any, rows: slice | torch.Tensor, listed: bool = False) -> Any:
     if type(data) is TensorDict:
         count = len(range(len(data))[rows] if isinstance(rows, slice) else rows)

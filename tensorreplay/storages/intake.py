@@ -17,6 +17,7 @@ from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.leaves import as_leaf
 from tensorreplay.schema.tree import Node, merge
 from tensorreplay.storages.columns import Layout
+from tensorreplay.storages.labels import RECORDED
 from tensorreplay.storages.plans import InputPlan, plan_for
 from tensorreplay.storages.target import Target
 
@@ -134,7 +135,7 @@ class Intake:
         if not new and target.declared is not None:  # An empty dict, such as a step's info.
             return target.layout, target.schema
         for path in new if target.declared is not None else ():
-            if path not in optional:
+            if path not in optional and path not in RECORDED:
                 raise SchemaError(
                     f"{show_key(path)} is not in the declared schema, which has "
                     f"{[as_key(key) for key in target.schema.paths]}"

@@ -20,10 +20,14 @@ DONE: Path = (NEXT, "done")
 END_NAMES = ("done", "terminated", "truncated")
 """The flags that end an episode, under `next` or else beside the other keys."""
 IS_INIT: Path = ("is_init",)
+STEPS = "steps_to_next_obs"
+"""How many steps a row spans, where that can be more than one."""
 EPISODE_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
 """Where episode ids are looked for, in order, unless the user names a key."""
 ENV_IDS: Path = ("collector", "env_ids")
 """Tells apart the environments whose steps lie interleaved in a flat storage."""
+RECORDED = (IS_INIT, ENV_IDS)
+"""What the library's own writers of steps add. A declared schema need not list these."""
 
 StandIn = bool | int | float | Callable[[TensorDictBase], torch.Tensor]
 """What a key that a sampler or a view adds is for another member's rows, or how they give it."""

@@ -19,6 +19,7 @@ from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.declared import Declared
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout
+from tensorreplay.storages.labels import RECORDED
 from tensorreplay.storages.packing.options import NOTE, Options, describe
 from tensorreplay.storages.packing.packer import PackedColumns, Packer, check_device
 from tensorreplay.storages.tensor import Device, TensorStorage
@@ -140,7 +141,7 @@ class LazyTensorStorage(TensorStorage):
 
     def _check_loaded(self) -> None:
         if self._intake is not None and (target := self._intake.target).declared is not None:
-            target.declared.require_same(target.layout.root, self.optional_keys)
+            target.declared.require_same(target.layout.root, (*self.optional_keys, *RECORDED))
         for group in self._packer.groups if self._packer else ():
             group.pool.allocate_tables()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tensorreplay.journal import LENGTH
 from tensorreplay.kernels import frame_kernels
 from tensorreplay.kernels.frames import UNSHIFTED
 from tensorreplay.schema import Leaf, Path, as_key, show_key
-from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS, IS_INIT
+from tensorreplay.storages.labels import END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT
 from tensorreplay.storages.packing.options import Overlap
 from tensorreplay.storages.packing.pool import CompressedPool, Pool
 
@@ -44,9 +45,9 @@ class Links(NamedTuple):
 class Succession:
     """Remembers the last stored step of each unfinished episode.
 
-    A stream is an environment of a storage with `ndim` above 1, else an episode id. This is
-    only a hint: whatever is shared is compared first. A copied or loaded storage starts
-    without it, and so lets its environments start afresh. Each process has its own.
+    A stream is a lane, else an environment id, else an episode id. This is only a hint: whatever
+    is shared is compared first. A copied or loaded storage starts without it, and so lets its
+    environments start afresh. Each process has its own.
     """
 
     def __init__(self, overlap: Overlap, leaves: dict[Path, Leaf]) -> None:
@@ -70,11 +71,10 @@ class Succession:
 
         An edit of some keys may lack the ids and flags.
         """
-        ids: list[Any] = [None] * count
-        if self._traj in leaves:
-            rows = _rows(leaves[self._traj], count)
-            ids = rows[:, 0].tolist() if rows.shape[1] == 1 else list(map(tuple, rows.tolist()))
-        streams = ids if width == 1 else itertools.cycle(range(width))
+        ids = _ids(leaves[self._traj], count) if self._traj in leaves else [None] * count
+        streams: Iterable[Any] = itertools.cycle(range(width))
+        if width == 1:
+            streams = _ids(leaves[ENV_IDS], count) if ENV_IDS in leaves else ids
         starts, ends = _any(leaves, self._starts, count), _any(leaves, self._ends, count)
         previous, stored = [-1] * count, []
         latest: dict[Any, Step | None] = {}
@@ -135,6 +135,11 @@ def missing_key(path: Path, argument: str, tensors: list[Path]) -> SchemaError:
 def _rows(leaf: torch.Tensor, count: int) -> np.ndarray:
     leaf = leaf.float() if leaf.itemsize < 4 and leaf.is_floating_point() else leaf
     return leaf.numpy(force=True).reshape(count, math.prod(leaf.shape) // count)
+
+
+def _ids(leaf: torch.Tensor, count: int) -> list[Any]:
+    rows = _rows(leaf, count)
+    return rows[:, 0].tolist() if rows.shape[1] == 1 else list(map(tuple, rows.tolist()))
 
 
 def _any(leaves: dict[Path, Any], paths: list[Path], count: int) -> list[Any]:
@@ -336,7 +341,7 @@ class Group:
             problem = (
                 f"{show_key(overlap.key)} in {where} of this write does not follow from the step "
                 "before it, which did not end its episode. Flag each episode's last step as done, "
-                "and give interleaved environments trajectory ids or a storage with ndim=2."
+                "and write several environments with integrations.add_steps, or to ndim=2."
             )
         raise OverlapError(f"{problem} With the option strict=False, such rows are stored whole.")
 
