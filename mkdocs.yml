@@ -11,6 +11,7 @@ nav:
   - Quick start: index.md
   - Guide:
       - buffers.md
+      - gymnasium.md
       - inputs.md
       - reading.md
       - priorities.md

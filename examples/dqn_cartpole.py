@@ -19,6 +19,7 @@ from torch import nn
 from tqdm import tqdm
 
 from tensorreplay import LazyTensorStorage, LinearScheduler, TensorDictPrioritizedReplayBuffer
+from tensorreplay.integrations.gymnasium import record
 
 ENVIRONMENT = "CartPole-v1"
 TARGET_RETURN = 195
@@ -42,28 +43,20 @@ def greedy_action(network: nn.Module, observation: torch.Tensor) -> int:
     return int(network(observation).argmax())
 
 
-def explore(network: nn.Module, steps: int, seed: int) -> Iterator[TensorDict]:
-    """Yield the transitions of an epsilon-greedy policy, one at a time."""
-    env = gym.make(ENVIRONMENT)
+def explore(network: nn.Module, env: gym.Env, steps: int, seed: int) -> Iterator[int]:
+    """Follow an epsilon-greedy policy, and yield the number of steps after each."""
     env.action_space.seed(seed)
-    observation = torch.tensor(env.reset(seed=seed)[0])
+    observation, _ = env.reset(seed=seed)
     for step in range(steps):
         epsilon = max(0.05, 1 - step / EXPLORATION_STEPS)
         if torch.rand(()) < epsilon:
             action = int(env.action_space.sample())
         else:
-            action = greedy_action(network, observation)
-        following, reward, terminated, truncated, _ = env.step(action)
-        yield TensorDict(
-            observation=observation,
-            action=torch.tensor([action]),
-            next=TensorDict(
-                observation=torch.tensor(following),
-                reward=torch.tensor(float(reward)),
-                terminated=torch.tensor(terminated),
-            ),
-        )
-        observation = torch.tensor(env.reset()[0] if terminated or truncated else following)
+            action = greedy_action(network, torch.tensor(observation))
+        observation, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            observation, _ = env.reset()
+        yield step + 1
 
 
 def td_error(online: nn.Module, target: nn.Module, batch: TensorDict) -> torch.Tensor:
@@ -71,9 +64,9 @@ def td_error(online: nn.Module, target: nn.Module, batch: TensorDict) -> torch.T
     following = batch["next"]
     with torch.no_grad():
         best = online(following["observation"]).argmax(-1, keepdim=True)
-        value = target(following["observation"]).gather(-1, best).squeeze(-1)
+        value = target(following["observation"]).gather(-1, best)
         goal = following["reward"] + DISCOUNT * value * ~following["terminated"]
-    return online(batch["observation"]).gather(-1, batch["action"]).squeeze(-1) - goal
+    return (online(batch["observation"]).gather(-1, batch["action"][:, None]) - goal).squeeze(-1)
 
 
 def mean_return(network: nn.Module, env: gym.Env, episodes: int) -> float:
@@ -102,13 +95,13 @@ def train(steps: int, seed: int) -> tuple[float, int]:
     buffer = TensorDictPrioritizedReplayBuffer(
         alpha=0.6, beta=0.4, storage=LazyTensorStorage(steps), batch_size=128
     )
+    env = record(gym.make(ENVIRONMENT), buffer)  # Every step now lands in the buffer.
     updates = max(1, (steps - WARMUP_STEPS) // STEPS_PER_UPDATE)
     beta = LinearScheduler(buffer, "beta", final_value=1.0, num_steps=updates)
 
     score = 0.0
     with tqdm(total=steps, unit="step") as progress:
-        for step, transition in enumerate(explore(online, steps, seed), start=1):
-            buffer.add(transition)
+        for step in explore(online, env, steps, seed):
             progress.update()
             if step <= WARMUP_STEPS:
                 continue

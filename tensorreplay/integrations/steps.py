@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from tensorreplay.schema.batches import take_keyed
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages.labels import ENV_IDS
 
-Steps = dict[Any, Any] | TensorDictBase
+Steps: TypeAlias = dict[Any, Any] | TensorDictBase
 
 
 class Writable(Protocol):

@@ -179,7 +179,7 @@ def take_keyed(data: Any, rows: Rows, count: int | None = None) -> Any:
     if isinstance(data, dict):
         return {key: take_keyed(value, rows, count) for key, value in data.items()}
     if isinstance(data, tuple):
-        return map_children(lambda value: take_keyed(value, rows, count), data)
+        return getattr(data, "_make", tuple)(take_keyed(value, rows, count) for value in data)
     if count is not None and getattr(data, "ndim", type(data) is list) and len(data) != count:
         raise SchemaError(f"expected {count} rows under every key, but one has {len(data)}")
     return take_rows(data, rows)

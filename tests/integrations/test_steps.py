@@ -68,6 +68,6 @@ def test_lists_tuples_text_and_other_collector_keys():
 )
 def test_refusals(ndim, extra, options, cause):
     rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(8, ndim=ndim))
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises((ValueError, tr.SchemaError), match=cause):
         add_steps(rb, {"x": np.zeros(2), "y": np.zeros(extra)}, **options)
     assert len(rb) == 0
