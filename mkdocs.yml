@@ -17,6 +17,7 @@ nav:
       - priorities.md
       - ensembles.md
       - trajectories.md
+      - writing-back.md
       - choosing-rows.md
       - watching.md
       - memory.md

@@ -19,7 +19,7 @@ from tensorreplay import registry
 from tensorreplay.arena import Part, RandomStream, Role
 from tensorreplay.arena.locks import Lent
 from tensorreplay.arena.part import Arguments
-from tensorreplay.buffers import access, subsets
+from tensorreplay.buffers import access, subsets, write_back
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
 from tensorreplay.buffers.dataset import ReplayBufferDataset, exported_rows
 from tensorreplay.buffers.gate import Event
@@ -506,6 +506,22 @@ class ReplayBuffer(Persistent):
                 self._storage.prepare_edit(values, index if among is None else among).commit()
 
         reclaiming([self._storage], edit)
+
+    def update(self, sample: Any, values: write_back.Values) -> ConditionalUpdateResult:
+        """Write `values`, shaped like a sample or its info, to the rows that it came from.
+
+        Padding is skipped, and so are rows that were overwritten or removed since. Of several
+        values for one row the last stays. A refused update changes nothing. From the first
+        update on, samples carry `index_generation`.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(4), sample_unit=Sequence(3))
+        >>> _ = rb.add(TensorDict(state=0.0, episode=0))
+        >>> rb.update(rb.sample(1), {"state": torch.tensor([1.0, 2.0, 3.0])}).updated
+        tensor([ True, False, False])
+        >>> rb["state"]
+        tensor([1.])
+        """
+        return write_back.update(self._own_port.parts, sample, values)
 
     def update_if_present(
         self,

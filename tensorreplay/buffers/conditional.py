@@ -16,7 +16,7 @@ from tensorreplay.transaction import Pending
 
 
 class ConditionalUpdateResult(Record):
-    """What `update_if_present` did with each record, as masks in the order of its `index`.
+    """What `update` or `update_if_present` did with each record, as masks shaped like them.
 
     `version_rejected` is None unless versions were compared.
 
@@ -40,8 +40,8 @@ class ConditionalUpdateResult(Record):
 
     @property
     def stale_count(self) -> int:
-        """How many records' rows had been overwritten or emptied."""
-        return len(self.updated) - self.updated_count - self.version_rejected_count
+        """How many records' rows had been overwritten or emptied, or were padding."""
+        return self.updated.numel() - self.updated_count - self.version_rejected_count
 
 
 class Patch(NamedTuple):
@@ -104,7 +104,7 @@ def check_patch(
         )
     if storage.current_columns() is None:
         raise RuntimeError("Conditional updates need an initialized storage: write to it first")
-    slots, generations = _slots(storage, index), indexing.as_array(generation).reshape(-1)
+    slots, generations = slots_at(storage, index), indexing.as_array(generation).reshape(-1)
     if len(slots) != len(generations):
         raise ValueError(
             "index and generation must address the same number of records, "
@@ -125,7 +125,7 @@ def check_patch(
     return Patch(storage, slots, generations, values, version_key, require_newer)
 
 
-def _slots(storage: Storage, index: Any) -> np.ndarray:
+def slots_at(storage: Storage, index: Any) -> np.ndarray:
     """Return one slot per record: -1 where the index is outside the storage."""
     if isinstance(index, tuple):
         index = np.stack([indexing.as_array(part) for part in index], -1)

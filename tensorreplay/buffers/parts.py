@@ -46,6 +46,10 @@ class Rules:
         """Return the stored keys without which a sample of `keys` could not be used."""
         return frozenset()
 
+    def real_parts(self, storage: Storage, path: Path, slots: torch.Tensor) -> list[torch.Tensor]:
+        """Return masks over the first dimensions of a key in some rows, False on stored padding."""
+        return []
+
 
 class BufferParts(NamedTuple):
     """A buffer as it is now. Any change to it makes a new record, and new plans."""

@@ -16,6 +16,7 @@ from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
 from tensorreplay.indexes.updates import Update
 from tensorreplay.kernels.contract import slot_error
+from tensorreplay.samplers.base import traits_of
 from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX
 from tensorreplay.transaction import Pending
@@ -31,6 +32,7 @@ class Priorities:
     def __init__(self, parts: BufferParts, route: Route | None) -> None:
         self._parts, self._route, self._routing = parts, route, False
         self.index = parts.sampler.priority_index
+        self._pads = bool(parts.views) or not traits_of(parts.sampler).flat_info
         self._users = is_overridden(parts.sampler, "update_priority")
         self.active = self._users or self.index is not None
         """Whether anyone takes updates. If not, they are ignored."""
@@ -56,7 +58,10 @@ class Priorities:
         if priority is None:
             raise TypeError("update_priority needs priorities, as this buffer has no priority_key")
         values = updates.as_values(priority)
-        update = self._as_update(index, values, get_entry(sample, GENERATION), self._reduction)
+        generations = get_entry(sample, GENERATION)
+        if generations is not None and (self._pads or outer):
+            generations = generations.maximum(~generations)  # As before `mark_padding`.
+        update = self._as_update(index, values, generations, self._reduction)
         for view in reversed(parts.views + outer):
             update = view.redirect_update(sample, update, parts.storage)
         return update

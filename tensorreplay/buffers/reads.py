@@ -200,6 +200,7 @@ class ReadPlan(Reads):
         self._storage, self._sampler = parts.storage, parts.sampler
         self._reuse, self._watch, self._source = Reuse(), parts.watch, parts.source
         self._unruled = steps.traits.trusted and parts.rules is None
+        self._pads = bool(parts.views or steps.traits.keys) or not steps.traits.trusted
 
     def sample(self, size: int, counted: bool = True) -> Sample:
         steps = self.steps
@@ -271,6 +272,8 @@ class ReadPlan(Reads):
             else:
                 slots = torch.from_numpy(storage.stored_slots(index))
             info[GENERATION] = storage.journal.generations(slots)
+            if self._pads:
+                metadata.mark_padding(info)
         return info
 
     def fetch(self, info: Info) -> Any:

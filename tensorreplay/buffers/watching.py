@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.indexes.episodes import flat_slots
-from tensorreplay.journal import CURSOR, LENGTH
+from tensorreplay.journal import CLOCK, CURSOR, LENGTH
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.base import traits_of
 from tensorreplay.storages import Storage
@@ -26,24 +26,44 @@ class Watch:
 
     def __init__(self, storage: Storage, counts: DrawCounts | None) -> None:
         self.storage, self.counts = storage, counts
-        self._recent: collections.deque[tuple[Any, int, int]] = collections.deque(maxlen=RECENT)
+        self._recent: collections.deque[tuple[Any, int, int, int]] = collections.deque(
+            maxlen=RECENT
+        )
 
     def see(self, index: Any) -> None:
         """Note the rows of a batch. To count them, the caller holds the lock."""
         header = self.storage.journal.header
-        self._recent.append((index, header[CURSOR], header[LENGTH]))
+        self._recent.append((index, header[CURSOR], header[LENGTH], header[CLOCK]))
         if self.counts is not None:
             self.counts.add(self._slots(index))
 
     def _slots(self, index: Any) -> np.ndarray:
         return index if type(index) is np.ndarray else flat_slots(self.storage, index)
 
+    def ticks_of(self, slots: np.ndarray, origin: np.ndarray) -> list[int]:
+        """Return the ticks at which a sample may have been drawn. -1 stands for long ago.
+
+        It is known by `origin`, if that lies in a draw's own index, or else by all its `slots`.
+        """
+        draws = [(self._slots(index), tick) for index, _, _, tick in list(self._recent)]
+        own = next((drawn for drawn, _ in draws if np.may_share_memory(drawn, origin)), None)
+        wanted, ticks = slots if own is None else own, []
+        for first in range(len(draws)):  # An ensemble may draw from a member several times.
+            at = 0
+            for last, (drawn, _) in enumerate(draws[first:], first):
+                if not np.array_equal(drawn, wanted[at : (at := at + len(drawn))]):
+                    break
+                if at == len(wanted):
+                    ticks += [draws[first][1], draws[last][1]]
+                    break
+        return ticks + [-1] * bool(ticks and own is None and len(draws) == RECENT)
+
     def ages(self, in_ring: bool) -> np.ndarray:
         """Return how many stored rows were newer than each of the rows that were drawn lately."""
         storage, found = self.storage, [np.zeros(0, np.int64)]
         width, stamps = storage.grid.width, storage.journal.stamps[: storage.journal.header[LENGTH]]
         ranked = None if in_ring else np.sort(stamps)
-        for index, cursor, length in list(self._recent) if len(stamps) else ():
+        for index, cursor, length, _ in list(self._recent) if len(stamps) else ():
             slots = self._slots(index)
             if ranked is None:
                 found.append((cursor - width - slots // width * width) % max(1, length))

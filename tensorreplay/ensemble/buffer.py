@@ -19,7 +19,8 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.parts import SAMPLED_ROWS, BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
-from tensorreplay.ensemble import access, curation, labels, writing
+from tensorreplay.buffers.write_back import Values
+from tensorreplay.ensemble import access, curation, labels, write_back, writing
 from tensorreplay.ensemble import dense as padding
 from tensorreplay.ensemble.contract import Padding, checked_fill
 from tensorreplay.ensemble.members import ID, PARTS, ROWS, Member, Roster, as_member
@@ -408,6 +409,14 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise RuntimeError(UNROUTED)
+
+    def update(self, sample: Any, values: Values) -> ConditionalUpdateResult:
+        """Write `values` to a sample's rows, as a member's own method does: in all, or in none.
+
+        Where a dense sample padded a key, a member gets only the part that it has, if any.
+        """
+        with self._storage.mutex:
+            return write_back.update(self._roster, sample, values)
 
     def update_if_present(
         self,

@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena.locks import Held
+from tensorreplay.buffers.write_back import row_shape
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.labels import Address
 from tensorreplay.ensemble.members import Member, Roster
@@ -19,7 +20,7 @@ from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
 from tensorreplay.kernels import contract
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages import ListStorage, Storage
+from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import GENERATION, INDEX
 from tensorreplay.transaction import Pending, Step, carry_out
 
@@ -172,11 +173,7 @@ def _row_counts(address: Address) -> Iterator[int]:
 
 def _elements_per_row(storage: Storage, index: np.ndarray) -> int:
     """Return how many neighbouring elements each stored row, such as a whole trajectory, fills."""
-    shape: tuple[int, ...] = ()
-    if (columns := storage.current_columns()) is not None:
-        shape = columns.layout.root.shape
-    elif isinstance(storage, ListStorage) and len(storage):
-        shape = getattr(storage.get(0), "batch_size", ())
+    shape = row_shape(storage)
     if not shape:
         return 1
     lines = index.reshape(len(index), -1)

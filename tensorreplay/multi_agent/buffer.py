@@ -13,6 +13,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part
 from tensorreplay.arena.locks import Held, Mutex
+from tensorreplay.buffers import write_back
+from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.parts import known_to_any
 from tensorreplay.buffers.picking import as_keys
 from tensorreplay.buffers.writes import empty_all
@@ -261,6 +263,35 @@ class MultiAgentReplayBuffer(Persistent):
         active = [name for name, port in ports.items() if port.priorities.active]
         with Held([ports[name].parts.storage for name in active]):
             carry_out([Step(functools.partial(prepare, name)) for name in active])
+
+    def update(
+        self, sample: Any, values: write_back.Values, policy: str | None = None
+    ) -> ConditionalUpdateResult | dict[str, ConditionalUpdateResult]:
+        """Write `values` to the rows of what `sample` returned, less padding and absent agents.
+
+        `values` and the result map policies to theirs, and all are written or none. For the batch
+        of one `policy`, or in lockstep, they are that batch's.
+        """
+        if self._lockstep or policy is not None:
+            return self[JOINT if policy is None else policy].update(sample, values)
+        if "index" in sample.keys() and "index" not in self._buffers:  # noqa: SIM118
+            raise TypeError("this is the batch of one policy: name it with policy=")
+        given: dict[str, dict[Any, torch.Tensor]] = {}
+        for path, value in write_back.tensors_in(values):
+            given.setdefault(path[0], {})[path[1:]] = value
+        buffers = {name: self[name]._own_port.parts for name in given}
+        shares = {
+            name: write_back.returned_to(parts.storage, sample[name], given[name])
+            for name, parts in buffers.items()
+        }
+        steps = [Step(functools.partial(write_back.prepare, buffers[n], shares[n])) for n in given]
+        with Held([parts.storage for parts in buffers.values()]):
+            found = carry_out(steps)
+        write_back.track_generations(buffers.values())
+        return {
+            name: write_back.result_of(updated.reshape(shares[name].shape))
+            for name, updated in zip(given, found, strict=True)
+        }
 
     def stats(self) -> dict[str, dict[str, int | float | bool]]:
         """Return each buffer's `stats`, by policy, or in lockstep under "joint"."""

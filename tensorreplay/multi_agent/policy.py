@@ -16,13 +16,15 @@ from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import non_negative, positive_int
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
+from tensorreplay.indexes.boundaries import holds
 from tensorreplay.indexes.updates import as_values, check_reduction, reduce_masked
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.multi_agent.joint import is_nested, items_of
-from tensorreplay.multi_agent.units import LEARNED, MASK, Unit
+from tensorreplay.multi_agent.units import LEARNED, MASK, VALID, Unit, owner
 from tensorreplay.samplers import PrioritizedSampler, Sampler
+from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages import LazyTensorStorage, TensorStorage
+from tensorreplay.storages import LazyTensorStorage, Storage, TensorStorage
 
 _ROWS, _STEPS = range(2)
 
@@ -137,6 +139,18 @@ class _PolicyRules(Rules):
 
     def kept_with(self, keys: Keys) -> Keys:
         return frozenset({(LEARNED,), (MASK,), *((path[0], MASK) for path in keys)})
+
+    def real_parts(self, storage: Storage, path: Path, slots: torch.Tensor) -> list[torch.Tensor]:
+        unit, masks = self.errors.unit, []
+        if unit.is_state(path):  # It has no time dimension.
+            return []
+        shape = storage.read_column(path, slots[:0]).shape[1:]
+        for key in [(VALID,)] * (unit.kind != "timesteps") + [(owner(path), MASK)]:
+            if key != path and holds(storage, key):
+                mask = storage.read_column(key, slots)
+                if shape[: mask.ndim - 1] == mask.shape[1:]:
+                    masks.append(mask)
+        return masks
 
 
 class PolicyReplayBuffer(TensorDictReplayBuffer):

@@ -94,6 +94,10 @@ class Unit(NamedTuple):
         rows[LENGTH,] = (count - places[:, 0]).clamp(max=self.length)
         return nest(rows, len(starts)), min(count, context + len(starts) * stride)
 
+    def is_state(self, path: Path) -> bool:
+        """Tell whether a row holds only the first step's value of this leaf."""
+        return any(_without_next(path)[-len(key) :] == key for key in self.state_keys)
+
     def _states(self, steps: Leaves) -> dict[Path, Path]:
         """Return where each recurrent state goes, and the leaf that it comes from."""
         found: dict[Path, Path] = {}

@@ -8,10 +8,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
-from tensorreplay.buffers import ReplayBuffer
+from tensordict import TensorDictBase
+
+from tensorreplay.buffers import ReplayBuffer, write_back
+from tensorreplay.buffers.conditional import ConditionalUpdateResult
+from tensorreplay.buffers.metadata import MASKS
+from tensorreplay.ensemble.dense import PRESENT
 from tensorreplay.remote.client import Client, Location, absolute, attempts, check_save
 from tensorreplay.remote.host import SWAPS, Description, Host
 from tensorreplay.remote.link import Link, Owner, ShardError, check_arguments
+from tensorreplay.storages.labels import GENERATION, INDEX
 
 _NOT_FORWARDED = frozenset({"client", "clients", "close", "shutdown", "start", "is_alive"})
 
@@ -110,6 +116,16 @@ class RayClient(Client):
     def update_tensordict_priority(self, data: Any) -> None:
         """Set the priorities of a sample's rows from its priority key."""
         self._call("update_tensordict_priority", self._for_write_back(data))
+
+    def update(self, sample: Any, values: write_back.Values) -> ConditionalUpdateResult:
+        """Write `values` to a sample's rows. Of the sample, only its metadata is sent."""
+        if isinstance(sample, TensorDictBase):
+            sample = sample.select(INDEX, GENERATION, PRESENT, *MASKS, strict=False).cpu()
+        if isinstance(values, TensorDictBase):
+            values = values.detach().cpu()
+        else:
+            values = {path: value.cpu() for path, value in write_back.tensors_in(values)}
+        return self._call("update", sample, values)
 
     def submit_update_if_present(self, **update: Any) -> Future[Any]:
         """Like `update_if_present`, with the result or the error in a future that is done."""

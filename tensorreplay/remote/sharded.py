@@ -16,10 +16,12 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from tensorreplay.arena import RandomStream
-from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
+from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer, write_back
 from tensorreplay.buffers.access import is_key
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.checks import non_negative, positive_int
+from tensorreplay.ensemble import labels as addresses
+from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.remote import addressing
 from tensorreplay.remote.addressing import Places, Router
 from tensorreplay.remote.client import Client, Location, absolute, attempts, check_save
@@ -35,6 +37,7 @@ from tensorreplay.schema.flatten import as_tensordict, leading_shape
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.views.units import VALID
 
 
 class Settings(NamedTuple):
@@ -450,6 +453,25 @@ class ShardedClient(Client):
             s: ("call", "mark_update", (places.index[rows],), {}) for s, rows in places
         }
         self._fleet.demand(requests, changes=True)
+
+    def update(self, sample: Any, values: write_back.Values) -> ConditionalUpdateResult:
+        """Write `values` to a sample's rows, which must have come with `index_generation`."""
+        address = addresses.address_of(sample)
+        whole = write_back.Returned.of(sample, address.slots, address.ids.shape, values)
+        if whole.generations is None:  # A shard that restarts forgets what it drew.
+            raise RuntimeError(write_back.NO_GENERATIONS)
+        groups = {shard: rows for shard, rows in group_rows(address.ids.reshape(-1)) if shard >= 0}
+        requests: Requests = {}
+        for shard, rows in groups.items():
+            own = whole.at(rows)
+            said = {INDEX: own.places, GENERATION: own.generations, VALID: own.real}
+            info = {key: torch.tensor(array) for key, array in said.items() if array is not None}
+            given = {path: value.cpu() for path, value in own.values.items()}
+            requests[shard] = ("write_back", "update", (info, given), {})
+        updated = torch.zeros(len(whole.places), dtype=torch.bool)
+        for shard, result in self._fleet.demand(requests, changes=True).items():
+            updated[groups[shard]] = result.updated
+        return write_back.result_of(updated.reshape(whole.shape))
 
     def update_if_present(
         self, *, index: Any, generation: Any, patch: Any, version: Any = None, **options: Any

@@ -63,5 +63,6 @@ def written_back(data: Any, slots: np.ndarray, journal: Journal, grid: tuple[int
     generation = data.get(GENERATION, None)
     if isinstance(generation, torch.Tensor) and same.any() and not generation.numel() % slots.size:
         sampled = generation.numpy(force=True).reshape(slots.size, -1)[:, 0]
+        sampled = np.maximum(sampled, ~sampled)  # Padding has the complement.
         same &= sampled == journal.writes.take(slots, mode="clip") - 1
     return same if same.any() else None
