@@ -223,6 +223,8 @@ class HERReplayBuffer(TensorDictReplayBuffer):
         achieved_goal_key: Any = "achieved_goal",
         reward_key: Any = ("next", "reward"),
         end_key: Any = ("next", "done"),
+        terminated_key: Any = None,
+        truncated_key: Any = None,
         traj_key: Any = None,
         fragmented: bool | None = None,
         views: Sequence[View] = (),
@@ -236,6 +238,8 @@ class HERReplayBuffer(TensorDictReplayBuffer):
             achieved_goal_key=achieved_goal_key,
             reward_key=reward_key,
             end_key=end_key,
+            terminated_key=terminated_key,
+            truncated_key=truncated_key,
             traj_key=traj_key,
             fragmented=fragmented,
         )

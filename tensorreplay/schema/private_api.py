@@ -279,6 +279,11 @@ def tensorclass_fields(data: Any) -> Any:
     return data.to_tensordict(retain_none=False) if fields is None else fields
 
 
+def edit_count(tensor: torch.Tensor) -> int | None:
+    """Return a number that each edit in place raises, or None if torch keeps none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is one of autograd's zeros, which have a shape and no memory."""
     test = getattr(tensor, "_is_zerotensor", None)

@@ -10,13 +10,15 @@ import numpy as np
 from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part, RandomStream
+from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.indexes.updates import Update
 from tensorreplay.samplers import Sampler
-from tensorreplay.schema import as_key
+from tensorreplay.schema import Path, as_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, StandIn
+from tensorreplay.views.flags import unnamed_flags, with_flags
 from tensorreplay.writers import Writer
 
 
@@ -112,10 +114,29 @@ class EpisodeView(View):
     _boundaries = Boundaries()
     _defers = False
     """Whether a slice sampler's episodes count in place of `_boundaries`, which are defaults."""
+    _warned: frozenset[str] = frozenset()
 
-    def _find_episodes_by(self, traj_key: Any, done_key: Any, fragmented: bool | None) -> None:
-        self._boundaries = Boundaries.of_views(as_key(traj_key), as_key(done_key), fragmented)
+    def _find_episodes_by(
+        self,
+        traj_key: Any,
+        done_key: Any,
+        fragmented: bool | None,
+        terminated_key: Any = None,
+        truncated_key: Any = None,
+    ) -> None:
+        found = Boundaries.of_views(as_key(traj_key), as_key(done_key), fragmented)
+        self._boundaries = with_flags(found, terminated_key, truncated_key)
         self._defers = self._boundaries == Boundaries.of_views(None, DONE, None)
+
+    def _advise_of_flags(self, paths: list[Path], done_option: str, only_ends: bool) -> None:
+        if all(path in paths for path in self._boundaries.required):  # Or else an error follows.
+            self._advise(unnamed_flags(paths, self._boundaries.end_keys, done_option, only_ends))
+
+    def _advise(self, advice: str | None) -> None:
+        """Warn of something that this view does, if there is anything, but only once."""
+        if advice is not None and advice not in self._warned:
+            self._warned |= {advice}
+            warn(f"{type(self).__name__} {advice}")
 
     def join_buffer(self, parts: Neighbours) -> None:
         if not parts.writer.keeps_order:

@@ -4,25 +4,40 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tensordict import LazyStackedTensorDict
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU
 from tensorreplay.indexes.boundaries import holds, missing, require
+from tensorreplay.indexes.continuity import stored_paths
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
+from tensorreplay.kernels.episodes.reading import CLOSES
 from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE
-from tensorreplay.storages.lookup import Lookups
+from tensorreplay.storages.lookup import Lookups, on_device
 from tensorreplay.views.base import EpisodeView, Neighbours
+from tensorreplay.views.flags import FlagEdits, Flags, completed
 from tensorreplay.views.units import STEP, Info
 
 GOAL_SLOT = "hindsight_goal_slot"
 """Metadata from `expand` for the views' own use: the row that gives each new goal, or -1."""
+
+
+class Relabelled(NamedTuple):
+    """The steps that follow some rows of a batch, as they are for those rows' new goals."""
+
+    which: np.ndarray
+    goals: torch.Tensor
+    rewards: torch.Tensor
+    """One line of steps for each row."""
+    flags: Flags | None
+    """The flags of those steps, end to end, if `reward_fn` set any."""
 
 
 class HindsightStrategy(enum.StrEnum):
@@ -48,9 +63,11 @@ class Hindsight(EpisodeView):
 
     Args:
         reward_fn: Takes the relabelled rows, before any transform, and returns their rewards.
+            It may also set their end flags, which then count in the batch and for `NStep`.
         goal_key: The goal to replace, also under `next` if it is stored there.
         achieved_goal_key: The source of goals: under `next` if it is stored there.
         end_key: Flags each episode's last row, as do its siblings `terminated` and `truncated`.
+        terminated_key, truncated_key: Name those two flags if they are stored elsewhere.
         traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
         fragmented: Follows those ids through interleaved rows; by default, if `ndim` is 1.
         reward_inputs: The keys that `reward_fn` reads beside the goals. With them, even as `[]`,
@@ -79,6 +96,8 @@ class Hindsight(EpisodeView):
         achieved_goal_key: Any = "achieved_goal",
         reward_key: Any = ("next", "reward"),
         end_key: Any = DONE,
+        terminated_key: Any = None,
+        truncated_key: Any = None,
         traj_key: Any = None,
         fragmented: bool | None = None,
         reward_inputs: Iterable[Any] | None = None,
@@ -93,7 +112,7 @@ class Hindsight(EpisodeView):
         self.goal_key, self.achieved_goal_key = as_key(goal_key), as_key(achieved_goal_key)
         self.reward_key, self.end_key = as_key(reward_key), as_key(end_key)
         self._given_settings = {"her_ratio": self.her_ratio, "strategy": self.strategy.value}
-        self._find_episodes_by(traj_key, end_key, fragmented)
+        self._find_episodes_by(traj_key, end_key, fragmented, terminated_key, truncated_key)
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2, torch.float64)
@@ -123,7 +142,8 @@ class Hindsight(EpisodeView):
         if self.reward_inputs is None:
             return None
         goals = (self.goal_key, self.achieved_goal_key)
-        return (*goals, *(("next", key) for key in goals), self.reward_key, *self.reward_inputs)
+        outcome = (*(("next", key) for key in goals), self.reward_key, *self._boundaries.end_keys)
+        return (*goals, *outcome, *self.reward_inputs)
 
     def join_buffer(self, parts: Neighbours) -> None:
         if sum(isinstance(view, Hindsight) for view in parts.views) > 1:
@@ -139,6 +159,7 @@ class Hindsight(EpisodeView):
         """Check the keys, and return the one that goals come from."""
         require(storage, as_path(self.goal_key))
         require(storage, as_path(self.reward_key))
+        self._advise_of_flags(stored_paths(storage), "end_key", only_ends=True)
         achieved = as_path(self.achieved_goal_key)
         for path in (("next", *achieved), achieved):
             if holds(storage, path):
@@ -193,24 +214,55 @@ class Hindsight(EpisodeView):
             goals = storage.read_column(source, torch.from_numpy(sources[which]))
             rows = slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
             self._set_goals(batch, rows, goals)
-            _fill(batch, self.reward_key, rows, self._rewards(batch[rows]))
+            rewards, flags = self._judge(batch[rows])
+            _fill(batch, self.reward_key, rows, rewards)
+            if flags is not None:
+                self._set_flags(batch, rows, flags)
+                self._mark_slices(info, rows, flags)
         return batch
 
     def relabel_windows(
-        self, batch: Any, which: np.ndarray, window: np.ndarray, last: Any, storage: Storage
-    ) -> torch.Tensor:
-        """Return the rewards of the steps in `window`, for the goals of the batch's rows `which`.
-
-        `last`, which has the last step of every row's window, is relabelled too.
-        """
-        chosen = torch.from_numpy(which)
-        goals = batch.get(self.goal_key)[chosen]
-        self._set_goals(last, chosen, goals)
+        self, batch: Any, which: np.ndarray, window: np.ndarray, storage: Storage
+    ) -> Relabelled:
+        """Return what the steps in `window` are for the goals of the batch's rows `which`."""
+        goals = batch.get(self.goal_key)[torch.from_numpy(which)]
         rows = self._read_rows(storage, window.reshape(-1))
         self._set_goals(rows, slice(None), goals.repeat_interleave(window.shape[1], 0))
-        rewards = self._rewards(rows).unflatten(0, window.shape)
-        _fill(last, self.reward_key, chosen, rewards[:, -1])
-        return rewards
+        rewards, flags = self._judge(rows)
+        return Relabelled(which, goals, rewards.unflatten(0, window.shape), flags)
+
+    def relabel_outcomes(self, last: Any, found: Relabelled, steps: np.ndarray) -> None:
+        """Relabel `last`, which has the step at which each row's window ends after `steps`."""
+        chosen, (count, width) = torch.from_numpy(found.which), found.rewards.shape[:2]
+        at = torch.from_numpy(np.arange(count) * width + steps[found.which] - 1)
+        self._set_goals(last, chosen, found.goals)
+        _fill(last, self.reward_key, chosen, found.rewards.flatten(0, 1)[at])
+        if found.flags is not None:
+            self._set_flags(last, chosen, Flags(*(f if f is None else f[at] for f in found.flags)))
+
+    def _set_flags(self, batch: Any, rows: Any, flags: Flags) -> None:
+        """Give some rows new flags. The others get what theirs imply for one that is not stored."""
+        stored = Flags.of(batch, self._boundaries.end_keys)
+        for at, (path, flag) in enumerate(zip(self._boundaries.end_keys, flags, strict=True)):
+            if flag is not None:
+                leaf = stored[at]
+                if leaf is None:
+                    leaf = completed(stored, flag.new_empty((len(batch), *flag.shape[1:])))[at]
+                leaf = leaf.clone()  # An implied flag may be the very tensor that implies it.
+                leaf[rows] = flag.to(leaf).reshape(-1, *leaf.shape[1:])
+                batch.set(path, leaf)
+
+    def _mark_slices(self, info: Info, rows: Any, flags: Flags) -> None:
+        """Do the same for a slice sampler's flags, which replace the batch's and mark its ends."""
+        marks = getattr(info, "flags", None)
+        for path, flag in zip(self._boundaries.end_keys, flags, strict=True):
+            shown = info.get(as_key(path))
+            if flag is not None and shown is not None and marks is not None:
+                values = flag.to(shown.device).reshape(-1, *shown.shape[1:])
+                if path[-1] != "terminated":
+                    closes = marks[CLOSES].reshape(-1, *(1,) * (shown.ndim - 1))
+                    values = values | on_device(closes, shown.device)[rows]
+                shown[rows] = values.to(shown)
 
     def _set_goals(self, batch: Any, rows: Any, goals: torch.Tensor) -> None:
         _fill(batch, self.goal_key, rows, goals)
@@ -218,9 +270,11 @@ class Hindsight(EpisodeView):
         if batch.get(following, None) is not None:
             _fill(batch, following, rows, goals)
 
-    def _rewards(self, rows: Any) -> torch.Tensor:
-        """Return what `reward_fn` says of `rows`, in the form of their stored rewards."""
-        stored = rows.get(self.reward_key)
+    def _judge(self, rows: Any) -> tuple[torch.Tensor, Flags | None]:
+        """Return the rewards of `rows` in the stored form, and their flags if any was set."""
+        if isinstance(rows, LazyStackedTensorDict):  # Its members are the batch's own.
+            rows = rows.clone(False)
+        stored, edits = rows.get(self.reward_key), FlagEdits(rows, self._boundaries.end_keys)
         with interruptible():
             rewards = torch.as_tensor(self.reward_fn(rows)).detach()
         if rewards.numel() != stored.numel():
@@ -231,7 +285,7 @@ class Hindsight(EpisodeView):
         cast = rewards.to(stored)
         if not stored.is_floating_point() and not torch.equal(cast.to(rewards), rewards):
             raise RuntimeError(f"reward_fn's rewards do not fit the stored {stored.dtype}")
-        return cast.reshape(stored.shape)
+        return cast.reshape(stored.shape), edits.result()
 
     def __repr__(self) -> str:
         return f"Hindsight(strategy={self.strategy.value!r}, her_ratio={self.her_ratio})"

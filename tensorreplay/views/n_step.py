@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,16 @@ from tensordict import TensorDictBase
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.boundaries import MissingKeyError, holds, missing, require
+from tensorreplay.indexes.continuity import stored_paths
 from tensorreplay.indexes.episodes import flat_slots, read_rows
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE, StandIn
+from tensorreplay.storages.labels import DONE, IS_INIT, NEXT, STEPS, StandIn
 from tensorreplay.storages.lookup import Lookups, copied_column, on_device
 from tensorreplay.views.base import EpisodeView, Neighbours
+from tensorreplay.views.flags import Flags
 from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight
 from tensorreplay.views.units import Info
-
-STEPS = "steps_to_next_obs"
 
 
 class NStep(EpisodeView):
@@ -36,6 +36,9 @@ class NStep(EpisodeView):
         next_keys: What is taken from the last step, apart from its end flags.
         done_key: Flags each episode's last row. That is a termination if its sibling `terminated`
             is set or, where none is stored, unless its sibling `truncated` is.
+        terminated_key, truncated_key: Name those two flags if they are stored elsewhere.
+        env_discount_key: Holds each step's own factor for what follows it, as dm_env's `discount`
+            does. It multiplies gamma, and tells terminations by being 0, in place of `done_key`.
         traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
         fragmented: Follows those ids through interleaved rows; by default, if `ndim` is 1.
 
@@ -53,6 +56,7 @@ class NStep(EpisodeView):
 
     _caches = ("_settings", "_end_flags")
     follows_goals = True
+    env_discount_key: Any = None
 
     def __init__(
         self,
@@ -62,7 +66,10 @@ class NStep(EpisodeView):
         reward_key: Any = ("next", "reward"),
         next_keys: Iterable[Any] = ("next",),
         done_key: Any = DONE,
+        terminated_key: Any = None,
+        truncated_key: Any = None,
         discount_key: Any = "discount",
+        env_discount_key: Any = None,
         traj_key: Any = None,
         fragmented: bool | None = None,
     ) -> None:
@@ -72,13 +79,14 @@ class NStep(EpisodeView):
         self.n, self.gamma = n, gamma
         self.reward_key, self.next_keys = as_key(reward_key), [*map(as_key, next_keys)]
         self.done_key, self.discount_key = as_key(done_key), as_key(discount_key)
+        self.env_discount_key = as_key(env_discount_key)
         self.added_keys = (STEPS, self.discount_key)
         self._given_settings = {"n": self.n, "gamma": self.gamma}
-        self._find_episodes_by(traj_key, done_key, fragmented)
+        self._find_episodes_by(traj_key, done_key, fragmented, terminated_key, truncated_key)
 
     def _bind(self) -> None:
         self._settings = self._arena.counters("settings", 2, torch.float64)
-        self._end_flags: Lookups[list[Path]] = Lookups()
+        self._end_flags: Lookups[tuple[list[Path], bool]] = Lookups()
 
     @property
     def n(self) -> int:
@@ -103,11 +111,15 @@ class NStep(EpisodeView):
     @property
     def stand_ins(self) -> Mapping[Any, StandIn]:
         """Another member's rows are single steps, with the same gamma."""
-        one_step = _OneStep(self.gamma, self.reward_key, self._boundaries.end_keys)
-        return {STEPS: 1, self.discount_key: one_step}
+        keys = self.reward_key, self._boundaries.end_keys, self.env_discount_key
+        return {
+            STEPS: _SingleSteps(self.discount_key, self._advise),
+            self.discount_key: _OneStep(self.gamma, *keys, self._advise_on),
+        }
 
     def needed_keys(self) -> Iterable[Any]:
-        return (self.reward_key, *self._boundaries.end_keys)
+        factor = () if self.env_discount_key is None else (self.env_discount_key,)
+        return (self.reward_key, *self._boundaries.end_keys, *factor)
 
     def join_buffer(self, parts: Neighbours) -> None:
         views = parts.views
@@ -120,68 +132,112 @@ class NStep(EpisodeView):
             raise _summed_twice()
         super().join_buffer(parts)
 
-    def _find_end_flags(self, storage: Storage) -> list[Path]:
-        """Check the keys, and return the end flags that are stored."""
+    def _find_end_flags(self, storage: Storage) -> tuple[list[Path], bool]:
+        """Check the keys, and return the end flags that are stored, and whether `is_init` is."""
         require(storage, as_path(self.reward_key))
-        if holds(storage, (STEPS,)) and holds(storage, ("nonterminal",)):
-            raise _summed_twice()
-        return [path for path in self._boundaries.end_keys if holds(storage, path)]
+        paths, end_keys = stored_paths(storage), self._boundaries.end_keys
+        if (STEPS,) in paths:
+            if ("nonterminal",) in paths:
+                raise _summed_twice()
+            self._advise(
+                f"takes each row for one step, and replaces the stored {STEPS!r}. Rewards that are "
+                "sums already get summed again: store single steps, without that key."
+            )
+        if self.env_discount_key is not None:
+            require(storage, path := as_path(self.env_discount_key))
+            if copied_column(storage, path, np.zeros(1, np.int64)).size != 1:
+                raise SchemaError(f"env_discount_key {show_key(path)} must hold one number a row")
+        self._advise_on(paths)
+        return [path for path in end_keys if holds(storage, path)], holds(storage, IS_INIT)
+
+    def _advise_on(self, paths: list[Path]) -> None:
+        """Warn of keys that may tell how steps end, and that are not read."""
+        factors = self.env_discount_key is not None and as_path(self.env_discount_key) in paths
+        self._advise_of_flags(paths, "done_key", only_ends=factors)
+        if not factors and (STEPS,) not in paths:
+            self._advise(self._unread_discount(paths))
+
+    def _unread_discount(self, paths: list[Path]) -> str | None:
+        own = as_path(self.discount_key)
+        others = ((NEXT, "discount"), (NEXT, "discounts"), ("discounts",))
+        path = next((path for path in (*others, own) if path in paths), None)
+        if path is None:
+            return None
+        advice = (
+            f"does not read the stored {show_key(path)}. If it is each step's own factor, 0 at a "
+            f"termination, pass env_discount_key={as_key(path)!r}."
+        )
+        if own in paths:
+            advice += f" To keep {show_key(own)}, which is replaced, name another discount_key."
+        return advice
 
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         self._check_batch(batch)
-        end_flags = self._end_flags.get(storage, self._find_end_flags)
-        window, steps = self._window(flat_slots(storage, index), storage, end_flags)
-        rewards = storage.read_column(
-            as_path(self.reward_key), torch.from_numpy(window.reshape(-1))
-        )
-        rewards = rewards.unflatten(0, window.shape)
-        last = self._read_rows(storage, np.ascontiguousarray(window[:, -1]))
-        if GOAL_SLOT in info:
-            which = np.flatnonzero(info.pop(GOAL_SLOT).numpy() >= 0)
-            self._follow_goals(batch, last, rewards, window, which, storage)
+        end_flags, inits = self._end_flags.get(storage, self._find_end_flags)
+        window, steps = self._window(flat_slots(storage, index), storage, end_flags, inits)
+        slots = torch.from_numpy(window.reshape(-1))
+        rewards = storage.read_column(as_path(self.reward_key), slots)
+        rewards, factors = rewards.view(*window.shape, *rewards.shape[1:]), None
+        if self.env_discount_key is not None:
+            factors = copied_column(storage, as_path(self.env_discount_key), window.reshape(-1))
+            factors = factors.reshape(window.shape)
+            steps = _until(factors[..., None] == 0, steps)
+        which = np.flatnonzero(info.pop(GOAL_SLOT).numpy() >= 0) if GOAL_SLOT in info else ()
+        if len(which):
+            last = self._follow_goals(batch, rewards, window, steps, np.asarray(which), storage)
+            end_flags = [p for p in self._boundaries.end_keys if last.get(p, None) is not None]
+        else:
+            last = self._read_rows(storage, window[np.arange(len(steps)), steps - 1])
         self._take_outcome(batch, last, end_flags, storage)
-        total, discount = _discounted(rewards, steps, self.gamma)
-        ended = _terminated(last, self._boundaries.end_keys)
+        total, discount = _discounted(rewards, steps, self.gamma, factors)
+        flags = Flags.of(last, self._boundaries.end_keys)
+        ended = _terminal(flags, factors is not None)
         if ended is not None:
-            discount = discount.masked_fill(ended.reshape(discount.shape).to(discount.device), 0)
+            discount.masked_fill_(ended.reshape(discount.shape).to(discount.device), 0)
         batch.set(self.reward_key, total)
         batch.set(self.discount_key, discount)
         batch.set(STEPS, on_device(steps, total.device))
-        self._carry_flags(last, ended, info)
+        self._carry_flags(flags._replace(terminated=ended), info)
         return batch
 
     def _window(
-        self, slots: np.ndarray, storage: Storage, end_flags: list[Path]
+        self, slots: np.ndarray, storage: Storage, end_flags: list[Path], inits: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each slot's steps as a row, padded with the last one, and how many they are."""
+        """Return the slots from each one on as a row, and how many of them are steps to take."""
         table = self._table(storage)
         steps = np.minimum(table.locate(slots)[1] + 1, self.n)
-        ahead = np.arange(steps.max(initial=1))[None]
-        window = table.shift(slots, ahead)
-        if table.boundaries == self._boundaries:
-            return window, steps
-        for path in end_flags:  # A sampler's episodes may run past them.
-            flags = copied_column(storage, path, window.reshape(-1))
-            ends = np.logical_and.reduce(flags.reshape(*window.shape, -1), 2)
-            steps = np.where(ends.any(1), np.minimum(steps, ends.argmax(1) + 1), steps)
-        return np.take_along_axis(window, np.minimum(ahead, steps[:, None] - 1), 1), steps
+        window = table.shift(slots, np.arange(steps.max(initial=1))[None])
+        if table.boundaries != self._boundaries:
+            for path in end_flags:  # A sampler's episodes may run past them.
+                flags = copied_column(storage, path, window.reshape(-1))
+                steps = _until(flags.reshape(*window.shape, -1), steps)
+            if inits and window.shape[1] > 1:
+                flags = copied_column(storage, IS_INIT, window[:, 1:].flatten())
+                steps = _until(flags.reshape(len(window), window.shape[1] - 1, -1), steps)
+        return window, steps
 
     def _follow_goals(
         self,
         batch: Any,
-        last: Any,
         rewards: torch.Tensor,
         window: np.ndarray,
+        steps: np.ndarray,
         which: np.ndarray,
         storage: Storage,
-    ) -> None:
-        """Give the windows of the relabelled rows their goal, and the rewards for it."""
-        if len(which):
-            parts = self._neighbours(storage)
-            view = next(v for v in (parts.views if parts else ()) if isinstance(v, Hindsight))
-            relabelled = view.relabel_windows(batch, which, window[which], last, storage)
-            if view.reward_key == self.reward_key:
-                rewards[torch.from_numpy(which)] = relabelled
+    ) -> Any:
+        """Bring `rewards` and `steps` in line with the new goals, and return the last steps."""
+        parts = self._neighbours(storage)
+        view = next(v for v in (parts.views if parts else ()) if isinstance(v, Hindsight))
+        found = view.relabel_windows(batch, which, window[which], storage)
+        if view.reward_key == self.reward_key:
+            rewards[torch.from_numpy(which)] = found.rewards
+        for flag in found.flags or ():
+            if flag is not None:
+                ends = flag.numpy(force=True).reshape(len(which), window.shape[1], -1)
+                steps[which] = _until(ends, steps[which])
+        last = self._read_rows(storage, window[np.arange(len(steps)), steps - 1])
+        view.relabel_outcomes(last, found, steps)
+        return last
 
     def _take_outcome(self, batch: Any, last: Any, end_flags: list[Path], storage: Storage) -> None:
         """Put the next state and the end flags of the last steps into the batch."""
@@ -193,14 +249,11 @@ class NStep(EpisodeView):
                 problem = missing(storage, as_path(key))
                 raise MissingKeyError(f"{problem}. Give those of the next state as next_keys.")
 
-    def _carry_flags(self, last: Any, ended: torch.Tensor | None, info: Info) -> None:
+    def _carry_flags(self, flags: Flags, info: Info) -> None:
         """Bring a slice sampler's end flags, which replace the batch's, up to the last step."""
-        for path in self._boundaries.end_keys:
-            key = as_key(path)
-            if key in info:
-                flags = ended if path[-1] == "terminated" else last.get(key, None)
-                if flags is not None:
-                    info[key] = info[key].logical_or(flags.reshape(info[key].shape))
+        for key, flag in zip(map(as_key, self._boundaries.end_keys), flags, strict=True):
+            if flag is not None and key in info:
+                info[key] = info[key].logical_or(flag.reshape(info[key].shape))
 
     def __repr__(self) -> str:
         return f"NStep(n={self.n}, gamma={self.gamma})"
@@ -213,46 +266,86 @@ def _is_stored(storage: Storage, key: Any) -> bool:
     return any(stored[: len(path)] == path for stored in columns.schema.paths)
 
 
-def _terminated(rows: Any, end_keys: Sequence[Path]) -> torch.Tensor | None:
-    flags: list[torch.Tensor | None] = [rows.get(key, None) for key in end_keys]
-    done, terminated, truncated = flags
-    if terminated is not None or done is None:
-        return None if terminated is None else terminated.bool()
-    return done.bool() if truncated is None else done.bool() & ~truncated.bool()
+def _until(flags: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Shorten each row's `steps` so that they go no further than the first with all its flags."""
+    ends = np.logical_and.reduce(flags, 2)
+    return np.where(ends.any(1), np.minimum(steps, ends.argmax(1) + 1), steps)
+
+
+def _terminal(flags: Flags, has_factors: bool) -> torch.Tensor | None:
+    """Tell which rows terminate. Where steps have their own factors, `done` does not say so."""
+    return (flags._replace(done=None) if has_factors else flags).terminal()
+
+
+@dataclasses.dataclass(frozen=True)
+class _SingleSteps:
+    """Counts each row of a member without `NStep` as one step."""
+
+    discount_key: Any = dataclasses.field(compare=False)
+    advise: Callable[[str], None] = dataclasses.field(compare=False)
+
+    def __call__(self, rows: TensorDictBase) -> torch.Tensor:
+        if rows.get(self.discount_key, None) is not None:
+            self.advise(
+                f"is not in every member, and another one stores {self.discount_key!r}, which "
+                "stays as it is, without gamma. Give that one an NStep too, or name another "
+                "discount_key."
+            )
+        return torch.ones(rows.batch_size, dtype=torch.int64, device=rows.device)
 
 
 @dataclasses.dataclass(frozen=True)
 class _OneStep:
-    """Gives single steps their discount."""
+    """Gives the rows of a member without `NStep` their discount."""
 
     gamma: float
     reward_key: Any
     end_keys: tuple[Path, ...]
+    env_discount_key: Any
+    advise_on: Callable[[list[Path]], None] = dataclasses.field(compare=False)
 
     def __call__(self, rows: TensorDictBase) -> torch.Tensor:
-        ended, rewards = _terminated(rows, self.end_keys), rows.get(self.reward_key, None)
-        if ended is None or ended.numel() != rows.batch_size.numel():
+        count, rewards = rows.batch_size.numel(), rows.get(self.reward_key, None)
+        factor = None if self.env_discount_key is None else rows.get(self.env_discount_key, None)
+        ended = _terminal(Flags.of(rows, self.end_keys), factor is not None)
+        known = ended if factor is None else factor
+        if known is None or known.numel() != count:
             flags = " or ".join(map(show_key, self.end_keys[:2]))
             raise SchemaError(f"a discount needs one flag for each row under {flags}")
+        self.advise_on([as_path(key) for key in rows.keys(True, True)])
         wide = rewards is not None and rewards.dtype is torch.float64
-        dtype, dims = torch.float64 if wide else torch.float32, getattr(rewards, "ndim", ended.ndim)
+        dtype, dims = torch.float64 if wide else torch.float32, getattr(rewards, "ndim", known.ndim)
         shape = (*rows.batch_size, *(1,) * (dims - rows.ndim))
-        return (~ended).reshape(shape).to(dtype) * self.gamma
+        steps = rows.get(STEPS, None)  # Rows that were summed as they were written.
+        discount = torch.full(shape, self.gamma, dtype=dtype, device=known.device)
+        if steps is not None and steps.numel() == count:
+            discount = discount ** steps.reshape(shape).to(discount)
+        if factor is not None:
+            discount = discount * factor.reshape(shape).to(dtype)
+        return discount if ended is None else discount.masked_fill(ended.reshape(shape), 0)
 
 
 def _discounted(
-    rewards: torch.Tensor, steps: np.ndarray, gamma: float
+    rewards: torch.Tensor, steps: np.ndarray, gamma: float, factors: np.ndarray | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the discounted sum of the first `steps` of each row of rewards, and gamma ** steps."""
+    """Return the discounted sum of the first `steps` of each row of rewards, and their discount."""
     dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
-    powers = gamma ** np.arange(rewards.shape[1] + 1)
-    powers = powers.astype(np.float64 if dtype is torch.float64 else np.float32)
-    weights = powers[:-1] * (np.arange(rewards.shape[1]) < steps[:, None])
-    trailing = (1,) * (rewards.ndim - 2)
-    factors = on_device(weights.reshape(*weights.shape, *trailing), rewards.device)
+    exact: Any = np.float64 if dtype is torch.float64 else np.float32
+    ahead, trailing = np.arange(rewards.shape[1] + 1), (1,) * (rewards.ndim - 2)
+    powers, taken = (gamma**ahead).astype(exact), ahead[:-1] < steps[:, None]
+    weights, discount = powers[:-1] * taken, powers[steps]
+    if factors is not None:
+        products = np.where(taken, factors, 1).astype(exact).cumprod(1)
+        weights[:, 1:] *= products[:, :-1]
+        discount *= products[:, -1]
+    weights = weights.reshape(*weights.shape, *trailing)
     # Padding is masked rather than multiplied away, as it may repeat an infinite reward.
-    total = (rewards.masked_fill(factors == 0, 0) * factors).sum(1).to(dtype)
-    return total, on_device(powers[steps].reshape(-1, *trailing), rewards.device)
+    if rewards.is_cpu and rewards.dtype in (torch.float32, torch.float64):
+        terms = torch.from_numpy(np.where(weights == 0, 0, rewards.numpy(force=True)) * weights)
+    else:
+        scale = on_device(weights, rewards.device)
+        terms = rewards.masked_fill(scale == 0, 0) * scale
+    return terms.sum(1).to(dtype), on_device(discount.reshape(-1, *trailing), rewards.device)
 
 
 def _summed_twice() -> ValueError:
