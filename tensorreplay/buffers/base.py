@@ -50,6 +50,7 @@ from tensorreplay.buffers.watching import Watch
 from tensorreplay.checkpoint import CheckpointError, Persistent
 from tensorreplay.checkpoint.resizing import resize
 from tensorreplay.checks import is_ours, is_overridden, positive_int, row_count
+from tensorreplay.episodes import ending
 from tensorreplay.episodes.predicates import Predicate, query
 from tensorreplay.episodes.trajectory import Trajectory
 from tensorreplay.indexes.drawable import Drawable
@@ -649,6 +650,21 @@ class ReplayBuffer(Persistent):
         """
         with self._storage.mutex:
             return self._storage.journal.remove(named_slots(self._own_port.parts, index))
+
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """End the unfinished episodes, as a truncation would, for a reset that no flag announces.
+
+        `env_ids` limits it to some lanes, or some values of `("collector", "env_ids")`. No stored
+        value changes, and it holds for every buffer on this storage.
+
+        >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8))
+        >>> _ = rb.extend(TensorDict(episode=[0, 0], batch_size=[2]))
+        >>> rb.end_episodes()
+        >>> _ = rb.extend(TensorDict(episode=[0], batch_size=[1]))
+        >>> Episodes(rb).lengths
+        tensor([2, 1])
+        """
+        ending.end_episodes([self._storage], env_ids)
 
     def drawable_index(self) -> torch.Tensor:
         """Return the index of each row that may be drawn, in the order of their slots."""

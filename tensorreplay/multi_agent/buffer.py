@@ -19,6 +19,7 @@ from tensorreplay.buffers.parts import known_to_any
 from tensorreplay.buffers.picking import as_keys
 from tensorreplay.buffers.writes import empty_all
 from tensorreplay.checkpoint import Persistent
+from tensorreplay.episodes import ending
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic, deferred
 from tensorreplay.multi_agent import joint
@@ -192,6 +193,14 @@ class MultiAgentReplayBuffer(Persistent):
                 if env in (None, key[0]):
                     write.close(key, drop)
             write.commit()
+
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """Do `flush` for these environments or for all, and end the episodes of the stored rows."""
+        with self._lock:
+            for env in [None] if env_ids is None else ending.checked_ids(env_ids).tolist():
+                self.flush(env=env)
+            storages = [buffer.storage for buffer in self._buffers.values()]
+            ending.end_episodes(storages, env_ids, lenient=True)
 
     def can_sample(self, batch_size: int | None = None, policy: str | None = None) -> bool:
         """Tell whether `sample` would succeed."""

@@ -454,6 +454,10 @@ class ShardedClient(Client):
         }
         self._fleet.demand(requests, changes=True)
 
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """End the unfinished episodes in every shard."""
+        self._on_all("call", "end_episodes", (env_ids,), {})
+
     def update(self, sample: Any, values: write_back.Values) -> ConditionalUpdateResult:
         """Write `values` to a sample's rows, which must have come with `index_generation`."""
         address = addresses.address_of(sample)
