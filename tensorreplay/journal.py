@@ -25,6 +25,8 @@ LAST     one past the slot that was last written as the newest row, or 0
 """
 MARK, TALLY, REMOVED = "mark ", "tally ", "removed"
 """How the names of a mark's two arrays begin, and the mark of the rows that nobody may draw."""
+ENDED, ENDS_OWN, ENDS_ALL = "ended", 1, 2
+"""The mark of `end_episodes`, and its values: the row ends its episode, or all in its lane."""
 
 _MIN_LOG = 1024
 _ROWS_PER_LOG_ENTRY = 16
@@ -165,6 +167,14 @@ class Journal:
             self.edit(slots)  # First, so that no process can die with a mark that nobody hears of.
             self.put_mark(REMOVED, slots, 1, len(slots))
         return len(slots)
+
+    def end(self, slots: np.ndarray, how: int) -> None:
+        """Record that no row which is written later continues these distinct ones."""
+        slots = slots[self.marks[ENDED][slots] < how] if ENDED in self.marks else slots
+        if len(slots):
+            self.mark(ENDED)
+            self.edit(slots)
+            self.put_mark(ENDED, slots, how, len(slots))
 
     def append(self, count: int, capacity: int) -> None:
         """Record `count` new rows from the cursor on, and advance it.

@@ -13,7 +13,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
 
 from tensorreplay.episodes.trajectory import Trajectory, boundaries_of, iter_trajectories, places_of
-from tensorreplay.indexes.boundaries import holds
+from tensorreplay.indexes.boundaries import holds, holds_one
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index
 from tensorreplay.interrupts import poll
@@ -251,7 +251,7 @@ def query(
 
 def _episodes(storage: Storage, subset: Drawable | None, trajectory_key: Any) -> list[np.ndarray]:
     """Return each episode's slots: lane by lane, and in a lane from the oldest on."""
-    index = EpisodeIndex(boundaries_of(functools.partial(holds, storage), trajectory_key))
+    index = EpisodeIndex(boundaries_of(functools.partial(holds_one, storage), trajectory_key))
     index.follow(storage)
     index.narrow(subset)
     runs = index.in_time_order()

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from tensordict import TensorClass, TensorDictBase
 
-from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.indexes.boundaries import BARE_IDS, END_FLAGS, Boundaries
 from tensorreplay.schema import Path, as_path, show_key
-from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS
+from tensorreplay.storages.labels import END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT
 
 Record: Any = TensorClass["nocast"]
 """The base of tensorclasses that keep their fields as they are given."""
 DEFAULT_DONE_KEYS = (END_NAMES[0], *END_NAMES[:0:-1])
 """The flags that end an episode, in TorchRL's order."""
-_IDS = (EPISODE_IDS[0], ("traj_ids",), *EPISODE_IDS[1:])
-"""TorchRL's queries, unlike its samplers, also look for a bare `traj_ids`."""
+_IDS = (EPISODE_IDS[0], BARE_IDS, *EPISODE_IDS[1:])
+"""In the order of TorchRL's queries."""
 
 
 class Trajectory(Record):
@@ -88,12 +88,14 @@ def places_of(key: Any) -> tuple[Path, ...]:
 
 
 def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundaries:
-    """Choose the keys that tell episodes apart, given a test of which keys rows have."""
+    """Choose the keys that tell episodes apart, given a test for a key with one value a row."""
     ids = _IDS if trajectory_key is None else (as_path(trajectory_key),)
     for path in filter(holds, ids):
-        return Boundaries(id_keys=(path,))
+        return Boundaries((path,), tuple(filter(holds, END_FLAGS)), True, fragmented=None)
     if trajectory_key is not None:
-        raise KeyError(f"the trajectory_key, {show_key(ids[0])}, is not found in the data")
+        raise KeyError(
+            f"the trajectory_key, {show_key(ids[0])}, is not found in the data, with one value a row"
+        )
     for parent in (("next",), ()):
         ends = tuple(filter(holds, [(*parent, name) for name in DEFAULT_DONE_KEYS]))
         if ends:
@@ -110,7 +112,9 @@ def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundar
 
 
 def iter_trajectories(data: TensorDictBase, trajectory_key: Any = None) -> Iterator[Trajectory]:
-    """Yield views of the episodes in a flat batch, split where ids change or else on end flags.
+    """Yield views of the episodes in a flat batch, split where ids change and on flags.
+
+    Rows with `("collector", "env_ids")` are sorted by environment first, which copies them.
 
     >>> steps = TensorDict(episode=torch.tensor([4, 4, 9]), batch_size=[3])
     >>> [episode.length for episode in iter_trajectories(steps)]
@@ -122,11 +126,24 @@ def iter_trajectories(data: TensorDictBase, trajectory_key: Any = None) -> Itera
         raise ValueError(f"expected a single batch dimension, got {list(data.batch_size)}")
     if not len(data):
         return
-    keys = boundaries_of(lambda path: data.get(path, None) is not None, trajectory_key)
+
+    def values_of(path: Path) -> torch.Tensor | None:
+        values = data.get(path, None)
+        single = isinstance(values, torch.Tensor) and values.numel() == len(data)
+        return values.reshape(len(data)).cpu() if single else None
+
+    keys = boundaries_of(lambda path: values_of(path) is not None, trajectory_key)
+    if (envs := values_of(ENV_IDS)) is not None:
+        data = data[envs.argsort(stable=True)]
     cuts = torch.zeros(len(data) - 1, dtype=torch.bool)
-    for path in (*keys.id_keys, *keys.end_keys):
-        values = data.get(path).reshape(len(data)).cpu()
-        cuts |= values[:-1] != values[1:] if keys.id_keys else values[:-1].bool()
+    for path in (ENV_IDS, *keys.id_keys):
+        if (values := values_of(path)) is not None:
+            cuts |= values[:-1] != values[1:]
+    for path in keys.end_keys:
+        if (values := values_of(path)) is not None:
+            cuts |= values[:-1].bool()
+    if isinstance(inits := data.get(IS_INIT, None), torch.Tensor) and inits.numel():
+        cuts |= inits.reshape(len(data), -1)[1:].bool().all(1).cpu()
     starts = [0, *(cuts.nonzero()[:, 0] + 1).tolist()]
     for start, end in zip(starts, [*starts[1:], len(data)], strict=True):
         yield Trajectory(data[start:end])

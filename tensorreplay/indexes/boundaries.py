@@ -1,4 +1,9 @@
-"""Which stored keys tell episodes apart."""
+"""The one rule for where episodes end, and the stored keys that it goes by.
+
+Steps follow each other in a stream: a lane, an environment id, or an episode id. A step continues
+the one before it, unless that has an end flag or was ended by `end_episodes`, or it has `is_init`
+or another episode id itself.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, NUMBERED
+from tensorreplay.journal import ENDED
+from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, BEGIN, END, FENCE, NUMBERED
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.schema.batches import walk_leaves
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE, END_NAMES, EPISODE_IDS
+from tensorreplay.storages.labels import DONE, END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT, NEXT
 from tensorreplay.storages.lookup import copied_column, live_numbers
 
 STEP: Path = ("step_count",)
 _FIRST_ROW = np.zeros(1, np.int64)
-_NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.bool_)
+_NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.uint8)
+BARE_IDS: Path = ("traj_ids",)
+"""Also holds episode ids by default, except for TorchRL's slices of adjacent rows."""
+END_FLAGS: tuple[Path, ...] = tuple((NEXT, name) for name in END_NAMES)
+_BEGIN, _MARK_BITS = np.array(BEGIN, np.uint8), np.array([0, END, FENCE], np.uint8)
 
 
 class Source(NamedTuple):
@@ -26,24 +36,30 @@ class Source(NamedTuple):
 
     mode: int
     id_key: Path | None
+    """Holds what rows are followed by, or if `ADJACENT` what tells episodes apart."""
     end_keys: tuple[Path, ...]
-    step_key: Path | None
+    label_key: Path | None
+    """Holds step numbers if `NUMBERED`, and else the episode ids within an environment's rows."""
+    inits: bool
+    marks: bool
 
 
 class Boundaries(NamedTuple):
-    """A definition of episodes. Without any key, each lane of the storage is one episode."""
+    """A definition of episodes. Without any key, only `end_episodes` ends one."""
 
     id_keys: tuple[Path, ...] = ()
     """The first that is stored holds episode ids."""
     end_keys: tuple[Path, ...] = ()
     """A row ends its episode if any that is stored is set."""
     both: bool = False
-    """Whether `end_keys` count even where there are ids."""
+    """Whether flags count even where adjacent rows have ids. TorchRL's slices say no."""
     required: tuple[Path, ...] = ()
     fragmented: bool | None = False
     """Whether an episode's rows may lie apart. None: if a flat storage has ids."""
     step_key: Path | None = None
     """Orders the rows of a fragmented episode if it is stored. Else they go as written."""
+    endless: bool = False
+    """Whether not even `end_episodes` counts."""
 
     @classmethod
     def of_slices(
@@ -78,15 +94,27 @@ class Boundaries(NamedTuple):
         required = (*(() if traj_key is None else ids), *(() if done == DONE else (done,)))
         return cls(ids, (done, *others), True, required, fragmented)
 
-    def find(self, storage: Storage) -> Source:
-        """Look the keys up in a storage that has rows."""
+    def find(self, storage: Storage, streams: bool = True) -> Source:
+        """Look the keys up in a storage that has rows. `streams` follows environment ids."""
         for path in self.required:
             require(storage, path)
+        streams = streams and has_streams(storage)
+        keyed, marks = bool(self.id_keys or self.end_keys), ENDED in storage.journal.marks
         id_key = next((path for path in self.id_keys if holds(storage, path)), None)
+        usual = self.id_keys == EPISODE_IDS and (self.both or self.fragmented or streams)
+        if id_key is None and usual and holds_one(storage, BARE_IDS):
+            id_key = BARE_IDS
         ends = self.end_keys if self.both or id_key is None else ()
         ends = tuple(path for path in ends if holds(storage, path))
-        if id_key is None and not ends and (self.id_keys or self.end_keys):
+        if self.id_keys and not self.both and (streams or self.fragmented):
+            ends += tuple(p for p in END_FLAGS if p not in ends and holds_one(storage, p))
+        if id_key is None and not ends and keyed and not marks:
             raise missing(storage, *self.id_keys, *self.end_keys)
+        # Writing a slice back stores its flags, which must not cut up what the ids hold together.
+        flagged = keyed and (id_key is None or self.both or streams or self.fragmented)
+        resets = bool(flagged and holds(storage, IS_INIT)), marks and not self.endless
+        if streams:
+            return Source(ARRIVAL, ENV_IDS, ends, id_key, *resets)
         if self.fragmented and id_key is None:
             raise RuntimeError(
                 "fragmented=True needs episode ids under traj_key: end flags alone cannot tell "
@@ -94,10 +122,10 @@ class Boundaries(NamedTuple):
             )
         apart = storage.ndim == 1 if self.fragmented is None else self.fragmented
         if not apart or id_key is None:
-            return Source(ADJACENT, id_key, ends, None)
+            return Source(ADJACENT, id_key, ends, None, *resets)
         if self.step_key is not None and holds(storage, self.step_key):
-            return Source(NUMBERED, id_key, ends, self.step_key)
-        return Source(ARRIVAL, id_key, ends, None)
+            return Source(NUMBERED, id_key, ends, self.step_key, *resets)
+        return Source(ARRIVAL, id_key, ends, None, *resets)
 
 
 class MissingKeyError(KeyError, RuntimeError):
@@ -114,6 +142,19 @@ def holds(storage: Storage, path: Path) -> bool:
     except (KeyError, TypeError, IndexError):
         return False
     return True
+
+
+def holds_one(storage: Storage, path: Path) -> bool:
+    """Tell whether that tensor is there, and has one value in each row."""
+    if not holds(storage, path):
+        return False
+    first = storage.read_column(path, torch.from_numpy(_FIRST_ROW))
+    return isinstance(first, torch.Tensor) and first.numel() == 1
+
+
+def has_streams(storage: Storage) -> bool:
+    """Tell whether the rows of a storage, which has some, are followed by environment id."""
+    return storage.ndim == 1 and holds_one(storage, ENV_IDS)
 
 
 def require(storage: Storage, path: Path) -> None:
@@ -137,40 +178,74 @@ def _stored_keys(storage: Storage) -> list[Any]:
 class Reader:
     """Copies what tells episodes apart out of a storage that has rows. It goes in a `Lookup`.
 
-    With `lend`, ids that are offered as `live_ids` are not read.
+    With `lend`, what is offered as `live_ids` or `live_labels` is not read.
     """
 
     def __init__(self, source: Source, storage: Storage, lend: bool = False) -> None:
-        self.mode, id_key = source.mode, source.id_key
-        live = live_numbers(storage, id_key) if lend and id_key and self.mode == ADJACENT else None
-        fits = live is not None and live.dtype == np.int64 and live.flags.carray
-        self.live_ids = live if fits else None
+        self.mode, id_key, label_key = source.mode, source.id_key, source.label_key
+        self.live_ids = _lent(storage, id_key) if lend and self.mode == ADJACENT else None
         """The stored ids, if a table can use them in place of a copy."""
-        self.copies_ids = id_key is not None and not fits
-        self.checksum = zlib.crc32(repr((*source, fits)).encode())
+        self.live_labels = _lent(storage, label_key) if lend else None
+        lent = self.live_ids is not None, self.live_labels is not None
+        self.copies_ids = id_key is not None and not lent[0]
+        self.copies_labels = label_key is not None and not lent[1]
+        self.checksum = zlib.crc32(repr((*source, lent)).encode())
         """Tells other processes whether a table was made from the same keys."""
-        self._ids = None if id_key is None or fits else _one_per_row(storage, id_key)
-        self._steps = None if source.step_key is None else _one_per_row(storage, source.step_key)
-        self._ends = [_one_per_row(storage, path) for path in source.end_keys]
-        if self._steps is not None and self._steps(_FIRST_ROW).dtype.kind not in "iu":
-            raise TypeError(f"step_key must hold integers, got {self._steps(_FIRST_ROW).dtype}")
+        self._ids = None if id_key is None or lent[0] else one_per_row(storage, id_key)
+        self._labels = None if label_key is None or lent[1] else one_per_row(storage, label_key)
+        self._ends = [one_per_row(storage, path) for path in source.end_keys]
+        self._inits = _inits(storage) if source.inits else None
+        self._journal = storage.journal if source.marks else None
+        if self.mode == NUMBERED and self._labels is not None:
+            dtype = self._labels(_FIRST_ROW).dtype
+            if dtype.kind not in "iu":
+                raise TypeError(f"step_key must hold integers, got {dtype}")
 
     def read(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the ids, end flags and step numbers of some slots, each empty if not in use."""
-        ids, ends, steps = _NO_NUMBERS, _NO_FLAGS, _NO_NUMBERS
+        """Return the ids, `Table.ends` and labels of some slots, each empty if not in use."""
+        ids, ends, labels = _NO_NUMBERS, _NO_FLAGS, _NO_NUMBERS
         if not len(slots):
-            return ids, ends, steps
+            return ids, ends, labels
         if self._ids is not None:
             ids = as_ids(self._ids(slots))
         for read in self._ends:
-            flags = read(slots).astype(np.bool_, copy=False)
+            flags = read(slots).astype(np.bool_, copy=False).view(np.uint8)
             ends = flags if ends is _NO_FLAGS else ends | flags
-        if self._steps is not None:
-            steps = self._steps(slots).astype(np.int64, copy=False)
-        return ids, ends, steps
+        if self._inits is not None:
+            flags = self._inits(slots).astype(np.bool_, copy=False).view(np.uint8) * _BEGIN
+            ends = flags if ends is _NO_FLAGS else ends | flags
+        if self._journal is not None:
+            flags = _MARK_BITS.take(self._journal.marks[ENDED][slots], mode="clip")
+            ends = flags if ends is _NO_FLAGS else ends | flags
+        if self._labels is not None:
+            labels = as_ids(self._labels(slots))
+        return ids, ends, labels
 
 
-def _one_per_row(storage: Storage, path: Path) -> Callable[[np.ndarray], np.ndarray]:
+def _lent(storage: Storage, path: Path | None) -> np.ndarray | None:
+    live = None if path is None else live_numbers(storage, path)
+    return live if live is not None and live.dtype == np.int64 and live.flags.carray else None
+
+
+def _inits(storage: Storage) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function that reads `is_init`. Of several values in a row, all must be set."""
+    live = live_numbers(storage, IS_INIT)
+    if live is not None:
+        return live.__getitem__
+
+    def read(slots: np.ndarray) -> np.ndarray:
+        try:
+            flags = copied_column(storage, IS_INIT, slots).reshape(len(slots), -1)
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            if storage.current_columns() is not None or len(slots) == 1:  # It is no tensor.
+                return np.zeros(len(slots), np.bool_)
+            return np.concatenate([read(one) for one in slots[:, None]])  # A list's rows differ.
+        return np.all(flags, 1) & (flags.size > 0)
+
+    return read
+
+
+def one_per_row(storage: Storage, path: Path) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function that reads a key with one value in each row, as a flat array."""
     live = live_numbers(storage, path)
     if live is not None:

@@ -10,16 +10,21 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.indexes.boundaries import Boundaries, Reader, as_ids
+from tensorreplay.indexes.continuity import watch_continuity
 from tensorreplay.indexes.drawable import Drawable, Sifted
-from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH
+from tensorreplay.journal import CLOCK, CURSOR, ENDED, LAST, LENGTH
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes import table as layout
-from tensorreplay.kernels.episodes.editing import DONE
+from tensorreplay.kernels.episodes.editing import DONE, REORDERED
 from tensorreplay.kernels.episodes.table import (
     ADJACENT,
     ARRIVAL,
+    EVICTIONS,
+    FLOOR,
+    KEYS,
     MODE,
     NUMBERED,
+    ORIGIN,
     OTHER_SEAM,
     ROWS,
     SEAM,
@@ -32,16 +37,13 @@ from tensorreplay.storages import Storage
 from tensorreplay.storages.lookup import Lookup, on_device
 
 Array = np.ndarray
-ORIGIN, _KEYS, FLOOR, EVICTIONS = range(TICK + 1, TICK + 5)
-"""More positions in the table's head: the oldest slot, a checksum of the keys in use, the tick
-before which the log says nothing, and how many tiers have given way to another."""
 _CHUNK = 1 << 16
 _ALL_ALLOWED = np.zeros(0, np.bool_)
 _SHARED: weakref.WeakValueDictionary[Any, EpisodeIndex] = weakref.WeakValueDictionary()
 
 
 class EpisodeIndex(Sifted):
-    """The episodes of a storage: runs of rows in time order, within one lane, that stop at the
+    """The episodes of a storage: runs of rows in time order, within one stream, that stop at the
     write cursor and at rows that may not be drawn. Answers depend only on the rows and the
     cursor, never on how they came about.
 
@@ -91,7 +93,7 @@ class EpisodeIndex(Sifted):
             return
         checksum = self._reader.get(storage, self._find_keys).checksum
         seen = self.seen[0]
-        usable = seen >= 0 and self._head[_KEYS] == checksum
+        usable = seen >= 0 and self._head[KEYS] == checksum
         if usable and seen == header[CLOCK] and self._head[SEAM] == header[CURSOR] % header[LENGTH]:
             return
         self.seen[0] = -1  # Whoever comes after an error or a killed process starts afresh.
@@ -99,12 +101,13 @@ class EpisodeIndex(Sifted):
         if entries is None or not self.apply(entries):
             self.rebuild()
         self.seen[0] = header[CLOCK]
+        watch_continuity(self)
 
     def _find_keys(self, storage: Storage) -> Reader:
         """A write may have brought a better key, and a load other rows."""
         if self._reader.was_used:
             self.seen[0] = -1
-        return Reader(self.boundaries.find(storage), storage, lend=True)
+        return Reader(self.boundaries.find(storage, not self.is_fixed), storage, lend=True)
 
     def _seams(self) -> tuple[int, int, int]:
         """Return the seams at the cursor and after the last write, and the oldest slot."""
@@ -124,37 +127,77 @@ class EpisodeIndex(Sifted):
         slots = slots[: episode_kernels().stored_slots(entries, rows, slots)]
         fresh = 0
         if head[MODE] == ARRIVAL:
-            if head[ROWS] < min(rows, origin):
+            if head[ROWS] < min(rows, origin) or len(slots) >= rows:
                 return False
             passed = np.arange(head[ORIGIN], origin + rows * (origin < head[ORIGIN])) % rows
             fresh = rows - head[ROWS] + len(passed)
             slots = np.concatenate([np.arange(head[ROWS], rows), passed, slots])
         head[ROWS], head[ORIGIN] = rows, origin
-        return self._take_in(slots, fresh, (seam, other))
+        return self._take_in(slots, fresh, (seam, other)) == DONE
 
     def rebuild(self) -> None:
+        reader = self._reader.get(self.storage, self._find_keys)
+        if reader.mode == NUMBERED:
+            self._build_numbered(reader)
+        else:
+            self._build(reader, reader.mode)
+        head = self._head
+        head[TICK] += 1
+        head[KEYS], head[FLOOR] = reader.checksum, head[TICK]
+
+    def _build_numbered(self, reader: Reader) -> None:
+        """Only arrival tells a reused id's episodes apart, so sort by step only if it takes that."""
+        wary = ENDED not in self.storage.journal.marks
+        if self._build(reader, ARRIVAL, wary) == DONE:
+            return
+        slot = self._build(reader, NUMBERED)
+        if slot == DONE:  # A step may have come before the one that it follows.
+            head = self._head
+            firsts = self.table.records[1 : head[layout.USED] + 1, layout.FIRST]
+            self._take_in(firsts.copy(), 0, (head[SEAM], head[OTHER_SEAM]))
+        elif self.table.ends[slot] & layout.BEGIN or self._restarts(slot):
+            self._build(reader, ARRIVAL)
+        else:
+            raise RuntimeError(
+                f"Found duplicate records for trajectory {self.table.ids[slot]} at step "
+                f"{self.table.steps[slot]}: with fragmented=True, no two rows of an episode may "
+                "share a step. Call end_episodes() before ids are used again."
+            )
+
+    def _restarts(self, slot: int) -> bool:
+        """Tell whether a row has step 0, and the row of its id that came last has a later one."""
+        table, head = self.table, self._head
+        if table.steps[slot]:
+            return False
+        earlier = (head[ORIGIN] + np.arange((slot - head[ORIGIN]) % head[ROWS])) % head[ROWS]
+        return bool(table.steps[earlier[table.ids[earlier] == table.ids[slot]][-1]] > 0)
+
+    def _build(self, reader: Reader, mode: int, wary: bool = False) -> int:
         storage = self.storage
-        reader = self._reader.get(storage, self._find_keys)
-        self._reset(reader.mode, reader.copies_ids or self._fixed_ids is not None)
+        copies_ids = reader.copies_ids or self._fixed_ids is not None
+        self._reset(mode, copies_ids, reader.copies_labels and mode == ARRIVAL)
         head, rows = self._head, storage.journal.header[LENGTH]
-        head[MODE], head[WIDTH], head[ROWS] = reader.mode, storage.grid.width, rows
+        head[MODE], head[WIDTH], head[ROWS] = mode, storage.grid.width, rows
+        head[layout.STRIDE], head[layout.WARY] = (
+            reader.mode == NUMBERED,
+            wary and len(self.table.owner) > 1,
+        )
         head[SEAM], head[OTHER_SEAM], head[ORIGIN] = seam, other, origin = self._seams()
         for first, end in ((origin, rows), (0, origin)):
             for start in range(first, end, _CHUNK):
-                self._take_in(np.arange(start, min(start + _CHUNK, end)), None, (seam, other))
-        if reader.mode == NUMBERED:  # A step may have come before the one that it follows.
-            firsts = self.table.records[1 : head[layout.USED] + 1, layout.FIRST]
-            self._take_in(firsts.copy(), 0, (seam, other))
-        head[TICK] += 1
-        head[_KEYS], head[FLOOR] = reader.checksum, head[TICK]
+                slots = np.arange(start, min(start + _CHUNK, end))
+                if (outcome := self._take_in(slots, None, (seam, other))) != DONE:
+                    return outcome
+        return DONE
 
-    def _reset(self, mode: int, copies_ids: bool) -> None:
+    def _reset(self, mode: int, copies_ids: bool, copies_labels: bool) -> None:
         size = max(self.storage.journal.size, self.storage.journal.header[LENGTH])
         apart, number = size * (mode != ADJACENT), torch.int32 if size < 2**31 - 1 else torch.int64
         shapes = {
-            "head": ((EVICTIONS + 1,), torch.int64),
+            "head": ((layout.FENCES + self.storage.grid.width,), torch.int64),
             "ids": ((size if copies_ids else 1,), torch.int64),
-            "ends": ((size,), torch.bool),
+            "labels": ((size if copies_labels else 1,), torch.int64),
+            "ends": ((size,), torch.uint8),
             "barred": ((size,), torch.bool),
             "steps": ((apart or 1,), torch.int64),
             "cells": ((3 * apart + 1,), number),
@@ -166,9 +209,9 @@ class EpisodeIndex(Sifted):
             "log": ((max(4096, size // 16),), torch.int64),
         }
         specs = {name: ArraySpec(*form, Role.DERIVED) for name, form in shapes.items()}
-        old = self.table if "barred" in self._arena else None
+        old = self.table if "labels" in self._arena else None
         if old is None or any(self._arena.specs[name] != specs[name] for name in specs):
-            tick = 0 if old is None else self._head[TICK]
+            tick = self._arena.array("head").item(TICK) if "head" in self._arena else 0
             self._arena.allocate(specs)
             self._bind()
             self._head[TICK] = tick
@@ -177,29 +220,32 @@ class EpisodeIndex(Sifted):
         # Only what was used, so that the rest of a large capacity stays untouched.
         old.records[: head[layout.USED] + 2] = old.owner[: head[ROWS]] = 0
         old.marks[np.flatnonzero(old.marks)] = old.cells[:] = old.counts[: head[TIERS]] = 0
-        head[layout.USED] = head[layout.FREE] = head[TIERS] = 0
+        head[layout.USED] = head[layout.FREE] = head[TIERS] = old.head[layout.FENCES :] = 0
 
-    def _take_in(self, slots: np.ndarray, fresh: int | None, seams: tuple[int, int]) -> bool:
-        """Update the table, or with `fresh=None` go on building it."""
+    def _take_in(self, slots: np.ndarray, fresh: int | None, seams: tuple[int, int]) -> int:
+        """Update the table, or with `fresh=None` go on building it.
+
+        Return `DONE`, `REORDERED`, or the slot of a row whose id and step are taken.
+        """
         reader, table = self._reader.get(self.storage, self._find_keys), self.table
         ids, ends, steps = reader.read(slots)
         if self._fixed_ids is not None:
             ids = self._fixed(self._fixed_ids)[slots]
         elif reader.live_ids is not None:
             table = Table(table.head, reader.live_ids, *table[2:])
+        elif reader.live_labels is not None and self._head[MODE] == NUMBERED:
+            steps = reader.live_labels[slots]
+        elif reader.live_labels is not None:
+            table = Table(table.head, table.ids, reader.live_labels, *table[3:])
         if self._fixed_ends is not None:
-            ends = self._fixed(self._fixed_ends)[slots]
+            fixed = self._fixed(self._fixed_ends)[slots].view(np.uint8)
+            ends = fixed | ends if len(ends) else fixed
         flags = _ALL_ALLOWED if (allowed := self.allowed()) is None else allowed
         if fresh is None:
             outcome = episode_kernels().build(table, slots, ids, ends, steps, flags)
         else:
             outcome = episode_kernels().update(table, slots, ids, ends, steps, flags, fresh, seams)
-        if outcome >= 0:
-            raise RuntimeError(
-                f"Found duplicate records for trajectory {ids[outcome]} at step {steps[outcome]}: "
-                "with fragmented=True, no two stored rows may share both"
-            )
-        return outcome == DONE
+        return outcome if outcome in (DONE, REORDERED) else int(slots[outcome])
 
     def _fixed(self, values: np.ndarray) -> np.ndarray:
         if len(values) < self._head[ROWS]:

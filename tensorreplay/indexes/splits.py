@@ -19,12 +19,13 @@ from tensorreplay.arena import CPU
 from tensorreplay.indexes.boundaries import Boundaries, Reader
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.numbering import EpisodeNumbers
-from tensorreplay.journal import CLOCK, LENGTH
+from tensorreplay.journal import CLOCK, ENDED, LENGTH
+from tensorreplay.kernels.episodes.table import BEGIN, END, FENCE, NUMBERED
 from tensorreplay.storages import Storage, indexing
 from tensorreplay.storages.lookup import Lookup
 
 MAX_SIDES, LEAST_FRACTION = 255, 1e-6
-_PIECE = 1 << 16
+_PIECE, _ODD = 1 << 16, 0x2545F4914F6CDD1D
 
 Candidates = Callable[[np.ndarray], np.ndarray]
 """Tells which of some stored slots are to be split."""
@@ -65,6 +66,9 @@ def dealt(fractions: Sequence[float], seed: int, first: int, count: int) -> np.n
 class Dealer:
     """Marks each row with 1 + its episode's side. Each process has one for a storage's split."""
 
+    _ended = 0
+    """The tally of `end_episodes` that has been taken in."""
+
     def __init__(
         self, name: str, fractions: Sequence[float], seed: int, boundaries: Boundaries
     ) -> None:
@@ -83,7 +87,8 @@ class Dealer:
         if self._seen == journal.header[CLOCK] and not afresh:
             return
         seen, self._seen = self._seen, -1
-        entries = None if afresh else journal.since(seen)
+        ended, self._ended = self._ended, journal.tally(ENDED)
+        entries = None if afresh or ended != self._ended else journal.since(seen)
         crowded = len(numbers.under_way) > self._most_open or numbers.count > 2 * journal.size
         slots = None if entries is None or crowded else self._following(storage, entries)
         if slots is None:
@@ -112,9 +117,7 @@ class Dealer:
 
     def _mark(self, storage: Storage, slots: np.ndarray, candidates: Candidates | None) -> None:
         journal, name = storage.journal, self._name
-        ids, ends, _ = self._reader.get(storage, self._find_keys).read(slots)
-        ends = ends if len(ends) else np.zeros(len(slots), np.bool_)
-        episodes = self._numbers(ids if len(ids) else None, ends)
+        episodes = self._number(storage, slots)
         if len(self._sides) < self._numbers.count:
             self._sides = np.pad(self._sides, (0, self._numbers.count))
         sides, marks = self._sides, journal.mark(name)[slots]
@@ -125,6 +128,22 @@ class Dealer:
             if len(new):
                 sides[new] = 1 + dealt(self._fractions, self._seed, journal.tally(name), len(new))
             journal.put_mark(name, slots[marks == 0], sides[episodes[marks == 0]], len(new))
+
+    def _number(self, storage: Storage, slots: np.ndarray) -> np.ndarray:
+        reader, width = self._reader.get(storage, self._find_keys), storage.grid.width
+        ids, bits, labels = reader.read(slots)
+        bits = bits if len(bits) else np.zeros(len(slots), np.uint8)
+        if len(labels) and reader.mode != NUMBERED:  # A collision only puts two on the same side.
+            ids = ids * _ODD + labels
+        ends, begins = bits & (END | FENCE) > 0, bits & BEGIN > 0
+        fences = np.flatnonzero(bits & FENCE) if len(ids) else np.zeros(0, np.int64)
+        found, start = [], 0
+        for stop in np.unique([*(fences // width + 1) * width, len(slots)]):
+            part = slice(start, start := stop)
+            found.append(self._numbers(ids[part] if len(ids) else None, ends[part], begins[part]))
+            for lane in np.flatnonzero(bits[stop - width : stop] & FENCE):
+                self._numbers.end_lane(lane)
+        return np.concatenate(found)
 
     def _find_keys(self, storage: Storage) -> Reader:
         return Reader(self._boundaries.find(storage), storage)

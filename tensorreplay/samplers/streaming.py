@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorreplay.arena import ArraySpec
 from tensorreplay.indexes.boundaries import holds
 from tensorreplay.journal import APPENDED, CURSOR
+from tensorreplay.kernels.episodes.table import ADJACENT, MODE
 from tensorreplay.samplers.base import DrawTraits
 from tensorreplay.samplers.slices import SliceSampler, Span
 from tensorreplay.schema import as_path
@@ -21,7 +23,7 @@ class StreamingSliceSampler(SliceSampler):
     """Cuts arriving episodes into slices that do not overlap, and serves each once, oldest first.
 
     What is missing from a batch is drawn as by `SliceSampler`, whose options these are. The
-    storage must be flat, and hold one stream of steps.
+    storage must be flat, and hold one stream of steps or `("collector", "env_ids")`.
 
     >>> sampler = StreamingSliceSampler(slice_len=2)
     >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler)
@@ -85,10 +87,12 @@ class StreamingSliceSampler(SliceSampler):
             )
         if self._source is not None and self._source is not storage:
             self._next[0] = 0
+            self._keep_served({})
         super().use_storage(storage)
 
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
-        starts = self._take_new(length, count)
+        interleaved = self.episode_index.current().head[MODE] != ADJACENT
+        starts = (self._take_from_streams if interleaved else self._take_new)(length, count)
         runs = np.array([starts, [length] * len(starts)], np.int64)
         if len(starts) < count:
             runs = np.concatenate([runs, super()._draw_runs(length, count - len(starts))[0]], 1)
@@ -125,6 +129,49 @@ class StreamingSliceSampler(SliceSampler):
                 position += reach - int(offsets[-1] + 1) % length
         self._next[0] = position
         return starts
+
+    def _take_from_streams(self, length: int, count: int) -> list[int]:
+        """Do the same for several environments, in the order in which their slices are complete.
+
+        Here `_next` is the first row that has not been tried as the last of a slice.
+        """
+        table = self.episode_index
+        header, stored = table.storage.journal.header, len(table.storage)
+        end, cursor, allowed = header[APPENDED], header[CURSOR], table.allowed()
+        position = max(self._next[0], end - stored)
+        if position >= end:
+            return []
+        pairs = self._arena.array("served").tolist() if "served" in self._arena else []
+        served = {env: last for env, last in pairs if last >= end - stored}
+        starts: list[int] = []
+        while len(starts) < count and position < end:
+            lasts = np.arange(position, min(end, position + (count - len(starts)) * length + 256))
+            position, slots = int(lasts[-1]) + 1, (cursor - end + lasts) % stored
+            fits = table.locate(slots)[0] >= length - 1
+            fits &= True if allowed is None else allowed[slots]
+            lasts, slots = lasts[fits], slots[fits]
+            heads = table.shift(slots, np.full(len(slots), 1 - length))
+            columns = table.table.ids[slots], heads, lasts - (slots - heads) % stored, lasts
+            for env, head, first, last in zip(*(each.tolist() for each in columns), strict=True):
+                if first > served.get(env, -1):
+                    served[env] = last
+                    starts.append(head)
+                    if len(starts) == count:
+                        position = last + 1
+                        break
+        self._keep_served(served)
+        self._next[0] = position
+        return starts
+
+    def _keep_served(self, served: dict[int, int]) -> None:
+        """Store where each environment's last served row is, counted as `_next` is."""
+        if len(served) > len(self._arena.arrays.get("served", ())):
+            self._arena.allocate({"served": ArraySpec((2 * len(served), 2), torch.int64)})
+            self._bind()
+        if "served" in self._arena:
+            pairs = self._arena.array("served")
+            pairs[len(served) :] = -1
+            pairs[: len(served)] = np.array([*served.items()], np.int64).reshape(-1, 2)
 
     def _firsts(self, storage: Storage, slots: np.ndarray) -> np.ndarray:
         """Tell which of some consecutive rows, apart from the first, begin an episode."""

@@ -109,7 +109,7 @@ class Sequence(SampleUnit, EpisodeView):
     Args:
         episode_boundary: `"pad"` repeats an episode's first or last row. `"stop"` first moves the
             window back to fit. `"include_reset"` runs on into the neighbouring episodes.
-        done_key: Flags each episode's last row. With None, only the write cursor is a boundary.
+        done_key: Flags each episode's last row. With None, no stored flag is a boundary.
         dilation: The distance between a window's steps.
         traj_key: Holds episode ids. By default a slice sampler's usual keys do, if stored.
         fragmented: Follows those ids through interleaved rows.
@@ -154,8 +154,11 @@ class Sequence(SampleUnit, EpisodeView):
         if episode_boundary == "include_reset":
             if traj_key is not None or fragmented:
                 raise ValueError("'include_reset' ignores episodes, so it cannot follow their ids")
+            self._boundaries = Boundaries(endless=True)
         elif done_key is not None:
-            self._boundaries = Boundaries.of_views(traj_key, self.done_key, fragmented, False)
+            self._boundaries = Boundaries.of_views(
+                traj_key, self.done_key, fragmented, self.done_key == DONE
+            )
         elif traj_key is not None or fragmented:
             self._boundaries = Boundaries.of_slices(traj_key, fragmented=fragmented, step_key=None)
 
@@ -247,7 +250,7 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
         self.goal_discount = _discount("goal_discount", goal_discount)
         self.policy_goal_discount = _discount("policy_goal_discount", policy_goal_discount)
         self.done_key = as_key(done_key)
-        self._boundaries = Boundaries.of_views(None, self.done_key, False, False)
+        self._boundaries = Boundaries.of_views(None, self.done_key, False, self.done_key == DONE)
 
     @property
     def stand_ins(self) -> Mapping[Any, StandIn]:

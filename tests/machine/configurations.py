@@ -9,6 +9,8 @@ ALONE = [
     "ndim2 deduplicate lz4 sequence no_ids",
     "deduplicate zstd dtypes prioritized sequence final_hindsight n_step",
     "deduplicate interleaved slices episode_hindsight",
+    "env_ids no_ids prioritized_slices n_step split",
+    "env_ids shared sequence hindsight",
     "zstd slice_epochs no_ids split",
     "lz4 top_k softmax",
     "dtypes diversity prioritized",

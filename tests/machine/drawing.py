@@ -22,7 +22,7 @@ CHOICES = [
     (0.35, ["deduplicate"]),
     (0.35, ["zstd", "lz4"]),
     (0.3, ["dtypes"]),
-    (0.3, ["ndim2", "interleaved"]),
+    (0.35, ["ndim2", "interleaved", "env_ids"]),
     (0.9, [*SAMPLERS, *SLICE_SAMPLERS, *["prioritized"] * 4]),
     (0.5, [*sorted(SELECTIVE), "generations", "generations", "round_robin"]),
     (0.3, list(UNITS)),
@@ -51,13 +51,22 @@ CLASHES = [
     (set(SUBSETS), {"limited"}),
     ({"split"}, {*SELECTIVE, *LISTS}),
     ({"sequence_rows"}, EPISODIC | SELECTIVE | UNUSUAL | {"deduplicate", "transform", "tensor"}),
-    ({"sequence_rows"}, {"interleaved", "limited"}),
+    ({"sequence_rows"}, {"interleaved", "env_ids", "limited"}),
 ]
 ALWAYS = {"sequence_rows"}
 LONERS = {"consuming", "transform"}
 """The twin has these only in a buffer that has its storage to itself."""
 IN_COMPOSITES = {"prefetch", "limited", "shared"}
-STORAGE_WORDS = {*OPTIONS, *LISTS, "memmap", "tensor", "ndim2", "interleaved", *SELECTIVE}
+STORAGE_WORDS = {
+    *OPTIONS,
+    *LISTS,
+    "memmap",
+    "tensor",
+    "ndim2",
+    "interleaved",
+    "env_ids",
+    *SELECTIVE,
+}
 
 
 def draw_configuration(random):
@@ -171,7 +180,7 @@ def _special(random, common):
 
 
 def _agents(random, common):
-    banned = {*LISTS, "ndim2", "interleaved", "tensor", "prefetch", "limited"} | WINDOWS
+    banned = {*LISTS, "ndim2", "interleaved", "env_ids", "tensor", "prefetch", "limited"} | WINDOWS
     banned |= SUBSETS.keys()
     if random.random() < 0.35:
         joint = _buffer(random, common, banned | ALWAYS | EPISODIC | PACKED)

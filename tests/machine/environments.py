@@ -5,6 +5,7 @@ import random
 from tests.machine.rows import Row
 
 ENDS = ("next.done", "next.terminated", "next.truncated")
+ENV_IDS = "collector.env_ids"
 
 
 class Dice(random.Random):
@@ -54,8 +55,9 @@ def step(dice, before=None, *, last=False):
 class Environments:
     """Some environments, which step together as `lanes` or else take turns at random."""
 
-    def __init__(self, count, *, lanes, ids, text=False):
+    def __init__(self, count, *, lanes, ids, text=False, named=False):
         self.latest, self.lanes, self.ids, self.text = [None] * count, lanes, ids, text
+        self.named = named
 
     def draft(self, dice, count, after=()):
         """Return the steps that would come next, or after the drafted steps `after`."""
@@ -75,6 +77,8 @@ class Environments:
         self.latest = self._latest_after(rows)
 
     def dressed(self, row):
+        if self.named:
+            row = row | {ENV_IDS: row["env"]}
         if self.text:  # Some values recur, and some never do.
             row = row | {"task": f"tâche {row['prompt'] or row['serial']:07}"}
         return row if self.ids else Row({key: row[key] for key in row if key != "episode"})

@@ -68,7 +68,9 @@ def test_compiled_and_plain_loops_keep_the_table_that_a_rebuild_gives(name, lane
 
 
 @every_definition
-def test_a_write_reads_only_the_rows_that_it_changed(name):
+def test_a_write_reads_only_the_rows_that_it_changed(name, monkeypatch):
+    monkeypatch.setattr(module, "watch_continuity", lambda table: None)
+
     class Counting(tr.ListStorage):
         read = 0
 

@@ -9,19 +9,28 @@ from __future__ import annotations
 from tensorreplay.kernels.episodes.table import (
     ADJACENT,
     ARRIVAL,
+    BEGIN,
     BLOCK,
+    END,
     EPISODES,
+    FENCE,
+    FENCED,
+    FENCES,
     FIRST,
     FREE,
     LAST,
     LEAST,
     MODE,
+    ORIGIN,
     OTHER_SEAM,
+    ROWS,
     SEAM,
     SIZE,
+    STRIDE,
     TICK,
     TIERS,
     USED,
+    WARY,
     WIDTH,
     WINDOWS,
     Array,
@@ -119,18 +128,34 @@ def _join(t: Table, a: int, b: int) -> None:
 
 def _belong_together(t: Table, a: int, b: int) -> bool:
     """Tell whether `b`, which is one step after `a`, continues its episode."""
-    if t.ends[a] or (len(t.ids) > 1 and t.ids[a] != t.ids[b]) or t.barred[a] != t.barred[b]:
+    if t.ends[a] & (END | FENCE) or t.ends[b] & (BEGIN | FENCED) or t.barred[a] != t.barred[b]:
+        return False
+    if len(t.ids) > 1 and t.ids[a] != t.ids[b]:
+        return False
+    if len(t.labels) > 1 and t.labels[a] + t.head[STRIDE] != t.labels[b]:
         return False
     width = t.head[WIDTH]
     at_seam = 0 <= b - t.head[SEAM] < width or 0 <= b - t.head[OTHER_SEAM] < width
     return not (at_seam and t.head[MODE] == ADJACENT)
 
 
-def _copy_row(t: Table, slot: int, entry: int, ids: Array, ends: Array) -> None:
+def _steps_back(t: Table, a: int, b: int) -> bool:
+    """Tell whether `b`, its id's next row after `a`, has no later step and starts no episode."""
+    if a < 0 or b < 0 or t.labels[a] < t.labels[b] or t.ends[b] & (BEGIN | FENCED):
+        return False
+    return not (t.ends[a] & END and t.labels[b] <= 1)
+
+
+def _copy_row(t: Table, slot: int, entry: int, ids: Array, ends: Array, steps: Array) -> None:
     if len(ids):
         t.ids[slot] = ids[entry]
-    if t.ends[slot] != (len(ends) > 0 and ends[entry]):  # Pages without an end stay untouched.
-        t.ends[slot] = not t.ends[slot]
+    if len(steps) and len(t.labels) > 1:
+        t.labels[slot] = steps[entry]
+    bits = as_int(ends[entry]) if len(ends) else 0
+    if t.owner[slot]:
+        bits |= as_int(t.ends[slot]) & FENCED
+    if t.ends[slot] != bits:  # Pages without an end stay untouched.
+        t.ends[slot] = bits
 
 
 def _is_barred(slot: int, allowed: Array) -> bool:
@@ -175,6 +200,8 @@ def _remove(t: Table, slot: int) -> None:
     _relink(t, slot, as_bool(False), as_bool(True))
     _assign(t, as_int(t.owner[slot]), slot, slot, as_int(0))
     t.owner[slot] = 0
+    if t.head[FENCES + slot % t.head[WIDTH]] == slot + 1:
+        t.head[FENCES + slot % t.head[WIDTH]] = 0
     vacate(t, probe(t, slot, t.steps[slot], as_bool(False)))
     cell = probe(t, slot, t.steps[slot], as_bool(True))
     if t.cells[cell] == ~slot:
@@ -184,7 +211,14 @@ def _remove(t: Table, slot: int) -> None:
 def _insert(t: Table, slot: int, step: int) -> bool:
     if t.head[MODE] == ARRIVAL:
         cell = probe(t, slot, step, as_bool(True))
-        step = t.steps[~t.cells[cell]] + 1 if t.cells[cell] else 0
+        step, fence = 0, FENCES + slot % t.head[WIDTH]
+        if t.cells[cell]:
+            last, origin, rows = ~as_int(t.cells[cell]), t.head[ORIGIN], t.head[ROWS]
+            step = t.steps[last] + 1
+            if t.head[fence] and (last - origin) % rows <= (t.head[fence] - 1 - origin) % rows:
+                t.ends[slot] |= FENCED
+        if t.ends[slot] & FENCE:
+            t.head[fence] = slot + 1
         t.cells[cell] = ~slot
     t.steps[slot] = step
     cell = probe(t, slot, step, as_bool(False))
@@ -217,13 +251,15 @@ def build(t: Table, slots: Array, ids: Array, ends: Array, steps: Array, allowed
     """
     for entry in range(len(slots)):
         slot = slots[entry]
-        _copy_row(t, slot, entry, ids, ends)
+        _copy_row(t, slot, entry, ids, ends, steps)
         if t.barred[slot] != _is_barred(slot, allowed):
             t.barred[slot] = not t.barred[slot]
         if t.head[MODE] != ADJACENT and not _insert(t, slot, steps[entry] if len(steps) else 0):
             return entry
         record = _continued(t, slot)
         if not record:
+            if t.head[WARY] and _steps_back(t, hop(t, slot, as_int(-1)), slot):
+                return REORDERED
             record = t.head[USED] = t.head[USED] + 1
             t.records[record, FIRST] = slot
         t.owner[slot], t.records[record, LAST] = record, slot
@@ -243,8 +279,8 @@ def update(
 ) -> int:
     """Take in changed rows, and two new `seams`. The first `fresh` rows are now the newest.
 
-    `ids`, `ends` and `steps` are empty where there are none to copy. `allowed` is by slot, or
-    empty if all rows are.
+    `ids`, `ends` and `steps`, which are labels if `ARRIVAL`, are empty where there are none to
+    copy. `allowed` is by slot, or empty if all rows are.
     """
     mode, width, no = t.head[MODE], t.head[WIDTH], as_bool(False)
     for entry in range(0 if mode == ADJACENT else len(slots)):
@@ -255,11 +291,16 @@ def update(
             moved = t.ids[slot] != ids[entry] or t.steps[slot] != steps[entry]
         if moved and t.owner[slot]:
             _remove(t, slot)
+        elif mode == ARRIVAL and t.owner[slot] and len(ends):
+            if t.ends[slot] & FENCE > ends[entry] & FENCE:
+                return REORDERED
+            if t.ends[slot] & FENCE < ends[entry] & FENCE:  # It was its lane's newest row.
+                t.head[FENCES + slot % width] = slot + 1
     for entry in range(len(slots)):
         slot = slots[entry]
         if mode == ARRIVAL and fresh <= entry and t.ids[slot] != ids[entry]:
             return REORDERED
-        _copy_row(t, slot, entry, ids, ends)
+        _copy_row(t, slot, entry, ids, ends, steps)
         if t.barred[slot] != _is_barred(slot, allowed):
             _turn(t, slot)
         _note(t, slot)
@@ -267,6 +308,11 @@ def update(
             if mode != ADJACENT and not _insert(t, slot, steps[entry] if len(steps) else 0):
                 return entry
             _enter(t, slot)
+    for entry in range(len(slots) if t.head[WARY] else 0):
+        slot = slots[entry]
+        before, after = hop(t, slot, as_int(-1)), hop(t, slot, as_int(1))
+        if _steps_back(t, before, slot) or _steps_back(t, slot, after):
+            return REORDERED
     old, other = t.head[SEAM], t.head[OTHER_SEAM]
     t.head[SEAM], t.head[OTHER_SEAM] = seams[0], seams[1]
     for turn in range(2):  # Cuts first, or a join could close the ring.

@@ -20,6 +20,13 @@ ADJACENT, ARRIVAL, NUMBERED = range(3)
 """What follows a row: its lane's next slot, its id's next row, or its id's next step number."""
 MODE, WIDTH, ROWS, SEAM, OTHER_SEAM, USED, FREE, TIERS, TICK = range(9)
 """Positions in `Table.head`. No episode runs into the slots of a seam's time step."""
+ORIGIN, KEYS, FLOOR, EVICTIONS, STRIDE, WARY, FENCES = range(9, 16)
+"""More of them: the oldest slot, a checksum of the keys in use, the tick before which the log says
+nothing, how many tiers have given way to another, what `labels` grow by within an episode, whether
+steps out of order are reported, and from `FENCES` on each lane's latest `FENCE`: slot + 1, or 0."""
+END, BEGIN, FENCE, FENCED = 1, 2, 4, 8
+"""Bits of `Table.ends`. The row ends its episode; begins one; ends all in its lane; or is the
+first of its id after such a row. The table works the last one out, if `ARRIVAL`."""
 FIRST, LAST, SIZE = range(3)
 """Columns of `Table.records`."""
 LEAST, EPISODES, WINDOWS = range(3)
@@ -35,6 +42,8 @@ class Table(NamedTuple):
     head: Array
     ids: Array
     """A copy of the rows' ids. If `ADJACENT`, it may be the storage's column, or a single 0."""
+    labels: Array
+    """If `ARRIVAL`, the rows' episode ids or step numbers, copied or lent. Else a single 0."""
     ends: Array
     barred: Array
     """The rows that may not be drawn. They form chains of their own, which are in no tier."""

@@ -84,6 +84,17 @@ def remove_episode(world, dice):
     remove(world, lambda bench: tr.Episodes(buffer.find(bench.root)).remove(which), rows)
 
 
+@operation("edits", ANY_MANNER, weight=2)
+def end_episodes(world, dice):
+    """The environments go on, so only the mark tells that an episode has ended."""
+    buffer = world.pick(
+        b for b in world.twin.buffers() if b.writer.ring and "consuming" not in b.words
+    )
+    env = dice.choice([None, dice.randrange(3 if buffer.store.streams else buffer.store.lanes)])
+    world.attempt(lambda bench: buffer.find(bench.root).end_episodes(env))
+    buffer.store.end_episodes(env)
+
+
 @operation("subsets", UNDISTURBED, weight=3)
 def take_subset(world, dice):
     """The second of a pair is taken anew, from the rows and priorities that the first has now."""

@@ -1,6 +1,7 @@
 """Twins of the samplers that draw runs of steps."""
 
 import tensorreplay as tr
+from tests.machine.environments import ENDS
 from tests.machine.twin.priorities import ALPHA, BETA
 from tests.machine.twin.samplers import Epoch, Uniform
 
@@ -11,9 +12,15 @@ class Slices(Uniform):
     def build(self, store):
         return tr.SliceSampler(slice_len=LENGTH, fragmented=store.interleaved)
 
+    def flags(self, store):
+        """End flags do not count where adjacent rows have ids."""
+        if store.interleaved or store.streams:
+            return ENDS
+        return () if store.ids else ["next.done"]
+
     def episodes(self, store):
-        """Return those that are long enough. End flags only count where there are no ids."""
-        found = store.episodes(apart=store.interleaved, flags=() if store.ids else ["next.done"])
+        """Return those that are long enough."""
+        found = store.episodes(apart=store.interleaved, flags=self.flags(store))
         return [run for run in found if len(run) >= LENGTH]
 
     def ready(self, store):

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.machine.environments import Environments
+from tests.machine.environments import ENV_IDS, Environments
 from tests.machine.storages import LISTS, SIZES
 
 
@@ -15,12 +15,14 @@ class Store:
         self.first_capacity = self.capacity
         self.lanes = 3 if "ndim2" in words else 1
         self.interleaved, self.ids = "interleaved" in words, "no_ids" not in words
+        self.streams = "env_ids" in words
         self.has_schema = not words & LISTS.keys()
         self.environments = environments(
-            3 if self.interleaved else self.lanes,
+            3 if self.interleaved or self.streams else self.lanes,
             lanes=self.lanes > 1,
             ids=self.ids,
             text="text" in words,
+            named=self.streams,
         )
         self.rows, self.stays, self.first_rows, self.buffers = [], [], [], []
         self.slots = {}
@@ -29,6 +31,8 @@ class Store:
         """When each slot was written. The rows of one selective write are equally old."""
         self.barred = frozenset()
         """The stays that may not be drawn: the removed ones, and for a subset those outside it."""
+        self.ended, self.fences = frozenset(), frozenset()
+        """The stays at which `end_episodes` ended one environment's episode, or a lane's all."""
         self.cursor = self.clock = 0
 
     def drawable(self):
@@ -93,21 +97,34 @@ class Store:
     def episodes(self, *, apart, flags, whole=False):
         """Return lists of slots. Ids are followed through other rows only if `apart`.
 
-        A barred row ends the run before it, unless episodes are wanted `whole`.
+        Environment ids always are. A barred row ends the run before it, unless episodes are wanted `whole`.
         """
         found, latest = [], {}
         for slot in self.around_the_ring():
             episode = self.rows[slot].get("episode")
-            stream = slot % self.lanes, episode if apart else None
-            if self.stays[slot] in self.barred and not whole:
-                latest.pop(stream, None)
-                continue
-            before = self.rows[latest[stream][-1]] if stream in latest else None
-            if before is None or before.get("episode") != episode or any(map(before.get, flags)):
-                found.append([])
-                latest[stream] = found[-1]
-            latest[stream].append(slot)
+            lane, stay = slot % self.lanes, self.stays[slot]
+            stream = lane, self.rows[slot].get(ENV_IDS, episode if apart else None)
+            run = latest.pop(stream, None)
+            if whole or stay not in self.barred:
+                before = run and self.rows[run[-1]]
+                if not run or before.get("episode") != episode or any(map(before.get, flags)):
+                    found.append(run := [])
+                run.append(slot)
+                if stay not in self.ended:
+                    latest[stream] = run
+            if stay in self.fences:
+                latest = {stream: run for stream, run in latest.items() if stream[0] != lane}
         return found
+
+    def end_episodes(self, env):
+        """End those of one lane or environment id, or with None all."""
+        newest = self.around_the_ring()[::-1]
+        if self.streams and env is not None:
+            own = [self.stays[slot] for slot in newest if self.rows[slot][ENV_IDS] == env]
+            self.ended |= set(own[:1])
+        else:
+            last = newest[: self.lanes]
+            self.fences |= {self.stays[slot] for slot in last if env in (None, slot % self.lanes)}
 
     def index_of(self, slots):
         """Return slots as a sample's `index` has them."""

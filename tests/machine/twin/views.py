@@ -30,7 +30,7 @@ class Sequence(Transition):
         return tr.Sequence(2, burn_in=1, bootstrap=1, fragmented=store.interleaved)
 
     def places(self, store):
-        return _places(store.episodes(apart=store.interleaved, flags=["next.done"]))
+        return _places(store.episodes(apart=store.interleaved, flags=ENDS))
 
     def anchors(self, store, slots, arrays):
         anchors, places = store.slots_of(arrays["anchor_index"]), self.places(store)
@@ -55,7 +55,7 @@ class Subgoals(Sequence):
         return tr.SubgoalTriplet(goal_discount=0.5)
 
     def places(self, store):
-        return _places(store.episodes(apart=False, flags=["next.done"]))
+        return _places(store.episodes(apart=False, flags=ENDS))
 
     def check_window(self, run, at, slots, shown):
         start = max(0, min(at, len(run) - 2))
@@ -68,7 +68,7 @@ class Subgoals(Sequence):
 def episodes_of(buffer, flags=None):
     """Readers follow ids through a flat storage, or else go by a slice sampler's episodes."""
     store, sliced = buffer.visible, isinstance(buffer.sampler, Slices)
-    flags = flags or (() if sliced and store.ids else ENDS)
+    flags = flags or (buffer.sampler.flags(store) if sliced else ENDS)
     return store.episodes(apart=store.interleaved if sliced else store.lanes == 1, flags=flags)
 
 
