@@ -22,6 +22,7 @@ from tensorreplay.arena import CPU
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import warn
+from tensorreplay.integrations.sb3_draws import PlainDraws
 from tensorreplay.integrations.sb3_steps import OBSERVATION, Infos, Part, Steps
 from tensorreplay.samplers.prioritized import PrioritizedSampler
 from tensorreplay.schema import Path
@@ -155,6 +156,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             sampler=PrioritizedSampler(rows, alpha, beta) if prioritized else None,
             views=[] if self._n_step is None else [self._n_step],
         )
+        keys = list(self.obs_shape) if isinstance(self.obs_shape, dict) else None
+        self._plain = PlainDraws(self._buffer, keys)
 
     def _storage(self, rows: int, codec: str | bool) -> LazyTensorStorage:
         parts = self._parts
@@ -209,7 +212,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         infos: Infos,
     ) -> None:
         """Store a step of each environment. `infos` is SB3's list, or Gymnasium's dict."""
-        steps, count = self._steps, done.size if type(done) is np.ndarray else np.size(done)
+        if type(done) is not np.ndarray or done.ndim != 1:
+            done = np.ravel(done)
+        steps, count = self._steps, len(done)
         if count != steps.n_envs:  # As after a load into another model.
             steps = Steps(self._parts, self._action, count, self._n_step is not None)
         steps.put(
@@ -222,17 +227,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Draw transitions, normalised by `env`. With priorities they are `PrioritizedSamples`."""
-        batch = self.buffer.sample(batch_size)
-        now = entries(batch)
-        then = entries(now[NEXT])
-        obs, next_obs, rewards = now[OBSERVATION], then[OBSERVATION], then["reward"]
-        if self._keyed:
-            obs, next_obs = dict(obs.items()), dict(next_obs.items())
+        fields = None if self._n_step else self._plain.sample(batch_size, self._steps)
+        if fields is None:
+            batch = self.buffer.sample(batch_size)
+            now, then = entries(batch), entries(batch.get(NEXT))
+            seen = now[OBSERVATION], then[OBSERVATION]
+            obs, next_obs = (dict(each.items()) for each in seen) if self._keyed else seen
+            fields = [obs, now["action"], next_obs, then["terminated"], then["reward"]]
+            if self._n_step is not None:
+                fields.append(self._n_step.gamma ** now[STEPS].view(-1, 1))
         if env is not None:
-            obs, next_obs = _normalised(obs, env), _normalised(next_obs, env)
-            rewards = self._normalised_rewards(batch, env)
-        discounts = None if self._n_step is None else self._n_step.gamma ** now[STEPS].view(-1, 1)
-        fields: list[Any] = [obs, now["action"], next_obs, then["terminated"], rewards, discounts]
+            fields[0], fields[2] = _normalised(fields[0], env), _normalised(fields[2], env)
+            if self._n_step is None:
+                fields[4] = torch.from_numpy(self._normalize_reward(fields[4].numpy(), env))
+            else:
+                fields[4] = self._clipped_sum(batch, self._n_step, env)
         if self.device != CPU:
             fields = [_moved(field, self.device) for field in fields]
         if not self._prioritized:
@@ -248,16 +257,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
         return samples
 
-    def _normalised_rewards(self, batch: TensorDictBase, env: VecNormalize) -> torch.Tensor:
-        if self._n_step is None:
-            return torch.from_numpy(self._normalize_reward(batch[_REWARD].numpy(), env))
-        # Each reward is clipped before the sum. An environment's steps lie `n_envs` rows apart.
-        storage, ahead = self.buffer.storage, np.arange(self._n_step.n)
+    def _clipped_sum(self, batch: TensorDictBase, view: NStep, env: VecNormalize) -> torch.Tensor:
+        """Clip each reward before the sum. An environment's steps lie `n_envs` rows apart."""
+        storage, ahead = self.buffer.storage, np.arange(view.n)
         taken = ahead < batch[STEPS].numpy().reshape(-1, 1)
         offsets = ahead * taken * batch["n_envs"].numpy()[:, None]
         slots = (batch[INDEX].numpy()[:, None] + offsets) % storage.max_size
         rewards = storage.read_column(_REWARD, torch.from_numpy(slots.ravel())).numpy()
-        terms = env.normalize_reward(rewards.reshape(slots.shape)) * self._n_step.gamma**ahead
+        terms = env.normalize_reward(rewards.reshape(slots.shape)) * view.gamma**ahead
         return torch.from_numpy(terms.sum(1, np.float32, keepdims=True, where=taken))
 
     def update_priorities(
@@ -313,4 +320,4 @@ def _normalised(obs: Any, env: VecNormalize) -> Any:
 def _moved(field: Any, device: torch.device) -> Any:
     if isinstance(field, dict):
         return {key: leaf.to(device) for key, leaf in field.items()}
-    return field if field is None else field.to(device)
+    return field.to(device)

@@ -49,6 +49,7 @@ class Steps:
         self._action_shape = self._actions.shape[1:]
         self._rewards, self._terminated = (np.zeros(lead, np.float32) for _ in range(2))
         self._done, self._truncated, self._is_init = (np.zeros(lead, bool) for _ in range(3))
+        self._flagged = False
         self._last: list[np.ndarray] = []
         """The next observations of the last step that was taken."""
         self._unchecked = any(part.frames for part in parts)
@@ -69,19 +70,19 @@ class Steps:
             except ValueError:
                 before[at], after[at] = _shaped(old, before[at]), _shaped(new, after[at])
         self._actions[at] = np.asarray(action).reshape(self._action_shape)
-        self._rewards[at], self._done[at] = reward, done
-        if infos is None:
-            self._truncated[at] = False
-        elif type(infos) is list or not isinstance(infos, Mapping):
-            self._truncated[at] = [info.get(TIMEOUT, False) for info in infos]
-        else:
-            self._truncated[at] = infos.get(TIMEOUT, False)
+        self._rewards[at] = reward
+        if self._flagged and not at:
+            self._done[:] = self._terminated[:] = self._truncated[:] = self._flagged = False
+        timeouts = () if infos is None else _timeouts(infos)
+        if any(timeouts) or any(done.tolist()):  # Most steps leave the flags as they are.
+            self._flagged = True
+            self._done[at], self._truncated[at] = done, timeouts or False
+            self._terminated[at] = self._done[at] > self._truncated[at]
         self.count = at + 1
 
     def take(self) -> dict[str, Any]:
         """Return the steps as flat rows, which hold until the next `put`, and forget them."""
         count, self.count = self.count, 0
-        np.greater(self._done, self._truncated, out=self._terminated)
         if self._chained:
             self._find_resets(count)
         if self._unchecked:
@@ -139,6 +140,12 @@ class Steps:
                         f"frames along dim {part.dim}, so little memory is saved. "
                         "Check frame_stack and stack_dim."
                     )
+
+
+def _timeouts(infos: Infos) -> list[bool]:
+    if type(infos) is list or not isinstance(infos, Mapping):
+        return [info.get(TIMEOUT, False) for info in infos]
+    return np.ravel(infos.get(TIMEOUT, False)).tolist()
 
 
 def _shaped(obs: ArrayLike, like: np.ndarray) -> np.ndarray:

@@ -77,6 +77,7 @@ def assert_same(ours, theirs, env=None):
     sample = ours.buffer.sample(300)
     steps, envs = np.divmod(sample["index"].numpy(), ours.n_envs)
     with pytest.MonkeyPatch.context() as patch:  # Both draw those rows.
+        patch.setattr(ours._plain, "sample", lambda *_: None)
         patch.setattr(ours.buffer, "sample", lambda size: sample)
         patch.setattr(np.random, "randint", lambda *_, **__: envs)
         got, wanted = ours.sample(300, env), theirs._get_samples(steps, env)
@@ -102,12 +103,17 @@ def test_same_as_sb3s_own_across_wraparound(observations, actions, count):
     kinds = ReplayBuffer, buffers.DictReplayBuffer if keyed else buffers.ReplayBuffer
     pair = [kind(50, observations, actions, "cpu", count) for kind in kinds]
     obs = env.reset()
-    for _ in range(70):
+    for step in range(140):
         action = np.stack([actions.sample() for _ in range(count)])
         after, *outcome = env.step(action)
         for rb in pair:
             rb.add(obs, after, action, *outcome)
-        obs = after
+        obs, samples = after, []
+        for rb in pair:
+            np.random.seed(step)
+            samples.append(rb.sample(3))
+        assert type(samples[0]) is type(samples[1])
+        torch.testing.assert_close(*samples, rtol=0, atol=0)
     assert_same(*pair)
     pair[0].reset()
     assert (pair[0].size(), pair[0].pos, pair[0].full) == (0, 0, False)
@@ -234,9 +240,30 @@ def test_priorities_steer_draws_and_skip_overwritten_rows():
             rb.sample(1)
 
 
-def test_a_seed_repeats_a_run():
-    first, second = (agent(noise(1)).learn(20).replay_buffer.sample(9) for _ in range(2))
-    torch.testing.assert_close(first, second)
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_seed_gives_the_run_that_sb3s_buffer_gives(count):
+    settings = {"buffer_size": 150, "learning_starts": 20, "batch_size": 4, "seed": 0}
+    weights = [
+        DQN("MlpPolicy", VecNormalize(noise(count)), replay_buffer_class=kind, **settings)
+        .learn(200)
+        .policy.state_dict()
+        for kind in (ReplayBuffer, None)
+    ]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_underlying_buffer_counts_and_survives_copies():
+    rb = agent(noise(3)).learn(30).replay_buffer
+    rb.sample(1)
+    rb.add(BOX.sample(), BOX.sample(), np.array(0), 99.0, False, [{}])
+    for each in (copy.deepcopy(rb), pickle.loads(pickle.dumps(rb)), rb):
+        each.add(BOX.sample(), BOX.sample(), np.array(0), 100.0, False, [{}])
+        assert {99, 100} < set(each.sample(2000).rewards.flatten().tolist())
+    rb.buffer.remove(torch.arange(len(rb.buffer) - 1))
+    assert rb.sample(20).rewards.unique().tolist() == [100]
+    rb.reset()
+    with pytest.raises(RuntimeError, match="empty"):
+        rb.sample(1)
 
 
 def test_mistakes_are_named():
