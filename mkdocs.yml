@@ -12,6 +12,7 @@ nav:
   - Guide:
       - buffers.md
       - gymnasium.md
+      - sb3.md
       - inputs.md
       - reading.md
       - priorities.md
