@@ -204,7 +204,8 @@ class Parts(Exact):
         most = parts * owner.num_buffer_sampled
         if owner.sample_from_all:
             most = np.ceil(shares * len(shares) - 1e-9) if owner.on_short == "skip" else parts
-        return sources.short(np.where(sources.dry, most, parts).astype(np.int64) * rows)
+        asked = enumerate(np.where(sources.dry, most, parts).astype(np.int64).tolist())
+        return np.array([n and sources.fault(at, rows, n) is not None for at, n in asked], bool)
 
     def plan(self, sources: Sources, size: int, nested: bool) -> Plan:
         if nested and not self._fits(sources, size):
@@ -216,7 +217,7 @@ class Parts(Exact):
         rows = _divided(size, parts)
         if weights.constant:  # Nothing here visits every member, unless one turns out short.
             places = splitting.draw_sources(owner.random_stream, weights.bounds, parts).tolist()
-            faults = (sources.fault(at, size if sources.dry[at] else rows) for at in places)
+            faults = (sources.fault(at, rows, parts) for at in places)
             if owner.on_short == "raise" or not any(faults):
                 return Plan(places, [rows] * parts, weights.shares())
         shares = self._chances(sources, rows)

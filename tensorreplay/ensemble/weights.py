@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -225,6 +226,9 @@ class Weights(Part):
 class Sources:
     """The samplers of a `SamplerEnsemble` and their storages. A member is known by its place."""
 
+    repeats = 1
+    """How many batches in a row an outer ensemble asks about."""
+
     def __init__(self, owner: Any, storage: StorageEnsemble) -> None:
         if len(owner) != len(storage):
             raise ValueError(f"got {len(owner)} samplers for {len(storage)} storages")
@@ -283,8 +287,8 @@ class Sources:
                 allowed[at] = drawable.flags[own]
         return allowed
 
-    def fault(self, place: int, count: int) -> str | None:
-        """Say why a member cannot serve `count` rows, or return None if it can."""
+    def fault(self, place: int, count: int, times: int = 1) -> str | None:
+        """Say why a member cannot serve `count` rows that many `times`, or return None."""
         sampler, storage, least = self.samplers[place], self.storages[place], self.owner.min_rows
         if self._any_row[place] and sampler.drawable_count(storage) >= least:
             return None
@@ -294,20 +298,26 @@ class Sources:
                 return "has no row that may be drawn" if self.stored()[place] else "is empty"
             if size < least:
                 return f"has {size} rows, and min_rows is {least}"
+            times = times * self.repeats if self.dry[place] else 1
             if inner is not None:
+                if times > 1:
+                    inner = copy.copy(inner)
+                    inner.repeats = times
                 ready = sampler.mixer.can_fill(inner, count, nested=True)
+            elif times > 1:
+                ready = sampler.can_fill_each(storage, count, times)
             else:
                 ready = sampler.can_fill(storage, count)
-        return None if ready else f"cannot serve {count} rows from the {size} that it has"
+        return None if ready else f"cannot serve {count * times} rows from the {size} that it has"
 
     def require(self, places: Sequence[int], counts: Sequence[int]) -> None:
         """Raise if one of these members is short, so that no other draws in vain."""
-        asked: dict[int, int] = {}
+        asked: dict[int, list[int]] = {}
         for place, count in zip(places, counts, strict=True):
-            if self.dry[place]:
-                key = id(self.samplers[place])
-                count = asked[key] = asked.get(key, 0) + count
-            fault = self.fault(place, count)
+            own = asked.setdefault(id(self.samplers[place]), []) if self.dry[place] else []
+            own.append(count)
+            alike = own.count(count) == len(own)
+            fault = self.fault(place, count, len(own)) if alike else self.fault(place, sum(own))
             if fault is not None:
                 raise RuntimeError(
                     f"Cannot sample: member {self.owner.member_labels[place]!r} {fault}. "

@@ -129,6 +129,9 @@ class PriorityIndex(Sifted):
     def raise_highest(self, priority: float) -> float:
         """Count `priority` as seen, if its mass fits. Return the highest, or 0 without rows."""
         tree = self.current()
+        if tree is None and self.storage is not None and priority > 1 and self.fits(priority):
+            self.make_room(1)  # To hold it until the first rows come.
+            tree = self.tree
         highest = 0.0 if tree is None else float(tree.highest)
         if tree is not None and highest < priority and self.fits(priority):
             tree.highest.fill_(highest := priority)

@@ -229,6 +229,10 @@ class Sampler(Persistent, metaclass=SamplerMeta):
         """Tell whether one draw after another would give `rows` rows, as an ensemble needs."""
         return self.can_sample(storage, rows)
 
+    def can_fill_each(self, storage: Storage, rows: int, times: int) -> bool:
+        """Tell that of `times` requests in a row, for a sampler that runs dry."""
+        return self.can_fill(storage, rows * times)
+
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return self.drawable_count(storage)
 

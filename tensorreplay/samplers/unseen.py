@@ -123,12 +123,18 @@ class _MixIn(_ServesUnseen):
         return super()._sampleable_count(storage, batch_size)
 
     def can_fill(self, storage: Storage, rows: int) -> bool:
+        return self.can_fill_each(storage, rows, 1)
+
+    def can_fill_each(self, storage: Storage, rows: int, times: int) -> bool:
+        """Each draw rounds its number of new rows by itself, so they are played through."""
         if (ready := self.can_sample(storage, rows)) and self._ratio < 1:
             unseen, owed = self._unseen.count(), self._owed[0]
-            while unseen and rows:
-                new, old, owed = self._counts(unseen, rows, owed)
-                unseen, rows = unseen - new, rows - new - old
-            return not rows
+            for left in [rows] * times:
+                while unseen and left:
+                    new, old, owed = self._counts(unseen, left, owed)
+                    unseen, left = unseen - new, left - new - old
+                if left:
+                    return False
         return ready
 
     def _counts(self, unseen: int, batch_size: int, owed: float) -> tuple[int, int, float]:
