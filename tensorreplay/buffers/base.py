@@ -1178,12 +1178,14 @@ class ReplayBuffer(Persistent):
         batches = [
             (b, dict(info) if isinstance(info, dict) else info) for b, info in self._prefetched()
         ]
-        return {"transforms": transforms, "batches": batches} if transforms or batches else None
+        state = {"transforms": transforms, "batches": batches}
+        return state | {"ticks": self._queued_ticks()} if batches else state if transforms else None
 
     def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
         load_states(self._chains(), state["transforms"], on_failure)
         self._loaded_batches = [(batch, info) for batch, info in state["batches"]]
-        on_failure(lambda: vars(self).pop("_loaded_batches"))
+        self._loaded_ticks = state.get("ticks")
+        on_failure(lambda: [vars(self).pop(name) for name in ("_loaded_batches", "_loaded_ticks")])
 
     def _after_load(self, exact: bool) -> None:
         self._rng = self._sampler._rng
@@ -1196,18 +1198,21 @@ class ReplayBuffer(Persistent):
         port = vars(self).get("_own_port")
         return [] if port is None or port.prefetcher is None else port.prefetcher.ready()
 
+    def _queued_ticks(self) -> list[list[int]]:
+        prefetcher = self._own_port.prefetcher
+        return [] if prefetcher is None else prefetcher.ticks(storages_of(self))
+
     def _queue_batches(self, batches: Sequence[Sample]) -> None:
-        port = self._own_port
+        port, saved = self._own_port, vars(self).pop("_loaded_ticks", None)
         if port.prefetcher is not None:
-            storages = storages_of(self)
+            storages, claims = storages_of(self), []
             finish = pinned if self._pin_memory else _unchanged
-            rows, holding = port.reads.rows_in, port.own_reads.holding
-            port.prefetcher.refill(
-                [
-                    Claim(functools.partial(finish, b), rows(b[1]), storages, holding(b[1][INDEX]))
-                    for b in batches
-                ]
-            )
+            for place, batch in enumerate(batches):
+                ticks = dict(zip(map(id, storages), saved[place], strict=True)) if saved else None
+                holds = port.own_reads.holding(batch[1][INDEX], ticks)
+                rows, ready = port.reads.rows_in(batch[1]), functools.partial(finish, batch)
+                claims.append(Claim(ready, rows, storages, holds, ticks))
+            port.prefetcher.refill(claims)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._shared_but_delayed:
@@ -1215,7 +1220,9 @@ class ReplayBuffer(Persistent):
         if get_spawning_popen() is not None and self.initialized and not self.shared:
             lend_all(self)  # As with TorchRL, a new process sees the same rows where it can.
         state, batches = super().__getstate__(), self._prefetched()
-        return {**state, "_loaded_batches": batches} if batches else state
+        if batches:
+            state = {**state, "_loaded_batches": batches, "_loaded_ticks": self._queued_ticks()}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 from tensorreplay import interrupts
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
-from tensorreplay.journal import CLEARED, REMOVED
+from tensorreplay.journal import CLEARED, CLOCK, REMOVED
 from tensorreplay.storages import Storage
+
+Ticks = dict[int, int]
+"""The clocks of some storages, by their ids."""
 
 
 class Claim(NamedTuple):
@@ -29,6 +32,8 @@ class Claim(NamedTuple):
     storages: Sequence[Storage]
     still_holds: Callable[[], bool] = bool
     """Tells, after a removal, whether none of its rows was removed. By default it cannot."""
+    ticks: Ticks | None = None
+    """When it was drawn, if that was not just now."""
 
 
 class _Queued(NamedTuple):
@@ -37,6 +42,7 @@ class _Queued(NamedTuple):
     still_holds: Callable[[], bool]
     marks: list[tuple[Storage, int, int]]
     """When each storage had last been emptied at the draw, and how many rows were removed."""
+    ticks: Ticks
 
 
 def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
@@ -102,6 +108,12 @@ class Prefetcher:
             self._drop_outdated()
             return [_result(queued.batch) for queued in self._queue]
 
+    def ticks(self, storages: Sequence[Storage]) -> list[list[int]]:
+        """Return the clock of each storage at each queued draw, for a copy to drop the same."""
+        with self._mutex:
+            now = {id(storage): storage.journal.header[CLOCK] for storage in storages}
+            return [[each.ticks.get(id(s), now[id(s)]) for s in storages] for each in self._queue]
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Let the threads finish, as they need the locks that a save holds, and start no others."""
@@ -126,7 +138,8 @@ class Prefetcher:
 
     def _push(self, batch: Future[tuple[Any, Any]], claim: Claim) -> None:
         marks = [(s, s.journal.header[CLEARED], s.journal.tally(REMOVED)) for s in claim.storages]
-        self._queue.append(_Queued(batch, claim.rows, claim.still_holds, marks))
+        ticks = claim.ticks or {id(s): s.journal.header[CLOCK] for s in claim.storages}
+        self._queue.append(_Queued(batch, claim.rows, claim.still_holds, marks, ticks))
 
     def _drop_outdated(self) -> None:
         """Drop all batches after an `empty`, and after a removal those that it may concern."""

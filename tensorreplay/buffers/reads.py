@@ -14,7 +14,7 @@ from torch.autograd.graph import increment_version
 from tensorreplay.buffers import metadata
 from tensorreplay.buffers.outputs import Reuse, copy_into
 from tensorreplay.buffers.parts import SAMPLE_CALLS, SAMPLED_ROWS, BufferParts
-from tensorreplay.buffers.prefetch import Claim, defer
+from tensorreplay.buffers.prefetch import Claim, Ticks, defer
 from tensorreplay.buffers.selection import require_drawable
 from tensorreplay.checks import is_ours, is_overridden
 from tensorreplay.indexes.episodes import flat_slots
@@ -67,9 +67,11 @@ class Reads:
         index = info[INDEX]
         return (index[0] if type(index) is tuple else index).numel()
 
-    def holding(self, index: Any) -> Callable[[], bool]:
-        """Return `still_holds` for a batch that is drawn as of now."""
-        return functools.partial(self.still_holds, index, self.parts.storage.journal.header[CLOCK])
+    def holding(self, index: Any, ticks: Ticks | None = None) -> Callable[[], bool]:
+        """Return `still_holds` for a batch that is drawn as of `ticks`, or of now."""
+        storage = self.parts.storage
+        tick = ticks[id(storage)] if ticks else storage.journal.header[CLOCK]
+        return functools.partial(self.still_holds, index, tick)
 
     def still_holds(self, index: Any, tick: int) -> bool:
         """Tell whether no row of a batch from `tick` can have been removed. Views read more."""

@@ -15,7 +15,7 @@ from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, need
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.picking import Keys
 from tensorreplay.buffers.port import Port
-from tensorreplay.buffers.prefetch import Claim, Prefetcher
+from tensorreplay.buffers.prefetch import Claim, Prefetcher, Ticks
 from tensorreplay.buffers.reads import WORTH_A_THREAD, ReadPlan, Reads, Sample
 from tensorreplay.checks import is_overridden
 from tensorreplay.ensemble import labels
@@ -121,9 +121,9 @@ class EnsembleReads(Reads):
             self.holding(read.labels.index),
         )
 
-    def holding(self, index: Any) -> Callable[[], bool]:
+    def holding(self, index: Any, ticks: Ticks | None = None) -> Callable[[], bool]:
         storages = (leaf.buffer.storage for leaf in self._roster.leaves())
-        ticks = {id(storage): storage.journal.header[CLOCK] for storage in storages}
+        ticks = ticks or {id(storage): storage.journal.header[CLOCK] for storage in storages}
         return functools.partial(self._still_holds, index, ticks)
 
     def _still_holds(self, index: Any, ticks: dict[int, int]) -> bool:
