@@ -14,8 +14,9 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic
 from tensorreplay.schema import show_key
 from tensorreplay.schema.batches import walk_leaves
-from tensorreplay.schema.private_api import one_level
+from tensorreplay.schema.private_api import is_tensordict, one_level
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import GENERATION
 
 _address = torch.Tensor.data_ptr
 
@@ -52,6 +53,8 @@ def tensors_of(out: Any) -> list[torch.Tensor]:
 def copy_into(out: Any, batch: Any, apart: bool) -> Any:
     """Overwrite the tensors of `out` with those of `batch`, all or none, and return it."""
     targets, sources = dict(walk_leaves(out)), dict(walk_leaves(batch))
+    late = (GENERATION,) not in targets and is_tensordict(out) and not out.is_locked
+    generations = sources.pop((GENERATION,), None) if late else None  # `update` turns them on.
     for path, source in sources.items():
         target = targets.get(path)
         if not isinstance(source, torch.Tensor):
@@ -67,6 +70,8 @@ def copy_into(out: Any, batch: Any, apart: bool) -> Any:
     with atomic:
         for path, source in sources.items():
             targets[path].copy_(source)
+        if generations is not None:
+            out.set(GENERATION, generations)
     return out
 
 

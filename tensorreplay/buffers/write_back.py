@@ -18,7 +18,7 @@ from tensorreplay.journal import Journal
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import ListStorage, Storage, indexing
-from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED
 from tensorreplay.transaction import Pending
 
 Values: TypeAlias = Mapping[Any, Any] | TensorDictBase
@@ -216,6 +216,8 @@ def _deduced_generations(
 
 
 def _column(storage: Storage, path: Path, slot: torch.Tensor) -> torch.Tensor:
+    if path[0] in RESERVED:
+        raise KeyError(f"{show_key(path)} describes a sample: pass only the keys to write")
     try:
         column = storage.read_column(path, slot)
     except KeyError:

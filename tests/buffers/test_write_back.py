@@ -251,3 +251,14 @@ def test_multi_agent_padding_states_and_absent_agents():
     rb.flush()
     rb.update(rb.sample(1), dict.fromkeys("ab", values))
     assert [rb["joint"][a, "h"][0, :, 0].tolist() for a in "ab"] == [[1, 1, 1, 0], [1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("transform", [None, lambda rows: rows])
+def test_a_sample_from_before_the_first_update_can_be_refilled(transform):
+    rb = buffer(transform=transform)
+    rb.extend(steps(0, 24))
+    sample = rb.sample(8)
+    for start in (24, 36):
+        rb.extend(steps(start, 12))
+        check(rb, sample)
+        rb.sample(8, out=sample)

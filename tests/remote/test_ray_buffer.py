@@ -87,6 +87,16 @@ def test_it_takes_dicts_and_reads_some_keys_or_the_newest_rows(rb):
         rb.sample(keys=["y"])
 
 
+def test_update_skips_overwritten_rows_without_generations(rb):
+    rb.set_sampler(tr.SamplerWithoutReplacement(shuffle=False))
+    rb.extend({"h": torch.zeros(8)})
+    sample = rb.sample(4).reshape(2, 2)
+    rb.add({"h": 5.0})
+    assert rb.update(sample, {"h": torch.ones(2, 2, requires_grad=True) * 2}).updated_count == 3
+    assert rb["h"].tolist() == [5, 2, 2, 2, 0, 0, 0, 0]
+    rb.set_writer(tr.TensorDictRoundRobinWriter())
+
+
 def test_write_back_drops_stale_rows(rb):
     rb.add(row(0))
     sample = rb.sample().set("td_error", torch.full((4,), 0.5))

@@ -185,7 +185,12 @@ def test_write_back_reaches_each_shard_and_drops_stale_rows(using):
         patch={"obs": sample["obs"][0]},
     )
     assert patched.updated_count == 20
+    sample["validity_mask"] = sample["serial"] < 6
+    assert torch.equal(rb.update(sample, {"obs": -sample["obs"]}).updated, sample["validity_mask"])
+    sign = torch.where(rb["serial"] < 6, -1, 1)[:, None]
+    assert torch.equal(rb["obs"], rows(0, 8)["obs"][rb["serial"]] * sign)
     rb.extend(rows(0, 2 * CAPACITY))
+    assert not rb.update(sample, {"obs": sample["obs"]}).updated_count
     rb.update_tensordict_priority(sample)
     assert rb.dropped_updates == 400
 
