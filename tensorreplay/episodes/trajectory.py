@@ -94,7 +94,7 @@ def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundar
         return Boundaries((path,), tuple(filter(holds, END_FLAGS)), True, fragmented=None)
     if trajectory_key is not None:
         raise KeyError(
-            f"the trajectory_key, {show_key(ids[0])}, is not found in the data, with one value a row"
+            f"the trajectory_key, {show_key(ids[0])}, is not found in the data, or is not one value"
         )
     for parent in (("next",), ()):
         ends = tuple(filter(holds, [(*parent, name) for name in DEFAULT_DONE_KEYS]))

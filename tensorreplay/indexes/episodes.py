@@ -146,7 +146,7 @@ class EpisodeIndex(Sifted):
         head[KEYS], head[FLOOR] = reader.checksum, head[TICK]
 
     def _build_numbered(self, reader: Reader) -> None:
-        """Only arrival tells a reused id's episodes apart, so sort by step only if it takes that."""
+        """Only arrival tells a reused id's episodes apart, so go by step only if need be."""
         wary = ENDED not in self.storage.journal.marks
         if self._build(reader, ARRIVAL, wary) == DONE:
             return

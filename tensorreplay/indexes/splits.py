@@ -142,7 +142,7 @@ class Dealer:
             part = slice(start, start := stop)
             found.append(self._numbers(ids[part] if len(ids) else None, ends[part], begins[part]))
             for lane in np.flatnonzero(bits[stop - width : stop] & FENCE):
-                self._numbers.end_lane(lane)
+                self._numbers.end_lane(int(lane))
         return np.concatenate(found)
 
     def _find_keys(self, storage: Storage) -> Reader:

@@ -284,6 +284,19 @@ def test_mistakes_are_named():
         rb.rewards[0] = 1
 
 
+def test_every_option_together_on_another_device():
+    options = {"n_steps": 3, "gamma": 0.9, "frame_stack": 2, "compress": True, "prioritized": True}
+    env = VecFrameStack(noise(2, spaces.Dict(a=IMAGE, b=BOX)), 2)
+    env = VecNormalize(env, norm_obs_keys=["b"])
+    algorithm = runpy.run_path(str(EXAMPLES / "sb3_prioritized_dqn.py"))["PrioritizedDQN"]
+    rb = agent(env, algorithm, options, learning_starts=60).learn(80).replay_buffer
+    assert len(rb.buffer.sampler.priorities.unique()) > 5
+    rb.device = torch.device("meta")
+    sample = rb.sample(2, env)
+    leaves = [*sample.observations.values(), *sample.next_observations.values(), sample.weights]
+    assert all(leaf.is_meta for leaf in (*leaves, sample.actions, *sample[3:]))
+
+
 def test_the_example_runs(capsys):
     runpy.run_path(str(EXAMPLES / "sb3_prioritized_dqn.py"))["main"](["--steps", "1001"])
     assert "after 1024 steps" in capsys.readouterr().out

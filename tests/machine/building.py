@@ -26,7 +26,7 @@ from tests.machine.twin.writers import WRITERS
 COMPOSITES = {**ENSEMBLES, "pair": Pair, "independent": Independent, "lockstep": Lockstep}
 STORAGES = {"plain", "memmap", "tensor", "same", *LISTS}
 LAYOUTS = {"ndim2", "interleaved", "env_ids", "no_ids"}
-"""How episodes lie: in lanes, taking turns in a flat storage by either id, or told by their flags alone."""
+"""How episodes lie: in lanes, taking turns under either kind of id, or told by flags alone."""
 SETTINGS = {"shared", "prefetch", "limited", "transform", "global_seed", "sequence_rows", "counted"}
 SCHEMAS = {"declared", "text"}
 ROUTES = {"routed", "routed_by_dim", "lazy"}

@@ -97,7 +97,7 @@ class Store:
     def episodes(self, *, apart, flags, whole=False):
         """Return lists of slots. Ids are followed through other rows only if `apart`.
 
-        Environment ids always are. A barred row ends the run before it, unless episodes are wanted `whole`.
+        Environment ids always are. A barred row ends the run before it, unless they are `whole`.
         """
         found, latest = [], {}
         for slot in self.around_the_ring():
