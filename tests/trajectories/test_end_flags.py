@@ -180,8 +180,6 @@ def test_flags_that_reward_fn_sets_count(kind, n, reward_fn):
     assert torch.equal(batch["next", "done"].flatten()[:60], hit[:60])
     ends = batch["next", "serial"][60:, None] % 5 == 0
     assert torch.equal(batch["next", "terminated"][60:], ends)
-        batch["next", "terminated"][60:], batch["next", "serial"][60:, None] % 5 == 0
-    )
     assert torch.equal(rb[torch.arange(10)]["next", "done"], data["next", "done"])
 
 

@@ -222,7 +222,7 @@ def test_rows_without_flags_or_ids_can_be_ended():
 @pytest.mark.parametrize(("envs", "error"), [([0, 1], IndexError), (0.5, TypeError)])
 def test_unknown_lanes_are_refused_and_nothing_ends(envs, error):
     rb = filled(episodes(4)[:2], 9)
-    with pytest.raises(error, match="no environment 1|integers"):
+    with pytest.raises(error, match=r"no environment 1|integers"):
         rb.end_episodes(envs)
     rb.extend(episodes(4)[2:])
     assert listed(rb) == [[0, 1, 2, 3]]
