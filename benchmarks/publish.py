@@ -75,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             measured = {n for n, each in kept.results.items() if not isinstance(each, Unmeasured)}
             names = [name for name in names if name not in measured]
         if names:
-            kept.continue_on(machine())
+            kept.continue_on(machine(), names)
             prepare_to_fork(PEER_MODULES)
         measure({name: rows[name] for name in names}, kept, RESULTS, options.timeout)
         write_page(kept, list(rows), PAGE)

@@ -10,7 +10,8 @@ from benchmarks.harness.results import Result, from_json, to_json
 
 @dataclass
 class Kept:
-    machine: dict[str, str] = field(default_factory=dict)
+    machines: dict[str, dict[str, str]] = field(default_factory=dict)
+    """What each module of rows was measured on."""
     results: dict[str, Result] = field(default_factory=dict)
     dates: dict[str, str] = field(default_factory=dict)
 
@@ -21,7 +22,7 @@ class Kept:
         saved = json.loads(path.read_text(encoding="utf-8"))
         dates = {name: row.pop("date") for name, row in saved["rows"].items()}
         results = {name: from_json(row) for name, row in saved["rows"].items()}
-        return cls(saved["machine"], results, dates)
+        return cls({m: e["facts"] for e in saved["machines"] for m in e["modules"]}, results, dates)
 
     def write(self, path: Path) -> None:
         rows = {
@@ -29,19 +30,29 @@ class Kept:
             for name, result in sorted(self.results.items())
         }
         draft = path.with_suffix(".tmp")
-        text = json.dumps({"machine": self.machine, "rows": rows}, indent=1)
+        machines = [{"facts": facts, "modules": modules} for facts, modules in self.by_machine()]
+        text = json.dumps({"machines": machines, "rows": rows}, indent=1)
         draft.write_text(f"{text}\n", encoding="utf-8")
         draft.replace(path)
 
-    def continue_on(self, machine: dict[str, str]) -> None:
-        """Refuse to mix figures from two machines. A peer may be installed in between."""
-        for key, value in machine.items():
-            if self.machine.get(key, value) != value:
-                raise ValueError(
-                    f"The kept results have {key} {self.machine[key]}, and this machine has "
-                    f"{value}. Run all rows to replace them."
-                )
-        self.machine |= machine
+    def by_machine(self) -> list[tuple[dict[str, str], list[str]]]:
+        found: dict[str, list[str]] = {}
+        for module, facts in sorted(self.machines.items()):
+            found.setdefault(json.dumps(facts), []).append(module)
+        return [(json.loads(facts), modules) for facts, modules in found.items()]
+
+    def continue_on(self, machine: dict[str, str], names: list[str]) -> None:
+        """Refuse to mix two machines' figures in one module. A peer may be installed in between."""
+        modules = {name.partition(".")[0] for name in names}
+        for name in self.results.keys() - names:
+            if (module := name.partition(".")[0]) in modules:
+                for key, value in self.machines[module].items():
+                    if machine.get(key, value) != value:
+                        raise ValueError(
+                            f"The kept results have {key} {value}, and this machine has "
+                            f"{machine[key]}. Run all rows of {module} to replace them."
+                        )
+        self.machines |= dict.fromkeys(modules, machine)
 
     def record(self, name: str, result: Result) -> None:
         self.results[name], self.dates[name] = result, datetime.date.today().isoformat()

@@ -38,15 +38,24 @@ def fill(page: str, sections: Mapping[str, str]) -> str:
 def sections(kept: Kept, rows: list[str], chart: str | None) -> dict[str, str]:
     """Return the text of each section, for the `rows` that are declared now."""
     results = {name: kept.results.get(name, Unmeasured("not run yet", False)) for name in rows}
-    dates = sorted(kept.dates[name] for name in rows if name in kept.dates)
-    when = " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))
-    facts = [*kept.machine.items(), ("Date", when)]
     return {
         "chart": f"![Time per call of tensorreplay and its peers]({chart})" if chart else "",
         "losses": "\n\n".join(losses(results)),
         "results": "\n\n".join(groups(results)),
-        "method": f"{' '.join(METHOD.split())}\n\n{table(['Measured on', ''], facts, names=2)}",
+        "method": f"{' '.join(METHOD.split())}\n\n{hardware(kept)}",
     }
+
+
+def hardware(kept: Kept) -> str:
+    """Return a table with a column for each machine."""
+    columns = []
+    for facts, modules in kept.by_machine():
+        dates = sorted(day for name, day in kept.dates.items() if name.partition(".")[0] in modules)
+        when = " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))
+        columns.append({**facts, "Date": when, "Headings": ", ".join(modules)})
+    keys = dict.fromkeys(key for column in columns for key in column)
+    lines = [[key, *(column.get(key, "") for column in columns)] for key in keys]
+    return table(["Measured on", *[""] * len(columns)], lines, names=len(columns) + 1)
 
 
 def losses(results: Mapping[str, Result]) -> Iterator[str]:

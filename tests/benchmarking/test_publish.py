@@ -92,18 +92,21 @@ def test_some_rows_merge_into_the_kept_results(run):
     assert values(run({"a.x": limit(0)})) == (0, {"a.x": 0})
 
 
-def test_figures_from_two_machines_are_not_mixed(run, monkeypatch, capsys):
+def test_figures_from_two_machines_are_not_mixed_in_a_module(run, monkeypatch, capsys):
     monkeypatch.setattr(publish, "machine", lambda: {"Cores": "2"})
-    run({"a.x": limit(1)})
+    rows = {"a.x": limit(1), "a.y": limit(1), "b.z": limit(1)}
+    run(rows)
     monkeypatch.setattr(publish, "machine", lambda: {"Cores": "8"})
     with pytest.raises(SystemExit):
         run({"a.x": limit(0)}, "-k", "x")
     assert "have Cores 2" in capsys.readouterr().err
     assert Kept.read(publish.RESULTS).results["a.x"].value == 1
+    run(rows, "-k", "z")
+    assert Kept.read(publish.RESULTS).machines == {"a": {"Cores": "2"}, "b": {"Cores": "8"}}
 
 
 def test_the_page_shows_losses_and_keeps_its_prose(tmp_path):
-    kept, path = Kept({"Processor": "Z80"}), tmp_path / "performance.md"
+    kept, path = Kept({"flat": {"Processor": "Z80"}}), tmp_path / "performance.md"
     peers = [
         Comparison("TorchRL", 3e-5, 3, must_reach=8),
         Comparison("cpprb", 5e-6, 0.5),
