@@ -65,7 +65,7 @@ def act(buffer: Any, published: nn.Module, learner: Any, epsilon: float, seed: i
             action = int(torch.randint(2, ())) if explores else greedy_action(network, observation)
             following, reward, terminated, truncated, _ = env.step(action)
             outcome = {"observation": following, "reward": float(reward), "terminated": terminated}
-            steps.append(TensorDict(observation=observation, action=[action], next=outcome))
+            steps.append(TensorDict(observation=observation, action=action, next=outcome))
             observation = torch.tensor(env.reset()[0] if terminated or truncated else following)
         batch = torch.stack(steps)
         with torch.no_grad():  # New rows come with their own priorities.

@@ -41,6 +41,7 @@ WORKS = {
     "as_dataset": lambda rb, call: [len(batch) for batch in call(num_batches=2)] == [4, 4],
     "can_sample": lambda rb, call: call(),
     "client": lambda rb, call: call() is rb,
+    "end_episodes": lambda rb, call: call() is None and len(tr.Episodes(rb[0])) == 1,
     "next": lambda rb, call: len(call()) == 4,
     "sample": lambda rb, call: "priority_weight" not in call(include_info=False),
     "sample_many": lambda rb, call: list(map(len, call(2))) == [4, 4],

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
 from tensorreplay.errors import SchemaError
 from tensorreplay.integrations.sb3 import ReplayBuffer
@@ -287,7 +287,7 @@ def test_mistakes_are_named():
 def test_every_option_together_on_another_device():
     options = {"n_steps": 3, "gamma": 0.9, "frame_stack": 2, "compress": True, "prioritized": True}
     env = VecFrameStack(noise(2, spaces.Dict(a=IMAGE, b=BOX)), 2)
-    env = VecNormalize(env, norm_obs_keys=["b"])
+    env = VecNormalize(VecTransposeImage(env), norm_obs_keys=["b"])
     algorithm = runpy.run_path(str(EXAMPLES / "sb3_prioritized_dqn.py"))["PrioritizedDQN"]
     rb = agent(env, algorithm, options, learning_starts=60).learn(80).replay_buffer
     assert len(rb.buffer.sampler.priorities.unique()) > 5

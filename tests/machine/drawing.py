@@ -143,7 +143,7 @@ def _ensemble(random, common, outer=None):
     elif "ndim2" in outer:
         own |= {"routed"}
     if own & {"routed", "routed_by_dim"}:
-        banned |= {"ndim2"}
+        banned |= {"ndim2", "env_ids"}  # One write has the same keys for all members.
     if "shared" in own:
         banned |= set(LISTS)
     if "prefetch" in own:

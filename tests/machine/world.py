@@ -121,7 +121,8 @@ class World:
         try:
             with warnings.catch_warnings(), hang_guard():
                 warnings.filterwarnings(
-                    "ignore", "There are too few groups|.*short flat batch|.*td_error"
+                    "ignore",
+                    "There are too few groups|.*short flat batch|.*td_error|Stored steps do not|.*env_ids",
                 )
                 yield
         except Exception as error:

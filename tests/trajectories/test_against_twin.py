@@ -128,7 +128,7 @@ class Trajectories(RuleBasedStateMachine):
         self.n_step.n, self.goals.strategy = n, strategy
 
     def windows(self):
-        runs = self.twin.episodes(self.apart, False, numbered=self.apart)
+        runs = self.twin.episodes(self.apart, self.apart, numbered=self.apart)
         return {
             numbers(run[at : at + LENGTH]) for run in runs for at in range(len(run) - LENGTH + 1)
         }
@@ -144,7 +144,7 @@ class Trajectories(RuleBasedStateMachine):
     @precondition(lambda self: len(self.storage))
     @rule()
     def an_epoch_visits_every_episode(self):
-        runs = self.twin.episodes(self.apart, False, numbered=self.apart)
+        runs = self.twin.episodes(self.apart, self.apart, numbered=self.apart)
         self.epochs.sampler._empty()
         places, drawn = Twin.places(runs), slices_of(self.epochs.sample(len(runs) * LENGTH))
         assert len({id(places[piece[0]][0]) for piece in drawn}) == len(runs)

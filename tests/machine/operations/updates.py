@@ -1,5 +1,7 @@
 """The ways back from a sample to its rows, which may have been overwritten meanwhile."""
 
+import itertools
+
 import torch
 
 from tests.machine.operations.edits import column
@@ -76,8 +78,10 @@ def update_if_present(world, dice):
     scores = {row: dice.score() for row in rows}
     patch = {"score": column(rows[0][0], "score", [scores[row] for row in rows])}
     result = world.attempt(patch_call(node, held.batch, patch))
-    present = [stay in store.slots for store, stay in rows]
+    real = (held.batch["index_generation"] >= 0).flatten().tolist()
+    if "validity_mask" in held.batch:
+        assert real == held.batch["validity_mask"].flatten().tolist(), "other rows are padding"
+    present = [ok and stay in store.slots for ok, (store, stay) in zip(real, rows, strict=True)]
     assert result.updated.flatten().tolist() == present, "other rows were patched"
-    for (store, stay), score in scores.items():
-        if stay in store.slots:
-            store.edit(store.slots[stay], {"score": score})
+    for store, stay in itertools.compress(rows, present):
+        store.edit(store.slots[stay], {"score": scores[store, stay]})
