@@ -17,6 +17,8 @@ from tests.machine.interrupting import hang_guard
 from tests.machine.manners import MANNERS, Call, NotDone
 from tests.machine.operations import OPERATIONS
 
+EXPECTED_WARNINGS = "There are too few|.*short flat batch|.*td_error|Stored steps do not|.*env_ids"
+
 
 class Step(NamedTuple):
     """An operation, the seed of all its choices, and what befalls its call."""
@@ -120,10 +122,7 @@ class World:
     def explaining(self):
         try:
             with warnings.catch_warnings(), hang_guard():
-                warnings.filterwarnings(
-                    "ignore",
-                    "There are too few groups|.*short flat batch|.*td_error|Stored steps do not|.*env_ids",
-                )
+                warnings.filterwarnings("ignore", EXPECTED_WARNINGS)
                 yield
         except Exception as error:
             error.steps = list(self.steps) or [Step("audit")]
