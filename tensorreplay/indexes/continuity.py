@@ -24,6 +24,8 @@ _LOOKS, _GROWTH = 64, 1.25
 """How often a table is looked at in all, and how the writes between two looks grow."""
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS, _MOST_KEYS = 32, 1 << 14, 1 << 21, 4
 """The limits of one look."""
+_ENOUGH_ROWS = 2048
+"""If so many rows can show nothing, as with noisy observations, no later look is taken."""
 _OBSERVED = re.compile("obs|pixel|image")
 _NOT_OBSERVED = re.compile(
     "reward|return|done|termin|trunc|discount|init|mask|action|prob|value|count|time|info|goal"
@@ -126,6 +128,8 @@ def _find_jump(table: _Table, pairs: list[tuple[Path, Path]], count: int) -> str
         return None
     found = {p: _jumps(storage, *p, slots, following, joined) for p in sizes if sizes[p]}
     told = {pair: jumps for pair, jumps in found.items() if jumps is not None}
+    if not told and count >= _ENOUGH_ROWS:
+        _PROGRESS[table].looks = _LOOKS
     for (path, after), jumps in told.items():
         # Keys of unknown meaning may be a model's own states, so they all have to agree.
         sure = jumps if _OBSERVED.search(_name(path)) else np.all([*told.values()], 0)
