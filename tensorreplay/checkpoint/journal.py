@@ -53,7 +53,7 @@ def marks_in(arrays: dict[str, T]) -> dict[str, T]:
 
 def settings_in(notes: dict[str, Any]) -> dict[str, Any]:
     """Return the notes that a storage's constructor makes."""
-    return {name: note for name, note in notes.items() if name != "layout"}
+    return {name: note for name, note in notes.items() if name not in ("layout", "about")}
 
 
 def extents(storage: Any) -> tuple[int, int]:

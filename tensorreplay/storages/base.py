@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import os
 import pickle
@@ -355,6 +356,21 @@ class Storage(PersistentStorage, ABC):
     def read_key(self, path: Path) -> torch.Tensor | None:
         """Return `self[:][path]` where there is a cheaper way to it than that, else None."""
         return None
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """A copy of the facts about the rows, such as a dataset's `fps`. Assign to replace them.
+
+        They are plain JSON values, and are shared, saved and loaded with the rows.
+        """
+        with self.mutex:
+            return dict(json.loads(self._arena.notes.get("about", "{}")))
+
+    @about.setter
+    def about(self, facts: Mapping[str, Any]) -> None:
+        text = json.dumps(dict(facts))
+        with self.mutex:
+            self._arena.note("about", text)
 
     def current_columns(self) -> Columns | None:
         """Return the columns that hold the rows, if there are any yet. They last for one hold."""
