@@ -53,12 +53,20 @@ class LimitError(ValueError):
     """
 
 
+def plain(text: object) -> str:
+    """Return text with each control or invisible character spelled as its escape.
+
+    Keys and file names come from other people's files, and must not act on a terminal.
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's own line, however deep in the library this is."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSING:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(plain(message), category, stacklevel=level)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from tensorreplay.errors import plain as plain
+
 _FLAGS = [
     (r"keys=\{'(\w+)': None\}", r"--key \1="),
     (r"keys=\{'(\w+)': (NAME|'[^']*')\}", r"--key \1=\2"),
@@ -13,11 +15,6 @@ _FLAGS = [
 _OPTION = re.compile(
     r"\b(max_episode_steps|ends|final_step|time_dim|observation_key|action_key)='?(\w+)'?"
 )
-
-
-def plain(text: object) -> str:
-    """Return text with each control or invisible character spelled as its escape."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def one_line(message: str) -> str:

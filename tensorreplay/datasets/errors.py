@@ -18,6 +18,9 @@ class DatasetError(ValueError):
     tensorreplay.datasets.errors.DatasetError: no array is named as the action...
     """
 
+    def __str__(self) -> str:
+        return errors.plain(super().__str__())
+
 
 class DatasetWarning(UserWarning):
     """An import left something out or chose a reading. The message names the option for it.
@@ -45,7 +48,10 @@ def blaming(origin: object) -> Iterator[None]:
         raise
     except Exception as error:
         detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise DatasetError(f"{origin} is damaged or unreadable: {detail[:500]}") from error
+        # A traceback would print the cause's own message unescaped.
+        cause = error if str(error).isprintable() else None
+        detail = " ".join(detail[:500].splitlines())
+        raise DatasetError(f"{origin} is damaged or unreadable: {detail}") from cause
 
 
 def optional_module(name: str, purpose: str, extra: str) -> Any:
