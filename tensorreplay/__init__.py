@@ -111,6 +111,7 @@ try:
     from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
     from tensorreplay.views.n_step import NStep
     from tensorreplay.views.units import SampleUnit, Sequence, SubgoalTriplet, Transition
+    from tensorreplay.views.windows import Windows
     from tensorreplay.writers import (
         ImmutableDatasetWriter,
         RoundRobinWriter,
@@ -215,6 +216,7 @@ __all__ = [
     "TrajectoryPredicate",
     "Transition",
     "View",
+    "Windows",
     "Writer",
     "WriterEnsemble",
     "dense_batch",

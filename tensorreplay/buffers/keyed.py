@@ -6,20 +6,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorreplay.buffers.parts import BufferParts
-from tensorreplay.buffers.picking import Keys, Picker, choice_of, chosen, paths_in, stored_paths
 from tensorreplay.buffers.prefetch import Claim
 from tensorreplay.buffers.reads import Reads, Sample
 from tensorreplay.checks import is_overridden
 from tensorreplay.indexes.boundaries import MissingKeyError
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages.labels import END_NAMES, RESERVED
-from tensorreplay.views import View
+from tensorreplay.storages.picking import Keys, Picker, choice_of, chosen, paths_in, stored_paths
+from tensorreplay.views.base import is_silent, needs_of
 
 
 def metadata_of(parts: BufferParts) -> set[Path]:
     """Return the keys that describe a draw, and so stay in every sample."""
     sampler = parts.sampler
     keys = [*(RESERVED if parts.labelled else ()), *parts.added_keys, *sampler.stand_ins]
+    keys += [key for view in parts.views for key in view.stand_ins]
     if sampler.draw_traits.slices and parts.labelled:
         if (truncated := getattr(sampler, "truncated_key", None)) is not None:
             keys += [(*as_path(truncated)[:-1], name) for name in END_NAMES] + [truncated]
@@ -27,24 +28,10 @@ def metadata_of(parts: BufferParts) -> set[Path]:
     return set(map(as_path, keys))
 
 
-def needs_of(views: Iterable[View]) -> set[Path] | None:
-    """Return the keys that views read in a batch, or None if that could be any."""
-    found: set[Path] = set()
-    for view in views:
-        if _is_silent(view) or (keys := view.needed_keys()) is None:
-            return None
-        found.update(map(as_path, keys))
-    return found
-
-
 def makes_keys(parts: BufferParts) -> bool:
     """Tell whether a user's code gets the batch, and so may read or add any key."""
     users = parts.transforms.reads or parts.collate_fn or is_overridden(parts.storage, "get")
-    return bool(users) or any(map(_is_silent, parts.views))
-
-
-def _is_silent(view: View) -> bool:
-    return is_overridden(view, "apply") and not is_overridden(view, "needed_keys")
+    return bool(users) or any(map(is_silent, parts.views))
 
 
 def picking(parts: BufferParts, keys: Iterable[Path]) -> BufferParts:

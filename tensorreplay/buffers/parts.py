@@ -10,7 +10,6 @@ import torch
 
 from tensorreplay import registry
 from tensorreplay.arena import Part, RandomStream
-from tensorreplay.buffers.picking import Keys, Picker
 from tensorreplay.buffers.transforms import Transforms
 from tensorreplay.buffers.watching import Figures, Watch
 from tensorreplay.checks import positive_int
@@ -19,6 +18,7 @@ from tensorreplay.samplers import RandomSampler, Sampler
 from tensorreplay.samplers.unseen import ConsumingSampler
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.picking import Keys, Picker
 from tensorreplay.views import View
 from tensorreplay.writers import Writer
 

@@ -17,7 +17,6 @@ from tensorreplay.buffers.gate import Gate
 from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, picking
 from tensorreplay.buffers.outputs import Reuse, copy_into, tensors_of
 from tensorreplay.buffers.parts import BufferParts, Collate
-from tensorreplay.buffers.picking import Keys, Picker, as_keys
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.buffers.reads import ReadPlan, Reads, Sample, UserReads, plan_read
@@ -29,6 +28,7 @@ from tensorreplay.indexes import updates
 from tensorreplay.interrupts import atomic
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import as_path
+from tensorreplay.storages.picking import Keys, Picker, as_keys
 from tensorreplay.views import View
 
 _MAX_KEYED = 64

@@ -21,13 +21,15 @@ from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CLOCK, LENGTH
 from tensorreplay.samplers.base import DrawTraits, Info, traits_of
+from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.batches import copy_row, pinned
 from tensorreplay.schema.private_api import is_tensordict, set_flat_entries, set_nested_entries
 from tensorreplay.storages import ListStorage, Storage, indexing
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT
+from tensorreplay.storages.picking import Picker
 from tensorreplay.views import View
-from tensorreplay.views.base import SERVING
+from tensorreplay.views.base import SERVING, RowSource, needs_of
 
 T = TypeVar("T")
 Sample = tuple[Any, Any]
@@ -173,7 +175,9 @@ def plan_read(parts: BufferParts) -> Steps:
     locked: list[Stage] = []
     after: list[Stage] = []
     if ours:
-        gather = functools.partial(parts.source.gather_rows, label=seen or not parts.labelled)
+        gather = functools.partial(
+            _first_source(parts).gather_rows, label=seen or not parts.labelled
+        )
         lent = parts.collate_fn is not None and storage.default_collate is not None
     else:
         gather, lent = functools.partial(_user_get, storage), isinstance(storage, ListStorage)
@@ -192,6 +196,18 @@ def plan_read(parts: BufferParts) -> Steps:
     if copies and parts.labelled and not parts.pin_memory and traits.exact_info:
         label = set_flat_entries if traits.flat_info and storage.ndim == 1 else set_nested_entries
     return Steps(traits, gather, locked, after, label, direct, copies)
+
+
+def _first_source(parts: BufferParts) -> RowSource:
+    """Return what to copy drawn rows from, less the keys that a view will read by itself."""
+    spared: set[Path] = set()
+    for at, view in enumerate(parts.views):
+        needs = needs_of(parts.views[:at]) if view.own_keys and not parts.collate_fn else None
+        if needs is not None:
+            spared.update(map(as_path, view.own_keys))
+    if not spared:
+        return parts.source
+    return Picker(parts.storage, parts.picker.paths if parts.picker else None, spared)
 
 
 class ReadPlan(Reads):

@@ -30,7 +30,7 @@ _PUBLIC = """
     StalenessAwareSampler SamplerEnsemble
     Writer RoundRobinWriter TensorDictRoundRobinWriter TensorDictMaxValueWriter DiversityWriter
     ReservoirWriter ImmutableDatasetWriter WriterEnsemble
-    View SampleUnit Transition Sequence NStep Hindsight HindsightStrategy SubgoalTriplet
+    View SampleUnit Transition Sequence NStep Hindsight HindsightStrategy SubgoalTriplet Windows
     ConditionalUpdateResult Trajectory
 """.split()  # noqa: SIM905
 _INNER: dict[str, type] = {

@@ -13,7 +13,7 @@ from tensorreplay.arena import RandomStream
 from tensorreplay.arena.locks import Held
 from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, needs_of
 from tensorreplay.buffers.parts import BufferParts
-from tensorreplay.buffers.picking import Keys
+from tensorreplay.storages.picking import Keys
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.prefetch import Claim, Prefetcher, Ticks
 from tensorreplay.buffers.reads import WORTH_A_THREAD, ReadPlan, Reads, Sample

@@ -315,11 +315,16 @@ class EpisodeIndex(Sifted):
 
         `offsets` has the shape [len(slots)], [len(slots), K] or [1, K].
         """
-        columns = 1 if offsets.ndim == 1 else offsets.shape[1]
-        out = np.empty((len(slots), columns), np.int64)
-        out[:] = offsets.reshape(-1, columns)
-        episode_kernels().shift(self.current(), np.ascontiguousarray(slots), out, out)
+        lines = offsets[:, None] if offsets.ndim == 1 else offsets
+        out = self.window(slots, np.array(lines, np.int64, order="C"))[0]
         return out[:, 0] if offsets.ndim == 1 else out
+
+    def window(self, slots: Array, offsets: Array) -> tuple[Array, Array]:
+        """Return what `shift` does for offsets in two dimensions, and where it held one back."""
+        shape = len(slots), offsets.shape[1]
+        out, held = np.empty(shape, np.int64), np.empty(shape, np.bool_)
+        episode_kernels().shift(self.current(), np.ascontiguousarray(slots), offsets, out, held)
+        return out, held
 
     def changes_since(self, tick: int) -> tuple[Array | None, int]:
         """Return the slots whose row or links changed after `tick`, if known, and the tick now."""

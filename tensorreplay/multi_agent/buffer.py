@@ -16,7 +16,6 @@ from tensorreplay.arena.locks import Held, Mutex
 from tensorreplay.buffers import write_back
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.parts import known_to_any
-from tensorreplay.buffers.picking import as_keys
 from tensorreplay.buffers.writes import empty_all
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.episodes import ending
@@ -29,6 +28,7 @@ from tensorreplay.multi_agent.writes import JOINT, Write
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.storages.base import share_all
 from tensorreplay.storages.labels import NEXT
+from tensorreplay.storages.picking import as_keys
 from tensorreplay.transaction import Pending, Step, carry_out
 
 Steps: TypeAlias = TensorDictBase | dict[Any, Any]

@@ -11,7 +11,6 @@ import torch
 
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.buffers.parts import Rules
-from tensorreplay.buffers.picking import Keys
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import non_negative, positive_int
 from tensorreplay.errors import PriorityError
@@ -25,6 +24,7 @@ from tensorreplay.samplers import PrioritizedSampler, Sampler
 from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import LazyTensorStorage, Storage, TensorStorage
+from tensorreplay.storages.picking import Keys
 
 _ROWS, _STEPS = range(2)
 

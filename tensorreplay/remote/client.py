@@ -11,12 +11,12 @@ from typing import Any, NoReturn, Self
 
 from tensordict import TensorDict, is_tensor_collection
 
-from tensorreplay.buffers.picking import as_keys
 from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.remote.host import Description
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema.private_api import entries, make_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.storages.picking import as_keys
 from tensorreplay.views import View
 
 Location = str | os.PathLike[str]

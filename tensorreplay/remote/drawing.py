@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorreplay.arena import RandomStream
-from tensorreplay.buffers.picking import Keys
 from tensorreplay.ensemble.splitting import split_by_mass
 from tensorreplay.remote import addressing
 from tensorreplay.remote.fleet import TRIES, Fleet
@@ -16,6 +15,7 @@ from tensorreplay.remote.shard import Mass
 from tensorreplay.schema.batches import join_rows
 from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages.labels import INDEX, WEIGHT
+from tensorreplay.storages.picking import Keys
 
 
 class _Order(NamedTuple):

@@ -14,7 +14,6 @@ import torch
 from tensordict import TensorDictBase
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.buffers.picking import Keys
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.checkpoint.restore import rehearsal
 from tensorreplay.remote import runtime
@@ -26,6 +25,7 @@ from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.storages import TensorStorage
 from tensorreplay.storages.labels import GENERATION
 from tensorreplay.storages.packing.group import OverlapError
+from tensorreplay.storages.picking import Keys
 
 _GENERATION_BITS = 40
 _REMEMBERED_WRITES = 256

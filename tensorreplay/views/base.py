@@ -10,12 +10,13 @@ import numpy as np
 from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part, RandomStream
+from tensorreplay.checks import is_overridden
 from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.indexes.updates import Update
 from tensorreplay.samplers import Sampler
-from tensorreplay.schema import Path, as_key
+from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.views.flags import unnamed_flags, with_flags
@@ -63,6 +64,8 @@ class View(Part):
 
     added_keys: tuple[Any, ...] = ()
     """Keys that this view adds to a sample, which is never refused for them on a write."""
+    own_keys: tuple[Any, ...] = ()
+    """Keys that `apply` reads from the storage and sets anew. The batch may come without them."""
     follows_goals = False
     """Whether it needs to know where a `Hindsight` before it took each goal from."""
     _renamed: ClassVar[dict[str, str]] = {"_metadata_keys": "added_keys"}
@@ -101,6 +104,21 @@ class View(Part):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def needs_of(views: Iterable[View]) -> set[Path] | None:
+    """Return the keys that views read in a batch, or None if that could be any."""
+    found: set[Path] = set()
+    for view in views:
+        if is_silent(view) or (keys := view.needed_keys()) is None:
+            return None
+        found.update(map(as_path, keys))
+    return found
+
+
+def is_silent(view: View) -> bool:
+    """Tell whether a user's view gets the batch, and does not say what it reads."""
+    return is_overridden(view, "apply") and not is_overridden(view, "needed_keys")
 
 
 class EpisodeView(View):

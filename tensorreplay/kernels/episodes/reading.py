@@ -45,15 +45,19 @@ def locate(t: Table, slots: Array, out: Array) -> None:
         out[1, entry] = t.records[t.owner[slot], SIZE] - 1 - out[0, entry]
 
 
-def shift(t: Table, slots: Array, offsets: Array, out: Array) -> None:
-    """Write the slots at each row of `offsets` from each slot, held within its episode."""
+def shift(t: Table, slots: Array, offsets: Array, out: Array, held: Array) -> None:
+    """Write the slots at `offsets` from each slot, and whether its episode held them back.
+
+    `offsets` has a row for each slot, or one for all.
+    """
     for entry in range(len(slots)):
-        slot = slots[entry]
+        slot, line = slots[entry], min(entry, len(offsets) - 1)
         _check(t, slot)
         before = rows_before(t, slot)
         after = t.records[t.owner[slot], SIZE] - 1 - before
         for column in range(out.shape[1]):
-            out[entry, column] = hop(t, slot, max(-before, min(offsets[entry, column], after)))
+            by = max(-before, min(offsets[line, column], after))
+            out[entry, column], held[entry, column] = hop(t, slot, by), by != offsets[line, column]
 
 
 def _select(t: Table, tier: int, out: Array) -> None:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, cast
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
@@ -14,9 +15,11 @@ from tensorreplay.journal import LENGTH
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.schema.tree import Branch, Kind, Node
-from tensorreplay.storages import Storage, TensorStorage
+from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.indexing import Index
+from tensorreplay.storages.lookup import on_device
+from tensorreplay.storages.tensor import TensorStorage
 
 Keys = frozenset[Path]
 Choice: TypeAlias = "dict[Any, Choice | None]"
@@ -116,11 +119,27 @@ def _holds_any(node: Branch) -> bool:
     return any(_paths_under(node, ()))
 
 
-class Picker:
-    """Stands for a storage in a read plan, with only some keys. Rows may lack any of them."""
+def _spared(node: Node, choice: Choice) -> Node:
+    """Return a row's description without the chosen keys of its TensorDicts."""
+    if not isinstance(node, Branch) or node.kind is not Kind.TENSORDICT:
+        return node
+    pairs = zip(node.keys, node.children, strict=True)
+    kept = {k: _spared(c, below) for k, c in pairs if (below := choice.get(k, {})) is not None}
+    return node._replace(keys=tuple(kept), children=tuple(kept.values()))
 
-    def __init__(self, storage: Storage, paths: Iterable[Path]) -> None:
-        self._storage, self._choice = storage, choice_of(paths)
+
+class Picker:
+    """Stands for a storage in a read plan, with only some keys. Rows may lack any of them.
+
+    `paths` are wanted, or all if None. Those in `spared` are left out where that saves a copy.
+    """
+
+    def __init__(
+        self, storage: Storage, paths: Iterable[Path] | None, spared: Iterable[Path] = ()
+    ) -> None:
+        self.paths = None if paths is None else frozenset(paths)
+        self._choice = None if self.paths is None else choice_of(self.paths)
+        self._storage, self._spared = storage, choice_of(spared)
         self._columns: weakref.WeakKeyDictionary[Columns, Columns] = weakref.WeakKeyDictionary()
 
     def current_columns(self) -> Columns | None:
@@ -130,7 +149,8 @@ class Picker:
             return None
         if (some := self._columns.get(whole)) is None:
             root = whole.layout.root
-            some = self._columns[whole] = whole.pruned(_pruned(root, self._choice) or root)
+            root = root if self._choice is None else _pruned(root, self._choice) or root
+            some = self._columns[whole] = whole.pruned(_spared(root, self._spared))
         return some
 
     def gather_rows(self, index: Index, label: bool = True) -> Any:
@@ -142,8 +162,20 @@ class Picker:
         rows = columns.gather(slots, (slots.numel(),), storage.journal.header[LENGTH])
         return cast(TensorStorage, storage).with_index(rows, slots.clone()) if label else rows
 
+    def gather_shaped(self, slots: np.ndarray) -> Any:
+        """Return a copy of the rows in `slots`, as one batch of that shape."""
+        storage, columns = self._storage, self.current_columns()
+        flat = on_device(slots.reshape(-1), storage.grid.device)
+        if columns is not None:
+            return columns.gather(flat, slots.shape, storage.journal.header[LENGTH])
+        rows = self.gather_rows(storage.grid.index_of(flat), False)
+        rows = rows if storage.default_collate is None else storage.default_collate(rows)
+        return rows.contiguous().unflatten(0, slots.shape)
+
     def narrowed(self, rows: Any) -> Any:
         """Return a batch, or a list of rows, without the other keys."""
+        if self._choice is None:
+            return rows
         if isinstance(rows, list):
             return [chosen(row, self._choice) for row in rows]
         return chosen(rows, self._choice)
