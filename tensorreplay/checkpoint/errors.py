@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tensorreplay.errors import CapacityError
+from tensorreplay.errors import CapacityError, plain
 
 
 class CheckpointError(RuntimeError, ValueError):
@@ -16,6 +16,9 @@ class CheckpointError(RuntimeError, ValueError):
     Traceback (most recent call last):
     tensorreplay.checkpoint.errors.CheckpointError: the state dict is not from tensorreplay...
     """
+
+    def __str__(self) -> str:
+        return "\n".join(map(plain, super().__str__().split("\n")))
 
 
 class MissingFileError(CheckpointError, FileNotFoundError):

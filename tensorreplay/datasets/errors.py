@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tensorreplay import errors
 
 
@@ -52,6 +54,15 @@ def blaming(origin: object) -> Iterator[None]:
         cause = error if str(error).isprintable() else None
         detail = " ".join(detail[:500].splitlines())
         raise DatasetError(f"{origin} is damaged or unreadable: {detail}") from cause
+
+
+def has_gaps(value: object) -> bool:
+    """Tell whether an array, or a list of rows, has masked or null values, which NumPy fills in."""
+    if isinstance(value, (list, tuple)):
+        return any(has_gaps(row) for row in value if not isinstance(row, (int, float, str)))
+    if isinstance(value, np.ma.MaskedArray):
+        return bool(np.ascontiguousarray(np.ma.getmask(value)).view(bool).any())
+    return bool(getattr(value, "null_count", 0))
 
 
 def optional_module(name: str, purpose: str, extra: str) -> Any:

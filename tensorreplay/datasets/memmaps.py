@@ -113,7 +113,7 @@ def open_tensordict(
     if "LazyStacked" in kind:
         dim = meta["stack_dim"]
         return _lazy_stack(
-            folder, dim, lambda part: open_tensordict(part, keep, outer[:dim], above, depth + 1)
+            folder, meta, lambda part: open_tensordict(part, keep, outer[:dim], above, depth + 1)
         )
     if (folder / "_tensordict").is_dir() and "shape" not in meta:
         warn(f"{folder} holds a tensorclass, {kind}. Its rows are read as TensorDicts.")
@@ -134,10 +134,14 @@ def open_tensordict(
         if part.shape[: len(shape)] != shape:
             raise DatasetError(f"{key!r} in {folder} is {list(part.shape)}, not {list(shape)} rows")
         parts[key] = part
-    return _combined(shape, parts, lambda rows, count: TensorDict(rows, [count, *shape[1:]]))
+    names = meta["_names"] if isinstance(meta.get("_names"), list) else None
+    return _combined(
+        shape, parts, lambda rows, count: TensorDict(rows, [count, *shape[1:]], names=names)
+    )
 
 
-def _lazy_stack(folder: Path, dim: int, open_part: Callable[[Path], Stored]) -> Stored:
+def _lazy_stack(folder: Path, meta: dict[str, Any], open_part: Callable[[Path], Stored]) -> Stored:
+    dim, name = meta["stack_dim"], meta.get("stack_dim_name")
     parts: dict[int, Stored] = {}
     while (folder / str(len(parts))).is_dir():
         parts[len(parts)] = open_part(folder / str(len(parts)))
@@ -145,7 +149,9 @@ def _lazy_stack(folder: Path, dim: int, open_part: Callable[[Path], Stored]) -> 
         raise DatasetError(f"{folder} holds a lazy stack of separate rows, which is not supported")
     shape = (*parts[0].shape[:dim], len(parts), *parts[0].shape[dim:])
     return _combined(
-        shape, parts, lambda rows, _: LazyStackedTensorDict(*rows.values(), stack_dim=dim)
+        shape,
+        parts,
+        lambda rows, _: LazyStackedTensorDict(*rows.values(), stack_dim=dim, stack_dim_name=name),
     )
 
 
@@ -178,16 +184,17 @@ def open_pytree(folder: Path, leaves: dict[str, Any], keep: Keep) -> Stored:
     }
     parts = {}
     for name, entry in leaves.items():
+        place = files[name].relative_to(folder).parts if name in files else name.split(".")
+        key = (*place[:-1], place[-1].removesuffix(".memmap"))
+        if not keep(key):
+            continue
         if name not in files:
             raise DatasetError(f"{folder} lacks the array {name!r}")
-        *above, last = files[name].relative_to(folder).parts
-        key = (*above, last.removesuffix(".memmap"))
         parts[key] = raw_array(files[name], entry["shape"], entry["dtype"])
-    shapes = [part.shape for part in parts.values()]
+    shapes = [tuple(entry["shape"]) for entry in leaves.values()]
     common = max(n for n in range(len(shapes[0]) + 1) if len({s[:n] for s in shapes}) == 1)
     if not common:
         raise DatasetError(f"the arrays in {folder} differ in their number of rows")
-    parts = {key: part for key, part in parts.items() if keep(key)}
     return _combined(shapes[0][:common], parts, lambda rows, _: _nested(rows))
 
 

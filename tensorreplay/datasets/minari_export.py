@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
+import string
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,8 @@ def export_minari(
 
     It goes in `root`, by default where `minari.load_dataset(dataset_id)` looks, and appears whole
     or not at all. Spaces come from the arguments, else from `env` (an environment or its id),
-    else they are unbounded boxes. `observation_key` may be a list of keys, which make a dict.
+    else they are unbounded boxes. A value outside its space is refused.
+    `observation_key` may be a list of keys, which make a dict.
     `metadata` holds Minari's fields, such as `description`. Images are not made lossy.
 
     >>> import tempfile
@@ -89,7 +92,31 @@ def export_minari(
             # Of an episode that came in several pieces, Minari has only counted the last.
             counts = [{"total_steps": steps} for steps in pieces.long_episodes.values()]
             target.update_episode_metadata(counts, list(pieces.long_episodes))
+            _check_opens(draft)
+    declare_namespaces(folder, dataset_id)
     return folder
+
+
+def _check_opens(draft: Path) -> None:
+    """Let Minari judge the metadata and the environment's description."""
+    try:
+        optional_module("minari", _PURPOSE, "minari").MinariDataset(draft / "data")
+    except Exception as error:
+        raise DatasetError(
+            f"Minari could not open a dataset with this metadata and environment: {error!r}"
+        ) from error
+
+
+def _groups(folder: Path, dataset_id: str) -> list[Path]:
+    return list(folder.parents)[: dataset_id.count("/")]
+
+
+def declare_namespaces(folder: Path, dataset_id: str) -> None:
+    """Make each group in a dataset's id a namespace. Minari's own call takes no other root."""
+    name = optional_module("minari.namespace", _PURPOSE, "minari").NAMESPACE_METADATA_FILENAME
+    for group in _groups(folder, dataset_id):
+        with contextlib.suppress(FileExistsError), (group / name).open("x") as file:
+            file.write("{}")
 
 
 def folder_for(dataset_id: str, root: str | os.PathLike[str] | None) -> Path:
@@ -99,6 +126,12 @@ def folder_for(dataset_id: str, root: str | os.PathLike[str] | None) -> Path:
     folder = (datasets_root() if root is None else Path(root).expanduser()) / dataset_id
     if os.path.lexists(folder):
         raise FileExistsError(f"{folder} already exists")
+    for group in _groups(folder, dataset_id):
+        if group.name == "data" or (group / "data").exists():
+            raise ValueError(
+                f"Minari takes a folder that holds 'data' for a dataset, so it could not list "
+                f"{dataset_id!r}: give the group {group.name!r} another name"
+            )
     return folder
 
 
@@ -160,7 +193,11 @@ class EpisodePieces:
         self._infos = [key for key in leaves if key[0] == "info" and ("next", *key) in leaves]
         self._check(first, list(leaves))
         examples = {"observation": self._observations(first), "action": _plain(first.get(action))}
-        self.spaces = {n: unbounded(examples[n]) if s is None else s for n, s in spaces.items()}
+        text = functools.cache(self._text_space)
+        self.spaces = {
+            name: unbounded(examples[name], text) if space is None else space
+            for name, space in spaces.items()
+        }
         self.long_episodes: dict[int, int] = {}
         """The length of each episode that `read` gave in several pieces."""
 
@@ -195,6 +232,19 @@ class EpisodePieces:
     def _observations(self, rows: TensorDictBase) -> Any:
         found = {key[-1]: _plain(rows.get(key)) for key in self._observed}
         return found if self._several else found.popitem()[1]
+
+    def _text_space(self) -> Any:
+        """Return a space for all stored strings. A `Text` lists its characters, so rows are read."""
+        characters, longest = set(string.ascii_letters + string.digits), 1 << 16
+        for start, stop in spans(0, len(self._storage), self._row_bytes):
+            rows = self._rows(np.arange(start, stop))
+            seen = [self._observations(side) for side in (rows, rows["next"])]
+            for part in (*seen, _plain(rows.get(self._action))):
+                for text in set(_strings(part)):
+                    characters.update(text)
+                    longest = max(longest, len(text))
+        spaces = optional_module("gymnasium.spaces", _PURPOSE, "minari")
+        return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)))
 
     def read(self, scratch: Path, bar: Any) -> Iterator[dict[str, Any]]:
         """Yield the fields of `EpisodeBuffer`s. Those with the same id continue each other."""
@@ -284,11 +334,19 @@ def _plain(value: Any) -> Any:
         texts = value.tolist()
         if not all(isinstance(text, str) for text in texts):
             raise DatasetError("Minari takes tensors and strings, but steps hold other objects")
+        if any("\0" in text for text in texts):
+            raise DatasetError("HDF5 cannot store a string with a NUL character")
         return texts
     for key in value.keys():  # noqa: SIM118
         if "/" in key or key in ("", "."):
             raise DatasetError(f"Minari cannot store the key {key!r}, which HDF5 takes for a path")
     return {key: _plain(item) for key, item in value.items()}
+
+
+def _strings(rows: Any) -> list[str]:
+    if isinstance(rows, dict):
+        return [text for part in rows.values() for text in _strings(part)]
+    return rows if isinstance(rows, list) else []
 
 
 def _with_final(now: Any, then: Any) -> Any:
@@ -303,15 +361,17 @@ def _jumps(now: Any, then: Any) -> np.ndarray:
     return differ(np.asarray(now)[1:], np.asarray(then)[:-1])
 
 
-def unbounded(rows: Any) -> Any:
+def unbounded(rows: Any, text: Callable[[], Any]) -> Any:
     """Return the widest space for rows of arrays, strings, or dicts of those."""
-    spaces = optional_module("gymnasium.spaces", "writing a Minari dataset", "minari")
+    spaces = optional_module("gymnasium.spaces", _PURPOSE, "minari")
     if isinstance(rows, dict):
-        inner = {key: unbounded(item) for key, item in rows.items()}
+        inner = {key: unbounded(item, text) for key, item in rows.items()}
         numbered = list(inner) == list(map(str, range(len(inner))))
         return spaces.Tuple(inner.values()) if numbered else spaces.Dict(inner)
     if isinstance(rows, list):
-        return spaces.Text(1 << 16, min_length=0)
+        return text()
+    if rows.dtype.kind == "c":
+        raise DatasetError("no space holds complex numbers")
     low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(rows.dtype.kind) or (
         np.iinfo(rows.dtype).min,
         np.iinfo(rows.dtype).max,
@@ -329,6 +389,9 @@ def fitted(rows: Any, space: Any, name: str) -> Any:
         parts = {key: fitted(rows[key], named[key], f"{name}/{key}") for key in named}
         return parts if isinstance(inner, Mapping) else tuple(parts.values())
     if isinstance(rows, list) and space.shape is None:
+        for text in set(rows):
+            if text not in space:
+                raise _outside(text[:80], space, name)
         return rows
     if isinstance(rows, np.ndarray):
         if {rows.shape[1:], space.shape} == {(), (1,)}:
@@ -337,13 +400,33 @@ def fitted(rows: Any, space: Any, name: str) -> Any:
             return _cast(rows, space, name)
         one_hot = space.shape == () and rows.shape[1:] == (getattr(space, "n", None),)
         if one_hot and ((rows == 1).sum(1) == 1).all() and ((rows != 0).sum(1) == 1).all():
-            return rows.argmax(1) + space.start
+            return _cast(rows.argmax(1) + space.start, space, name)
     raise DatasetError(f"the stored {name} does not have the shape of {space}")
 
 
 def _cast(rows: np.ndarray, space: Any, name: str) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         cast = rows.astype(space.dtype, copy=False)
-    if cast.dtype.kind != "f" and not np.array_equal(cast, rows):
-        raise DatasetError(f"the stored {name} has values that {space} cannot hold")
+    kept = np.isinf(cast) == np.isinf(rows) if cast.dtype.kind == "f" else cast == rows
+    low, high = _bounds(space)
+    inside = kept & (cast >= low) & (cast <= high)
+    if not inside.all():
+        raise _outside(rows[~inside][0].item(), space, name)
     return cast
+
+
+def _bounds(space: Any) -> tuple[Any, Any]:
+    """Return a space's least and greatest values. Its own `contains` takes one row at a time."""
+    if hasattr(space, "low"):
+        return space.low, space.high
+    if hasattr(space, "start"):
+        return space.start, space.start + ((space.nvec if hasattr(space, "nvec") else space.n) - 1)
+    return 0, 1
+
+
+def _outside(value: object, space: Any, name: str) -> DatasetError:
+    way_out = f"Pass a wider {name.partition('/')[0]}_space."
+    return DatasetError(
+        f"the stored {name} has values that {' '.join(str(space).split())} cannot hold, such as "
+        f"{value!r}. {way_out if value == value else 'No space holds NaN.'}"
+    )

@@ -177,17 +177,25 @@ class Folders:
         _, size = next(spans(0, 1 << 12, 4 * int(np.prod(shape)) * dtype.itemsize))
         if path.suffix == ".parquet":
             file = self._parquet.ParquetFile(path, memory_map=True, pre_buffer=False)
-            batches = file.iter_batches(size, columns=[key[0]], use_threads=False)
+            rows = file.metadata.num_rows
+            batches = file.iter_batches(size, columns=[".".join(key)], use_threads=False)
         else:
-            batches = self._mapped(path).select([key[0]]).to_batches(size)
+            column = self._mapped(path).select([key[0]])
+            rows, batches = column.num_rows, column.to_batches(size)
+        left = rows - (key[0] in _PADDED)
         for batch in batches:
-            values = batch.column(0)
-            for part in key[1:]:
-                values = values.field(part)
-            if self._arrow.types.is_fixed_size_list(values.type):
-                yield values.flatten().to_numpy(zero_copy_only=False).reshape(len(values), -1)
-            else:
-                yield values.to_numpy(zero_copy_only=False)
+            values, left = batch.column(0).slice(0, left), left - len(batch)
+            for part in key[1:]:  # Unlike `field`, `flatten` passes a struct's nulls on.
+                values = values.flatten()[values.type.get_field_index(part)]
+            is_list = self._arrow.types.is_fixed_size_list(values.type)
+            flat = values.flatten() if is_list else values
+            if values.null_count or flat.null_count:
+                raise DatasetError(
+                    f"{show(key)!r} in {path} has null values. "
+                    f"Leave it out with exclude=[{show(key)!r}]."
+                )
+            items = flat.to_numpy(zero_copy_only=False)
+            yield items.reshape(len(values), values.type.list_size) if is_list else items
 
 
 class _Cursor:

@@ -47,7 +47,7 @@ def is_flat(folder: Path) -> bool:
 def open_folder(folder: Path, length: int, keep: Keep) -> Flat:
     """Open the folder of the flat or the nested checkpointer."""
     shape, shift = (read_json(folder / name / "meta.json")["data"] for name in _NOTES[:2])
-    return _unflattened(dict(_leaves(folder, ())), tuple(shape), length, shift, keep)
+    return _unflattened(dict(_leaves(folder, (), keep)), tuple(shape), length, shift, keep)
 
 
 def open_h5(path: Path, keep: Keep) -> Flat | None:
@@ -74,17 +74,23 @@ def _as_stored(array: Lazy) -> Stored:
     )
 
 
-def _leaves(folder: Path, above: Key) -> Iterator[tuple[Key, Stored]]:
+def _leaves(folder: Path, above: Key, keep: Keep) -> Iterator[tuple[Key, Stored]]:
+    """Yield excluded arrays too, as `next` may come from them, unless they are damaged."""
     for key, entry in read_json(folder / "meta.json").items():
         if not isinstance(entry, dict) or (key in _NOTES and not above):
             continue
-        if "dtype" in entry:
-            shape = _nested_shape(folder, key, entry) if entry.get("is_nested") else entry["shape"]
-            yield (*above, key), raw_array(file_of(folder, key, ".memmap"), shape, entry["dtype"])
-        elif entry.get("type") == "TensorDict" and len(above) < MAX_DEPTH:
-            yield from _leaves(file_of(folder, key), (*above, key))
-        else:
-            raise DatasetError(f"{key!r} in {folder} is not a plain array")
+        try:
+            if "dtype" in entry:
+                nested, file = entry.get("is_nested"), file_of(folder, key, ".memmap")
+                shape = _nested_shape(folder, key, entry) if nested else entry["shape"]
+                yield (*above, key), raw_array(file, shape, entry["dtype"])
+            elif entry.get("type") == "TensorDict" and len(above) < MAX_DEPTH:
+                yield from _leaves(file_of(folder, key), (*above, key), keep)
+            else:
+                raise DatasetError(f"{key!r} in {folder} is not a plain array")
+        except DatasetError:
+            if keep((*above, key)):
+                raise
 
 
 def _nested_shape(folder: Path, key: str, entry: Any) -> list[int]:
@@ -99,6 +105,8 @@ def _unflattened(
     arrays: dict[Key, Stored], shape: tuple[int, ...], length: int, shift: int, keep: Keep
 ) -> Flat:
     capacity, width = math.prod(shape), math.prod(shape[1:])
+    if arrays[("done",)].shape[0] < capacity:
+        raise ValueError(f"it declares {capacity} rows, which its arrays do not hold")
     firsts, steps = range(0, capacity, shape[0]), length // width
     done, found = arrays[("done",)], [np.array(firsts) + steps - 1]
     for first in firsts:

@@ -22,6 +22,7 @@ from tensorreplay.arena.dtypes import (
     to_tensor,
 )
 from tensorreplay.arena.text import CODE, TextColumn
+from tensorreplay.errors import plain
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.private_api import Guard, make_guard
 from tensorreplay.schema.tree import Node
@@ -234,7 +235,7 @@ class Columns:
             f"{list(leaf.shape)}"
             for path, leaf in zip(self.schema.paths, self.schema.leaves, strict=True)
         ]
-        return "{" + ", ".join(shown) + "}"
+        return plain("{" + ", ".join(shown) + "}")
 
     def view(self, shape: tuple[int, ...], index: tuple[Any, ...] = ()) -> Any:
         """Return live rows: the first ones, as many as fill `shape`, cut by ints and slices."""

@@ -4,10 +4,13 @@ import gymnasium as gym
 import h5py
 import minari
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from gymnasium import spaces
+from minari import namespace
 from minari.data_collector import EpisodeBuffer
+from pyarrow import feather, parquet
 from tensordict import TensorDict
 
 import tensorreplay as tr
@@ -136,7 +139,9 @@ def test_export_of_interleaved_environments_after_wraparound(ndim):
             batch_size=[2],
         )
         rb.extend(step if ndim == 1 else step[:, None])
-    export_minari(rb, "two-v0", env="CartPole-v1")
+    with pytest.raises(DatasetError, match="wider observation_space"):
+        export_minari(rb, "two-v0", env="CartPole-v1")
+    export_minari(rb, "two-v0", env="CartPole-v1", observation_space=spaces.Box(0, 999, (4,)))
     dataset = minari.load_dataset("two-v0")
     episodes = sorted(
         (e.observations[:, 0].tolist(), e.actions[0], e.terminations[-1], e.truncations[-1])
@@ -224,3 +229,84 @@ def test_the_hdf5_file_copied_alone(tmp_path):
     folder = export_minari(import_dataset(table()), "alone-v0")
     path = (folder / "data/main_data.hdf5").rename(tmp_path / "main_data.hdf5")
     assert found(import_dataset(path)) == expected()
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+@pytest.mark.parametrize(
+    "gappy",
+    [
+        pa.array([None, *range(6)]),
+        pa.array([*[0.5] * 6, None]),
+        pa.array([*"abcdef", None]),
+        pa.array([[1, 2]] * 6 + [[1, None]], pa.list_(pa.int64(), 2)),
+        pa.array([[1, 2]] * 6 + [None], pa.list_(pa.int64(), 2)),
+        pa.StructArray.from_arrays([pa.array(range(7))], ["x"], mask=pa.array(np.arange(7) == 5)),
+    ],
+    ids=lambda array: str(array.type),
+)
+def test_nulls_are_refused_unless_excluded(data_format, gappy):
+    made = create("null-v0", [(np.arange(7), 6, {})], spaces.Discrete(9), data_format=data_format)
+    path, files = made.storage.data_path / f"0/part-0.{data_format}", (feather, parquet)
+    infos = pa.StructArray.from_arrays([gappy, pa.array(range(7))], ["gappy", "wh.ole"])
+    rows = files[data_format == "parquet"].read_table(path).append_column("infos", infos)
+    (parquet.write_table if data_format == "parquet" else feather.write_feather)(rows, path)
+    with pytest.raises(DatasetError, match=r"null values.*exclude=\['infos/gappy"):
+        import_dataset("null-v0")
+    rb = import_dataset("null-v0", exclude="infos/gappy")
+    assert rb["next", "info", "wh.ole"].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_the_null_after_the_last_text_action_is_no_value():
+    flags = {"terminations": [False] * 4, "truncations": [False] * 3 + [True]}
+    episode = EpisodeBuffer(observations=[0] * 5, actions=list("abcd"), rewards=[0] * 4, **flags)
+    given = {"observation_space": spaces.Discrete(1), "action_space": spaces.Text(1)}
+    minari.create_dataset_from_buffers("say-v0", [episode], data_format="arrow", **given)
+    assert list(import_dataset("say-v0")["action"]) == list("abcd")
+
+
+def test_groups_become_namespaces():
+    rb = import_dataset(table())
+    namespace.create_namespace("lab", "ours")
+    export_minari(rb, "lab/arm/left/run-v0")
+    assert namespace.list_local_namespaces() == ["lab", "lab/arm", "lab/arm/left"]
+    assert namespace.get_namespace_metadata("lab") == {"description": "ours"}
+    for hidden in ("data/run-v0", "lab/data/more/run-v0", "lab/arm/left/run-v0/inner-v0"):
+        with pytest.raises(ValueError, match="could not list"):
+            export_minari(rb, hidden)
+    with pytest.raises(DatasetError, match="could not open"):
+        export_minari(rb, "other/run-v0", metadata={"eval_env_spec": "CartPole-v1"})
+    assert list(minari.list_local_datasets()) == ["lab/arm/left/run-v0"]
+    assert "other" not in namespace.list_local_namespaces()
+
+
+def test_an_inferred_text_space_holds_every_string():
+    texts = ["", *["go on"] * 10, "é\n" * 40_000, "the end ✓"]
+    arrays = {"observations": texts, "actions": [*"?" * 11, "!"], "terminals": np.arange(12) == 11}
+    rb = import_dataset(arrays | {"rewards": np.zeros(12)}, ends="flags")
+    export_minari(rb, "text-v0")
+    dataset = minari.load_dataset("text-v0")
+    assert dataset[0].observations == texts
+    assert all(text in dataset.observation_space for text in texts)
+    assert all(text in dataset.action_space for text in dataset[0].actions)
+    with pytest.raises(DatasetError, match="wider action_space"):
+        export_minari(rb, "letters-v0", action_space=spaces.Text(9))
+
+
+@pytest.mark.parametrize(
+    ("space", "inside", "outside"),
+    [
+        (spaces.Box(-1, 1, (2,)), [1.0, -1.0], [0.0, 1.5]),
+        (spaces.Box(-np.inf, np.inf, ()), np.inf, 1e300),
+        (None, 0.0, np.nan),
+        (spaces.Discrete(3, start=-1), -1, 2),
+        (spaces.MultiDiscrete([2, 5], start=[1, 0]), [2, 4], [0, 4]),
+        (spaces.MultiBinary(2), [0, 1], [2, 1]),
+    ],
+)
+def test_values_lie_in_their_space_or_are_refused(space, inside, outside):
+    good, bad = (table() | {"actions": [inside] * 12 + [last]} for last in (inside, outside))
+    with pytest.raises(DatasetError, match="cannot hold"):
+        export_minari(import_dataset(bad), "run-v0", action_space=space)
+    export_minari(import_dataset(good), "run-v0", action_space=space)
+    dataset = minari.load_dataset("run-v0")
+    assert all(action in dataset.action_space for action in dataset[3].actions)

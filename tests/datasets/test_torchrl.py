@@ -288,3 +288,29 @@ def test_a_refusal_by_a_later_member_or_row_changes_nothing(tmp_path):
         assert live.add(TensorDict(x=5)) == live.write_count - 1 == 5
         assert live["x"].tolist() == list(range(6))
         assert_priorities(live, [4.0] * 6)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_names_of_dimensions(tmp_path, lazy):
+    data = TensorDict(x=torch.zeros(6, 2), batch_size=[6, 2], names=[None, "time"])
+    data["team"] = TensorDict(y=torch.ones(6, 2, 3), batch_size=[6, 2, 3])
+    data["team"].names = [None, "time", "agent"]
+    if lazy:
+        data["team"] = lazy_stack(data["team"].unbind(2), 2, stack_dim_name="agent")
+    old = theirs.ReplayBuffer(storage=theirs.TensorStorage(data))
+    for mmap in (False, True):
+        new = load(dumped(old, tmp_path), mmap=mmap)[:]
+        assert (new.names, new["team"].names) == (old[:].names, old[:]["team"].names)
+
+
+@pytest.mark.parametrize("form", ["default", "pytree", "Flat", "Nested"])
+def test_an_excluded_array_need_not_be_there(tmp_path, form):
+    steps = tr.import_dataset(table() | {"extra": torch.ones(13)})[:].exclude("index")
+    checkpointer = getattr(theirs, f"{form}StorageCheckpointer", lambda: None)()
+    old = theirs.ReplayBuffer(storage=theirs.LazyTensorStorage(13), checkpointer=checkpointer)
+    old.extend(steps.to_dict() if form == "pytree" else steps)
+    path = dumped(old, tmp_path)
+    (path / "storage/extra.memmap").unlink()
+    with pytest.raises(DatasetError, match="extra"):
+        tr.import_dataset(path)
+    assert torch.equal(tr.import_dataset(path, exclude="extra")[:]["action"], steps["action"])
