@@ -28,6 +28,7 @@ CHOICES = [
     (0.3, list(UNITS)),
     (0.25, sorted(HINDSIGHT)),
     (0.25, ["n_step"]),
+    (0.4, ["windows"]),
     (0.25, ["transform"]),
     (0.35, ["shared", "prefetch", "limited"]),
     (0.3, ["sequence_rows"]),
@@ -56,7 +57,7 @@ CLASHES = [
 ALWAYS = {"sequence_rows"}
 LONERS = {"consuming", "transform"}
 """The twin has these only in a buffer that has its storage to itself."""
-IN_COMPOSITES = {"prefetch", "limited", "shared"}
+IN_COMPOSITES = {"prefetch", "limited", "shared", "windows"}
 STORAGE_WORDS = {
     *OPTIONS,
     *LISTS,
@@ -181,7 +182,7 @@ def _special(random, common):
 
 def _agents(random, common):
     banned = {*LISTS, "ndim2", "interleaved", "env_ids", "tensor", "prefetch", "limited"} | WINDOWS
-    banned |= SUBSETS.keys()
+    banned |= {*SUBSETS, "windows"}
     if random.random() < 0.35:
         joint = _buffer(random, common, banned | ALWAYS | EPISODIC | PACKED)
         return _text(common | {"lockstep"}, _text(joint - common))

@@ -120,6 +120,22 @@ class NStep:
         return row | after | {"discount": discount, "steps_to_next_obs": len(steps)}
 
 
+class Windows:
+    offsets = (-1, 0, 2)
+
+    def build(self, store):
+        return tr.Windows({"pixels": self.offsets})
+
+    def apply(self, buffer, slots, rows, arrays):
+        places, shown = _places(episodes_of(buffer)), []
+        for row, (run, at) in zip(rows, map(places.get, slots), strict=True):
+            held = [min(max(at + offset, 0), len(run) - 1) for offset in self.offsets]
+            pixels = tuple(buffer.store.rows[run[place]]["pixels"] for place in held)
+            pads = tuple(k != at + offset for k, offset in zip(held, self.offsets, strict=True))
+            shown.append(row | {"pixels": pixels, "pixels_is_pad": pads})
+        return shown
+
+
 UNITS = {"transition": Transition, "sequence": Sequence, "subgoals": Subgoals}
 VIEWS = {
     "hindsight": lambda: Hindsight("future"),
@@ -127,5 +143,6 @@ VIEWS = {
     "episode_hindsight": lambda: Hindsight("episode"),
     "random_hindsight": lambda: Hindsight("random"),
     "n_step": NStep,
+    "windows": Windows,
 }
 """In the order in which they run."""
