@@ -75,7 +75,7 @@ class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
         self._passes.set_next(epoch)
 
     def expect_workers(self) -> None:
-        lend_all(self.replay_buffer)
+        lend_all(self.replay_buffer, self._needs_sharing)
         send_local_classes(storages_of(self.replay_buffer))
         self._passes.expect_workers()
 
@@ -114,11 +114,15 @@ class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
                 stream.salt = hash((epoch, rank, 0 if worker is None else worker.seed)) % 2**63
         return itertools.islice(batches, count)
 
-    def _refuse_private_state(self) -> None:
+    @property
+    def _needs_sharing(self) -> bool:
         buffer = self.replay_buffer
         stateful = buffer.sampler.requires_shared_state and not self._has_epochs
-        shared = all(storage.is_shared for storage in storages_of(buffer))
-        if not shared and (stateful or buffer.rate_limiter is not None):
+        return bool(stateful or buffer.rate_limiter is not None)
+
+    def _refuse_private_state(self) -> None:
+        shared = all(storage.is_shared for storage in storages_of(self.replay_buffer))
+        if not shared and self._needs_sharing:
             raise RuntimeError(
                 "workers must share the state of this buffer's sampler or rate limiter, but its "
                 "storage cannot be shared. Use a LazyTensorStorage of tensors, or num_workers=0."

@@ -233,6 +233,10 @@ def move_rows(saved: Any, target: Any, spans: Spans) -> None:
     """Append rows of `saved` to an empty `target`, a few at a time, and then their marks."""
     width = saved.grid.width
     size = sum(spec.nbytes // max(1, spec.shape[0]) for spec in saved._arena.specs.values())
+    if (columns := saved.current_columns()) is not None:
+        size = max(size, columns.row_bytes)  # Packed rows grow as they are read.
+    if journal.ABOUT in saved._arena.notes:
+        target.about = saved.about
     step = max(1, min(1 << 16, PIECE // max(1, size * width)))
     token = ADMITTED.set(saved.links_rows)
     try:

@@ -18,6 +18,8 @@ ARRAYS = ("writes", "stamps")
 LOG = "log"
 COLUMNS, PACKED, OBJECTS, COMPRESSED = "columns", "packed", "objects", "compressed"
 MEMBERS, OWN = "members", "own"
+ABOUT, VIDEO = "about", "video"
+"""The notes with a storage's facts, and with the files that its rows refer to."""
 T = TypeVar("T")
 _SCAN = 1 << 20
 _SLACK = 1 << 16
@@ -53,7 +55,7 @@ def marks_in(arrays: dict[str, T]) -> dict[str, T]:
 
 def settings_in(notes: dict[str, Any]) -> dict[str, Any]:
     """Return the notes that a storage's constructor makes."""
-    return {name: note for name, note in notes.items() if name not in ("layout", "about")}
+    return {name: note for name, note in notes.items() if name not in ("layout", ABOUT, VIDEO)}
 
 
 def extents(storage: Any) -> tuple[int, int]:

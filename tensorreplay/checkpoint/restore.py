@@ -309,7 +309,9 @@ def _fits(storage: Any, record: Record, layout: Any) -> bool:
     if journal.MEMBERS in (kind, record["keeps_rows_as"]):
         require(kind == record["keeps_rows_as"], "only one of the two is an ensemble")
         return True
-    if kind != record["keeps_rows_as"] or storage.ndim != record["ndim"]:
+    saved = journal.COLUMNS if journal.VIDEO in record["notes"] else record["keeps_rows_as"]
+    kind = journal.COLUMNS if journal.VIDEO in storage._arena.notes else kind
+    if kind != saved or storage.ndim != record["ndim"]:
         return False
     settings = {
         name: Encoder()(note) for name, note in journal.settings_in(storage._arena.notes).items()

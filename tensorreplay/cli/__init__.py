@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,11 +15,14 @@ import tensorreplay
 from tensorreplay.cli import converting, inspecting, warmup
 from tensorreplay.cli.text import in_flags, one_line
 from tensorreplay.datasets import DatasetWarning
-from tensorreplay.datasets.tables.roles import ROLES
+from tensorreplay.datasets.tables.roles import CHOICES, ROLES
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 _EXPECTED = (OSError, ValueError, RuntimeError, ImportError, MemoryError)
-_SOURCE = "a checkpoint, a TorchRL folder, a Minari dataset or its id, an HDF5 or .npz file"
+_SOURCE = (
+    "a checkpoint, a TorchRL or LeRobot folder, a Minari dataset or its id, a zarr store, an HDF5 "
+    "or .npz file, or a folder of those"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,7 +83,7 @@ def parser() -> argparse.ArgumentParser:
         "--plot",
         type=Path,
         metavar="FILE",
-        help="draw returns, lengths and priorities to a .png, .svg or .pdf file",
+        help="draw returns, lengths, priorities and frames to a .png, .svg or .pdf file",
     )
     inspect.add_argument(
         "--reward-key", metavar="KEY", help="what returns add up (default: next/reward)"
@@ -96,6 +100,12 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("destination", help="a new folder; with --to minari, an id or a folder")
     convert.add_argument(
         "--to", choices=("checkpoint", "minari"), default="checkpoint", help="default: checkpoint"
+    )
+    convert.add_argument(
+        "--video",
+        choices=("decode", "on_demand"),
+        default="decode",
+        help="whether a checkpoint holds a LeRobot folder's frames, or refers to its videos",
     )
     minari = convert.add_argument_group("writing Minari datasets")
     minari.add_argument("--storage", metavar="NAME", help="which of several, as inspect names it")
@@ -156,6 +166,10 @@ def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.Argum
     add("--final-step", choices=("drop", "keep"), help="for a last step without a next observation")
     add("--time-dim", type=int, choices=(0, 1), help="0 for [time, envs], 1 for [episodes, time]")
     add("--dtype", choices=("float16", "bfloat16", "float32", "float64"), help="for all floats")
+    add("--layout", choices=CHOICES.get("layout", ())[1:], help="how rows line up, if a file does not show")
+    add = command.add_argument_group("reading LeRobot folders").add_argument
+    add("--episodes", type=_numbers, metavar="LIST", help="some episodes, such as 0-9,15")
+    add("--image-size", type=_sides, metavar="HxW", help="resize images, such as to 96 or 120x160")
     return command
 
 
@@ -164,3 +178,19 @@ def _role_and_name(text: str) -> tuple[str, str | None]:
     if not equals or role not in ROLES:
         raise argparse.ArgumentTypeError(f"expected ROLE=NAME with a role of {', '.join(ROLES)}")
     return role, name or None
+
+
+def _numbers(text: str) -> list[int]:
+    if not re.fullmatch(r"(\d{1,7}(-\d{1,7})?(,|$))+", text):
+        raise argparse.ArgumentTypeError("expected numbers and ranges, such as 0-9,15")
+    ranges = [part.split("-") for part in text.split(",") if part]
+    if any(int(ends[0]) > int(ends[-1]) for ends in ranges):
+        raise argparse.ArgumentTypeError("a range goes from its first number up to its last")
+    return [number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)]
+
+
+def _sides(text: str) -> tuple[int, int]:
+    if not re.fullmatch(r"\d+(x\d+)?", text):
+        raise argparse.ArgumentTypeError("expected a side such as 96, or HxW such as 120x160")
+    sides = text.split("x")
+    return int(sides[0]), int(sides[-1])

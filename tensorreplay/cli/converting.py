@@ -14,9 +14,10 @@ from tensorreplay.arena import Files
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.cli.source import Source, buffers_in, source_of
 from tensorreplay.cli.text import plain
-from tensorreplay.datasets import export_minari, sources, torchrl_import
-from tensorreplay.datasets.importing import write_steps
-from tensorreplay.datasets.minari_export import appearing, folder_for
+from tensorreplay.datasets import export_minari, torchrl_import
+from tensorreplay.datasets.importing import write_frames, write_steps
+from tensorreplay.datasets.lerobot.frames import Frames
+from tensorreplay.datasets.minari_export import appearing, declare_namespaces, folder_for
 from tensorreplay.datasets.torchrl_dump import open_dump
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.storages import LazyTensorStorage, Storage
@@ -74,7 +75,8 @@ def _to_minari(source: Source, options: argparse.Namespace) -> tuple[Path, int]:
             progress=options.progress,
         ).rename(draft)
         drawable = drawable_of(storage, None)
-        return folder, len(storage) if drawable is None else drawable.count()
+    declare_namespaces(folder, dataset_id)
+    return folder, len(storage) if drawable is None else drawable.count()
 
 
 def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:
@@ -110,9 +112,12 @@ def _staged(source: Source, scratch: Path) -> ReplayBuffer:
         return torchrl_import.build(
             open_dump(source.path, source.reading), on_disk, progress=progress
         )
-    with sources.open_steps(source.path, source.reading) as steps:
+    with source.steps() as steps:
         buffer = TensorDictReplayBuffer(storage=on_disk(steps.rows))
-        write_steps(steps, buffer, progress)
+        if isinstance(steps, Frames):
+            write_frames(steps, buffer, progress)
+        else:
+            write_steps(steps, buffer, progress)
     return buffer
 
 

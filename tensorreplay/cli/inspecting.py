@@ -12,12 +12,12 @@ from tensorreplay.cli import plotting
 from tensorreplay.cli.source import FORMAT_NAMES, Source, buffers_in, source_of
 from tensorreplay.cli.summary import stores_in, summarize
 from tensorreplay.cli.text import plain, size
-from tensorreplay.datasets import sources
 from tensorreplay.datasets.importing import read_through
 from tensorreplay.datasets.tables.arrays import progress_bar
 from tensorreplay.datasets.torchrl_dump import open_dump
 
 _MEASURES = ("min", "median", "mean", "max", "std")
+_MOST_TASKS = 5
 _ALL_MATCH = "every checksum matches, and the rows decode"
 _READABLE = "every row can be read (the format has no checksum of all its bytes)"
 
@@ -35,7 +35,7 @@ def inspect(options: argparse.Namespace) -> str:
         "bytes": source.nbytes,
     }
     summaries = [
-        summarize(store, options.reward_key, options.progress)
+        summarize(store, options.reward_key, options.progress, options.plot is not None)
         for store in stores_in(source, report, not options.no_verify)
     ]
     report["storages"] = [summary.facts for summary in summaries]
@@ -57,6 +57,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"parts: {', '.join(sorted(shown, key=lambda kind: kind != parts.get('')))}"
     for keyword, code in report.get("needs", {}).items():
         yield f"load needs: {keyword}= ({code})"
+    if "fps" in report:
+        robot = f", robot {report['robot_type']}" if report["robot_type"] else ""
+        yield f"{report['fps']:g} frames a second{robot}"
+    tasks = report.get("tasks", [])
+    for task in tasks[:_MOST_TASKS]:
+        yield f"task: {task}"
+    if len(tasks) > _MOST_TASKS:
+        yield f"and {len(tasks) - _MOST_TASKS:,} more tasks"
     for facts in report["storages"]:
         yield ""
         yield from _storage_lines(facts)
@@ -101,7 +109,7 @@ def verify(options: argparse.Namespace) -> str:
     elif source.format == "torchrl":
         _read_dump(source)
     else:
-        with sources.open_steps(source.path, source.reading) as steps:
+        with source.steps() as steps:
             read_through(steps, options.progress)
     checked = {"checkpoint": _ALL_MATCH, "npz": "the checksum of every array that was read matches"}
     what = f"{FORMAT_NAMES[source.format]}, {size(source.nbytes)}"

@@ -38,15 +38,22 @@ def draw(summaries: list[Summary], title: str, path: Path) -> None:
     if len(rows) > _MAX_ROWS:
         warn(f"The plot shows the first {_MAX_ROWS} of {len(rows)} storages.")
     rows = rows[:_MAX_ROWS]
-    width, image = max(len(panels) for _, panels in rows), io.BytesIO()
+    strips = [strip for summary in summaries for strip in (summary.frames or {}).items()]
+    strips = strips[:_MAX_ROWS]
+    width = max(3 * bool(strips), *(len(panels) for _, panels in rows))
+    heights = [2.8] * len(rows) + [_strip_height(frames, 3.4 * width) for _, frames in strips]
+    image = io.BytesIO()
     with optional_module("matplotlib", "--plot", "plot").rc_context(_AS_TEXT):
         figure = optional_module("matplotlib.figure", "--plot", "plot").Figure(
-            figsize=(3.4 * width, 0.3 + 2.8 * len(rows)), layout="constrained"
+            figsize=(3.4 * width, 0.3 + sum(heights)), layout="constrained"
         )
         figure.suptitle(_label(title))
+        grid = figure.add_gridspec(len(heights), width, height_ratios=heights)
+        for number, (name, frames) in enumerate(strips, len(rows)):
+            _strip(figure.add_subplot(grid[number, :]), name, frames)
         for number, (summary, panels) in enumerate(rows):
             for column, panel in enumerate(panels):
-                axes = figure.add_subplot(len(rows), width, number * width + column + 1)
+                axes = figure.add_subplot(grid[number, column])
                 axes.spines[["top", "right"]].set_visible(False)
                 panel(axes, summary)
                 if len(summaries) > 1 and not column:
@@ -57,6 +64,21 @@ def draw(summaries: list[Summary], title: str, path: Path) -> None:
 
 def _label(text: str) -> str:
     return textwrap.wrap(plain(text) or " ", 60, drop_whitespace=False)[0]
+
+
+def _strip_height(frames: np.ndarray, width: float) -> float:
+    count, _, rows, columns = frames.shape
+    return 0.3 + min(2.5, width * int(rows) / int(count * columns))
+
+
+def _strip(axes: Any, name: str, frames: np.ndarray) -> None:
+    """Show [N, C, H, W] side by side: in colour, or else the first channel."""
+    shown = frames[:, :3].transpose(0, 2, 3, 1) if frames.shape[1] >= 3 else frames[:, 0]
+    axes.imshow(np.concatenate(list(shown), axis=1), cmap="gray")
+    for edge in range(1, len(frames)):
+        axes.axvline(edge * frames.shape[3] - 0.5, color="white")
+    axes.set_title(_label(f"{name}: the first episode"), loc="left", fontsize="medium")
+    axes.set_axis_off()
 
 
 def _panels(summary: Summary) -> list[Callable[[Any, Summary], None]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,10 @@ import torch
 
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.datasets import sources
+from tensorreplay.datasets.lerobot.folder import is_lerobot
+from tensorreplay.datasets.lerobot.frames import Choice, Frames
 from tensorreplay.datasets.tables.roles import Reading
+from tensorreplay.datasets.tables.steps import Steps
 from tensorreplay.datasets.torchrl_dump import Dump
 
 FORMAT_NAMES = {
@@ -20,6 +24,9 @@ FORMAT_NAMES = {
     "minari": "Minari dataset",
     "hdf5": "HDF5 dataset",
     "npz": "NumPy .npz dataset",
+    "zarr": "zarr store",
+    "files": "folder of files",
+    "lerobot": "LeRobot dataset",
 }
 
 
@@ -31,6 +38,16 @@ class Source(NamedTuple):
     reading: Reading
     datasets: list[Path]
     """Where the datasets that a checkpoint refers to have moved."""
+    choice: Choice
+
+    @contextlib.contextmanager
+    def steps(self) -> Iterator[Steps | Frames]:
+        """Open a dataset: anything but a checkpoint or a TorchRL folder."""
+        if self.format == "lerobot":
+            yield Frames(self.path, self.reading, self.choice)
+        else:
+            with sources.open_steps(self.path, self.reading) as steps:
+                yield steps
 
     @property
     def nbytes(self) -> int:
@@ -56,12 +73,17 @@ def source_of(options: argparse.Namespace) -> Source:
         options.progress,
     )
     path = sources.locate(options.source)
-    kind = "checkpoint" if _shards(path) else sources.format_of(path)
+    choice = Choice(options.episodes, options.image_size, getattr(options, "video", "decode"))
+    if is_lerobot(path):
+        kind = "lerobot"
+    else:
+        kind = "checkpoint" if _shards(path) else sources.format_of(path)
+        choice.refuse()
     if kind == "checkpoint" and reading != Reading():
         raise ValueError(f"{path} is a checkpoint, which takes no options for reading datasets")
     if options.dataset and kind != "checkpoint":
         raise ValueError(f"--dataset is for checkpoints, and {path} is none")
-    return Source(path, kind, reading, [folder.expanduser() for folder in options.dataset])
+    return Source(path, kind, reading, [folder.expanduser() for folder in options.dataset], choice)
 
 
 def _shards(path: Path) -> list[Path]:

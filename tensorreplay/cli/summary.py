@@ -11,17 +11,18 @@ import numpy as np
 
 from tensorreplay import checkpoint
 from tensorreplay.cli.source import Source, buffers_in
-from tensorreplay.datasets import sources
 from tensorreplay.datasets import stored_episodes as stored
+from tensorreplay.datasets.lerobot.frames import Frames
 from tensorreplay.datasets.stored_episodes import Numbering, bytes_of
 from tensorreplay.datasets.tables.arrays import Key, progress_bar, show, spans
 from tensorreplay.datasets.tables.steps import REWARD, Steps
 from tensorreplay.datasets.torchrl_dump import Dump, open_dump
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.schema import Leaf
-from tensorreplay.storages.labels import RESERVED
+from tensorreplay.storages.labels import BY_ID, END_NAMES, RESERVED
 
-_BINS = 40
+_BINS, _STRIP = 40, 8
+_FLAGS = tuple(("next", name) for name in END_NAMES)
 _LENGTH, _RETURN, _DONE, _TERMINATED = range(4)
 
 
@@ -39,6 +40,12 @@ class Store(NamedTuple):
     removed: int = 0
     dataset: str | None = None
     """The folder that a checkpoint refers to for these rows."""
+    ended: bool = False
+    """Whether every episode is whole, with or without a flag on its last row."""
+    by_id: bool = False
+    """Whether only ids part episodes, as flags may come before their last rows."""
+    strip: Callable[[int], dict[str, np.ndarray]] | None = None
+    """Returns that many frames of one episode, for each camera."""
 
 
 def stores_in(source: Source, details: dict[str, Any], verify: bool) -> Iterator[Store]:
@@ -51,8 +58,8 @@ def stores_in(source: Source, details: dict[str, Any], verify: bool) -> Iterator
         for name, dump in buffers_in(open_dump(source.path, source.reading)):
             yield _of_dump(name, dump)
     else:
-        with sources.open_steps(source.path, source.reading) as steps:
-            yield _of_steps(steps)
+        with source.steps() as steps:
+            yield _of_frames(steps, details) if isinstance(steps, Frames) else _of_steps(steps)
 
 
 def _of_checkpoint(
@@ -67,7 +74,8 @@ def _of_checkpoint(
         store = _of_storage(prefix + name, storage, found.priorities.get(name))
         drawable, dataset = drawable_of(storage, None), found.datasets.get(name)
         removed = 0 if drawable is None else len(storage) - drawable.count()
-        yield store._replace(removed=removed, dataset=str(dataset) if dataset else None)
+        by_id = bool(storage.about.get(BY_ID))
+        yield store._replace(removed=removed, dataset=dataset and str(dataset), by_id=by_id)
 
 
 def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
@@ -105,9 +113,16 @@ def _of_dump(name: str, dump: Dump) -> Store:
     return Store(name, dump.steps * lanes, dump.capacity or None, lanes, leaves, pieces, weighted)
 
 
-def _of_steps(steps: Steps) -> Store:
+def _of_frames(frames: Frames, details: dict[str, Any]) -> Store:
+    about = frames.about
+    details |= {"version": frames.folder.version, "fps": about["fps"]}
+    details |= {"robot_type": about["robot_type"], "tasks": frames.tasks}
+    return _of_steps(frames)._replace(ended=True, by_id=True, strip=frames.strip)
+
+
+def _of_steps(steps: Steps | Frames) -> Store:
     def pieces(reward: Key | None) -> Iterator[tuple[int, stored.Columns]]:
-        for rows in steps.chunks(only=[reward] if reward else []):
+        for rows in steps.chunks(only=[*_FLAGS, *([reward] if reward else [])]):
             yield len(rows), functools.partial(_column, rows, len(rows))
 
     return Store("steps", steps.rows, None, 1, stored.leaves_in(next(steps.chunks()), 1), pieces)
@@ -132,9 +147,10 @@ class Summary(NamedTuple):
     returns: np.ndarray | None = None
     priorities: tuple[np.ndarray, np.ndarray] | None = None
     """A histogram: counts, and the edges of their bins."""
+    frames: dict[str, np.ndarray] | None = None
 
 
-def summarize(store: Store, reward_name: str | None, progress: bool | None) -> Summary:
+def summarize(store: Store, reward_name: str | None, progress: bool | None, frames: bool = False) -> Summary:
     """Describe a store. Returns add up the key of this name, or by default the reward."""
     schema = {
         show(key): {"dtype": str(dtype or "object").removeprefix("torch."), "shape": list(shape)}
@@ -153,7 +169,7 @@ def summarize(store: Store, reward_name: str | None, progress: bool | None) -> S
     summary, reward = Summary(facts), _reward_key(store, reward_name)
     totals = _episode_totals(store, reward, progress) if store.rows else None
     if totals is not None:
-        finished, terminated = totals[_DONE] > 0, int(np.count_nonzero(totals[_TERMINATED]))
+        finished, terminated = (totals[_DONE] > 0) | store.ended, int(np.count_nonzero(totals[_TERMINATED]))
         facts["episodes"] = {
             "count": len(finished),
             "terminated": terminated,
@@ -169,6 +185,8 @@ def summarize(store: Store, reward_name: str | None, progress: bool | None) -> S
     if store.priorities is not None and store.rows:
         facts["priorities"], histogram = _priorities(store)
         summary = summary._replace(priorities=histogram)
+    if frames and store.strip is not None:
+        summary = summary._replace(frames=store.strip(_STRIP))
     return summary
 
 
@@ -182,7 +200,7 @@ def _reward_key(store: Store, name: str | None) -> Key | None:
 
 def _episode_totals(store: Store, reward: Key | None, progress: bool | None) -> np.ndarray | None:
     """Return a column for each episode, or None if the rows are not steps."""
-    numbering, totals = Numbering(store.lanes), np.zeros((4, 0))
+    numbering, totals = Numbering(store.lanes, store.by_id), np.zeros((4, 0))
     with progress_bar(store.rows, "inspecting", progress) as bar:
         for count, columns in store.pieces(reward):
             found = numbering(columns)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,8 +11,11 @@ import numpy as np
 import torch
 
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
+from tensorreplay.checkpoint.journal import COLUMNS
 from tensorreplay.datasets import sources, torchrl_import
 from tensorreplay.datasets.errors import DatasetError, warn
+from tensorreplay.datasets.lerobot.folder import is_lerobot
+from tensorreplay.datasets.lerobot.frames import Choice, Frames
 from tensorreplay.datasets.stored_episodes import column
 from tensorreplay.datasets.tables.arrays import progress_bar, spans
 from tensorreplay.datasets.tables.roles import Reading
@@ -21,13 +24,16 @@ from tensorreplay.datasets.torchrl_dump import open_dump
 from tensorreplay.datasets.torchrl_import import restore
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.storages import LazyTensorStorage
+from tensorreplay.storages.labels import BY_ID
+
+_ONE_MEMBER = "a dataset's steps go into one member of an ensemble: pass rb[i]"
 
 
 def import_dataset(
     source: Any,
     buffer: Any = None,
     *,
-    keys: Mapping[str, str | None] | None = None,
+    keys: Mapping[str, str | Sequence[str] | None] | None = None,
     exclude: Sequence[str] = (),
     max_episode_steps: int | None = None,
     ends: Literal["auto", "flags", "jumps"] = "auto",
@@ -35,17 +41,22 @@ def import_dataset(
     time_dim: Literal[0, 1] | None = None,
     dtype: torch.dtype | None = None,
     progress: bool | None = None,
+    layout: str | None = None,
+    episodes: Iterable[int] | None = None,
+    image_size: int | Sequence[int] | None = None,
+    video: Literal["decode", "on_demand"] = "decode",
 ) -> Any:
     """Stream a dataset into a buffer, as steps in TorchRL's layout, and return the buffer.
 
     Args:
-        source: An HDF5 or .npz file, a Minari dataset (its folder, id or object), a folder from
-            TorchRL's `dumps`, a dict of arrays, or a list with such a dict for each episode.
+        source: An HDF5 or .npz file, a folder or list of those, a zarr store, a Minari dataset (its
+            folder, id or object), a folder from TorchRL's `dumps`, a dict of arrays, or a list
+            with such a dict for each episode. A LeRobot folder keeps its own keys.
         buffer: A buffer to extend, or a function from the number of rows to one. By default, a
             `TensorDictReplayBuffer` in RAM that the rows fill.
         keys: The array for a role whose usual names do not fit, or None for no array. Roles are
             observation, next_observation, action, reward, terminated, truncated, done,
-            not_done, start and episode.
+            not_done, start, episode and offsets. Several arrays may make the observation.
         exclude: Arrays or groups to leave out, such as "infos" or "infos/qpos".
         max_episode_steps: The time limit, for files that do not record where it struck.
         ends: "flags" never infers an end. "jumps" also ends an episode wherever the next
@@ -55,6 +66,12 @@ def import_dataset(
         time_dim: 0 for arrays of [time, envs], or 1 for [episodes, time].
         dtype: The dtype for all floating-point arrays. By default each keeps its own.
         progress: Whether to show a bar. By default only a terminal shows it.
+        layout: How rows line up, where a file does not show it: "plain", "dreamer", "dreamer3",
+            "rlds", "ogbench" or "autoreset".
+        episodes: The numbers of a LeRobot folder's episodes to import. By default, all.
+        image_size: A side, or (height, width), to resize a LeRobot folder's images to.
+        video: "decode" stores a LeRobot folder's frames. "on_demand" leaves them in its videos,
+            and decodes those that are read.
 
     >>> rb = import_dataset({
     ...     "observations": [0.0, 1.0, 5.0], "next_observations": [1.0, 2.0, 6.0],
@@ -69,20 +86,64 @@ def import_dataset(
     excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     options = (max_episode_steps, ends, final_step, time_dim, dtype, progress)
     reading = Reading(dict(keys or {}), excluded, *options)
+    choice = Choice(episodes, image_size, video)
     if isinstance(source, (str, os.PathLike)):
         source = sources.locate(source)
-        if sources.format_of(source) == "torchrl":
-            return _from_torchrl(source, buffer, reading)
+        if is_lerobot(source):
+            frames = Frames(source, reading, choice)
+            made = _made(_in_ram if buffer is None else buffer, frames.rows)
+            return write_frames(frames, made, progress)
+    choice.refuse()
+    if isinstance(source, Path) and sources.format_of(source) == "torchrl":
+        return _from_torchrl(source, buffer, reading)
     with sources.open_steps(source, reading) as steps:
         return write_steps(
             steps, _made(_in_ram if buffer is None else buffer, steps.rows), progress
         )
 
 
-def write_steps(steps: Steps, buffer: Any, progress: bool | None) -> Any:
+def write_frames(frames: Frames, buffer: Any, progress: bool | None) -> Any:
+    """Extend a buffer by a LeRobot dataset, and give its storage the dataset's facts."""
+    storage: Any = buffer.storage if isinstance(buffer, ReplayBuffer) else None
+    if storage is not None and storage.member_storages:
+        raise TypeError(_ONE_MEMBER)
+    refers = frames.on_demand and bool(frames.sizes)
+    plain = isinstance(storage, LazyTensorStorage) and storage.keeps_rows_as == COLUMNS
+    if refers and not (plain and storage.current_columns() is None):
+        raise ValueError(
+            "video='on_demand' needs a new LazyTensorStorage or LazyMemmapStorage, without "
+            "deduplicate, compress or dtypes. To mix datasets, make each a member of an ensemble."
+        )
+    if storage is None:
+        return write_steps(frames, buffer, progress)
+    before, about = storage.about, frames.about
+    if len(storage):
+        unlike = [name for name in about if name != BY_ID and before.get(name) != about[name]]
+        if unlike:
+            warn(
+                f"The buffer's earlier rows differ from the dataset in {unlike}, so storage.about "
+                "leaves that out. In an ensemble each dataset keeps its own."
+            )
+        about = {name: fact for name, fact in (before | about).items() if name not in unlike}
+    else:
+        about = {name: fact for name, fact in before.items() if name != BY_ID} | about
+    storage.about = about
+    try:
+        write_steps(frames, buffer, progress)
+        if refers:
+            storage.refer_to(frames.videos, frames.sizes)
+    except BaseException:
+        storage.about = before
+        if refers:  # Its rows would pass references for frames.
+            buffer.empty()
+        raise
+    return buffer
+
+
+def write_steps(steps: Steps | Frames, buffer: Any, progress: bool | None) -> Any:
     """Extend a buffer by all steps. If the file turns out to be damaged, by none."""
     if isinstance(buffer, ReplayBufferEnsemble):
-        raise TypeError("a dataset's steps go into one member of an ensemble: pass rb[i]")
+        raise TypeError(_ONE_MEMBER)
     if isinstance(buffer, ReplayBuffer):
         if buffer.storage.ndim > 1:
             raise ValueError("a dataset's steps need a one-dimensional storage")
@@ -103,7 +164,7 @@ def write_steps(steps: Steps, buffer: Any, progress: bool | None) -> Any:
     return buffer
 
 
-def read_through(steps: Steps, progress: bool | None) -> None:
+def read_through(steps: Steps | Frames, progress: bool | None) -> None:
     """Read every step, which finds the damage that a file's checksums or codecs can show."""
     with progress_bar(steps.rows, "checking", progress) as bar:
         for chunk in steps.chunks():

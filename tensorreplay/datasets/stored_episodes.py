@@ -40,8 +40,8 @@ class Numbered(NamedTuple):
 class Numbering:
     """Numbers the episodes of rows that come in time order, from `lanes` environments in turn."""
 
-    def __init__(self, lanes: int = 1) -> None:
-        self.numbers = EpisodeNumbers(lanes)
+    def __init__(self, lanes: int = 1, by_id: bool = False) -> None:
+        self.numbers, self._by_id = EpisodeNumbers(lanes), by_id
 
     def __call__(self, columns: Columns) -> Numbered | None:
         """Take the next rows. Return None if they are not steps, with an id or an end flag."""
@@ -53,7 +53,7 @@ class Numbering:
         count = len(ids) if ids is not None else len(next(iter(flags.values())))
         done = np.any([np.zeros(count, bool), *flags.values()], axis=0)
         terminated = flags.get("terminated", done & ~flags.get("truncated", np.False_))
-        return Numbered(self.numbers(ids, done), done, terminated)
+        return Numbered(self.numbers(ids, done & (not self._by_id)), done, terminated)
 
 
 def _single(columns: Columns, key: Key) -> np.ndarray | None:

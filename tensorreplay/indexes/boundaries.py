@@ -19,7 +19,7 @@ from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, BEGIN, END, F
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.schema.batches import walk_leaves
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import DONE, END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT, NEXT
+from tensorreplay.storages.labels import BY_ID, DONE, END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT, NEXT
 from tensorreplay.storages.lookup import copied_column, live_numbers
 
 STEP: Path = ("step_count",)
@@ -108,6 +108,8 @@ class Boundaries(NamedTuple):
         ends = tuple(path for path in ends if holds(storage, path))
         if self.id_keys and not self.both and (streams or self.fragmented):
             ends += tuple(p for p in END_FLAGS if p not in ends and holds_one(storage, p))
+        if id_key is not None and storage.about.get(BY_ID):
+            ends = tuple(path for path in ends if path not in END_FLAGS)
         if id_key is None and not ends and keyed and not marks:
             raise missing(storage, *self.id_keys, *self.end_keys)
         # Writing a slice back stores its flags, which must not cut up what the ids hold together.

@@ -24,7 +24,7 @@ from tensorreplay.arena.part import Arguments, share
 from tensorreplay.arena.shared import Shared
 from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import CheckpointError, PersistentStorage
-from tensorreplay.checkpoint.journal import ARRAYS, LOG, OWN, marks_in
+from tensorreplay.checkpoint.journal import ABOUT, ARRAYS, LOG, OWN, marks_in
 from tensorreplay.checks import is_ours, is_overridden, row_count
 from tensorreplay.errors import CapacityError, UnshareableError
 from tensorreplay.interrupts import atomic, interruptible
@@ -92,6 +92,12 @@ class _Derived:
             raise AttributeError(f"{self._name} follows from the writes, and cannot be set")
 
 
+def _listed(value: object) -> object:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"about holds JSON values and arrays, got {type(value).__name__}")
+
+
 def _last_step(storage: Storage) -> int | None:
     last = storage.journal.header[LAST]
     return (last - 1) // storage.grid.width if last else None
@@ -130,6 +136,8 @@ class Storage(PersistentStorage, ABC):
     """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
     links_rows = False
     """Whether a write is checked against the rows before it, and not only against the schema."""
+    reads_slowly = False
+    """Whether rows take so long to read that workers are better off with copies than one lock."""
     mapped_from: object = None
     """The checkpoint that the rows are read from, which makes them read-only."""
     mapped_rows: object = None
@@ -361,16 +369,19 @@ class Storage(PersistentStorage, ABC):
     def about(self) -> dict[str, Any]:
         """A copy of the facts about the rows, such as a dataset's `fps`. Assign to replace them.
 
-        They are plain JSON values, and are shared, saved and loaded with the rows.
+        They are plain JSON values, so arrays become lists. They are shared, saved and loaded with
+        the rows.
         """
         with self.mutex:
-            return dict(json.loads(self._arena.notes.get("about", "{}")))
+            return dict(json.loads(self._arena.notes.get(ABOUT, "{}")))
 
     @about.setter
     def about(self, facts: Mapping[str, Any]) -> None:
-        text = json.dumps(dict(facts))
+        if not isinstance(facts, Mapping):
+            raise TypeError(f"about must be a dict, got {type(facts).__name__}")
+        text = json.dumps(dict(facts), default=_listed)
         with self.mutex:
-            self._arena.note("about", text)
+            self._arena.note(ABOUT, text)
 
     def current_columns(self) -> Columns | None:
         """Return the columns that hold the rows, if there are any yet. They last for one hold."""
@@ -692,9 +703,9 @@ def storages_of(root: Part) -> list[Storage]:
     return [part for _, part in root._walk() if isinstance(part, Storage)]
 
 
-def share_all(root: Part, lend: bool = False) -> None:
+def share_all(root: Part, lend: bool = False, slow_too: bool = True) -> None:
     """Share every storage below `root`, with the buffers on it, unless one cannot be."""
-    storages = storages_of(root)
+    storages = [each for each in storages_of(root) if slow_too or not each.reads_slowly]
     for storage in storages:
         storage.check_shareable()
     with atomic:
@@ -702,11 +713,11 @@ def share_all(root: Part, lend: bool = False) -> None:
             storage.share_rows(lend)
 
 
-def lend_all(root: Part) -> None:
+def lend_all(root: Part, slow_too: bool = False) -> None:
     """Share all below `root` for a process that is starting, or if that fails nothing new."""
     private = [storage for storage in storages_of(root) if not storage.is_shared]
     try:
-        share_all(root, lend=True)
+        share_all(root, True, slow_too)
     except (TypeError, NotImplementedError, ValueError, CapacityError):
         for storage in private:
             storage.take_back()

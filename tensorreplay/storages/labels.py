@@ -24,6 +24,8 @@ STEPS = "steps_to_next_obs"
 """How many steps a row spans, where that can be more than one."""
 EPISODE_IDS: tuple[Path, ...] = (("collector", "traj_ids"), ("episode",))
 """Where episode ids are looked for, in order, unless the user names a key."""
+BY_ID = "episodes_by_id"
+"""The entry of a storage's `about` which says that its end flags are data, and end no episode."""
 ENV_IDS: Path = ("collector", "env_ids")
 """Tells apart the environments whose steps lie interleaved in a flat storage."""
 RECORDED = (IS_INIT, ENV_IDS)

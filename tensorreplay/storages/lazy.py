@@ -122,21 +122,21 @@ class LazyTensorStorage(TensorStorage):
 
     @property
     def keeps_rows_as(self) -> str:
-        return "packed" if self._packs else "columns"
+        return "packed" if self._packs else super().keeps_rows_as
 
     def _make_columns(self) -> Columns:
-        return PackedColumns(self._arena, self._packer) if self._packs else Columns(self._arena)
+        return PackedColumns(self._arena, self._packer) if self._packs else super()._make_columns()
 
     def _missing_arrays(self, layout: Layout) -> dict[str, ArraySpec]:
         if self._packs:
             return Packer(self._arena, layout).missing_arrays()
         return super()._missing_arrays(layout)
 
-    def read_key(self, path: Path) -> torch.Tensor | None:
+    def read_key(self, path: Path) -> Any:
         with self.mutex:
             columns = self._columns
             if not isinstance(columns, PackedColumns) or is_overridden(self, "get"):
-                return None
+                return super().read_key(path)
             return columns.key_view(path, self.live_shape()) if columns.holds(path) else None
 
     def _check_loaded(self) -> None:

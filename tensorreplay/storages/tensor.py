@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from tensorreplay.arena import CPU, ArraySpec
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.part import Savepoint
-from tensorreplay.checks import positive_int
+from tensorreplay.checkpoint.journal import COLUMNS, PACKED, VIDEO
+from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic, raises_at_once
 from tensorreplay.journal import CLOCK, CURSOR, LENGTH, Journal
@@ -36,6 +38,8 @@ from tensorreplay.storages.indexing import Grid
 from tensorreplay.storages.intake import Intake, Write
 from tensorreplay.storages.plans import InputPlan
 from tensorreplay.storages.target import Target
+from tensorreplay.storages.video.columns import VideoColumns, refer
+from tensorreplay.storages.video.decoding import Videos
 from tensorreplay.transaction import Pending
 
 Device = torch.device | str | int
@@ -57,7 +61,7 @@ class TensorStorage(Storage):
 
     device: Any
     supports_conditional_update = True
-    _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip", "_intake")
+    _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip", "_intake", "reads_slowly")
     _columns: Columns | None = None
     _intake: Intake | None = None
     _declared: Declared | None = None
@@ -97,7 +101,7 @@ class TensorStorage(Storage):
         if self._adopted is not None and not self._adopted.is_in(arena):
             self._adopted = None
         self._columns = self._make_columns() if "layout" in arena.notes else None
-        self._skip = frozenset()
+        self._skip, self.reads_slowly = frozenset(), VIDEO in arena.notes
         if self._columns is not None:
             layout = self._columns.layout
             self.grid, self.device = Grid(layout.grid, self.ndim, layout.device), layout.device
@@ -113,14 +117,50 @@ class TensorStorage(Storage):
             self._intake = Intake(Target(columns.layout, columns, self._skip, self._declared))
 
     def _make_columns(self) -> Columns:
-        return Columns(self._arena)
+        return (VideoColumns if VIDEO in self._arena.notes else Columns)(self._arena)
 
     def _missing_arrays(self, layout: Layout) -> dict[str, ArraySpec]:
         return missing_arrays(self._arena, layout)
 
     @property
     def keeps_rows_as(self) -> str:
-        return "columns"
+        return PACKED if VIDEO in self._arena.notes else COLUMNS
+
+    def refer_to(self, videos: Videos, sizes: Mapping[Path, Sequence[int]]) -> None:
+        """Read some keys, whose rows are references into `videos`, as frames of these sizes."""
+        with self.mutex:
+            refer(self._arena, videos, sizes)
+            self._bind()
+
+    @property
+    def video_folder(self) -> str | None:
+        """Where the videos are that rows are decoded from, if any. Assign if they have moved."""
+        with self.mutex:
+            return self._columns.videos.folder if isinstance(self._columns, VideoColumns) else None
+
+    @video_folder.setter
+    def video_folder(self, folder: str | os.PathLike[str]) -> None:
+        with self.mutex:
+            if not isinstance(self._columns, VideoColumns):
+                raise AttributeError("these rows are not decoded from videos on demand")
+            self._columns.move(os.path.abspath(os.path.expanduser(folder)))
+            self._bind()
+
+    def read_key(self, path: Path) -> Any:
+        with self.mutex:
+            columns = self._columns
+            if not isinstance(columns, VideoColumns) or is_overridden(self, "get"):
+                return None
+            if len(path) == 1 and path[0] in self._skip:
+                return self.with_index(TensorDict({}, [len(self)]), np.arange(len(self)))[path]
+            return columns.only(path).view(self.live_shape())[path]
+
+    def hand_over(self) -> Self:
+        if VIDEO in self._arena.notes:
+            raise NotImplementedError(
+                "rows that refer to videos cannot be moved. Import fewer with episodes=."
+            )
+        return super().hand_over()
 
     def show_index(self) -> None:
         super().show_index()
@@ -170,6 +210,8 @@ class TensorStorage(Storage):
             columns = self.current_columns()
             if columns is None:
                 return None
+            if isinstance(columns, VideoColumns):
+                raise RuntimeError("frames in videos have no live view: read storage[index]")
             if self._adopted is not None:
                 return self._adopted.container
             with for_keeps():

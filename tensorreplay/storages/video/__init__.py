@@ -1,0 +1,1 @@
+"""Frames that stay in their video files until they are read."""
