@@ -25,6 +25,12 @@ def without(arrays, *names):
     return {name: array for name, array in arrays.items() if name not in names}
 
 
+def by_episode(arrays, episodes=EPISODES):
+    edges = np.cumsum([length for length, _ in episodes])[:-1]
+    pieces = zip(*(np.split(array, edges) for array in arrays.values()), strict=True)
+    return [dict(zip(arrays, piece, strict=True)) for piece in pieces]
+
+
 def expected(episodes=EPISODES, *, has_next=True):
     """(episode, observation, next observation, terminated, truncated) for each step."""
     steps = []

@@ -12,17 +12,11 @@ from tensordict import NonTensorStack, TensorDict
 
 import tensorreplay as tr
 from tensorreplay import DatasetError, DatasetWarning, import_dataset
-from tests.datasets.tables import EPISODES, expected, found, table, without, write
+from tests.datasets.tables import EPISODES, by_episode, expected, found, table, without, write
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::tensorreplay.DatasetWarning")
 every_format = pytest.mark.parametrize("kind", ["hdf5", "npz", "compressed"])
-
-
-def by_episode(arrays):
-    edges = np.cumsum([length for length, _ in EPISODES])[:-1]
-    pieces = zip(*(np.split(array, edges) for array in arrays.values()), strict=True)
-    return [dict(zip(arrays, piece, strict=True)) for piece in pieces]
 
 
 @pytest.mark.parametrize("name", ["dones", "not_done"])

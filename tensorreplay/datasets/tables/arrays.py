@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.arena.limits import free_ram
+from tensorreplay.arena.memory import refuse_past
+from tensorreplay.datasets.errors import DatasetError
 from tensorreplay.schema import tree
 
 Key = tuple[str, ...]
 TEXT = np.dtype(str)
 """The dtype of an array of strings of any length. Its rows may be read as objects or bytes."""
+NO_ROWS = np.zeros(0, np.int64)
 CHUNK_BYTES = 16 << 20
 CHUNK_ROWS = 1 << 17
 OBJECT_BYTES = 4096
@@ -29,6 +33,8 @@ class Lazy(NamedTuple):
     read: Callable[[int, int], np.ndarray]
     read_within: Callable[[int, int, int], np.ndarray] | None = None
     """Returns `array[row, start:stop]` without reading the whole row."""
+    fault: str = ""
+    """Why it cannot be read. That is only an error if it is not excluded."""
 
     @property
     def rows(self) -> int:
@@ -72,6 +78,57 @@ def _field(array: Lazy, name: str) -> Lazy:
     dtype = array.dtype[name]
     shape = (*array.shape, *dtype.shape)
     return Lazy(shape, dtype.base, lambda start, stop: array.read(start, stop)[name])
+
+
+def faulty(reason: str) -> Lazy:
+    """Return a stand-in for an array that is damaged, or lacks values."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        raise DatasetError(reason)
+
+    return Lazy((), np.dtype(object), read, fault=reason)
+
+
+def flags_at(rising: np.ndarray, count: int) -> Lazy:
+    """Return `count` flags, of which those at some sorted rows are set."""
+    return Lazy((count,), np.dtype(bool), lambda start, stop: among(np.arange(start, stop), rising))
+
+
+def skipping(array: Lazy, rising: np.ndarray) -> Lazy:
+    """Return an array without some sorted rows."""
+    kept_before = rising - np.arange(len(rising))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        rows = np.arange(start, stop)
+        return rows_at(array, rows + np.searchsorted(kept_before, rows, "right"))
+
+    return Lazy((array.rows - len(rising), *array.shape[1:]), array.dtype, read)
+
+
+def rows_at(array: Lazy, rising: np.ndarray) -> np.ndarray:
+    """Return some sorted rows, reading only the pieces that they lie in."""
+    pieces, done = [], 0
+    while done < len(rising):
+        start, stop = next(spans(int(rising[done]), array.rows, array.row_bytes))
+        rows = rising[done : np.searchsorted(rising, stop)]
+        pieces.append(array.read(start, int(rows[-1]) + 1)[rows - start])
+        done += len(rows)
+    return np.concatenate(pieces) if pieces else np.zeros((0, *array.shape[1:]), array.dtype)
+
+
+def among(rows: np.ndarray, rising: np.ndarray) -> np.ndarray:
+    """Tell for each row whether it is one of some sorted ones."""
+    return np.searchsorted(rising, rows, "right") > np.searchsorted(rising, rows)
+
+
+def check_room(arrays: Iterable[Lazy], floats: torch.dtype | None) -> None:
+    """Refuse arrays that RAM cannot hold, before time is spent on scanning them."""
+    needed = sum(
+        math.prod(a.shape) * (floats if floats and a.dtype.kind == "f" else a.dtype).itemsize
+        for a in arrays
+        if not a.is_text
+    )
+    refuse_past(free_ram(), needed, "RAM", "Pass a buffer with a LazyMemmapStorage.")
 
 
 def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -7,46 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorreplay.datasets.errors import DatasetError, warn
-from tensorreplay.datasets.tables.arrays import Lazy, differ, progress_bar, spans
-from tensorreplay.datasets.tables.roles import MARKS, Reading, Roles
+from tensorreplay.datasets.tables.arrays import NO_ROWS, among, differ, progress_bar, rows_at, spans
+from tensorreplay.datasets.tables.recording import Recording
+from tensorreplay.datasets.tables.roles import Reading, Roles
 
-NO_ROWS = np.zeros(0, np.int64)
 _ENOUGH_TO_TELL = 1 << 16
 _GIVE_LIMIT = "Give the time limit with max_episode_steps=N, or ends='flags' if there is none."
 
 
-def marked_rows(roles: Roles, role: str) -> np.ndarray:
-    """Return the rows that the array of one role marks as an episode's last."""
-    array, name, found = roles.groups[role][()], roles.names[role], []
-    if role == "episode":
-        return _id_changes(array, name)
-    for start, stop in spans(0, array.rows, array.row_bytes):
-        values = array.read(start, stop).reshape(-1)
-        odd = np.flatnonzero((values != 0) & (values != 1))
-        if len(odd):
-            raise DatasetError(
-                f"{name!r} holds {values[odd[0]]} at row {start + odd[0]}, but a flag is 0 or 1. "
-                f"Name another array with keys={{{role!r}: NAME}}, "
-                f"or do without: keys={{{role!r}: None}}."
-            )
-        found.append(start + np.flatnonzero(values == (role != "not_done")) - (role == "start"))
-    rows = np.concatenate(found)
-    return rows[rows >= 0]
-
-
-def _id_changes(array: Lazy, name: str) -> np.ndarray:
-    found = []
-    for start, stop in spans(0, array.rows, array.row_bytes):
-        ids = array.read(start, min(stop + 1, array.rows)).reshape(-1)
-        changes = np.flatnonzero(ids[1:] != ids[:-1])
-        if 2 * len(changes) > len(ids) and len(np.unique(ids)) <= len(changes):
-            raise DatasetError(
-                f"by {name!r}, the rows of different episodes are mixed. If they are "
-                "environments in turn, reshape the arrays to [time, envs] and pass time_dim=0. "
-                "To import them as they lie, pass keys={'episode': None}."
-            )
-        found.append(start + changes)
-    return np.concatenate(found)
+def continued(roles: Roles, rising: np.ndarray) -> np.ndarray:
+    """Tell for some sorted rows whether the next observation is the following row's."""
+    now, then = roles.groups["observation"], roles.groups["next_observation"]
+    same = np.ones(len(rising), bool)
+    for key, array in now.items():
+        for start, stop in spans(0, len(rising), 4 * array.row_bytes):
+            rows = rising[start:stop]
+            same[start:stop] &= ~differ(rows_at(array, rows + 1), rows_at(then[key], rows))
+    return same
 
 
 def jumping_rows(
@@ -73,11 +50,6 @@ def jumping_rows(
     return None if 2 * unexplained > inside else np.concatenate(found)
 
 
-def among(rows: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """Tell for each row whether it is one of some sorted ones."""
-    return np.searchsorted(rising, rows, "right") > np.searchsorted(rising, rows)
-
-
 class Ends(NamedTuple):
     """The last row of each episode, in rising order, and its two flags."""
 
@@ -86,17 +58,15 @@ class Ends(NamedTuple):
     truncated: np.ndarray
 
 
-def find_ends(roles: Roles, count: int, cuts: np.ndarray, apart: bool, reading: Reading) -> Ends:
-    """Combine every sign of an end.
-
-    `cuts` are the ends that the file's layout shows. `apart` says that it shows them all.
-    """
-    marked = {role: marked_rows(roles, role) for role in MARKS if role in roles.groups}
+def find_ends(recording: Recording) -> Ends:
+    """Combine every sign of an end."""
+    roles, count, reading = recording.roles, recording.count, recording.reading
+    marked, apart = recording.marked, recording.apart
     truncated = marked.get("truncated", NO_ROWS)
     done = np.union1d(marked.get("done", NO_ROWS), marked.get("not_done", NO_ROWS))
     terminated = marked.get("terminated", np.setdiff1d(done, truncated))
     flagged = np.concatenate([NO_ROWS, *marked.values()])
-    rows = np.unique(np.concatenate([cuts, flagged, [count - 1]]))
+    rows = np.union1d(recording.last_rows(*marked), recording.fillers)
     limit, jumps = reading.max_episode_steps, NO_ROWS
 
     if reading.ends == "jumps":

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +26,30 @@ class Episodes(Protocol):
     def arrays(self, name: str) -> Table: ...
 
     def read(self, name: str, key: Key, start: int, stop: int) -> np.ndarray: ...
+
+
+class Listed:
+    """Episodes whose tables are at hand."""
+
+    def __init__(self, tables: Mapping[str, Table]) -> None:
+        self._tables, self.names = tables, list(tables)
+
+    def arrays(self, name: str) -> Table:
+        return self._tables[name]
+
+    def read(self, name: str, key: Key, start: int, stop: int) -> np.ndarray:
+        return self._tables[name][key].read(start, stop)
+
+
+@contextlib.contextmanager
+def naming(episode: str) -> Iterator[None]:
+    """Say in which episode or file an error lies."""
+    try:
+        yield
+    except DatasetError as error:
+        if episode in error.args[0]:
+            raise
+        raise DatasetError(f"{episode}: {error}") from None
 
 
 class _Form(NamedTuple):
@@ -91,10 +115,8 @@ def _sorted(name: str, arrays: Table, reading: Reading) -> tuple[int, set[Key]]:
     """Return an episode's number of steps, and the arrays that have a role."""
     if not any(array.rows > 0 for array in arrays.values()):
         return 0, set()
-    try:
+    with naming(name):
         roles = Roles(arrays, reading.keys)
-    except DatasetError as error:
-        raise DatasetError(f"{name}: {error}") from None
     return roles.measure()[1].rows, arrays.keys() - roles.others.keys()
 
 

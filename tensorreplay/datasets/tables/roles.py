@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 
@@ -14,13 +15,14 @@ from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, show
 CHOICES = {
     "ends": ("auto", "flags", "jumps"),
     "final_step": (None, "drop", "keep"),
+    "layout": (None, "plain", "dreamer", "dreamer3", "rlds", "ogbench", "autoreset"),
     "time_dim": (None, 0, 1),
     "dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
 ROLES = {
     "observation": ["observations observation obs", "states state"],
     "next_observation": [
-        "next_observations next_observation next_obs obs_next observations_next obs2",
+        "next_observations next_observation next_obs obs_next observations_next obs2 new_obs",
         "next_states next_state",
     ],
     "action": ["actions action acts act"],
@@ -33,19 +35,23 @@ ROLES = {
     "episode": [
         "episode episode_id episode_ids episode_index",
         "traj_id traj_ids collector/traj_ids",
+        "eps_id",
     ],
+    "offsets": [],
 }
 """Each role's usual names. A later group only counts where an earlier one finds nothing."""
 MARKS = ("terminated", "truncated", "done", "not_done", "start", "episode")
 """The roles that tell where episodes end."""
 _NEEDED = ("observation", "action", "reward")
+Names = str | Sequence[str] | None
+"""The array or group that has a role. An observation may be made of several."""
 
 
 @dataclass(frozen=True)
 class Reading:
     """`import_dataset` explains each option."""
 
-    keys: Mapping[str, str | None] = field(default_factory=dict)
+    keys: Mapping[str, Names] = field(default_factory=dict)
     exclude: Sequence[str] = ()
     max_episode_steps: int | None = None
     ends: str = "auto"
@@ -53,6 +59,8 @@ class Reading:
     time_dim: int | None = None
     dtype: torch.dtype | None = None
     progress: bool | None = field(default=None, compare=False)
+    layout: str | None = None
+    in_ram: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -64,16 +72,41 @@ class Reading:
         for role in self.keys:
             if role not in ROLES:
                 raise ValueError(f"keys has no role {role!r}; the roles are {list(ROLES)}")
-        for given in (*self.exclude, *(name for name in self.keys.values() if name is not None)):
+        for given in self.names:
             if not isinstance(given, str):
                 raise TypeError(f"arrays are named by strings such as 'infos/qpos', got {given!r}")
+
+    @property
+    def names(self) -> list[str]:
+        """Every name that `keys` and `exclude` give."""
+        chosen = (_each(role, names) for role, names in self.keys.items() if names is not None)
+        return [*self.exclude, *(name for names in chosen for name in names)]
+
+    def mentions(self, name: str) -> bool:
+        """Tell whether an array is excluded or given a role."""
+        return any(_is_within((name,), given) for given in self.names)
+
+    def below(self, group: str) -> Reading:
+        """Return the options with names that start within a group."""
+
+        def short(names: Names) -> Names:
+            if isinstance(names, str):
+                return names.removeprefix(f"{group}/")
+            return names and [name.removeprefix(f"{group}/") for name in names]
+
+        keys = {role: short(names) for role, names in self.keys.items()}
+        return replace(self, keys=keys, exclude=short(self.exclude) or ())
 
     def excludes(self, key: Key) -> bool:
         return any(_is_within(key, name) for name in self.exclude)
 
     def kept(self, arrays: Table) -> Table:
         """Return the arrays that are not excluded."""
-        return {key: array for key, array in arrays.items() if not self.excludes(key)}
+        kept = {key: array for key, array in arrays.items() if not self.excludes(key)}
+        for key, array in kept.items():
+            if array.fault:
+                raise DatasetError(f"{array.fault}. Leave it out with exclude=[{show(key)!r}].")
+        return kept
 
     def check_excluded(self, keys: Collection[Key]) -> None:
         """Refuse a name in `exclude` that is none of the dataset's `keys`."""
@@ -81,6 +114,11 @@ class Reading:
             if not any(_is_within(key, name) for key in keys):
                 listed = ", ".join(sorted({key[0] for key in keys}))
                 raise DatasetError(f"there is no array {name!r} to exclude (there is {listed})")
+
+
+def _each(role: str, names: str | Sequence[str]) -> Sequence[str]:
+    several = role in ("observation", "next_observation") and isinstance(names, (list, tuple))
+    return names if several and names else [cast(str, names)]
 
 
 def _is_within(key: Key, name: str) -> bool:
@@ -93,7 +131,10 @@ class Roles:
     A group holds the arrays at or below its name, by their path below it.
     """
 
-    def __init__(self, arrays: Table, chosen: Mapping[str, str | None]) -> None:
+    def __init__(
+        self, arrays: Table, chosen: Mapping[str, Names], needed: Collection[str] = _NEEDED
+    ) -> None:
+        self._needed = needed
         self.others = dict(arrays)
         self.groups: dict[str, Table] = {}
         self.names: dict[str, str] = {}
@@ -104,9 +145,11 @@ class Roles:
         }
         if chosen.get("observation", "") is None:
             raise DatasetError("steps need an observation: name it with keys={'observation': NAME}")
-        for role, name in chosen.items():
-            if name is not None:
-                self._take(role, name)
+        for role, names in chosen.items():
+            if isinstance(names, str):
+                self._take(role, names)
+            elif names is not None:
+                self._take_several(role, names)
         for role in ROLES:
             if role not in chosen:
                 self._find(role)
@@ -129,7 +172,7 @@ class Roles:
             return ROLES[role]
         # `next_states` goes with `states`, so it is not the next of `observations` beside those.
         pairs = zip(ROLES["observation"], ROLES[role], strict=True)
-        seen = self.names["observation"].lower()
+        seen = self.names.get("observation", "").lower()
         return [f"next_{seen} next/{seen}", *(then for now, then in pairs if not self._unused(now))]
 
     def _find(self, role: str) -> None:
@@ -142,7 +185,7 @@ class Roles:
                 )
             if found:
                 return self._take(role, found[0])
-        if role in _NEEDED:
+        if role in self._needed:
             without = "" if role == "observation" else f", or do without: keys={{{role!r}: None}}"
             pickled = any(array.dtype.hasobject for array in self.others.values())
             raise DatasetError(
@@ -150,6 +193,15 @@ class Roles:
                 f"name it with keys={{{role!r}: NAME}}{without}"
                 + (". Pickled objects are never read: save plain arrays." if pickled else "")
             )
+
+    def _take_several(self, role: str, names: Sequence[str]) -> None:
+        """Make a group of arrays. The next ones go by the names of the observation's."""
+        group: Table = {}
+        for name in names:
+            self._take(role, name)
+            inner = name.removeprefix("next_").removeprefix("next/") if "next" in role else name
+            group |= {(*inner.split("/"), *key): a for key, a in self.groups[role].items()}
+        self.groups[role], self.names[role] = group, role
 
     def _take(self, role: str, name: str) -> None:
         prefix = tuple(name.split("/"))

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
 from tensordict import TensorDict
 
 from tensorreplay.datasets.errors import DatasetError, warn
-from tensorreplay.datasets.tables import episodes
-from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, as_rows, show, spans
-from tensorreplay.datasets.tables.ends import NO_ROWS, among, find_ends
-from tensorreplay.datasets.tables.roles import MARKS, Reading, Roles
-from tensorreplay.errors import MAX_ROWS
+from tensorreplay.datasets.tables.arrays import (
+    NO_ROWS,
+    Key,
+    Lazy,
+    Table,
+    among,
+    as_rows,
+    show,
+    spans,
+)
+from tensorreplay.datasets.tables.ends import find_ends
+from tensorreplay.datasets.tables.recording import Recording
 from tensorreplay.storages.labels import RESERVED
 
 FLAGS = ("done", "terminated", "truncated")
@@ -29,51 +34,28 @@ _TAKEN = (
 
 
 class Steps:
-    """A checked table. `episode_ends` are its episodes' last rows, if they were stored apart."""
+    """A recording as `rows` steps."""
 
-    def __init__(
-        self,
-        arrays: Table,
-        episode_ends: np.ndarray | None,
-        reading: Reading,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self._dtype, apart = reading.dtype, episode_ends is not None
-        roles = self._roles = Roles(arrays, reading.keys)
-        self._cuts = NO_ROWS if episode_ends is None else episode_ends
-        """The ends that the file's layout shows."""
-        if reading.time_dim is not None:
-            if apart:
-                raise DatasetError("this dataset stores each episode apart, so it has no time_dim")
-            self._cuts = self._merge_lanes(reading.time_dim, stack)
-        self._count = checked_count(roles)
-        self._ends = find_ends(roles, self._count, self._cuts, apart, reading)
-        self._breaks = self._cuts if apart else self._ends.rows
+    def __init__(self, recording: Recording) -> None:
+        self._roles, self._count, self._cuts = recording.roles, recording.count, recording.cuts
+        self._dtype, self._fillers = recording.reading.dtype, recording.fillers
+        self._ends = find_ends(recording)
+        # A filler's observation is the final one of the step before it.
+        breaks = self._cuts if recording.apart else self._ends.rows
+        self._breaks = np.setdiff1d(breaks, self._fillers - 1)
         """The rows that the following row does not continue."""
         self._plain: Table = {}
         self._paired: dict[Key, tuple[Lazy, np.ndarray]] = {}
         """Arrays that also give the next step's value, and the rows followed by a final value."""
         self._place_roles()
         self._place_others()
-        self._dropped = self._without_next(reading.final_step)
+        self._dropped = np.union1d(self._without_next(recording.reading.final_step), self._fillers)
         lone = self._ends.rows[np.diff(self._ends.rows, prepend=-1) == 1]
         self._vanished = lone[among(lone, self._dropped)]
         """The dropped rows that were a whole episode."""
         self.rows = self._count - len(self._dropped)
         if not self.rows:
             raise DatasetError("no step has a next observation; final_step='keep' keeps them")
-
-    def _merge_lanes(self, time_dim: int, stack: contextlib.ExitStack) -> np.ndarray:
-        roles = self._roles
-        name, measure = roles.measure()
-        if len(measure.shape) < 2:
-            raise DatasetError(f"time_dim={time_dim} needs two dimensions, but {name!r} has one")
-        width, steps = measure.shape[1 - time_dim], measure.shape[time_dim]
-        for group in (*roles.groups.values(), roles.others):
-            for key, array in group.items():
-                if len(array.shape) > 1 and array.shape[1 - time_dim] == width:
-                    group[key] = episodes.merged(array, time_dim, stack)
-        return np.arange(1, width + 1) * steps - 1
 
     def _finals(self, array: Lazy) -> np.ndarray | None:
         """Return the rows after which `array` has one more, or None if its length fits nothing."""
@@ -127,6 +109,7 @@ class Steps:
     def _without_next(self, final_step: str | None) -> np.ndarray:
         """Return the rows to drop: those that are bootstrapped from, and lack a next state."""
         cut = np.setdiff1d(self._breaks, self._ends.rows[self._ends.terminated])
+        cut = np.setdiff1d(cut, self._fillers)
         lacking = NO_ROWS
         for key, (_, finals) in self._paired.items():
             if key[0] == "observation":
@@ -196,49 +179,3 @@ def _as_reward(values: np.ndarray) -> np.ndarray:
 def _overlap(first: Key, second: Key) -> bool:
     """Tell whether one key is the other, or lies below it."""
     return first[: len(second)] == second[: len(first)]
-
-
-def checked_count(roles: Roles) -> int:
-    """Return the number of steps, having checked the shape of each array with a role."""
-    measure, first = roles.measure()
-    marks = [role for role in MARKS if role in roles.groups]
-    for role in marks or roles.groups.keys() & {"reward"}:
-        shape = roles.groups[role][()].shape
-        if math.prod(shape[1:]) != 1:
-            raise DatasetError(
-                f"{roles.names[role]!r} has shape {list(shape)}, not one value per step. Pass "
-                "time_dim=0 if arrays are [time, envs], or time_dim=1 if [episodes, time]."
-            )
-    if not first.rows:
-        raise DatasetError(f"the dataset is empty: {measure!r} has no rows")
-    if first.rows > MAX_ROWS:
-        raise DatasetError(f"{measure!r} has {first.rows} rows, past the limit of 2^40")
-    has_next = "next_observation" in roles.groups
-    for role, group in roles.groups.items():
-        for key, array in group.items():
-            if array.rows != first.rows and (has_next or role != "observation"):
-                raise DatasetError(
-                    f"{show((roles.names[role], *key))!r} has {array.rows} rows, "
-                    f"but {measure!r} has {first.rows}"
-                )
-    if has_next:
-        _check_next(roles)
-    reward = roles.single("reward")
-    if reward is not None and reward.dtype.kind not in "biuf":
-        raise DatasetError(f"{roles.names['reward']!r} has dtype {reward.dtype}, not numbers")
-    return first.rows
-
-
-def _check_next(roles: Roles) -> None:
-    now, then = (
-        {
-            show(key): f"{'text' * array.is_text}{list(array.shape)}"
-            for key, array in roles.groups[role].items()
-        }
-        for role in ("observation", "next_observation")
-    )
-    if now != then:
-        raise DatasetError(
-            f"observations are {now.get('', now)} but next ones {then.get('', then)}; "
-            "keys={'next_observation': None} takes them from the following rows"
-        )

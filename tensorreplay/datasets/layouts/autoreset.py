@@ -1,0 +1,58 @@
+"""Logs of Gymnasium's vector environments, in which the step after an end only resets."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorreplay.datasets.errors import warn
+from tensorreplay.datasets.tables.arrays import among, rows_at
+from tensorreplay.datasets.tables.ends import continued
+from tensorreplay.datasets.tables.recording import Recording
+
+_ENOUGH_ENDS = 256
+_CONVINCING = 8
+"""So many first steps with a reward, each after a row without one, are no chance."""
+_OPTIONS = (
+    "Pass layout='autoreset' if the log is of a vector environment that resets on the next step, "
+    "or layout='plain' if every row is a step."
+)
+
+
+def find_fillers(recording: Recording) -> None:
+    """Mark the row after each end as a filler, if the user says so or the rows show it."""
+    flags = (rows for role, rows in recording.marked.items() if role not in ("start", "episode"))
+    ends = np.unique(np.concatenate([recording.cuts[:0], *flags]))
+    fillers = np.setdiff1d(ends, recording.last_rows()) + 1
+    if recording.reading.layout is None:
+        # A filler has no flag, and only a log in lanes or with next observations can show one.
+        is_log = recording.reading.time_dim is not None or (
+            "next_observation" in recording.roles.groups and not recording.apart
+        )
+        if not (is_log and len(fillers)) or among(fillers, ends).any():
+            return
+        if not _are_fillers(recording, fillers[:_ENOUGH_ENDS]):
+            return
+    recording.fillers = fillers
+
+
+def _are_fillers(recording: Recording, rows: np.ndarray) -> bool:
+    """A filler starts from the final observation, and has no reward even where steps have."""
+    roles, reward = recording.roles, recording.roles.single("reward")
+    if reward is None or rows_at(reward, rows).any():
+        return False
+    firsts = np.setdiff1d(rows, recording.last_rows()) + 1
+    rewards = rows_at(reward, firsts)
+    rewarded = int(rewards.any(axis=tuple(range(1, rewards.ndim))).sum())
+    is_dense, has_next = 2 * rewarded > len(firsts), "next_observation" in roles.groups
+    if not is_dense and recording.reading.time_dim is None:
+        return False
+    if has_next and not continued(roles, rows - 1).all():
+        return False
+    if is_dense and rewarded < _CONVINCING:
+        warn(f"The row after each end has no reward, so it is left out as a filler. {_OPTIONS}")
+    if not is_dense and (has_next or recording.marked.keys() >= {"terminated", "truncated"}):
+        warn(
+            "The row after each end may be a filler that only resets, but rewards are too sparse "
+            f"to tell, so it is kept. {_OPTIONS}"
+        )
+    return is_dense
