@@ -234,7 +234,7 @@ class EpisodePieces:
         return found if self._several else found.popitem()[1]
 
     def _text_space(self) -> Any:
-        """Return a space for all stored strings. A `Text` lists its characters, so rows are read."""
+        """Return a space for all stored strings. It lists their characters, so rows are read."""
         characters, longest = set(string.ascii_letters + string.digits), 1 << 16
         for start, stop in spans(0, len(self._storage), self._row_bytes):
             rows = self._rows(np.arange(start, stop))
@@ -407,11 +407,14 @@ def fitted(rows: Any, space: Any, name: str) -> Any:
 def _cast(rows: np.ndarray, space: Any, name: str) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         cast = rows.astype(space.dtype, copy=False)
-    kept = np.isinf(cast) == np.isinf(rows) if cast.dtype.kind == "f" else cast == rows
-    low, high = _bounds(space)
-    inside = kept & (cast >= low) & (cast <= high)
+    if cast is not rows:
+        lost = np.isinf(cast) != np.isinf(rows) if cast.dtype.kind == "f" else cast != rows
+        if lost.any():
+            raise _outside(rows[lost][0].item(), space, name)
+    (low, high), extremes = _bounds(space), np.stack([cast.min(0), cast.max(0)])
+    inside = (extremes >= low) & (extremes <= high)
     if not inside.all():
-        raise _outside(rows[~inside][0].item(), space, name)
+        raise _outside(extremes[~inside][0].item(), space, name)
     return cast
 
 

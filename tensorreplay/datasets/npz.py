@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import math
 import shutil
 import tempfile
@@ -15,8 +16,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tensorreplay.datasets.errors import DatasetError, blaming
-from tensorreplay.datasets.tables.arrays import Lazy, Table, with_fields
+from tensorreplay.datasets.tables.arrays import Lazy, Table, faulty, with_fields
 from tensorreplay.errors import MAX_LEAVES
+
+_MAX_HEADER = 1 << 16
 
 
 def open_npz(path: Path, stack: contextlib.ExitStack) -> Table:
@@ -30,14 +33,32 @@ def open_npz(path: Path, stack: contextlib.ExitStack) -> Table:
         raise DatasetError(f"{path} has more arrays than the limit of {MAX_LEAVES}")
     arrays: Table = {}
     for name in names:
-        member = _Member(archive, archive.getinfo(name), stack, f"{name} in {path}")
-        array = Lazy(member.shape, member.dtype, member.read, member.read_within)
+        try:
+            member = _Member(archive, archive.getinfo(name), stack, f"{name} in {path}")
+            array = Lazy(member.shape, member.dtype, member.read, member.read_within)
+        except DatasetError as error:
+            array = faulty(str(error))
         arrays |= with_fields(tuple(name.removesuffix(".npy").split("/")), array)
     return arrays
 
 
 def _is_array(name: str) -> bool:
     return name.endswith(".npy") and not name.startswith("__MACOSX/")
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the shape, whether the order is Fortran's, and the dtype."""
+    version = npy.read_magic(file)
+    if version == (1, 0):
+        return npy.read_array_header_1_0(file)
+    if version not in ((2, 0), (3, 0)):
+        raise ValueError(f"its format has the unknown version {version}")
+    # NumPy has no public reader for 3.0, which is 2.0 in UTF-8. Escapes spell that in Latin-1.
+    text = file.read(min(int.from_bytes(file.read(4), "little"), _MAX_HEADER))
+    if version == (3, 0):
+        text = text.decode().encode("latin-1", "backslashreplace")
+    header = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    return npy.read_array_header_2_0(header, max_header_size=_MAX_HEADER - 1)
 
 
 class _Member:
@@ -53,9 +74,7 @@ class _Member:
         self._name, self._stack = name, stack
         with blaming(name):
             self._file: IO[bytes] = stack.enter_context(archive.open(entry))
-            old = npy.read_magic(self._file) == (1, 0)
-            header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            self.shape, self._fortran, self.dtype = header(self._file)
+            self.shape, self._fortran, self.dtype = _header(self._file)
         self._offset = self._file.tell()
         self._kept = (0, b"")
         needed = math.prod(self.shape) * self.dtype.itemsize

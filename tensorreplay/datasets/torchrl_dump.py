@@ -20,7 +20,7 @@ from tensordict import TensorDict
 from tensorreplay.datasets import hdf5, memmaps
 from tensorreplay.datasets.errors import DatasetError, blaming, warn
 from tensorreplay.datasets.memmaps import Keep, Stored, file_of, raw_array, read_json
-from tensorreplay.datasets.tables.arrays import Key, Lazy, spans
+from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, spans
 from tensorreplay.datasets.tables.episodes import joined
 from tensorreplay.datasets.tables.roles import Reading
 from tensorreplay.datasets.tables.steps import FLAGS
@@ -56,10 +56,15 @@ def open_h5(path: Path, keep: Keep) -> Flat | None:
     length, episodes = int(file["_len"][()]), hdf5.episodes_in(file)
     if not length or episodes is None:
         return None
-    first = episodes.arrays(episodes.names[0])
-    sizes = np.array(
-        [[each[key].rows for key in first] for each in map(episodes.arrays, episodes.names)]
-    )
+
+    def wanted(name: str) -> Table:
+        arrays = episodes.arrays(name)
+        return Reading().kept(
+            {k: array for k, array in arrays.items() if not array.fault or keep(k)}
+        )
+
+    first = wanted(episodes.names[0])
+    sizes = np.array([[each[key].rows for key in first] for each in map(wanted, episodes.names)])
     arrays = {
         key: _as_stored(joined(episodes, episodes.names, key, own, array.shape[1:], array.dtype))
         for (key, array), own in zip(first.items(), sizes.T, strict=True)

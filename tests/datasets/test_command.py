@@ -6,6 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import minari
+import minari.namespace
 import numpy as np
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_convert_to_minari(tmp_path, run, kind):
     path = saved(tmp_path, kind)
     run("convert", path, "mine/new-v0", "--to", "minari")
     assert [episode.rewards.sum() for episode in minari.load_dataset("mine/new-v0")] == RETURNS
+    assert minari.namespace.list_local_namespaces() == ["mine"]
     run("convert", "mine/new-v0", "./here-v1", "--to=minari")
     assert found(tr.import_dataset(tmp_path / "here-v1")) == expected()
 
