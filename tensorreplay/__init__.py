@@ -110,6 +110,8 @@ try:
     from tensorreplay.views import View
     from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
     from tensorreplay.views.n_step import NStep
+    from tensorreplay.views.normalize import Normalize
+    from tensorreplay.views.statistics import Statistics
     from tensorreplay.views.units import SampleUnit, Sequence, SubgoalTriplet, Transition
     from tensorreplay.views.windows import Windows
     from tensorreplay.writers import (
@@ -162,6 +164,7 @@ __all__ = [
     "NStep",
     "Nested2TED",
     "NestedStorageCheckpointer",
+    "Normalize",
     "OfflineToOnlineReplayBuffer",
     "OverlapError",
     "ParameterScheduler",
@@ -195,6 +198,7 @@ __all__ = [
     "SliceSamplerWithoutReplacement",
     "SoftmaxSampler",
     "StalenessAwareSampler",
+    "Statistics",
     "StepScheduler",
     "Storage",
     "StorageCheckpointerBase",
