@@ -170,13 +170,15 @@ def _external_gap(dataset: Any) -> str:
 def _virtual_gap(dataset: Any, depth: int) -> str:
     if depth > MAX_DEPTH:
         return "is a virtual dataset that is its own source"
-    h5py, mapped = optional_module("h5py", "reading HDF5", "hdf5"), 0
-    plist = dataset.id.get_create_plist()
+    h5py = optional_module("h5py", "reading HDF5", "hdf5")
+    plist, unmapped = dataset.id.get_create_plist(), dataset.id.get_space()
+    unmapped.select_all()
     for number in range(plist.get_virtual_count()):
         file, name = plist.get_virtual_filename(number), plist.get_virtual_dsetname(number)
         region = plist.get_virtual_vspace(number)
         count = _points(h5py, region, dataset.shape)
-        mapped += count
+        if count:
+            _deselect(h5py, unmapped, region)
         if not count or "%b" in file + name:  # A numbered series ends at its first missing file.
             continue
         file, name = file.replace("%%", "%"), name.replace("%%", "%")
@@ -191,7 +193,19 @@ def _virtual_gap(dataset: Any, depth: int) -> str:
                 return f"{said}, which is too short"
             if fault := fault_of(source, depth + 1):
                 return f"{said}, which lacks some" if depth else f"{said}, but {fault}"
-    return "" if mapped >= (dataset.size or 0) else "is a virtual dataset with unmapped parts"
+    return "is a virtual dataset with unmapped parts" if unmapped.get_select_npoints() else ""
+
+
+def _deselect(h5py: Any, space: Any, region: Any) -> None:
+    """Take a region out of a selection. Regions may overlap, so counting them would not do."""
+    if region.get_select_type() == h5py.h5s.SEL_ALL:
+        space.select_none()
+    elif region.is_regular_hyperslab():
+        start, stride, count, block = region.get_regular_hyperslab()
+        space.select_hyperslab(start, count, stride, block, h5py.h5s.SELECT_NOTB)
+    else:
+        for first, last in region.get_select_hyper_blocklist():
+            space.select_hyperslab(tuple(first), tuple(last - first + 1), op=h5py.h5s.SELECT_NOTB)
 
 
 def _points(h5py: Any, space: Any, shape: tuple[int, ...]) -> int:
@@ -211,9 +225,9 @@ def _source(dataset: Any, file: str, name: str, stack: contextlib.ExitStack) -> 
         return dataset.file.get(name)
     given, own = Path(file), Path(dataset.file.filename)
     prefixes = os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix()).split(os.pathsep)
-    folders = (*filter(None, prefixes), own.parent, os.curdir, own.resolve().parent)
+    folders = (*map(Path, filter(None, prefixes)), own.parent, Path(), own.resolve().parent)
     places = [given] if given.is_absolute() else []
-    places += [Path(folder, given.name if given.is_absolute() else given) for folder in folders]
+    places += [folder / (given.name if given.is_absolute() else given) for folder in folders]
     path = next(filter(Path.is_file, places), None)
     return path and open_hdf5(path, stack).get(name)
 

@@ -52,7 +52,8 @@ def test_a_user_block(tmp_path, size):
 def test_a_virtual_dataset_with_its_sources(path, name):
     with h5py.File(path, "a") as file:
         file["whole"] = VALUES
-        virtual(file, "extra", (name, "whole", np.s_[::2]), (name, "whole", np.s_[1::2]))
+        parts = (np.s_[::2], np.s_[1:6], [7, 8, 9, 11])
+        virtual(file, "extra", *((name, "whole", part) for part in parts))
     with h5py.File(path) as file:
         assert import_dataset(path)["extra"].tolist() == file["extra"][:].tolist() == list(VALUES)
 
@@ -84,7 +85,7 @@ def test_a_virtual_dataset_that_grows_with_its_sources(path, name):
 )
 def test_a_virtual_dataset_with_gaps(path, source, cause):
     with h5py.File(path, "a") as file:
-        virtual(file, "extra", source)
+        virtual(file, "extra", source, source)
     refused_unless_excluded(path, cause)
     with h5py.File(path) as file:
         refused_unless_excluded(dict(file), cause)
