@@ -1,6 +1,7 @@
 """Write a small LeRobot v3.0 folder with pyarrow and PyAV alone. The other examples import this."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FIRST = {"chunk_index": 0, "file_index": 0}
+os.environ.setdefault("SVT_LOG", "1")  # Or the AV1 encoder prints its settings.
 
 
 def write_lerobot(
@@ -115,8 +117,9 @@ def _stats(array: np.ndarray) -> dict[str, Any]:
 
 
 def _write_video(path: Path, clips: list[np.ndarray], fps: int, codec: str) -> None:
+    options = {"g": "2", "crf": "30", "preset": "12"} if "av1" in codec else {"g": "2"}
     with av.open(str(path), "w") as file:
-        stream: Any = file.add_stream(codec, fps, options={"g": "2", "crf": "23"})
+        stream: Any = file.add_stream(codec, fps, options=options)
         stream.height, stream.width = clips[0].shape[1:3]
         stream.pix_fmt = "yuv420p"
         for clip in clips:

@@ -20,7 +20,7 @@ from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.schema import as_path, show_key
 from tensorreplay.storages import Storage
-from tensorreplay.storages.base import lend_all, storages_of
+from tensorreplay.storages.base import lend_all, reads_slowly, storages_of
 from tensorreplay.storages.dataset import ForWorkers, StorageDataset
 
 
@@ -117,7 +117,12 @@ class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
     @property
     def _needs_sharing(self) -> bool:
         buffer = self.replay_buffer
-        stateful = buffer.sampler.requires_shared_state and not self._has_epochs
+        samplers = [buffer.sampler]
+        if reads_slowly(buffer):  # One lock would cost more than a mix's drift between workers.
+            own = (each for each in storages_of(buffer) if not each.member_storages)
+            on_them = {id(listener.buffer) for each in own for listener in each.listeners}
+            samplers = [part.sampler for _, part in buffer._walk() if id(part) in on_them]
+        stateful = any(each.requires_shared_state for each in samplers) and not self._has_epochs
         return bool(stateful or buffer.rate_limiter is not None)
 
     def _refuse_private_state(self) -> None:

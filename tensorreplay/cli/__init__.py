@@ -166,7 +166,7 @@ def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.Argum
     add("--final-step", choices=("drop", "keep"), help="for a last step without a next observation")
     add("--time-dim", type=int, choices=(0, 1), help="0 for [time, envs], 1 for [episodes, time]")
     add("--dtype", choices=("float16", "bfloat16", "float32", "float64"), help="for all floats")
-    add("--layout", choices=CHOICES.get("layout", ())[1:], help="how rows line up, if a file does not show")
+    add("--layout", choices=CHOICES["layout"][1:], help="how rows line up, if a file does not show")
     add = command.add_argument_group("reading LeRobot folders").add_argument
     add("--episodes", type=_numbers, metavar="LIST", help="some episodes, such as 0-9,15")
     add("--image-size", type=_sides, metavar="HxW", help="resize images, such as to 96 or 120x160")

@@ -71,6 +71,7 @@ def source_of(options: argparse.Namespace) -> Source:
         options.time_dim,
         options.dtype and getattr(torch, options.dtype),
         options.progress,
+        layout=options.layout,
     )
     path = sources.locate(options.source)
     choice = Choice(options.episodes, options.image_size, getattr(options, "video", "decode"))

@@ -75,7 +75,9 @@ def _of_checkpoint(
         drawable, dataset = drawable_of(storage, None), found.datasets.get(name)
         removed = 0 if drawable is None else len(storage) - drawable.count()
         by_id = bool(storage.about.get(BY_ID))
-        yield store._replace(removed=removed, dataset=dataset and str(dataset), by_id=by_id)
+        yield store._replace(
+            removed=removed, dataset=str(dataset) if dataset else None, by_id=by_id
+        )
 
 
 def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
@@ -150,7 +152,9 @@ class Summary(NamedTuple):
     frames: dict[str, np.ndarray] | None = None
 
 
-def summarize(store: Store, reward_name: str | None, progress: bool | None, frames: bool = False) -> Summary:
+def summarize(
+    store: Store, reward_name: str | None, progress: bool | None, frames: bool = False
+) -> Summary:
     """Describe a store. Returns add up the key of this name, or by default the reward."""
     schema = {
         show(key): {"dtype": str(dtype or "object").removeprefix("torch."), "shape": list(shape)}
@@ -169,7 +173,10 @@ def summarize(store: Store, reward_name: str | None, progress: bool | None, fram
     summary, reward = Summary(facts), _reward_key(store, reward_name)
     totals = _episode_totals(store, reward, progress) if store.rows else None
     if totals is not None:
-        finished, terminated = (totals[_DONE] > 0) | store.ended, int(np.count_nonzero(totals[_TERMINATED]))
+        finished, terminated = (
+            (totals[_DONE] > 0) | store.ended,
+            int(np.count_nonzero(totals[_TERMINATED])),
+        )
         facts["episodes"] = {
             "count": len(finished),
             "terminated": terminated,

@@ -85,7 +85,7 @@ def import_dataset(
         raise TypeError(f"keys must be a dict from roles to names, got {keys!r}")
     excluded = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     options = (max_episode_steps, ends, final_step, time_dim, dtype, progress)
-    reading = Reading(dict(keys or {}), excluded, *options)
+    reading = Reading(dict(keys or {}), excluded, *options, layout=layout, in_ram=buffer is None)
     choice = Choice(episodes, image_size, video)
     if isinstance(source, (str, os.PathLike)):
         source = sources.locate(source)

@@ -703,9 +703,14 @@ def storages_of(root: Part) -> list[Storage]:
     return [part for _, part in root._walk() if isinstance(part, Storage)]
 
 
-def share_all(root: Part, lend: bool = False, slow_too: bool = True) -> None:
+def reads_slowly(root: Part) -> bool:
+    """Tell whether that holds of every storage with rows below `root`."""
+    return all(each.reads_slowly for each in storages_of(root) if not each.member_storages)
+
+
+def share_all(root: Part, lend: bool = False) -> None:
     """Share every storage below `root`, with the buffers on it, unless one cannot be."""
-    storages = [each for each in storages_of(root) if slow_too or not each.reads_slowly]
+    storages = storages_of(root)
     for storage in storages:
         storage.check_shareable()
     with atomic:
@@ -715,9 +720,11 @@ def share_all(root: Part, lend: bool = False, slow_too: bool = True) -> None:
 
 def lend_all(root: Part, slow_too: bool = False) -> None:
     """Share all below `root` for a process that is starting, or if that fails nothing new."""
+    if not slow_too and reads_slowly(root):
+        return
     private = [storage for storage in storages_of(root) if not storage.is_shared]
     try:
-        share_all(root, True, slow_too)
+        share_all(root, lend=True)
     except (TypeError, NotImplementedError, ValueError, CapacityError):
         for storage in private:
             storage.take_back()

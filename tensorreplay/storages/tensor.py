@@ -61,7 +61,13 @@ class TensorStorage(Storage):
 
     device: Any
     supports_conditional_update = True
-    _caches: ClassVar[tuple[str, ...]] = ("_columns", "_adopted", "_skip", "_intake", "reads_slowly")
+    _caches: ClassVar[tuple[str, ...]] = (
+        "_columns",
+        "_adopted",
+        "_skip",
+        "_intake",
+        "reads_slowly",
+    )
     _columns: Columns | None = None
     _intake: Intake | None = None
     _declared: Declared | None = None

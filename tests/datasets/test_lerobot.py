@@ -109,7 +109,7 @@ def test_statistics_are_lerobots(folder):
 @both_ways
 def test_early_flags_cut_no_episode(folder, video):
     rb = import_dataset(folder, video=video)
-    assert [len(episode) for episode in rb.episodes()] == LENGTHS
+    assert [len(episode) for episode in tr.Episodes(rb)] == LENGTHS
     slices = tr.TensorDictReplayBuffer(storage=rb.storage, sampler=tr.SliceSampler(slice_len=12))
     assert slices.sample(12)["frame_index"].tolist() == list(range(12))
 
@@ -162,7 +162,7 @@ def test_a_second_import_keeps_apart(v3):
     edit_json(v3 / "meta/info.json", robot_type="other")
     with pytest.warns(tr.DatasetWarning, match="robot_type"):
         import_dataset(v3, rb, episodes=[1])
-    assert [len(episode) for episode in rb.episodes()] == [7, 7, 2, 12]
+    assert [len(episode) for episode in tr.Episodes(rb)] == [7, 7, 2, 12]
     assert "robot_type" not in rb.storage.about and rb.storage.about["fps"] == 10
 
 
@@ -170,7 +170,9 @@ def test_gaps_and_chunks_of_episodes(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2.1", tmp_path / "v2.1")
     listed = folder / "meta/episodes.jsonl"
     listed.write_text(listed.read_text().replace('"episode_index": 3', '"episode_index": 2500'))
-    edit_column(folder / "data/chunk-000/episode_000003.parquet", "episode_index", lambda _: [2500] * 9)
+    edit_column(
+        folder / "data/chunk-000/episode_000003.parquet", "episode_index", lambda _: [2500] * 9
+    )
     for old in list(folder.rglob("episode_000003.*")):
         new = Path(str(old).replace("chunk-000", "chunk-002").replace("_000003", "_002500"))
         new.parent.mkdir(parents=True)
@@ -243,7 +245,12 @@ def test_a_bad_video_is_named(folder, video):
 
 
 def test_bad_options_are_refused(v3):
-    for options in ({"video": "lazy"}, {"image_size": (1, 2, 3)}, {"image_size": 0}, {"time_dim": 0}):
+    for options in (
+        {"video": "lazy"},
+        {"image_size": (1, 2, 3)},
+        {"image_size": 0},
+        {"time_dim": 0},
+    ):
         with pytest.raises(ValueError, match=r"video|image_size|only takes"):
             import_dataset(v3, **options)
     for episodes in (3, [1.0], [True]):
@@ -261,7 +268,7 @@ def test_only_wanted_frames_are_decoded(v3):
     moved = v3.rename(v3.with_name("moved"))
     assert set(rb.sample(4, keys=["action", "task"]).keys()) >= {"action", "task"}
     assert len(rb["task"]) == len(rb["action"]) == len(rb["next"]) == len(rb["index"]) == 30
-    assert len(rb.episodes()) == 4
+    assert len(tr.Episodes(rb)) == 4
     with pytest.raises(FileNotFoundError, match=r"file-00.\.mp4 is missing"):
         rb.sample(4)
     rb.storage.video_folder = moved
@@ -286,7 +293,10 @@ def test_on_demand_rows_are_edited_but_not_written(v3):
 def test_on_demand_is_saved_as_references(v3, tmp_path):
     rb, saved = import_dataset(v3, video="on_demand"), tmp_path / "saved"
     rb.dumps(saved)
-    again, other = import_dataset(v3, episodes=[0]), tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(30))
+    again, other = (
+        import_dataset(v3, episodes=[0]),
+        tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(30)),
+    )
     other.load_state_dict(rb.state_dict())
     same = [tr.load(saved), tr.load(saved, mmap=True), pickle.loads(pickle.dumps(rb)), other]
     for each in (*same, copy.deepcopy(rb), rb.share()):
@@ -301,18 +311,23 @@ def test_on_demand_is_saved_as_references(v3, tmp_path):
     assert_same(other[:], lerobots(v3))
 
 
-def test_on_demand_member_in_workers(v3):
-    members = [import_dataset(v3, video=video) for video in ("on_demand", "decode")]
+@pytest.mark.parametrize("other", ["on_demand", "decode"])
+def test_on_demand_member_in_workers(v3, other):
+    members = [import_dataset(v3, video=video) for video in ("on_demand", other)]
     rb = tr.ReplayBufferEnsemble(*members, batch_size=16)
     rb.sample()  # The parent has open decoders as it forks.
     dataset = tr.ReplayBufferDataset(rb, num_batches=6)
-    loader = torch.utils.data.DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        dataset, None, num_workers=2, multiprocessing_context="fork"
+    )
     for batch in loader:
         assert_same(batch, lerobots(v3), batch["lerobot_index"].numpy())
-    assert not members[0].storage.is_shared
+    assert members[0].storage.is_shared == (other == "decode")
 
 
-@pytest.mark.parametrize("options", [{"g": "2"}, {"g": "25", "bf": "3", "x264-params": "open-gop=1"}])
+@pytest.mark.parametrize(
+    "options", [{"g": "2"}, {"g": "25", "bf": "3", "x264-params": "open-gop=1"}]
+)
 def test_any_order_gives_the_frames_of_one_pass(tmp_path, options):
     rng = np.random.default_rng(0)
     scene = rng.integers(256, size=(18, 40, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
@@ -330,7 +345,10 @@ def test_any_order_gives_the_frames_of_one_pass(tmp_path, options):
 
     def read(seed):
         rb = import_dataset(tmp_path, video="on_demand")
-        for rows in (*np.random.default_rng(seed).integers(120, size=(8, 3)), [*range(30), 119] * 6):
+        for rows in (
+            *np.random.default_rng(seed).integers(120, size=(8, 3)),
+            [*range(30), 119] * 6,
+        ):
             assert torch.equal(rb[torch.tensor(rows)][CAMERA], expected[rows])
 
     with ThreadPoolExecutor(2) as threads:
@@ -340,7 +358,12 @@ def test_any_order_gives_the_frames_of_one_pass(tmp_path, options):
 def test_commands(folder, tmp_path, capsys):
     assert main(["inspect", str(folder), "--plot", str(tmp_path / "strip.svg")]) == 0
     text = capsys.readouterr().out
-    for part in (f"format {folder.name}", "10 frames a second", "task: stack the cubes", "[3, 64, 80]"):
+    for part in (
+        f"format {folder.name}",
+        "10 frames a second",
+        "task: stack the cubes",
+        "[3, 64, 80]",
+    ):
         assert part in text
     assert "4: 4 terminated" in text and "min 2, median 8, mean 7.5, max 12" in text
     assert (tmp_path / "strip.svg").read_text().count("<image") == 2

@@ -48,7 +48,7 @@ class Choice:
             raise ValueError(f"video must be 'decode' or 'on_demand', got {self.video!r}")
         if self.episodes is not None:
             given = self.episodes.tolist() if hasattr(self.episodes, "tolist") else self.episodes
-            numbers = list(given) if isinstance(given, Iterable) else [None]
+            numbers: list[Any] = list(given) if isinstance(given, Iterable) else [None]
             if any(type(n) is bool or not hasattr(n, "__index__") for n in numbers):
                 raise TypeError(f"episodes must be a list of numbers, got {self.episodes!r}")
             object.__setattr__(self, "episodes", sorted(set(map(operator.index, numbers))))
@@ -148,7 +148,9 @@ class Frames:
             )
             ours = np.isin(numbers.ravel(), self._files[name])
             numbers = numbers.ravel()[ours]
-        counts = collections.Counter(dict(zip(*np.unique(numbers, return_counts=True), strict=True)))
+        counts = collections.Counter(
+            dict(zip(*np.unique(numbers, return_counts=True), strict=True))
+        )
         for number in self._files[name]:
             if counts[number] != (length := self.episodes[number].length):
                 raise DatasetError(
@@ -159,7 +161,7 @@ class Frames:
 
     def _checked_videos(self) -> Videos:
         folder = self.folder
-        videos = Videos(str(folder.path), files := [], 0.25 / folder.fps)
+        files: list[tuple[str, int]] = []
         for camera in self._cameras:
             library("av")
             about = folder.features[camera].get("info") or {}
@@ -186,7 +188,7 @@ class Frames:
                         f"the video {path} has frames of {size}, and earlier ones {first}. "
                         "Choose one size with image_size=."
                     )
-        return videos
+        return Videos(str(folder.path), files, 0.25 / folder.fps)
 
     @functools.cached_property
     def about(self) -> dict[str, Any]:
@@ -278,7 +280,9 @@ class Frames:
             elif name in self._cameras:
                 values = self._references(name, self._numbers(file, batch), values.ravel())
                 with _of_videos():
-                    values = self.videos.frames(values, self.sizes[key]).numpy() if decode else values
+                    values = (
+                        self.videos.frames(values, self.sizes[key]).numpy() if decode else values
+                    )
             if name not in self._cameras:
                 form = values.dtype.kind, list(values.shape[1:])
                 if form != (first := self._forms.setdefault(name, form)):

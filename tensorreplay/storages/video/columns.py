@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena import CPU, Arena
+from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.limits import free_ram
 from tensorreplay.arena.memory import refuse_past
 from tensorreplay.checkpoint.journal import VIDEO
@@ -21,6 +22,8 @@ from tensorreplay.schema.tree import Node
 from tensorreplay.storages.columns import Columns, Layout
 from tensorreplay.storages.video.decoding import Videos
 
+_FILES = "video_files"
+"""An array of JSON, as there may be more files than a note has room for."""
 _LARGE_READ = 1 << 28
 
 
@@ -33,9 +36,13 @@ def refer(arena: Arena, videos: Videos, sizes: Mapping[Path, Sequence[int]]) -> 
             raise SchemaError(
                 f"{show_key(path)} has to reach the storage unchanged, to be decoded on demand"
             )
+    note = {"keys": list(sizes), "folder": videos.folder, "tolerance": videos.tolerance}
     frames = {path: Leaf(torch.uint8, (3, *size)) for path, size in sizes.items()}
+    listed = np.frombuffer(json.dumps(videos.files).encode(), np.uint8)
+    arena.allocate({_FILES: ArraySpec(listed.shape, torch.uint8, Role.STATE)})
+    arena.array(_FILES)[:] = listed
     arena.note("layout", layout._replace(root=_with_leaves(layout.root, frames, ())))
-    arena.note(VIDEO, json.dumps({"keys": list(sizes), **videos._asdict()}))
+    arena.note(VIDEO, json.dumps(note))
 
 
 def _is_references(column: torch.Tensor) -> bool:
@@ -63,13 +70,18 @@ class VideoColumns(Columns):
     def __init__(self, arena: Arena, layout: Layout | None = None) -> None:
         super().__init__(arena, layout=layout)
         self._note = json.loads(arena.notes[VIDEO])
-        self.videos = Videos(*(self._note[field] for field in Videos._fields))
         leaves = dict(zip(self.schema.paths, self.schema.leaves, strict=True))
         paths = (path for path in map(tuple, self._note["keys"]) if path in leaves)
         self._shapes = {path: leaves[path].shape for path in paths}
         self._build = self._with_frames
         self.form, self.is_flat = None, False
         self.row_bytes += sum(map(math.prod, self._shapes.values()))
+
+    @functools.cached_property
+    def videos(self) -> Videos:
+        """The files that the references lead to."""
+        files = json.loads(self._arena.array(_FILES).tobytes())
+        return Videos(self._note["folder"], files, self._note["tolerance"])
 
     def move(self, folder: str) -> None:
         """Look for the files below another folder, once the storage has made its columns anew."""
@@ -79,6 +91,7 @@ class VideoColumns(Columns):
         if self._shapes.keys().isdisjoint(Schema(root).paths):
             return super().pruned(root)
         some = VideoColumns(self._arena, self.layout._replace(root=root))
+        some.videos = self.videos
         some._objects = {path: self._objects[path] for path in some._objects}
         return some
 

@@ -79,7 +79,7 @@ def resized(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
             for old, new in zip(image.shape, size, strict=False)
         )
         return image[np.ix_(rows, columns)].transpose(2, 0, 1)
-    batch = torch.from_numpy(np.require(image, requirements="CW"))[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(image, None, ["C", "W"]))[None].permute(0, 3, 1, 2)
     scaled = torch.nn.functional.interpolate(batch, tuple(size), mode="bilinear", antialias=True)
     return np.asarray(scaled[0].numpy())
 
@@ -95,6 +95,9 @@ class Decoder:
         if not self._file.streams.video:
             raise ValueError("it has no video stream")
         stream = self._stream = self._file.streams.video[0]
+        entries = stream.index_entries
+        if len(entries) and entries[-1].pos + entries[-1].size > self._file.size:
+            raise ValueError("its end has been cut off")
         stream.codec_context.thread_count = 1  # More would decode ahead after every seek.
         self._tick = float(stream.time_base or 0)
         self.size = stream.codec_context.height, stream.codec_context.width
