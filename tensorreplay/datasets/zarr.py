@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import zipfile
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorreplay.arena.limits import free_ram
-from tensorreplay.datasets.errors import DatasetError, blaming, optional_module
+from tensorreplay.datasets.errors import DatasetError, blaming, optional_module, warn
 from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, faulty, show, with_fields
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES
 
@@ -119,8 +120,18 @@ def array_of(array: Any) -> Lazy:
         return faulty(f"{name} declares the shape {list(array.shape)}, but holds almost nothing")
     is_text = array.dtype.kind == "T"
 
+    @functools.cache
+    def check_chunks() -> None:
+        if 0 < (stored := array.nchunks_initialized) < array.nchunks:
+            warn(
+                f"{name} has {stored} of its {array.nchunks} chunks, and the others are read as "
+                f"{array.fill_value}. Zarr 3 leaves out chunks that hold nothing else, unless "
+                "write_empty_chunks is set; otherwise the copy is incomplete."
+            )
+
     def read(index: Any) -> np.ndarray:
         with blaming(name):
+            check_chunks()
             return np.asarray(array[index], object if is_text else None)
 
     return Lazy(

@@ -156,6 +156,9 @@ def test_zarr_arrays_that_cannot_be_read(tmp_path):
     with pytest.warns(DatasetWarning, match=r"Left out \['notes'\]"):
         assert len(import_dataset(path, exclude=["img"])) == 13
     assert not (tmp_path / "unpickled").exists()
+    (path / "data/state/1").unlink()
+    with pytest.warns(DatasetWarning, match="2 of its 3 chunks"):
+        import_dataset(path, exclude=["img", "notes"])
     (path / "data/state/1").write_bytes(b"cut")
     with pytest.raises(DatasetError, match=r"data/state.*damaged"):
         import_dataset(path, exclude=["img", "notes"])
@@ -195,6 +198,19 @@ def test_a_row_for_each_observation(tmp_path, layout, flags):
     if flags:
         joined = {name: np.concatenate([each[name] for each in episodes]) for name in episodes[0]}
         assert found(import_dataset(joined)) == STEPS
+
+
+def test_padded_rows_with_offsets_or_flags_of_other_names():
+    episodes = padded("dreamer", flags=False)
+    joined = {name: np.concatenate([each[name] for each in episodes]) for name in episodes[0]}
+    offsets = ENDS + np.arange(1, 5)
+    assert found(import_dataset(joined | {"episode_ends": offsets}, layout="dreamer")) == STEPS
+    joined["timeouts"] = np.isin(np.arange(17), offsets[1::2] - 1)
+    assert found(import_dataset(joined, layout="dreamer")) == STEPS
+    with pytest.warns(DatasetWarning, match="padding or chance.*read as layout='plain'"):
+        assert len(import_dataset(joined, final_step="keep")) == 17
+    with pytest.raises(DatasetError, match="no next ones"):
+        import_dataset(table(), layout="dreamer")
 
 
 def test_dreamers_observations_have_any_names():

@@ -12,6 +12,11 @@ from tensorreplay.datasets.tables.recording import Recording
 from tensorreplay.datasets.tables.roles import Reading
 
 _READERS = (offsets.imitation, offsets.offsets, d3rlpy.version_1, dreamer.dreamer, ogbench.ogbench)
+_BY_OPTION = {
+    **dict.fromkeys(dreamer.PADDED_FIRST, dreamer.shift),
+    "ogbench": ogbench.end_before_flags,
+    "autoreset": autoreset.mark_fillers,
+}
 
 
 def record(
@@ -31,8 +36,10 @@ def record(
     parts.settle(recording, shards)
     if layout.arrange:
         layout.arrange(recording)
-    elif reading.layout in (None, "autoreset"):
-        autoreset.find_fillers(recording)
+    if reading.layout in _BY_OPTION:
+        _BY_OPTION[reading.layout](recording)
+    elif reading.layout is None:
+        autoreset.guess_fillers(recording)
     return recording
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tensorreplay.datasets.errors import warn
-from tensorreplay.datasets.tables.arrays import among, rows_at
+from tensorreplay.datasets.tables.arrays import NO_ROWS, among, rows_at
 from tensorreplay.datasets.tables.ends import continued
 from tensorreplay.datasets.tables.recording import Recording
+from tensorreplay.datasets.tables.roles import FLAG_ROLES
 
 _ENOUGH_ENDS = 256
 _CONVINCING = 8
@@ -18,21 +19,24 @@ _OPTIONS = (
 )
 
 
-def find_fillers(recording: Recording) -> None:
-    """Mark the row after each end as a filler, if the user says so or the rows show it."""
-    flags = (rows for role, rows in recording.marked.items() if role not in ("start", "episode"))
-    ends = np.unique(np.concatenate([recording.cuts[:0], *flags]))
-    fillers = np.setdiff1d(ends, recording.last_rows()) + 1
-    if recording.reading.layout is None:
-        # A filler has no flag, and only a log in lanes or with next observations can show one.
-        is_log = recording.reading.time_dim is not None or (
-            "next_observation" in recording.roles.groups and not recording.apart
-        )
-        if not (is_log and len(fillers)) or among(fillers, ends).any():
-            return
-        if not _are_fillers(recording, fillers[:_ENOUGH_ENDS]):
-            return
-    recording.fillers = fillers
+def mark_fillers(recording: Recording) -> None:
+    """Take the row after each flag as a filler."""
+    recording.fillers = np.setdiff1d(_flagged(recording), recording.last_rows()) + 1
+
+
+def guess_fillers(recording: Recording) -> None:
+    """Mark fillers if the rows show them, as only those in lanes or with next observations can."""
+    has_next = "next_observation" in recording.roles.groups
+    if recording.apart or not (has_next or recording.reading.time_dim is not None):
+        return
+    ends = _flagged(recording)
+    rows = (np.setdiff1d(ends, recording.last_rows()) + 1)[:_ENOUGH_ENDS]
+    if len(rows) and not among(rows, ends).any() and _are_fillers(recording, rows):
+        mark_fillers(recording)
+
+
+def _flagged(recording: Recording) -> np.ndarray:
+    return np.unique(np.concatenate([recording.marked.get(role, NO_ROWS) for role in FLAG_ROLES]))
 
 
 def _are_fillers(recording: Recording, rows: np.ndarray) -> bool:

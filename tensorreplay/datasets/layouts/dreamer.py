@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from tensorreplay.datasets.errors import DatasetError, warn
 from tensorreplay.datasets.layouts.base import Layout, has, needing_nothing, with_keys
-from tensorreplay.datasets.tables.arrays import Lazy, Table, among, rows_at, skipping, spans
+from tensorreplay.datasets.tables.arrays import (
+    NO_ROWS,
+    Lazy,
+    Table,
+    among,
+    rows_at,
+    skipping,
+    spans,
+)
 from tensorreplay.datasets.tables.recording import Recording
-from tensorreplay.datasets.tables.roles import MARKS, Reading
+from tensorreplay.datasets.tables.roles import FLAG_ROLES, MARKS, Reading, Roles
 
-_PADDED_FIRST = {"dreamer": ("action", "reward"), "dreamer3": ("reward",), "rlds": ()}
+PADDED_FIRST = {"dreamer": ("action", "reward"), "dreamer3": ("reward",), "rlds": ()}
 """For each layout, the roles whose row tells what led to the observation, and not what followed."""
 _FLAGS = {"start": "is_first", "done": "is_last", "terminated": "is_terminal"}
 _UNSEEN = ("discount", "log", "reset", "stepid", "consec", "dyn/")
@@ -27,39 +33,39 @@ _OPTIONS = (
 
 def dreamer(arrays: Table, reading: Reading) -> Layout | None:
     """Read what DrQ-v2, ExORL, Dreamer and RLDS write."""
-    flagged = has(arrays, "is_first")
-    if reading.layout not in _PADDED_FIRST:
-        ends_itself = flagged or has(arrays, "action", "reward", "discount")
-        if reading.layout is not None or not ends_itself:
-            return None
-    reading = needing_nothing(with_keys(reading, arrays, **_FLAGS), arrays, *_UNSEEN)
-    return Layout(reading, functools.partial(_arrange, flagged, has(arrays, "stepid")))
+    flagged, is_named = has(arrays, "is_first"), reading.layout in PADDED_FIRST
+    may_be = flagged or has(arrays, "action", "reward", "discount")
+    if not (is_named or (may_be and reading.layout is None)):
+        return None
+    roles = Roles(reading.kept(arrays), reading.keys, needed=())
+    lengths = {array.rows for group in roles.groups.values() for array in group.values()}
+    if "next_observation" in roles.groups or len(lengths) > 1:
+        return None
+    flags = {role: name for role, name in _FLAGS.items() if role not in roles.groups}
+    reading = needing_nothing(with_keys(reading, arrays, **flags), arrays, *_UNSEEN)
+
+    def arrange(recording: Recording) -> None:
+        if layout := "dreamer3" if has(arrays, "stepid") else _guess(recording, flagged):
+            shift(recording, layout)
+
+    return Layout(reading, None if is_named else arrange)
 
 
-def _arrange(flagged: bool, numbered: bool, recording: Recording) -> None:
-    roles, layout = recording.roles, recording.reading.layout
+def shift(recording: Recording, layout: str | None = None) -> None:
+    """Take out the padding, which leaves one more observation than steps in each episode."""
+    roles, layout = recording.roles, layout or str(recording.reading.layout)
     observed = {array.rows for array in roles.groups["observation"].values()}
     if "next_observation" in roles.groups or observed != {recording.count}:
-        if layout is not None:
-            raise DatasetError(
-                f"layout={layout!r} needs as many observations as actions, and no next ones"
-            )
-        return
-    if layout is None and not flagged and recording.marked:
-        return
-    stopped = _stopped(recording)
-    borders = recording.marked.keys() & {"start", "done"}
-    lasts = recording.last_rows(*(borders or MARKS))
-    if not borders:
-        lasts = np.union1d(lasts, stopped)
-    firsts = np.concatenate([[0], lasts[:-1] + 1])
-    layout = layout or ("dreamer3" if numbered else _guess(recording, firsts, lasts, flagged))
-    if layout is None:
-        return
+        raise DatasetError(
+            f"layout={layout!r} needs as many observations as actions, and no next ones"
+        )
+    # In RLDS, the discount of the last row means nothing.
+    stopped = NO_ROWS if layout == "rlds" else _stopped(recording)
+    firsts, lasts = _borders(recording, stopped)
     if len(lasts) == recording.count:
         raise DatasetError("the dataset is empty: no episode has a second observation")
     for role in roles.groups.keys() & {"action", "reward"}:
-        padding = firsts if role in _PADDED_FIRST[layout] else lasts
+        padding = firsts if role in PADDED_FIRST[layout] else lasts
         roles.groups[role] = {key: skipping(a, padding) for key, a in roles.groups[role].items()}
     if (discount := _discount(recording)) is not None:
         del roles.others[_DISCOUNT]
@@ -69,12 +75,21 @@ def _arrange(flagged: bool, numbered: bool, recording: Recording) -> None:
         rows = rows[~among(rows, firsts)]
         return np.asarray(rows - np.searchsorted(firsts, rows))
 
-    marked = {role: rows for role, rows in recording.marked.items() if role not in borders}
-    # In RLDS, the discount of the last row means nothing.
-    marked.setdefault("terminated", stopped[:0] if layout == "rlds" else stopped)
+    marked = {"terminated": stopped, **recording.marked}
+    if roles.names.get("done", "is_last") != "is_last" and "terminated" not in recording.marked:
+        del marked["terminated"]
     recording.marked = {role: steps_to(rows) for role, rows in marked.items()}
     recording.cuts, recording.apart = steps_to(lasts), True
     recording.count -= len(lasts)
+
+
+def _borders(recording: Recording, stopped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each episode's first and last row. A lost life may be terminal, yet reset nothing."""
+    if resets := recording.marked.keys() & {"start", "done"}:
+        lasts = recording.last_rows(*resets, "episode")
+    else:
+        lasts = np.union1d(recording.last_rows(*MARKS), stopped)
+    return np.concatenate([[0], lasts[:-1] + 1]), lasts
 
 
 def _discount(recording: Recording) -> Lazy | None:
@@ -85,7 +100,7 @@ def _discount(recording: Recording) -> Lazy | None:
 
 def _stopped(recording: Recording) -> np.ndarray:
     """Return the rows with a discount of 0, which is how dm_env tells a termination."""
-    array, found = _discount(recording), [recording.cuts[:0]]
+    array, found = _discount(recording), [NO_ROWS]
     if array is not None and "terminated" not in recording.marked:
         for start, stop in spans(0, array.rows, array.row_bytes):
             found.append(start + np.flatnonzero(_is_zero(array.read(start, stop))))
@@ -96,10 +111,9 @@ def _is_zero(values: np.ndarray) -> np.ndarray:
     return np.asarray((values == 0).all(axis=tuple(range(1, values.ndim))))
 
 
-def _guess(
-    recording: Recording, firsts: np.ndarray, lasts: np.ndarray, flagged: bool
-) -> str | None:
+def _guess(recording: Recording, flagged: bool) -> str | None:
     """Tell the layout by where the zeros that pad an episode lie."""
+    firsts, lasts = _borders(recording, _stopped(recording))
 
     def is_padding(role: str, rows: np.ndarray) -> bool:
         arrays = recording.roles.groups.get(role, {}).values()
@@ -110,12 +124,16 @@ def _guess(
     leading, trailing = (bool(actions) and is_padding("action", rows) for rows in (firsts, lasts))
     if leading and on_arrival:
         # A discrete action may be 0 by chance.
-        by_chance = not flagged and any(array.dtype.kind != "f" for array in actions)
-        if trailing or (by_chance and len(firsts) < _ENOUGH_EPISODES):
+        by_chance = len(firsts) < _ENOUGH_EPISODES and any(a.dtype.kind != "f" for a in actions)
+        limit = recording.reading.max_episode_steps or recording.count
+        is_unlike = recording.marked.keys() & FLAG_ROLES or (lasts - firsts).max() > limit
+        if trailing or (not flagged and (by_chance or is_unlike)):
+            layout = "plain" if is_unlike and not flagged else "dreamer"
             warn(
-                "Episodes start with an action and a reward of 0, so they are read as "
-                f"layout='dreamer', but that may be chance. Pass {_OPTIONS}."
+                "Episodes start with an action and a reward of 0, which may be padding or chance. "
+                f"They are read as layout={layout!r}. Pass {_OPTIONS}."
             )
+            return None if layout == "plain" else layout
         return "dreamer"
     if flagged and trailing and on_arrival != is_padding("reward", lasts):
         return "dreamer3" if on_arrival else "rlds"

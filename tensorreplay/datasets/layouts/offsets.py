@@ -44,7 +44,7 @@ def _unpack_imitation(arrays: Table) -> Table:
     if terminal.shape != ends.shape or seen.rows != steps + len(ends) or 0 in np.diff([0, *ends]):
         raise DatasetError(
             f"'indices' gives {len(ends)} episodes for {steps} actions. Each needs a step, a flag "
-            f"and a final observation, but 'terminal' has {terminal.rows} rows and 'obs' {seen.rows}"
+            f"and a final observation; 'terminal' has {terminal.rows} rows and 'obs' {seen.rows}"
         )
     finals = ends + np.arange(len(ends))
     table["obs",] = skipping(seen, finals)

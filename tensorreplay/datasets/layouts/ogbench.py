@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -26,24 +27,30 @@ def ogbench(arrays: Table, reading: Reading) -> Layout | None:
     )
     if reading.layout != "ogbench" and not (fits and reading.layout is None):
         return None
-    without = {"reward": None} if fits else {}
-    expected = "reward" not in reading.keys
+    if not has(arrays, "rewards"):
+        guess = functools.partial(_guess, "reward" in reading.keys)
+        reading = dataclasses.replace(reading, keys={"reward": None, **reading.keys})
+        return Layout(reading, None if reading.layout else guess)
+    return None
 
-    def arrange(recording: Recording) -> None:
-        ends = recording.last_rows("terminated")
-        is_flagged = recording.count - 1 in recording.marked.get("terminated", NO_ROWS)
-        if reading.layout is None and not (is_flagged and np.ptp(np.diff([-1, *ends])) == 0):
-            if not expected:  # The user knew that rewards are missing, so this is a plain table.
-                return
-            warn(
-                "The arrays have OGBench's names, but not its episodes of one length. Each row "
-                "that 'terminals' flags is read as only a final observation. Confirm that with "
-                "layout='ogbench', or pass layout='plain' and keys={'reward': None}."
-            )
-        recording.cut_at("terminated")
-        recording.marked.pop("terminated", None)
-        recording.reading = dataclasses.replace(
-            recording.reading, final_step=reading.final_step or "drop"
+
+def _guess(knows_no_rewards: bool, recording: Recording) -> None:
+    """Its episodes are all whole, and of one length."""
+    is_whole = recording.count - 1 in recording.marked.get("terminated", NO_ROWS)
+    if not is_whole or np.ptp(np.diff(recording.last_rows("terminated"), prepend=-1)):
+        if knows_no_rewards:
+            return
+        warn(
+            "The arrays have OGBench's names, but not its episodes of one length. Each row that "
+            "'terminals' flags is read as only a final observation. Confirm that with "
+            "layout='ogbench', or pass layout='plain' and keys={'reward': None}."
         )
+    end_before_flags(recording)
 
-    return Layout(dataclasses.replace(reading, keys={**without, **reading.keys}), arrange)
+
+def end_before_flags(recording: Recording) -> None:
+    """Truncate each episode at the step that leads to its flagged row."""
+    recording.cut_at("terminated")
+    recording.marked.pop("terminated", None)
+    final_step = recording.reading.final_step or "drop"
+    recording.reading = dataclasses.replace(recording.reading, final_step=final_step)

@@ -10,9 +10,8 @@ from tensorreplay.datasets.layouts.base import Layout, keeping_frames, needing_n
 from tensorreplay.datasets.tables.arrays import Table, among
 from tensorreplay.datasets.tables.ends import continued
 from tensorreplay.datasets.tables.recording import Recording
-from tensorreplay.datasets.tables.roles import MARKS, Reading
+from tensorreplay.datasets.tables.roles import FLAG_ROLES, MARKS, Reading
 
-_FLAGS = ("terminated", "truncated", "done", "not_done")
 _DEMO = re.compile(r"(?:^|: )demo_\d+$")
 
 
@@ -28,7 +27,7 @@ def robomimic(name: str, arrays: Table, reading: Reading) -> Layout | None:
 
 def flag_ends_only(recording: Recording) -> None:
     """Clear the flags that are not on an episode's last row."""
-    for role in recording.marked.keys() & _FLAGS:
+    for role in recording.marked.keys() & FLAG_ROLES:
         recording.marked[role] = np.intersect1d(recording.marked[role], recording.cuts)
 
 
@@ -49,7 +48,7 @@ def clear_tails(recording: Recording) -> None:
     """Keep an episode whole if a flag, once it is set, stays set until its end."""
     cuts = recording.cuts
     firsts = np.concatenate([[0], cuts[:-1] + 1])
-    for role in recording.marked.keys() & _FLAGS:
+    for role in recording.marked.keys() & FLAG_ROLES:
         rows = recording.marked[role]
         inside = rows[~among(rows, cuts)]
         # A part that is flagged from its first row on holds episodes of one step.

@@ -34,7 +34,10 @@ class Recording:
         """The rows that lead from a final observation to a reset one, and are no steps."""
         if reading.time_dim is not None:
             if self.apart:
-                raise DatasetError("this dataset stores each episode apart, so it has no time_dim")
+                raise DatasetError(
+                    "this dataset stores each episode apart, so it has no time_dim. Files that "
+                    "have one are imported one by one."
+                )
             self.cuts = self._merge_lanes(reading.time_dim, stack)
         self.count = _checked_count(roles)
         if reading.in_ram:

@@ -40,7 +40,8 @@ ROLES = {
     "offsets": [],
 }
 """Each role's usual names. A later group only counts where an earlier one finds nothing."""
-MARKS = ("terminated", "truncated", "done", "not_done", "start", "episode")
+FLAG_ROLES = ("terminated", "truncated", "done", "not_done")
+MARKS = (*FLAG_ROLES, "start", "episode")
 """The roles that tell where episodes end."""
 _NEEDED = ("observation", "action", "reward")
 Names = str | Sequence[str] | None
