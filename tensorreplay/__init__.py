@@ -56,6 +56,7 @@ try:
         StorageEnsemble,
         WriterEnsemble,
     )
+    from tensorreplay.ensemble.adapters import Adapter
     from tensorreplay.ensemble.contract import dense_batch
     from tensorreplay.ensemble.offline_to_online import (
         OfflineToOnlineReplayBuffer,
@@ -131,6 +132,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DEFAULT_DONE_KEYS",
+    "Adapter",
     "CapacityError",
     "CheckpointError",
     "CompressedListStorage",

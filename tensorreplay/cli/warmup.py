@@ -60,6 +60,7 @@ def _rows() -> None:
     ensemble = tr.ReplayBufferEnsemble(_used(), _used(), sample_from_all=True)
     for size in (8, _LONG_BATCH):
         ensemble.sample(size)
+    tr.ReplayBufferEnsemble(_used(), pad_to={"observation": 32}).sample(8)
 
 
 def _priorities() -> None:

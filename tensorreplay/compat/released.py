@@ -31,7 +31,7 @@ _PUBLIC = """
     Writer RoundRobinWriter TensorDictRoundRobinWriter TensorDictMaxValueWriter DiversityWriter
     ReservoirWriter ImmutableDatasetWriter WriterEnsemble
     View SampleUnit Transition Sequence NStep Hindsight HindsightStrategy SubgoalTriplet Windows
-    ConditionalUpdateResult Trajectory Normalize Statistics
+    ConditionalUpdateResult Trajectory Normalize Statistics Adapter
 """.split()  # noqa: SIM905
 _INNER: dict[str, type] = {
     "ArraySpec": ArraySpec,

@@ -70,7 +70,8 @@ def _rows_at(port: EnsemblePort, address: labels.Address) -> Any:
                 part = read_again(
                     member.port, labels.Address(below[:, 0], index[rows], below[:, 1:])
                 )
-            parts.append(member.transform(part))
+            part = member.transform(part)
+            parts.append(member.fit.finish(part) if member.fit else part)
         positions.append(np.arange(len(ids))[rows])
     if not parts:
         raise IndexError("the index selects no rows")

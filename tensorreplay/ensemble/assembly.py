@@ -34,17 +34,17 @@ class OwnRows(NamedTuple):
     fetch: Callable[[], Any]
 
     def finish(self) -> Finished:
-        info, dims = self.info, self.plan.traits.dims
+        info, dims, fit = self.info, self.plan.traits.dims, self.member.fit
         part, places = self.plan.transformed(self.fetch(), info, True)
         if not is_tensordict(part):
-            return part, None
+            return fit.finish(part) if fit else part, None
         if places is None and dims > 1:
             drawn = info[INDEX][0]
             places = torch.arange(drawn.numel()).view(drawn.shape)
         own = {key: value for key, value in info.items() if key not in COMMON}
         if own:
             metadata.attach(part, own, places, dims)
-        return part, places
+        return fit.finish(part) if fit else part, places
 
 
 class InnerRows(NamedTuple):

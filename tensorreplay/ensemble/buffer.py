@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn, cast
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -20,8 +21,10 @@ from tensorreplay.buffers.parts import SAMPLED_ROWS, BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.buffers.write_back import Values
-from tensorreplay.ensemble import access, curation, labels, write_back, writing
+from tensorreplay.checks import positive_int
+from tensorreplay.ensemble import access, curation, labels, scales, write_back, writing
 from tensorreplay.ensemble import dense as padding
+from tensorreplay.ensemble.adapters import Adapter
 from tensorreplay.ensemble.contract import Padding, checked_fill
 from tensorreplay.ensemble.members import ID, PARTS, ROWS, Member, Roster, as_member
 from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
@@ -30,14 +33,18 @@ from tensorreplay.ensemble.reading import EnsemblePort, EnsembleReads, Request
 from tensorreplay.ensemble.sampler import SamplerEnsemble, checked_labels
 from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.ensemble.writing import routed_rows, write_routed
+from tensorreplay.errors import warn
 from tensorreplay.interrupts import atomic
 from tensorreplay.schema import Path, as_key
 from tensorreplay.schema.batches import pinned
 from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import DONE
+from tensorreplay.views.names import by_name
+from tensorreplay.views.normalize import Normalize
 
 _REMADE = frozenset(
-    {"storages", "samplers", "writers", "transforms", "collate_fns", "p", "schedule", "temperature"}
+    {"storages", "samplers", "writers", "p", "schedule", "temperature"}
+    | {"transforms", "collate_fns", "adapters"}
 )
 """Arguments that a checkpoint takes from the ensemble as it is, not as it was made."""
 _OF_A_MIX = ("sample_from_all", "num_buffer_sampled", "comparable_weights", "lazy")
@@ -74,6 +81,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
             of their keys: see `dense_batch`. "strict" refuses them. A flat batch is always dense,
             by default the union, with a warning if that pads anything.
         fill: The padding of some keys, in place of zeros.
+        adapters: An `Adapter` or None for each member: its renaming, statistics and image size.
+        pad_to: The last dimension of some keys, with masks under "present". The batch is dense.
         views: Views for every member's rows, after its own. So is a `sample_unit`.
         routing_key: Lets `add` and `extend` send each row to the member that this key names.
         routing_dim: Lets `extend` send each entry along this dimension to one member.
@@ -94,6 +103,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
     _sampler: SamplerEnsemble
     _writer: WriterEnsemble
     _fill: Mapping[Path, Any] = MappingProxyType({})
+    _widths: Mapping[str, int] = MappingProxyType({})
     _caches = ("_padded_keys",)
 
     def __init__(
@@ -120,6 +130,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
         lazy: bool = False,
         dense: bool | str = False,
         fill: Mapping[Any, Any] | None = None,
+        adapters: Sequence[Adapter | None] | None = None,
+        pad_to: Mapping[Any, int] | None = None,
         routing_key: Any = None,
         routing_dim: int | None = None,
         priority_key: Any = None,
@@ -160,13 +172,16 @@ class ReplayBufferEnsemble(ReplayBuffer):
         if storages is None:
             own = [rb.transform for rb in rbs]
             storages = StorageEnsemble(*(rb.storage for rb in rbs), transforms=own)
+        widths = by_name("pad_to", pad_to).items()
+        self._widths = {name: positive_int(f"pad_to[{name!r}]", width) for name, width in widths}
+        dense = dense or bool(self._widths)
         self._lazy, self._dense = _checked_layout(lazy, dense, samplers.mix, collate_fn)
         self._fill = checked_fill(fill)
         if fill and not self._dense and (samplers.mix == "parts" or collate_fn is not None):
             raise ValueError("fill is for dense batches: pass dense=True, or a mix that is flat")
         self.routing_key, self.routing_dim = as_key(routing_key), routing_dim
         self.priority_key = as_key(priority_key)
-        members = _seated(rbs, samplers.arguments()["names"], transforms, collate_fns)
+        members = _seated(rbs, samplers.arguments()["names"], transforms, collate_fns, adapters)
         self._seat(members, [(number, 0, 0) for number in range(len(rbs))])
         self._arena.counters("next_id", 1)[0] = len(rbs)
         if kwargs.pop("count_draws", False):
@@ -182,6 +197,10 @@ class ReplayBufferEnsemble(ReplayBuffer):
             shared=shared,
             **kwargs,
         )
+        declared = (each.adapter for each in members if each.adapter)
+        unused = any(each.statistics or each.exempt for each in declared)
+        if unused and not any(isinstance(view, Normalize) for view in self._views):
+            warn("An adapter has statistics or exempt, but the ensemble's views lack a Normalize.")
 
     # Planning.
 
@@ -192,7 +211,12 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def _parts(self) -> dict[str, Part]:
         members = {f"member{place}": each.buffer for place, each in enumerate(self._members)}
-        return {**members, **super()._parts()}
+        adapters = {  # By name, as a load may find the members in another order.
+            f"adapter_{place if each.name is None else quote(repr(each.name), '')}": each.adapter
+            for place, each in enumerate(self._members)
+            if each.adapter
+        }
+        return {**members, **adapters, **super()._parts()}
 
     @property
     def _own_port(self) -> EnsemblePort:  # type: ignore[override]
@@ -200,7 +224,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         port: EnsemblePort | None = vars(self).get("_own_port")
         if port is None:
             raise AttributeError("_own_port")  # For `delayed_init` to make it.
-        if port.outdated:
+        if port.outdated or (port.roster.waiting and any(map(len, port.roster.waiting))):
             with self._storage.mutex:
                 self._replan()
         return vars(self)["_own_port"]
@@ -210,7 +234,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
         return self._own_port.roster
 
     def _make_port(self, parts: BufferParts, prefetcher: Prefetcher | None) -> EnsemblePort:
-        roster, sampler = Roster(self._members, self._arena, parts.views), self._sampler
+        roster = Roster(self._members, self._arena, parts.views, bool(self._widths))
+        sampler = self._sampler
         sampler.member_labels = labels = [member.label for member in self._members]
         storages, samplers, writers, _, transforms = zip(
             *(p.parts[:5] for p in roster.ports), strict=True
@@ -227,7 +252,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
             self._writer.reseat(writers)
             kept = {key: value for key, value in self._arguments[1].items() if key not in _REMADE}
             self._arguments = ((), kept)  # So that nothing keeps a former member alive.
-        asked = Padding(self._dense, self._fill, vars(self).setdefault("_padded_keys", set()))
+        warned = vars(self).setdefault("_padded_keys", set())
+        asked = Padding(self._dense, self._fill, warned, self._widths)
         reads = EnsembleReads(parts, roster, self._lazy, asked)
         return EnsemblePort(self, reads, prefetcher, roster)
 
@@ -303,6 +329,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         weight: float | None = None,
         transform: Transform | None = None,
         collate_fn: Collate | None = None,
+        adapter: Adapter | None = None,
     ) -> int:
         """Add a last member, and return its id.
 
@@ -313,14 +340,16 @@ class ReplayBufferEnsemble(ReplayBuffer):
         if any(part is self for _, part in buffer._walk()):
             raise ValueError("an ensemble cannot be a member of itself")
         with self._storage.mutex, atomic:
-            member = Member(buffer, name, Transforms(transform), collate_fn, roster.next_id[0])
+            member = _member(buffer, name, transform, collate_fn, adapter)
+            member.id = roster.next_id[0]
             members = [*self._members, member]
             checked_labels([each.name for each in members], len(members))
             sampler.mixer.admit([buffer.sampler], [member.label])
+            seat = member.within(self._views, roster.adapted or bool(adapter))
             with member.blamed():
-                inner = member.port.roster
-                for leaf in inner.leaves() if inner else [member]:
-                    leaf.port.parts_within(leaf.views + self._views)
+                inner = member.port.roster and member.port.roster.within(self._views)
+                for leaf in inner.leaves() if inner else [seat]:
+                    leaf.port.parts_within(leaf.views)
             if weight is not None:
                 sampler.refuse_weights("weight")
             sampler.member_weights.append(weight, member.label)
@@ -535,6 +564,26 @@ class ReplayBufferEnsemble(ReplayBuffer):
             label: padding.join(own, "union") if lazy else own[0] for label, own in grouped.items()
         }
 
+    def normalize(self, key: Any, value: torch.Tensor, member: str | int) -> torch.Tensor:
+        """Return a member's values of one key, such as a live observation, as a batch has them.
+
+        They are normalised, resized and padded. The key is the batch's, after any renaming.
+        """
+        roster, padding = self._roster, self._own_port.assembly.contract.padding
+        seat = roster.members[roster.place_of(member)]
+        return scales.normalize(seat, padding, key, torch.as_tensor(value))
+
+    def invert(self, key: Any, value: torch.Tensor, member: Any) -> torch.Tensor:
+        """Return a policy's values of one key on a member's own scale, and in its own width.
+
+        With a sample in place of a name or an id, each row goes by its member, and padding is 0.
+        """
+        roster, padding = self._roster, self._own_port.assembly.contract.padding
+        if labels.is_container(member):
+            return scales.invert_rows(roster, padding, key, torch.as_tensor(value), member)
+        seat = roster.members[roster.place_of(member)]
+        return scales.invert(seat, padding, key, torch.as_tensor(value))
+
     def stats(self) -> dict[str, int | float | bool]:
         """Return sizes and counters for logging, summed over the members."""
         found = super().stats()
@@ -659,6 +708,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
             "generator": self._rng,
             "lazy": self._lazy,
             "priority_key": self.priority_key,
+            "pad_to": self._widths or None,
             **_member_options(members),
             **self._sampler.arguments_for(list(places)),
         }
@@ -712,7 +762,9 @@ def _member_options(members: Sequence[Member]) -> dict[str, Any]:
         "transforms": [member.transform or None for member in members],
         "collate_fns": [member.collate_fn for member in members],
     }
-    return {key: values if any(values) else None for key, values in given.items()}
+    options = {key: values if any(values) else None for key, values in given.items()}
+    adapters = [member.adapter for member in members]
+    return options | ({"adapters": adapters} if any(adapters) else {})
 
 
 def _given(mixing: dict[str, Any]) -> list[str]:
@@ -736,14 +788,25 @@ def _checked_layout(lazy: bool, dense: Any, mix: str, collate_fn: Any) -> tuple[
 
 
 def _seated(
-    rbs: Sequence[ReplayBuffer], names: Any, transforms: Any, collate_fns: Any
+    rbs: Sequence[ReplayBuffer], names: Any, transforms: Any, collate_fns: Any, adapters: Any
 ) -> list[Member]:
-    for name, given in (("transforms", transforms), ("collate_fns", collate_fns)):
+    lists = {"transforms": transforms, "collate_fns": collate_fns, "adapters": adapters}
+    for name, given in lists.items():
         if given is not None and len(given) != len(rbs):
             raise ValueError(f"got {len(given)} {name} for {len(rbs)} members")
-    nothing = [None] * len(rbs)
-    own = map(Transforms, transforms or nothing)
-    return list(map(Member, rbs, names, own, collate_fns or nothing))
+    return list(map(_member, rbs, names, *(given or [None] * len(rbs) for given in lists.values())))
+
+
+def _member(
+    buffer: ReplayBuffer,
+    name: str | None,
+    transform: Transform | None,
+    collate_fn: Collate | None,
+    adapter: Adapter | None,
+) -> Member:
+    if not isinstance(adapter, Adapter | None):
+        raise TypeError(f"expected an Adapter or None for each member, got {adapter!r}")
+    return Member(buffer, name, Transforms(transform), collate_fn, adapter=adapter)
 
 
 def _members_from(

@@ -14,6 +14,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from tensorreplay.ensemble import dense
+from tensorreplay.ensemble.adapters import lead_of
 from tensorreplay.ensemble.dense import PRESENT, Fill, Gap, fill_of
 from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.errors import SchemaError, warn
@@ -23,9 +24,12 @@ from tensorreplay.samplers.unseen import IS_NEW
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import StandIn
+from tensorreplay.storages.picking import paths_in
 from tensorreplay.views import View
 from tensorreplay.views.n_step import STEPS
+from tensorreplay.views.names import dotted
 from tensorreplay.views.units import ANCHOR, LEARNED, VALID
+from tensorreplay.views.windows import Windows
 
 _WITHOUT_ENSEMBLE: Fill = {
     (STEPS,): 1,
@@ -95,6 +99,8 @@ class Padding:
     keys: str | None
     fill: Fill
     warned: set[Path]
+    widths: Mapping[str, int]
+    """By dotted name."""
 
 
 class _Added(NamedTuple):
@@ -109,8 +115,18 @@ class _Added(NamedTuple):
 class Contract:
     """Joins one ensemble's parts, each of which is known by its member's id."""
 
-    def __init__(self, padding: Padding, roster: Roster) -> None:
-        self.padding, self._roster = padding, roster
+    def __init__(self, padding: Padding, roster: Roster, whole: bool) -> None:
+        """`whole` tells whether batches have all keys, and not only some that were asked for."""
+        self.padding, self._roster, self._whole = padding, roster, whole
+        self.flags: dict[Path, Any] = {
+            new: value
+            for leaf in roster.leaves()
+            for view in (*leaf.port.parts.views, *leaf.views)
+            if isinstance(view, Windows)
+            for path, value in view.stand_ins.items()
+            if (new := leaf.fit.shared(path) if leaf.fit else path)
+        }
+        """What the flags of windows are for a member that lacks their key."""
         self._sources: list[tuple[Sampler | View, tuple[Any, ...], bool]] = []
         self._own: dict[int, set[Path]] = {}
         self._samplers: dict[int, list[Sampler]] = {}
@@ -141,14 +157,42 @@ class Contract:
         everything, owners = [*parts, *examples.values()], [*ids, *examples]
         if self.adds_keys and ids:
             everything = self.completed(everything, owners)
-        keys, count = padding.keys or "union", len(parts)
-        batch = dense.join(
-            everything[:count], keys, everything[count:], stacked, padding.fill, gaps
-        )
+        if padding.widths and owners:
+            everything = list(map(self._widened, everything, owners))
+        keys, count, fill = padding.keys or "union", len(parts), {**self.flags, **padding.fill}
+        batch = dense.join(everything[:count], keys, everything[count:], stacked, fill, gaps)
         if gaps and padding.keys in (None, "strict"):
-            unasked = (gap for gap in gaps if fill_of(padding.fill, gap.path) is None)
+            unasked = (gap for gap in gaps if fill_of(fill, gap.path) is None)
             self._report(unasked, owners, count)
         return batch
+
+    def _widened(self, part: TensorDictBase, member: int) -> TensorDictBase:
+        widths, part = self.padding.widths, part.copy().unlock_()
+        for path in {path: None for path in paths_in(part) if dotted(path) in widths}:
+            try:
+                value, real = dense.widened(
+                    path,
+                    part.get(path),
+                    lead_of(part, path),
+                    widths[dotted(path)],
+                    self.padding.fill,
+                )
+            except SchemaError as error:
+                raise SchemaError(f"in member {self._roster.label_of(member)!r}, {error}") from None
+            lead = (*part.batch_size, *(1,) * (value.ndim - part.ndim - 1))
+            mask = real.expand(*lead, -1).contiguous()
+            if (earlier := part.get((PRESENT, *path), None)) is not None:
+                earlier = earlier.reshape(dense.ranked(earlier.shape, mask.ndim))
+                wider = (0, len(real) - earlier.shape[-1]) if earlier.shape[-1] > 1 else (0, 0)
+                mask = mask & torch.nn.functional.pad(earlier, wider)
+            part.set(path, value).set((PRESENT, *path), mask)
+        return part
+
+    def require_widths(self, parts: Sequence[TensorDictBase]) -> None:
+        """Refuse a width for a key that is in none of these rows, which are of all members."""
+        names = {dotted(path): None for part in parts for path in paths_in(part)}
+        for name in self.padding.widths.keys() - names.keys() if self._whole else ():
+            raise SchemaError(f"pad_to names {name!r}, but the members' leaves are {list(names)}")
 
     def _added(self) -> dict[Path, _Added]:
         found: dict[Path, _Added] = {}

@@ -113,7 +113,7 @@ def fill_of(fill: Fill, path: Path) -> Any:
 def _gaps(path: Path, values: Sequence[Any], wanted: tuple[int, ...]) -> Iterator[Gap]:
     for part, value in enumerate(values):
         shape = None if value is None else tuple(value.shape[1:])
-        if shape is None or _ranked(shape, len(wanted)) != wanted:
+        if shape is None or ranked(shape, len(wanted)) != wanted:
             yield Gap(part, path, shape, wanted)
 
 
@@ -133,10 +133,11 @@ def _take_masks(leaves: dict[Path, Any]) -> dict[Path, Any]:
 
 def _widest(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     rank = max(map(len, shapes))
-    return tuple(map(max, zip(*(_ranked(shape, rank) for shape in shapes), strict=True)))
+    return tuple(map(max, zip(*(ranked(shape, rank) for shape in shapes), strict=True)))
 
 
-def _ranked(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+def ranked(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Return a shape with ones appended, up to `rank` dimensions."""
     return (*shape, *(1,) * (rank - len(shape)))
 
 
@@ -151,20 +152,41 @@ def _padded(path: Path, values: Sequence[Any], counts: Sequence[int], fill: Any 
         kinds = {(value.shape[1:], value.dtype, value.device) for value in given}
         if len(kinds) == 1 and len(given) == len(values):
             return torch.cat(given)
-        dtype, row = _promoted(path, given), _widest([value.shape[1:] for value in given])
+        dtype, row = promoted(path, given), _widest([value.shape[1:] for value in given])
         out = first.new_zeros((sum(counts), *row), dtype=dtype)
         if fill is not None:
             out[...] = fitted(path, fill, dtype, row)
     at = 0
     for value, count in zip(values, counts, strict=True):
         if value is not None and count:
-            shape = _ranked(value.shape, out.ndim)
-            out[(slice(at, at + count), *map(slice, shape[1:]))] = value.reshape(shape)
+            put(out, at, value)
         at += count
     return out
 
 
-def _promoted(path: Path, values: Sequence[torch.Tensor]) -> torch.dtype:
+def put(out: Any, at: int, value: Any) -> None:
+    """Write rows into `out` from row `at` on, at the start of each dimension."""
+    shape = ranked(value.shape, out.ndim)
+    out[(slice(at, at + shape[0]), *map(slice, shape[1:]))] = value.reshape(shape)
+
+
+def widened(
+    path: Path, value: torch.Tensor, dims: int, width: int, fill: Fill
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a leaf whose last dimension, past the first `dims`, is `width`, and what is real."""
+    if not isinstance(value, torch.Tensor):
+        raise SchemaError(f"pad_to names {show_key(path)}, which is no tensor")
+    value = value if value.ndim > dims else value[..., None]
+    if value.shape[-1] > width:
+        raise SchemaError(f"{show_key(path)} is {value.shape[-1]} wide, but pad_to is only {width}")
+    out = value.new_zeros((*value.shape[:-1], width))
+    if (padding := fill_of(fill, path)) is not None:
+        out[...] = fitted(path, padding, out.dtype, tuple(out.shape[dims:]))
+    out[..., : value.shape[-1]] = value
+    return out, torch.arange(width, device=value.device) < value.shape[-1]
+
+
+def promoted(path: Path, values: Sequence[torch.Tensor]) -> torch.dtype:
     """Return the dtype that holds all these values. Torch's own rule leaves some dtypes out."""
     dtypes = {value.dtype for value in values}
     if len(dtypes) == 1:
@@ -221,10 +243,10 @@ def _mask(
 ) -> torch.Tensor | None:
     """Return where `out` holds data, with size 1 in the dimensions that were never padded."""
     rank, row = out.ndim - 1, tuple(out.shape[1:])
-    shapes = [None if value is None else _ranked(value.shape[1:], rank) for value in values]
+    shapes = [None if value is None else ranked(value.shape[1:], rank) for value in values]
     if all(shape == row for shape in shapes) and all(mask is None for mask in masks):
         return None
-    earlier = [_ranked(mask.shape[1:], rank) for mask in masks if mask is not None]
+    earlier = [ranked(mask.shape[1:], rank) for mask in masks if mask is not None]
     sizes = [
         size
         if dim < row_dims
@@ -239,7 +261,7 @@ def _mask(
             known = (
                 True
                 if mask is None
-                else mask.numpy(force=True).reshape(_ranked(mask.shape, rank + 1))
+                else mask.numpy(force=True).reshape(ranked(mask.shape, rank + 1))
             )
             present[(slice(at, at + count), *map(slice, shape))] = known
         at += count

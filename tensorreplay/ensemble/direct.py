@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,7 @@ class Direct:
         """Set if `read_at_once` can address the columns."""
         backend = kernels.backend_for(CPU)
         if backend is not portable.BACKEND and type(columns.mover) is backend.RowMover:
-            self.source = _across().Source([columns.column(paths[leaf]) for leaf in self.order])
+            self.source = across().Source([columns.column(paths[leaf]) for leaf in self.order])
         self.uniform = uniform and self.source is not None
         """Whether a draw of `read_at_once` can stand for the member's sampler."""
 
@@ -54,10 +55,9 @@ class Direct:
 
 
 @functools.cache
-def _across() -> Any:
-    from tensorreplay.kernels.cpu import across
-
-    return across
+def across() -> Any:
+    """Return the module of the kernels, which is imported only where Numba is in use."""
+    return importlib.import_module("tensorreplay.kernels.cpu.across")
 
 
 def _unordered(node: Node) -> Any:
@@ -88,7 +88,7 @@ def read_at_once(
         out += map(leaves.__getitem__, direct.order)
         batches.append(direct.build(leaves, shape))
     sources = [direct.source for direct in directs]
-    owners, slots = _across().read_across(choice, ids, sources, counts, lengths, out, not lead)
+    owners, slots = across().read_across(choice, ids, sources, counts, lengths, out, not lead)
     return owners, slots, batches
 
 
@@ -115,7 +115,9 @@ def read_in_turn(
 class Directory:
     """Each member's `Direct`, made anew when its columns or its generator change."""
 
-    def __init__(self, plans: Sequence[Reads], ids: Sequence[int], stream: RandomStream) -> None:
+    def __init__(
+        self, plans: Sequence[Reads | None], ids: Sequence[int], stream: RandomStream
+    ) -> None:
         self._ids = ids
         self._plans = [plan if isinstance(plan, ReadPlan) else None for plan in plans]
         self._stream = stream
@@ -131,9 +133,7 @@ class Directory:
         generator = self._stream.generator
         for place in places:
             if (plan := plans[place]) is not None:
-                storage, sampler = plan.parts.storage, plan.parts.sampler
-                alike = sampler.random_stream.generator is generator
-                state = plan.columns(), alike and storage.journal.removed is None
+                state = plan.columns(), stands_for_sampler(plan, generator)
                 if state != states[place]:
                     states[place], directs[place], self._examples = (
                         state,
@@ -170,10 +170,22 @@ class Directory:
         return found
 
 
-def _direct(plan: ReadPlan, columns: Columns | None, replaceable: bool) -> Direct | None:
+def stands_for_sampler(plan: Reads, generator: torch.Generator | None) -> bool:
+    """Tell whether a uniform draw with the ensemble's `generator` is what the member would do."""
+    parts = plan.parts
+    return (
+        isinstance(plan, ReadPlan)
+        and plan.traits.uniform
+        and parts.sampler.random_stream.generator is generator
+        and parts.storage.journal.removed is None
+        and parts.sampler.subset_index is None
+        and parts.rules is None
+    )
+
+
+def _direct(plan: ReadPlan, columns: Columns | None, uniform: bool) -> Direct | None:
     root = None if columns is None else columns.layout.root
     keyed = isinstance(root, Branch) and root.kind is Kind.TENSORDICT
     if columns is None or not keyed or is_overridden(plan.parts.storage, "__len__"):
         return None
-    whole = plan.parts.rules is None and plan.parts.sampler.subset_index is None
-    return Direct(columns, replaceable and whole and plan.traits.uniform)
+    return Direct(columns, uniform)

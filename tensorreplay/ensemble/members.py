@@ -12,7 +12,12 @@ from tensorreplay.arena import Arena
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.transforms import Transforms
+from tensorreplay.ensemble.adapters import Adapter, Fit
+from tensorreplay.errors import SchemaError
 from tensorreplay.views import View
+from tensorreplay.views.names import dotted, nearest
+from tensorreplay.views.normalize import Normalize
+from tensorreplay.views.windows import Windows
 
 ID, PARTS, ROWS = range(3)
 """The columns of the roster's array. A line has a member's id, and what it served."""
@@ -43,6 +48,20 @@ class Member:
     """What samples call it. It stays when other members leave, and is never used again."""
     views: tuple[View, ...] = ()
     """Those of the ensembles that it is in, innermost first. Only a roster's copy has any."""
+    adapter: Adapter | None = None
+    fit: Fit | None = None
+    """Set in a roster's copy if its keys change, or if it has a `Normalize` of the ensemble's."""
+
+    def within(self, views: tuple[View, ...], adapted: bool) -> Member:
+        """Return the copy for a roster with these views. With `adapted`, any member is."""
+        with self.blamed():
+            if self.port.roster is not None and self.adapter is not None:
+                raise ValueError("an ensemble takes no adapter: give one to each of its members")
+            if self.port.roster or not (adapted or any(isinstance(v, Normalize) for v in views)):
+                return dataclasses.replace(self, views=views) if views else self
+            fit = Fit(self.adapter or (Adapter() if adapted else None), self.port.parts, views)
+            fit.check(bool(self.transform.reads or self.collate_fn))
+        return dataclasses.replace(self, views=fit.views, fit=fit)
 
     @property
     def label(self) -> str | int:
@@ -98,8 +117,12 @@ class Needs(NamedTuple):
 class Roster:
     """The members as of one plan. Inside an ensemble, a member is known by its place here."""
 
-    def __init__(self, members: Sequence[Member], arena: Arena, views: tuple[View, ...]) -> None:
+    def __init__(
+        self, members: Sequence[Member], arena: Arena, views: tuple[View, ...], padded: bool
+    ) -> None:
         self._seats, self._arena, self._views = members, arena, views
+        self.adapted = padded or any(member.adapter for member in members)
+        """Whether the ensemble has adapters or padded widths."""
         self.ports = [member.port for member in members]
         self.inner: list[Roster | None] = [
             port.roster and port.roster.within(views) for port in self.ports
@@ -111,15 +134,37 @@ class Roster:
         for place, member in enumerate(members):
             member.id = self.lines[place, ID]
             self.places[member.id] = self.places[member.label] = place
-        self.members = (
-            [dataclasses.replace(each, views=views) for each in members] if views else members
-        )
+        self.members = [member.within(views, self.adapted) for member in members]
+        self.waiting = [
+            leaf.buffer.storage for leaf in self.leaves() if leaf.fit and leaf.fit.waiting
+        ]
+        """The storages whose first rows call for a new plan."""
         weights, generations, width, depth = zip(*map(_needs_of, self.ports), strict=True)
         self.needs = Needs(any(weights), any(generations), max(width), max(depth))
 
     def within(self, views: tuple[View, ...]) -> Roster:
         """Return this roster as an outer ensemble with these views sees it."""
-        return Roster(self._seats, self._arena, self._views + views) if views else self
+        return self.anew(views) if views else self
+
+    def anew(self, views: tuple[View, ...] = ()) -> Roster:
+        """Return the roster for the keys that the members have now."""
+        return Roster(self._seats, self._arena, self._views + views, self.adapted)
+
+    def require_keys(self) -> None:
+        """Refuse a key of a view that no member has, as each passes over those that it lacks."""
+        fits = [leaf.fit for leaf in self.leaves()]
+        if self.waiting or not all(fits):
+            return
+        names = list({dotted(path): None for fit in fits if fit for path in fit.stored})
+        names += [dotted(key) for fit in fits if fit for v in fit.views for key in v.added_keys]
+        for view in self._views:
+            strict = view.offsets if isinstance(view, Windows) and view.strict else ()
+            for name in map(dotted, view.modes if isinstance(view, Normalize) else strict):
+                if not any(nearest([name], each) for each in names):
+                    raise SchemaError(
+                        f"{type(view).__name__} names {name!r}, but the members' keys, after any "
+                        f"renaming, are {names}"
+                    )
 
     def place_of(self, member: Any) -> int:
         """Return the place of a name or an id. A negative number counts from the last member."""

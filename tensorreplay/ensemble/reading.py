@@ -13,7 +13,6 @@ from tensorreplay.arena import RandomStream
 from tensorreplay.arena.locks import Held
 from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, needs_of
 from tensorreplay.buffers.parts import BufferParts
-from tensorreplay.storages.picking import Keys
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.prefetch import Claim, Prefetcher, Ticks
 from tensorreplay.buffers.reads import WORTH_A_THREAD, ReadPlan, Reads, Sample
@@ -23,16 +22,20 @@ from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
 from tensorreplay.ensemble.contract import Contract, Padding
 from tensorreplay.ensemble.dense import PRESENT
 from tensorreplay.ensemble.direct import Direct, Directory, read_at_once, read_in_turn
+from tensorreplay.ensemble.fitting import Fitter, has_fitting_views
 from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
 from tensorreplay.ensemble.members import PARTS, ROWS, Member, Needs, Roster
 from tensorreplay.ensemble.mixes import Plan, plan_drawn, plan_rows
 from tensorreplay.ensemble.sampler import SamplerEnsemble
+from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CLOCK
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import join_rows, pinned, take_rows
 from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, GENERATION, INDEX, RESERVED, WEIGHT
+from tensorreplay.storages.picking import Keys
+from tensorreplay.views.normalize import Normalize
 
 
 class Request(NamedTuple):
@@ -50,6 +53,10 @@ class Request(NamedTuple):
 
 
 _USUAL = Request()
+_FITTED_AHEAD = 16 * WORTH_A_THREAD
+"""Bytes in a batch of unlike members from which a thread makes up for the general path."""
+Copy = Callable[..., tuple[np.ndarray, np.ndarray, list[Any]]]
+"""`read_at_once`, or what stands for it with unlike members."""
 
 
 class EnsembleReads(Reads):
@@ -78,8 +85,19 @@ class EnsembleReads(Reads):
         for member, port, inner in zip(roster.members, roster.ports, roster.inner, strict=True):
             with member.blamed():
                 self.plans.append(_plan_of(member, port, inner, stream if aside else None, keys))
-        self.assembly = Assembly(parts, lazy, Contract(padding, roster))
-        self._directory = Directory(self.plans, [member.id for member in roster.members], stream)
+        contract, members = Contract(padding, roster, keys is None), roster.members
+        self.assembly = Assembly(parts, lazy, contract)
+        copied = [
+            None if m.fit and m.fit.adapts else p for m, p in zip(members, self.plans, strict=True)
+        ]
+        self._directory = Directory(copied, [member.id for member in members], stream)
+        self._fitter: Fitter | None = None
+        if roster.adapted or any(map(has_fitting_views, self.plans)):
+            example_of = functools.partial(_example_of, roster, keys) if roster.adapted else None
+            self._fitter = Fitter(members, self.plans, contract, stream, example_of)
+        given = (v for leaf in roster.leaves() for v in leaf.views if isinstance(v, Normalize))
+        self._needs_lock = parts.storage.is_shared and any(view.has_own for view in given)
+        """Whether views read statistics under the ensemble's lock, which a thread may not take."""
         self._own_plans = not is_overridden(parts.sampler, "sample")
         self._plain = roster.needs == Needs(False, False, 1, 0)
         """Whether a member's id and a slot are all there is to say of a row."""
@@ -113,7 +131,7 @@ class EnsembleReads(Reads):
         return self._result(self.read(size, _USUAL, counted))
 
     def claim(self, size: int, ahead: bool) -> Claim:
-        read = self.read(size, Request(ahead=ahead))
+        read = self.read(size, Request(ahead=ahead and not self._needs_lock))
         return Claim(
             functools.partial(self._result, read),
             read.labels.shape.numel(),
@@ -163,12 +181,18 @@ class EnsembleReads(Reads):
         storages, sampler = self._storage.member_storages, self._sampler
         with self._storage.mutex:
             if not self._directory.surveyed:
+                self._roster.require_keys()
                 with Held(storages):
                     self._directory.survey()
             weighted = self._roster.needs.weights
             comparable = weighted and (request.comparable or sampler.comparable_weights)
-            if comparable or not (sampler.mixer.weighted and self._own_plans):
+            waiting, planned = self._roster.waiting, sampler.mixer.weighted and self._own_plans
+            if comparable or self._fitter or waiting or not planned:
                 with Held(storages):
+                    if any(map(len, waiting)):  # They came since the ensemble looked.
+                        aside = self.parts if self._aside else None
+                        reads = self.planned_for(self._roster.anew(), aside)
+                        return reads.read(size, request, counted)
                     request = request._replace(comparable=comparable)
                     read = self._carry_out(self._plan(size, request), request)
             else:  # Only the members that are drawn are visited, however many there are.
@@ -196,29 +220,37 @@ class EnsembleReads(Reads):
     def _carry_out(self, plan: Plan, request: Request) -> Read:
         """Draw and copy. The locks of the members in the plan are held."""
         sampler, places = self._sampler, plan.places
-        sources, directs = sampler.sources_over(self._storage), self._directory.look_up(places)
+        sources = sampler.sources_over(self._storage)
         storages = [sources.storages[place] for place in places]
         stacked = sampler.mix == "parts" and not request.nested
         padded = not request.apart and (self.assembly.dense or not stacked)
-        examples = self._directory.examples(directs) if padded else None
-
-        direct = None not in directs
-        if direct and request.ahead:
-            direct = directs[0].columns.row_bytes * sum(plan.counts) < WORTH_A_THREAD
-        together = (
-            direct
-            and not (request.apart or self.assembly.lazy or self.parts.collate_fn or examples)
-            and len({each.form for each in directs}) == 1
-        )
+        copy: Copy = read_at_once
+        if padded and self._fitter and not self.parts.collate_fn:
+            directs, copy, examples = self._fitter.look_up(places), self._fitter.read, None
+            heavy = request.ahead and self._fitter.row_bytes * sum(plan.counts) > _FITTED_AHEAD
+            together = direct = None not in directs and not heavy
+        else:
+            directs = self._directory.look_up(places)
+            examples = self._directory.examples(directs) if padded else None
+            direct = None not in directs
+            if direct and request.ahead:
+                direct = directs[0].columns.row_bytes * sum(plan.counts) < WORTH_A_THREAD
+            together = (
+                direct
+                and not (request.apart or self.assembly.lazy or self.parts.collate_fn or examples)
+                and len({each.form for each in directs}) == 1
+            )
         plain = direct and self._plain and not (request.generations or plan.picks)
         if plain and all([each.uniform for each in directs]):
-            read = self._read_uniform(plan, storages, directs, stacked, together)
+            read = self._read_uniform(plan, storages, directs, stacked, together, copy)
             self._settle(plan, read)
         else:
             if plan.picks is None:
                 sources.require(places, plan.counts)
             directs = directs if direct else []
-            read = self._read_each(plan, storages, request, stacked, together, directs)
+            read = self._read_each(plan, storages, request, stacked, together, directs, copy)
+        if self._fitter and copy is not read_at_once and not read.together:
+            examples = self._fitter.examples(read.ids)
         read.examples = examples
         return read
 
@@ -241,6 +273,7 @@ class EnsembleReads(Reads):
         directs: list[Direct],
         stacked: bool,
         together: bool,
+        copy: Copy,
     ) -> Read:
         """Let one draw from the ensemble's own stream stand for those of all members."""
         sampler, counts, lengths = self._sampler, plan.counts, list(map(len, storages))
@@ -248,7 +281,7 @@ class EnsembleReads(Reads):
             sampler.sources_over(self._storage).require(plan.places, counts)
         ids = [self._roster.members[place].id for place in plan.places]
         lead = (len(counts), counts[0]) if stacked else (sum(counts),)
-        owners, slots, copies = read_at_once(
+        owners, slots, copies = copy(
             sampler.random_stream.seed(), ids, directs, counts, lengths, lead if together else None
         )
         at = 0
@@ -268,6 +301,7 @@ class EnsembleReads(Reads):
         stacked: bool,
         together: bool,
         directs: Sequence[Direct],
+        copy: Copy,
     ) -> Read:
         """Have each member draw for itself. With `directs`, their rows need only be copied."""
         needs, members = self._roster.needs, [self._roster.members[at] for at in plan.places]
@@ -301,13 +335,16 @@ class EnsembleReads(Reads):
         lengths, lead = list(map(len, storages)), tuple(joined.shape) if together else None
         if needs.width == 1 and all([each.source for each in directs]):
             chosen = joined.index[INDEX].numpy()
-            read.copies = read_at_once(chosen, ids, directs, counts, lengths, lead)[2]
+            read.copies = copy(chosen, ids, directs, counts, lengths, lead)[2]
         else:
             pairs = zip(storages, own, strict=True)
             slots = [
                 storage.grid.slots_of(part.index[INDEX]).contiguous() for storage, part in pairs
             ]
-            read.copies = read_in_turn(slots, directs, lengths, lead)
+            if copy is read_at_once:
+                read.copies = read_in_turn(slots, directs, lengths, lead)
+            else:
+                read.copies = copy(torch.cat(slots).numpy(), ids, directs, counts, lengths, lead)[2]
         read.together = together
         return read
 
@@ -347,8 +384,10 @@ class EnsemblePort(Port):
         views = [view for parts in leaves for view in parts.views]
         needs = needs_of(view for view in views if view.stand_ins)
         wanted = None if users or needs is None else keys | kept | needs
-        made = users or any(map(makes_keys, every))
+        renamed = any(leaf.fit and leaf.fit.adapts for leaf in self.roster.leaves())
+        made = users or renamed or any(map(makes_keys, every))
         reads = self.reads if users else self.own_reads.planned_for(self.roster, None, wanted)
+        kept |= self.assembly.contract.flags.keys()
         kept |= {(PRESENT, *path) for path in keys | kept}
         if any(map(makes_keys, every[1:])):  # Any key may come from a member that is not drawn.
             kept |= keys
@@ -368,10 +407,23 @@ def _plan_of(
     keys: Keys | None,
 ) -> Reads:
     if inner is None:
+        keys = member.fit.wanted(keys) if keys and member.fit else keys
         return port.plan_within(member.collate_fn, member.transform, member.views, evaluation, keys)
     assert isinstance(port, EnsemblePort)
     parts = None if evaluation is None else port.parts.for_evaluation(evaluation)
     return port.own_reads.planned_for(inner, parts, None if member.transform.reads else keys)
+
+
+def _example_of(roster: Roster, keys: Keys | None, place: int) -> Any:
+    """Return a few of a member's rows, or None, by a plan that changes nothing."""
+    member, stream = roster.members[place], RandomStream()
+    stream.generator = torch.Generator()
+    plan = _plan_of(member, roster.ports[place], roster.inner[place], stream, keys)
+    size = plan.parts.sampler.draw_traits.unit
+    if not isinstance(plan, ReadPlan) or not plan.can_sample(size):
+        return None
+    with interruptible():
+        return plan.sample_aside(size)[0]
 
 
 def _draw(reader: ReadPlan | EnsembleReads, plan: Plan, part: int, request: Request) -> Info | Read:

@@ -65,10 +65,14 @@ def _route(
     def prepare(member: Member, rows: Any) -> Pending[None]:
         parts, own = member.port.parts, whole.at(rows)
         with member.blamed():
-            for path, mask in present.items():
-                value = own.values.pop(path)
-                if mask[rows].any():
-                    own.values[path] = _unpadded(parts.storage, path, value)
+            given, names = dict(own.values), member.fit.stored if member.fit else {}
+            own.values.clear()
+            for path, value in given.items():
+                stored = names.get(path, path)
+                if path not in present:
+                    own.values[stored] = value
+                elif present[path][rows].any():
+                    own.values[stored] = _unpadded(parts.storage, stored, value)
             own = own._replace(places=labels.own_index(member, own.places))
             keys = [key for view in member.views for key in view.added_keys]
             pending = write_back.prepare(parts, own, keys, drawn[id(member.buffer)])

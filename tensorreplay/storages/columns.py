@@ -172,6 +172,10 @@ class Columns:
             leaves.insert(self._places[path], _objects_in(column, rows))
         return self._build(leaves, lead, self.layout.shown_device)
 
+    def objects(self, path: Path, slots: np.ndarray) -> np.ndarray:
+        """Return a copy of one leaf that holds no tensors, of the rows in `slots`."""
+        return _objects_in(self._objects[path], self._objects[path].array[slots])
+
     def reusable(self, batch: Any, size: int) -> list[torch.Tensor] | None:
         """Return the leaves of an earlier batch, if `size` rows can be gathered into them."""
         if self._output is None or self._output[0] != size:

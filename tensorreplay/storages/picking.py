@@ -80,7 +80,7 @@ def paths_in(data: Any, path: Path = ()) -> Iterator[Path]:
 
 
 def _has_keys(data: Any) -> bool:
-    return isinstance(data, Mapping) or (is_tensor_collection(data) and not is_non_tensor(data))
+    return (isinstance(data, Mapping) or is_tensor_collection(data)) and not is_non_tensor(data)
 
 
 def stored_paths(storage: Storage) -> Iterator[Path]:

@@ -29,8 +29,3 @@ def nearest(names: Iterable[str], name: str) -> str | None:
     """Return the longest of `names` that is `name` or a branch above it."""
     above = (each for each in names if name == each or name.startswith(f"{each}."))
     return max(above, key=len, default=None)
-
-
-def channel_dim(shape: tuple[int, ...]) -> int:
-    """Return where an image of three or more dimensions has its channels."""
-    return -1 if shape[-1] <= 4 < shape[-3] else -3

@@ -23,7 +23,7 @@ from tensorreplay.views.base import Neighbours, View
 from tensorreplay.views.hindsight import Hindsight
 from tensorreplay.views.n_step import NStep
 from tensorreplay.views.names import by_name, dotted, nearest
-from tensorreplay.views.statistics import Statistics, is_image
+from tensorreplay.views.statistics import Statistics, is_in_bytes
 from tensorreplay.views.units import Info
 
 Mode = str | tuple[float, float]
@@ -137,7 +137,7 @@ class Normalize(View, Persistent):
         )
 
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
-        paths = list(paths_in(batch))
+        paths = dict.fromkeys(paths_in(batch))
         found = [path for path in paths if nearest(self.modes, self.name_of(path))]
         if self.strict:
             self._require_keys(found, storage)
@@ -211,15 +211,13 @@ class Normalize(View, Persistent):
         for place in self.exempt.get(nearest(self.exempt, name) or "", ()):
             places = terms.view(3, -1, terms.shape[-1] if low.ndim else 1)
             if not -places.shape[-1] <= place < places.shape[-1]:
-                raise IndexError(
-                    f"key {name!r} of {list(low.shape)} has no place {place} to exempt"
-                )
+                raise IndexError(f"{name!r} of {list(low.shape)} has no place {place} to exempt")
             places[..., place] = terms.new_tensor([[0], [1], [0]])
         if not terms.isfinite().all():
             needed = "mean and std" if isinstance(mode, str) else f"quantiles {mode}"
             needed = "min and max" if mode == _MODES["range"] else needed
             raise ValueError(f"the {needed} of {source!r} are missing, or hold NaN or infinity")
-        if is_image(dtype, low.shape):
+        if is_in_bytes(dtype, low.shape):
             terms[0] *= 255
             terms[1] /= 255
         return terms

@@ -21,7 +21,7 @@ from tensorreplay.schema import Path
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.storages.picking import Picker, as_keys, stored_paths
-from tensorreplay.views.names import by_name, channel_dim, dotted, nearest
+from tensorreplay.views.names import by_name, dotted, nearest
 from tensorreplay.views.sketch import CAPACITY, LEVELS, Levels, Sketch, thinned
 from tensorreplay.views.windows import pad_path
 
@@ -54,8 +54,8 @@ class _Seen(NamedTuple):
 class Statistics(Persistent):
     """The mean, deviation, range and quantiles of some keys, over all rows that were given.
 
-    Each number of a row has its own, but a key with three or more dimensions is an image: it has
-    them for each channel, and if it is uint8 on a scale from 0 to 1.
+    Each number of a row has its own, but an image has them for each channel, and if it is uint8
+    on a scale from 0 to 1.
 
     Args:
         keys: The leaves or branches to follow. By default, all numbers but for flags.
@@ -254,7 +254,7 @@ class Statistics(Persistent):
 
     def _measured(self, name: str, rows: torch.Tensor, slots: np.ndarray | None) -> _Seen:
         row = tuple(rows.shape[1:])
-        shape = self._shapes.get(name, _pooled(row))
+        shape = self._shapes.get(name, _pooled(rows.dtype, row))
         ranked = (*(1,) * (len(row) - len(shape)), *shape)
         if len(shape) > len(row) or any(s not in (1, n) for s, n in zip(ranked, row, strict=True)):
             raise ValueError(f"the shape {list(shape)} does not fit key {name!r} of {list(row)}")
@@ -262,7 +262,7 @@ class Statistics(Persistent):
         values = rows.numpy() if rows.dtype is torch.uint8 else rows.double().numpy()
         values = np.moveaxis(values, kept, range(len(kept))).astype(np.float64, order="C")
         columns = values.reshape(math.prod(shape), -1)
-        if is_image(rows.dtype, shape):
+        if is_in_bytes(rows.dtype, shape):
             columns /= 255
         least, most = columns.min(1), columns.max(1)
         if not np.isfinite([least, most]).all():
@@ -334,12 +334,22 @@ class Statistics(Persistent):
         return f"Statistics({self.keys()})"
 
 
-def is_image(dtype: torch.dtype, shape: Sequence[int]) -> bool:
+def is_in_bytes(dtype: torch.dtype, shape: Sequence[int]) -> bool:
     """Tell whether statistics of this shape are those of the values divided by 255."""
     return dtype is torch.uint8 and len(shape) >= 3
 
 
-def _pooled(row: tuple[int, ...]) -> tuple[int, ...]:
-    if len(row) < 3:
+def channel_dim(shape: Sequence[int]) -> int:
+    """Return where an image of three or more dimensions has its channels."""
+    return -1 if shape[-1] <= 4 < shape[-3] else -3
+
+
+def looks_like_image(dtype: torch.dtype, row: Sequence[int]) -> bool:
+    """Tell an image from a few small matrices, such as poses."""
+    return len(row) >= 3 and (dtype is torch.uint8 or sorted(row[-3:])[1] > 4)
+
+
+def _pooled(dtype: torch.dtype, row: tuple[int, ...]) -> tuple[int, ...]:
+    if not looks_like_image(dtype, row):
         return row
     return (1, 1, row[-1]) if channel_dim(row) == -1 else (row[-3], 1, 1)
