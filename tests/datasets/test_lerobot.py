@@ -156,6 +156,31 @@ def test_images_are_resized(v3, video):
         assert (small[name] - expected).abs().max() <= 1
 
 
+@pytest.mark.parametrize(("mode", "dtype"), [("L", np.uint8), ("I;16", np.uint16)])
+def test_images_of_one_channel(v3, mode, dtype):
+    pixels = (np.arange(48).reshape(6, 8) * (np.iinfo(dtype).max // 48)).astype(dtype)
+    image = pytest.importorskip("PIL.Image").fromarray(pixels)
+    assert image.mode == mode
+    image.save(v3 / "depth.png")
+    edit_column(v3 / DATA, WRIST, lambda rows: [{"path": "depth.png"}] * len(rows))
+    key = tuple(WRIST.split("."))
+    assert np.array_equal(import_dataset(v3, episodes=[0])[0][key], pixels[None])
+    small = import_dataset(v3, episodes=[0], image_size=(3, 4))[0][key].numpy()
+    assert small.shape == (1, 3, 4)
+    assert mode == "L" or np.array_equal(small[0], pixels[1::2, 1::2])
+
+
+def test_long_episodes_of_many_tasks(tmp_path):
+    lengths, tasks = [3000, 150, 2000, 1, 700], ["a", "b", "b", "c", "a"]
+    episodes = [{"action": np.random.default_rng(n).random((n, 2))} for n in lengths]
+    rb = import_dataset(write_lerobot(tmp_path, episodes, 50, tasks), episodes=np.arange(1, 5))
+    assert list(rb["task"]) == np.repeat(tasks[1:], lengths[1:]).tolist()
+    actions = np.concatenate([episode["action"] for episode in episodes[1:]])
+    assert np.array_equal(rb["action"], actions.astype("f4"))
+    assert import_dataset(tmp_path, dtype=torch.float64)["action"].dtype is torch.float64
+    assert tr.Episodes(rb).lengths.tolist() == lengths[1:]
+
+
 def test_a_second_import_keeps_apart(v3):
     rb = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(100))
     import_dataset(v3, import_dataset(v3, rb, episodes=[0]), episodes=[0, 2])

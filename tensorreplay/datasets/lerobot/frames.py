@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 
 from tensorreplay.checks import positive_int
 from tensorreplay.datasets.errors import DatasetError, blaming
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 EPISODE, NUMBER, TIME = "episode", "episode_index", "timestamp"
+_TASK, _LONG_RUN = ("task",), 100
 _OURS = (*RESERVED, EPISODE, *IS_INIT, "collector")
 """Keys that mean something else in a buffer."""
 _FLAGS = tuple(f"next.{name}" for name in END_NAMES)
@@ -160,7 +162,7 @@ class Frames:
         self._early_flags |= any(flag[ours][inner].any() for flag in values)
 
     def _checked_videos(self) -> Videos:
-        folder = self.folder
+        folder, tolerance = self.folder, 0.25 / self.folder.fps
         files: list[tuple[str, int]] = []
         for camera in self._cameras:
             library("av")
@@ -176,19 +178,16 @@ class Frames:
                 self._video_numbers[file], nbytes = len(files), path.stat().st_size
                 files.append((file, nbytes))
                 with _of_videos(), decoding.opened(str(path), nbytes) as decoder:
-                    size, has = self._size or decoder.size, decoder.end
+                    size = self._size or decoder.size
+                    if decoder.end < end - tolerance:  # Some headers leave out the last frame.
+                        decoder.at(end - 1 / folder.fps, tolerance)
                 decoding.close_decoders()
-                if has < end - 0.5 / folder.fps:
-                    raise DatasetError(
-                        f"the video {path} is too short: it lasts {has:.3f} s, and its episodes "
-                        f"{end:.3f} s"
-                    )
                 if size != (first := self.sizes.setdefault(self.keys[camera], size)):
                     raise DatasetError(
                         f"the video {path} has frames of {size}, and earlier ones {first}. "
                         "Choose one size with image_size=."
                     )
-        return Videos(str(folder.path), files, 0.25 / folder.fps)
+        return Videos(str(folder.path), files, tolerance)
 
     @functools.cached_property
     def about(self) -> dict[str, Any]:
@@ -227,9 +226,21 @@ class Frames:
                 for batch in self._batches(file, numbers, names):
                     columns = self._arrays(file, batch, names, not self.on_demand)
                     columns[EPISODE,] = first_episode + self._numbers(file, batch)
-                    yield as_rows(columns, len(batch), self._floats)
+                    yield from self._in_runs(columns, len(batch))
             finally:
                 decoding.close_decoders()
+
+    def _in_runs(self, columns: dict[Key, np.ndarray], count: int) -> Iterator[TensorDict]:
+        """Yield long runs of one task apart, as an object for each row would take most time."""
+        tasks = columns.get(_TASK) if _TASK[0] in self._texts else None
+        cuts = [] if tasks is None else np.flatnonzero(tasks[1:] != tasks[:-1]) + 1
+        if tasks is None or len(cuts) * _LONG_RUN > count:
+            yield as_rows(columns, count, self._floats)
+            return
+        for start, stop in itertools.pairwise([0, *map(int, cuts), count]):
+            run = {key: values[start:stop] for key, values in columns.items() if key != _TASK}
+            task = NonTensorData(tasks[start], batch_size=[stop - start])
+            yield as_rows(run, stop - start, self._floats).set(_TASK, task)
 
     def strip(self, count: int) -> dict[str, np.ndarray]:
         """Return evenly spaced frames of the first episode, for each camera."""
@@ -364,4 +375,6 @@ def _keys(names: Collection[str]) -> dict[str, Key]:
         depth = next(prefixes, len(parts)) - 1
         key = (*parts[:depth], ".".join(parts[depth:]))
         keys[name] = (f"lerobot_{key[0]}", *key[1:]) if key[0] in _OURS else key
+        if key[0] in _OURS and (renamed := f"lerobot_{name}") in names:
+            raise DatasetError(f"{name!r} would become {renamed!r}, which exists: exclude one")
     return keys
