@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import re
@@ -17,6 +18,8 @@ from tensorreplay.datasets.tables.episodes import Episodes
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf", ".zarr.zip")
 _OPEN_AT_ONCE = 2
 """A piece that spans two large files goes back and forth between them, array by array."""
+_SMALL_BYTES, _HELD_BYTES, _OVERHEAD = 1 << 20, 32 << 20, 256
+"""A piece may span thousands of small files, so their arrays are read together and held."""
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -46,6 +49,11 @@ class Files:
     ) -> None:
         self._opener = opener
         self._open: dict[Path, tuple[Table | Episodes, contextlib.ExitStack]] = {}
+        self._held: collections.OrderedDict[tuple[Path, Key], np.ndarray] = (
+            collections.OrderedDict()
+        )
+        self._held_bytes = 0
+        self._wanted: set[Key] = set()
         self._listed: set[Path] = set()
         stack.callback(self._close_all_but, 0)
         self._places: dict[str, tuple[Path, str]] = {}
@@ -70,13 +78,28 @@ class Files:
 
     def read(self, name: str, key: Key, start: int, stop: int) -> np.ndarray:
         path, inner = self._places[name]
+        if (path, key) in self._held:
+            return self._held[path, key][start:stop]
         opened = self._opened(path)
         if isinstance(opened, dict):
-            return opened[key].read(start, stop)
+            self._wanted.add(key)
+            self._hold(path, opened)
+            held = self._held.get((path, key))
+            return opened[key].read(start, stop) if held is None else held[start:stop]
         if path not in self._listed:  # Episodes learn their keys by listing an episode.
             opened.arrays(inner)
             self._listed.add(path)
         return opened.read(inner, key, start, stop)
+
+    def _hold(self, path: Path, table: Table) -> None:
+        """Read the small arrays of a file whose like have been asked for."""
+        for key in self._wanted & table.keys():
+            array = table[key]
+            if 0 < array.rows * array.row_bytes <= _SMALL_BYTES and (path, key) not in self._held:
+                self._held[path, key] = array.read(0, array.rows)
+                self._held_bytes += self._held[path, key].nbytes + _OVERHEAD
+        while self._held_bytes > _HELD_BYTES:
+            self._held_bytes -= self._held.popitem(last=False)[1].nbytes + _OVERHEAD
 
     def _opened(self, path: Path) -> Table | Episodes:
         if path not in self._open:

@@ -11,7 +11,7 @@ from tensorreplay.datasets import hdf5
 from tensorreplay.datasets.errors import DatasetError, blaming
 from tensorreplay.datasets.layouts.base import Layout, has, ignoring, with_keys
 from tensorreplay.datasets.layouts.parts import flag_ends_only
-from tensorreplay.datasets.tables.arrays import Key, Table, flags_at
+from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, flags_at
 from tensorreplay.datasets.tables.recording import Recording
 from tensorreplay.datasets.tables.roles import Reading
 
@@ -46,6 +46,7 @@ class Numbered:
             if not 0 <= total <= len(group) or listed.size > len(group):
                 raise ValueError(f"it lists {total} episodes, and some are missing")
             self._columns = list(listed.asstr()[()])
+        self._flags: dict[str, Lazy] = {}
         self.names = [f"episode {number}" for number in range(total)]
 
     def arrays(self, name: str) -> Table:
@@ -62,12 +63,13 @@ class Numbered:
             steps = table["actions",].rows
             with blaming(f"{name} in {self._origin}"):
                 ended = bool(self._group[_stored(name, ("terminated",))][()])
-            table["terminated",] = flags_at(np.array([steps - 1] * ended, np.int64), steps)
+            self._flags[name] = flags_at(np.array([steps - 1] * ended, np.int64), steps)
+            table["terminated",] = self._flags[name]
         return table
 
     def read(self, name: str, key: Key, start: int, stop: int) -> np.ndarray:
         if key == ("terminated",):
-            return self.arrays(name)[key].read(start, stop)
+            return (self._flags.get(name) or self.arrays(name)[key]).read(start, stop)
         return hdf5.array_at(self._group, _stored(name, key)).read(start, stop)
 
 

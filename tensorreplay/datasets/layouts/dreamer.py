@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from tensorreplay.datasets.errors import DatasetError, warn
@@ -46,14 +48,15 @@ def dreamer(arrays: Table, reading: Reading) -> Layout | None:
 
     def arrange(recording: Recording) -> None:
         if layout := "dreamer3" if has(arrays, "stepid") else _guess(recording, flagged):
-            shift(recording, layout)
+            recording.reading = dataclasses.replace(recording.reading, layout=layout)
+            shift(recording)
 
     return Layout(reading, None if is_named else arrange)
 
 
-def shift(recording: Recording, layout: str | None = None) -> None:
+def shift(recording: Recording) -> None:
     """Take out the padding, which leaves one more observation than steps in each episode."""
-    roles, layout = recording.roles, layout or str(recording.reading.layout)
+    roles, layout = recording.roles, str(recording.reading.layout)
     observed = {array.rows for array in roles.groups["observation"].values()}
     if "next_observation" in roles.groups or observed != {recording.count}:
         raise DatasetError(
