@@ -1,7 +1,7 @@
 """LeRobot's videos: frames decoded on demand, and an import that passes through little memory."""
 
 import tempfile
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -17,22 +17,22 @@ CAMERA, FPS, BATCH = "observation.images.top", 30, 64
 SMALL, LARGE = (96, 96), (480, 640)
 
 
-@cache
-def recorded(shape: tuple[int, int], episodes: int, steps: int) -> tempfile.TemporaryDirectory[str]:
+def recorded(shape: tuple[int, int], episodes: int, steps: int) -> Path:
     """A camera that pans over a textured scene, in LeRobot's codec and with its key frames."""
     height, width = shape
+    folder = Path(tempfile.gettempdir(), f"lerobot-{height}-{episodes}-{steps}")
+    if (folder / "meta/stats.json").exists():  # The harness removes it after each row.
+        return folder
     coarse = np.random.default_rng(0).integers(256, size=(height // 8, (width + steps) // 8 + 1, 3))
     scene = coarse.astype(np.uint8).repeat(8, 0).repeat(8, 1)
     clip = np.lib.stride_tricks.sliding_window_view(scene, width, 1).transpose(1, 0, 3, 2)
     episode = {CAMERA: clip[:steps], "action": np.zeros((steps, 6), "f4")}
-    folder = tempfile.TemporaryDirectory()
     write = import_module("examples.lerobot_writer").write_lerobot
-    write(folder.name, [episode] * episodes, FPS, "pan", "libsvtav1")
-    return folder
+    return write(folder, [episode] * episodes, FPS, "pan", "libsvtav1")
 
 
 def folder_of(shape: tuple[int, int], episodes: int, size: Size) -> Path:
-    return Path((recorded(shape, episodes, 150) if size.full else recorded(SMALL, 2, 4)).name)
+    return recorded(shape, episodes, 150) if size.full else recorded(SMALL, 2, 4)
 
 
 def on_demand(shape: tuple[int, int], episodes: int, size: Size) -> Call:

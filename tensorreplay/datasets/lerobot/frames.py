@@ -233,11 +233,13 @@ class Frames:
     def _in_runs(self, columns: dict[Key, np.ndarray], count: int) -> Iterator[TensorDict]:
         """Yield long runs of one task apart, as an object for each row would take most time."""
         tasks = columns.get(_TASK) if _TASK[0] in self._texts else None
-        cuts = [] if tasks is None else np.flatnonzero(tasks[1:] != tasks[:-1]) + 1
+        cuts: list[int] = (
+            [] if tasks is None else (np.flatnonzero(tasks[1:] != tasks[:-1]) + 1).tolist()
+        )
         if tasks is None or len(cuts) * _LONG_RUN > count:
             yield as_rows(columns, count, self._floats)
             return
-        for start, stop in itertools.pairwise([0, *map(int, cuts), count]):
+        for start, stop in itertools.pairwise([0, *cuts, count]):
             run = {key: values[start:stop] for key, values in columns.items() if key != _TASK}
             task = NonTensorData(tasks[start], batch_size=[stop - start])
             yield as_rows(run, stop - start, self._floats).set(_TASK, task)
