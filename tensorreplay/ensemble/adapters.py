@@ -20,7 +20,7 @@ from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.storages.picking import Keys, paths_in, stored_paths
 from tensorreplay.views import View
-from tensorreplay.views.names import by_name, dotted, nearest
+from tensorreplay.views.names import branch_of, by_name, dotted, nearest
 from tensorreplay.views.normalize import Exempt, Given, Normalize, as_statistics, checked_exempt
 from tensorreplay.views.statistics import channel_dim, looks_like_image
 from tensorreplay.views.windows import Windows, pad_path
@@ -83,9 +83,9 @@ class Adapter(Part):
         name = dotted(path)
         if name not in self.rename and (window := name.removesuffix(_PAD)) in self.rename:
             return (new := self.rename[window]) and pad_path(new)
-        if (source := nearest(self.rename, name)) is None:
+        if (source := nearest(self.rename, path)) is None:
             return path
-        return (new := self.rename[source]) and (*new, *name[len(source) :].split(".")[1:])
+        return (new := self.rename[source]) and (*new, *path[len(branch_of(source, path)) :])
 
     def renamed(self, paths: Iterable[Path]) -> dict[Path, Path]:
         """Return the old path under each new one, or refuse two that would meet."""
@@ -102,7 +102,7 @@ class Adapter(Part):
 
     def resized(self, path: Path, value: Any, dims: int) -> Any:
         """Return a leaf with `dims` leading dimensions in the declared size, if it is an image."""
-        listed = nearest(self.sizes, dotted(path))
+        listed = nearest(self.sizes, path)
         if (size := self.size if listed is None else self.sizes[listed]) is None:
             return value
         row = value.shape[dims:] if isinstance(value, torch.Tensor) else ()
@@ -141,7 +141,7 @@ class Fit:
         """The stored path under each new one."""
         self._made = makes_keys(parts) or bool(parts.views) or self.waiting
         self._unfound = [name for name in self.adapter.rename if not _names(name, stored)]
-        self._aliases = dict.fromkeys(stored, "") | {p: dotted(n) for n, p in self.stored.items()}
+        self._aliases = {path: self.adapter.shared(path) or () for path in stored}
         self.flags: dict[Path, Path] = {}
         """The new path of the flags of each stored leaf that the ensemble gives a window."""
         self._branches: set[Path] = set()
@@ -168,8 +168,8 @@ class Fit:
             return view
         offsets, named = {}, by_name("offsets", view.offsets)
         for new, path in self.stored.items():
-            if (name := nearest(named, dotted(new))) is not None:
-                window = next(new[:end] for end in range(len(new) + 1) if dotted(new[:end]) == name)
+            if (name := nearest(named, new)) is not None:
+                window = branch_of(name, new)
                 offsets[path], self.flags[pad_path(path)] = named[name], pad_path(window)
                 self._branches |= {window} - {new}
         return type(view)(offsets, **view._recipe()[1]) if offsets else None
@@ -185,7 +185,7 @@ class Fit:
     def wanted(self, keys: Keys) -> Keys:
         """Return what the member must read, for a batch with `keys`."""
         names = list(map(dotted, keys))
-        found = {path for new, path in self.stored.items() if nearest(names, dotted(new))}
+        found = {path for new, path in self.stored.items() if nearest(names, new)}
         found |= {key for key in keys if not _names(dotted(key), self._aliases)}
         for name in self._unfound:
             found |= {(name,), tuple(name.split("."))}
@@ -225,12 +225,12 @@ def lead_of(rows: TensorDictBase, path: Path) -> int:
 
 
 def _names(name: str, paths: Iterable[Path]) -> bool:
-    return any(nearest([name], dotted(path)) for path in paths)
+    return any(nearest([name], path) for path in paths)
 
 
 def _new_path(name: str, new: Any) -> Path:
-    path = tuple(dotted(new).split("."))
-    if not all(isinstance(part, str) for part in as_path(new)) or not all(path):
+    path = tuple(new.split(".")) if isinstance(new, str) else as_path(new)
+    if not path or not all(isinstance(part, str) and part for part in path):
         raise TypeError(f"rename needs a key or None for {name!r}, got {new!r}")
     if path[0] in (*RESERVED, "present") or name in RESERVED:
         raise ValueError(f"{name!r} cannot be renamed to {dotted(new)!r}: samples use that key")

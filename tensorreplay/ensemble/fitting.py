@@ -54,7 +54,7 @@ class Fitted:
         parts, self.uniform = plan.parts, uniform
         self._member, self._storage, self._pattern = member, parts.storage, pattern
         self._views = [view for view in parts.views if isinstance(view, Normalize)]
-        self._terms: list[tuple[Normalize, str, np.ndarray]] = []
+        self._terms: list[tuple[Normalize, Path, np.ndarray]] = []
         self._versions: list[int] = []
         self.late: list[_Late] = []
         self.table: EpisodeIndex | None = None

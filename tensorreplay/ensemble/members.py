@@ -155,15 +155,15 @@ class Roster:
         fits = [leaf.fit for leaf in self.leaves()]
         if self.waiting or not all(fits):
             return
-        names = list({dotted(path): None for fit in fits if fit for path in fit.stored})
-        names += [dotted(key) for fit in fits if fit for v in fit.views for key in v.added_keys]
+        paths = [path for fit in fits if fit for path in fit.stored]
+        paths += [key for fit in fits if fit for view in fit.views for key in view.added_keys]
         for view in self._views:
             strict = view.offsets if isinstance(view, Windows) and view.strict else ()
             for name in map(dotted, view.modes if isinstance(view, Normalize) else strict):
-                if not any(nearest([name], each) for each in names):
+                if not any(nearest([name], each) for each in paths):
                     raise SchemaError(
                         f"{type(view).__name__} names {name!r}, but the members' keys, after any "
-                        f"renaming, are {names}"
+                        f"renaming, are {list(dict.fromkeys(map(dotted, paths)))}"
                     )
 
     def place_of(self, member: Any) -> int:

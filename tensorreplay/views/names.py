@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
-from tensorreplay.schema import as_path
+from tensorreplay.schema import Path, as_path
 
 T = TypeVar("T")
 
@@ -25,7 +25,16 @@ def by_name(option: str, given: Mapping[Any, T] | None) -> dict[str, T]:
     return named
 
 
-def nearest(names: Iterable[str], name: str) -> str | None:
-    """Return the longest of `names` that is `name` or a branch above it."""
-    above = (each for each in names if name == each or name.startswith(f"{each}."))
-    return max(above, key=len, default=None)
+def nearest(names: Container[str], key: Any) -> str | None:
+    """Return the longest of `names` that is a key or a branch above it.
+
+    Only a bare string is split at its dots: `("a", "b.c")` may lie beside a leaf `("a", "b")`.
+    """
+    path = key.split(".") if isinstance(key, str) else as_path(key)
+    above = (dotted(path[:end]) for end in range(len(path), 0, -1))
+    return next((name for name in above if name in names), None)
+
+
+def branch_of(name: str, path: Path) -> Path:
+    """Return the start of a path that has this name."""
+    return next(path[:end] for end in range(len(path), 0, -1) if dotted(path[:end]) == name)

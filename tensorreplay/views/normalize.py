@@ -13,7 +13,7 @@ import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.checkpoint.persistent import Persistent
-from tensorreplay.errors import SchemaError
+from tensorreplay.errors import SchemaError, warn
 from tensorreplay.indexes.boundaries import MissingKeyError
 from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
@@ -59,8 +59,8 @@ class Normalize(View, Persistent):
     _caches = ("_terms",)
     strict = True
     """Whether rows must have every key. An ensemble's members need not."""
-    aliases: Mapping[Path, str] = MappingProxyType({})
-    """The names that an ensemble gives to a member's stored keys."""
+    aliases: Mapping[Path, Path] = MappingProxyType({})
+    """The paths that an ensemble gives to a member's stored keys; empty for those it drops."""
     sources: Mapping[str, str] = MappingProxyType({})
     """The way back from those, if the statistics are the member's."""
 
@@ -114,7 +114,7 @@ class Normalize(View, Persistent):
             )
 
     def for_member(
-        self, aliases: Mapping[Path, str], statistics: Statistics | None, exempt: Exempt
+        self, aliases: Mapping[Path, Path], statistics: Statistics | None, exempt: Exempt
     ) -> Normalize:
         """Return this view of an ensemble's for one member, which may declare its own of both."""
         common = self.statistics if self.has_own and statistics is None else None
@@ -122,19 +122,17 @@ class Normalize(View, Persistent):
         twin.strict, twin.aliases = False, aliases
         twin.exempt = self.exempt | checked_exempt(exempt)
         if common is None:
-            twin.sources = {name: dotted(path) for path, name in aliases.items()}
+            twin.sources = {dotted(new): dotted(path) for path, new in aliases.items()}
         return twin
 
-    def name_of(self, path: Path) -> str:
+    def name_of(self, path: Path) -> Path:
         """Return what the other methods call a stored key."""
-        return self.aliases[path] if path in self.aliases else dotted(path)
+        return self.aliases.get(path, path)
 
     def covers(self, key: Any, dtype: torch.dtype | None) -> bool:
         """Tell whether a leaf is normalised. A branch's flags and text are not."""
-        name = dotted(key)
-        return name in self.modes or (
-            dtype not in (None, torch.bool) and nearest(self.modes, name) is not None
-        )
+        listed = nearest(self.modes, key)
+        return listed == dotted(key) or (listed is not None and dtype not in (None, torch.bool))
 
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         paths = dict.fromkeys(paths_in(batch))
@@ -154,13 +152,13 @@ class Normalize(View, Persistent):
         """Refuse a key that is neither in the batch, nor stored and left out of it."""
         for name in self.modes:
             paths = itertools.chain(found, itertools.islice(stored_paths(storage), 4096))
-            if not any(nearest([name], dotted(path)) for path in paths):
+            if not any(nearest([name], path) for path in paths):
                 stored = dict.fromkeys(map(dotted, itertools.islice(stored_paths(storage), 4096)))
                 raise MissingKeyError(f"Normalize finds no key {name!r} among {list(stored)}")
 
     def normalize(self, key: Any, value: torch.Tensor) -> torch.Tensor:
         """Return values of one key, such as a live observation, as a sample would have them."""
-        return self._scaled(dotted(key), torch.as_tensor(value), 0)
+        return self._scaled(key, torch.as_tensor(value), 0)
 
     def invert(self, key: Any, value: torch.Tensor) -> torch.Tensor:
         """Return normalised values on their own scale again, less any padding of their width."""
@@ -171,10 +169,11 @@ class Normalize(View, Persistent):
         _require_fit(dotted(key), terms, value, 0)
         return ((value.to(low.dtype) - shift) / gain + low).reshape(value.shape)
 
-    def _scaled(self, name: str, value: torch.Tensor, dims: int) -> torch.Tensor:
+    def _scaled(self, key: Any, value: torch.Tensor, dims: int) -> torch.Tensor:
+        name = dotted(key)
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"key {name!r} holds no numbers, so it cannot be normalised")
-        low, gain, shift = terms = self.terms(name, value.dtype, value.device)
+        low, gain, shift = terms = self.terms(key, value.dtype, value.device)
         _require_fit(name, terms, value, dims)
         return (value.to(low.dtype) - low).mul_(gain).add_(shift).reshape(value.shape)
 
@@ -184,12 +183,13 @@ class Normalize(View, Persistent):
         known = self._terms.get((name, dtype, device))
         if known is None or known[0] != version:
             with torch.inference_mode(False):
-                terms = self._worked_out(name, dtype).to(float_of(dtype)).to(device)
+                terms = self._worked_out(key, dtype).to(float_of(dtype)).to(device)
             known = self._terms[name, dtype, device] = version, terms
         return known[1]
 
-    def _worked_out(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        if (listed := nearest(self.modes, name)) is None:
+    def _worked_out(self, key: Any, dtype: torch.dtype) -> torch.Tensor:
+        name = dotted(key)
+        if (listed := nearest(self.modes, key)) is None:
             raise MissingKeyError(f"key {name!r} is not normalised; only {list(self.modes)} are")
         mode, statistics, known = self.modes[listed], self.statistics, self.statistics.keys()
         own = self.sources.get(name, name)
@@ -202,13 +202,18 @@ class Normalize(View, Persistent):
         summary = statistics[source]
         if isinstance(mode, str):
             low, width, shift = summary.mean, summary.std, 0.0
+            if ((width == 0) & (summary.max > summary.min)).any():
+                warn(
+                    f"The statistics of {source!r} have a deviation of 0 where it varies, so it is "
+                    "only shifted there. Statistics.of(buffer) gives the right ones."
+                )
         else:
             low, high = (statistics.quantile(source, q) for q in mode)
             width, shift = (high - low) / 2, -1.0
         constant = (width <= _EPSILON) | (summary.min == summary.max)
         gain = torch.where(constant, 1.0, 1 / (width + _EPSILON * isinstance(mode, str)))
         terms = torch.stack([low, gain, torch.full_like(low, shift)])
-        for place in self.exempt.get(nearest(self.exempt, name) or "", ()):
+        for place in self.exempt.get(nearest(self.exempt, key) or "", ()):
             places = terms.view(3, -1, terms.shape[-1] if low.ndim else 1)
             if not -places.shape[-1] <= place < places.shape[-1]:
                 raise IndexError(f"{name!r} of {list(low.shape)} has no place {place} to exempt")

@@ -230,9 +230,9 @@ class Statistics(Persistent):
     def _chosen(self, paths: list[Path]) -> list[Path]:
         """Return the wanted leaves, or refuse a wanted key that is not among them."""
         for name in (*(self._wanted or ()), *self._shapes):
-            if not any(nearest([name], dotted(path)) for path in paths):
+            if not any(nearest([name], path) for path in paths):
                 raise MissingKeyError(f"there is no key {name!r} among {list(map(dotted, paths))}")
-        return [p for p in paths if self._wanted is None or nearest(self._wanted, dotted(p))]
+        return [p for p in paths if self._wanted is None or nearest(self._wanted, p)]
 
     def _take_in(self, leaves: dict[Path, Any], dims: int, slots: np.ndarray | None) -> None:
         seen = {}

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -274,3 +275,37 @@ def test_refusals_name_their_cause(arm, options, message):
     adapters = [tr.Adapter(RENAMES[0] | arm), None, tr.Adapter(RENAMES[2])]
     with pytest.raises(tr.SchemaError, match=message):
         mixture(adapters=adapters, **options).sample(3)
+
+
+def test_a_dotted_name_beside_a_leaf_is_not_under_it():
+    """LeRobot has `observation.state` along with `observation.state.gripper`."""
+    member = tr.TensorDictReplayBuffer(storage=tr.LazyTensorStorage(2))
+    member.extend(TensorDict({"q": [1.0, 3.0], "q.grip": [7.0, 7.0], "episode": [0, 0]}, [2]))
+    batch = tr.ReplayBufferEnsemble(
+        member,
+        adapters=[
+            tr.Adapter({"q": "s", "q.grip": ("s.grip",)}, statistics=tr.Statistics.of(member))
+        ],
+        views=[tr.Windows({"s": [-1, 1]}), tr.Normalize(["s"])],
+        mix="exact",
+    ).sample(1)
+    assert (batch["s"].tolist(), batch["s.grip"].tolist()) == ([[-1, 1]], [7])
+
+
+def test_lerobot_folders_mix_whether_decoded_or_on_demand():
+    pytest.importorskip("av")
+    pytest.importorskip("pyarrow")
+    folder, batches = Path(__file__).parents[1] / "datasets" / "lerobot" / "v3.0", []
+    for video in ("decode", "on_demand"):
+        rb = tr.ReplayBufferEnsemble(
+            tr.import_dataset(folder, video=video),
+            adapters=[tr.Adapter({"observation.images": "cameras"}, image_size=(16, 16))],
+            views=[tr.Windows({"cameras": [-1, 0], STATE: [0]}), tr.Normalize([STATE])],
+            pad_to={STATE: 32},
+            mix="exact",
+            generator=torch.Generator().manual_seed(0),
+        )
+        batches.append(rb.sample(4).exclude("task", "note"))
+        assert is_direct(rb)
+    assert batches[0]["cameras", "top"].shape == (4, 2, 3, 16, 16)
+    assert (batches[0] == batches[1]).all()

@@ -107,3 +107,9 @@ def test_refusals(keys, fields, exempt, message):
 def test_a_view_that_would_undo_it_is_refused():
     with pytest.raises(ValueError, match="list Normalize after Windows"):
         buffer_of(views=[tr.Normalize(["x"]), tr.Windows({"x": [0]})], x=torch.ones(4))
+
+
+def test_a_deviation_of_zero_for_values_that_vary_is_pointed_out():
+    view = tr.Normalize(["x"], {"x": {"mean": [0.5], "std": [0], "min": [0], "max": [1]}})
+    with pytest.warns(UserWarning, match="deviation of 0 where it varies"):
+        assert view.normalize("x", torch.ones(1)) == 0.5
