@@ -18,6 +18,8 @@ nav:
       - priorities.md
       - ensembles.md
       - trajectories.md
+      - windows.md
+      - mixtures.md
       - writing-back.md
       - choosing-rows.md
       - watching.md
@@ -29,6 +31,7 @@ nav:
       - checkpoint-format.md
       - failures.md
       - datasets.md
+      - lerobot.md
       - command-line.md
   - Many actors:
       - processes.md

@@ -1,4 +1,7 @@
-"""LeRobot's videos: frames decoded on demand, and an import that passes through little memory."""
+"""LeRobot's videos: frames decoded on demand, and an import that passes through little memory.
+
+Both sides decode on as many cores as they do by default.
+"""
 
 import tempfile
 from functools import partial

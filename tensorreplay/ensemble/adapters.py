@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages.labels import RESERVED
-from tensorreplay.storages.picking import Keys, paths_in, stored_paths
+from tensorreplay.storages.picking import Keys, listed_paths, paths_in
 from tensorreplay.views import View
 from tensorreplay.views.names import branch_of, by_name, dotted, nearest
 from tensorreplay.views.normalize import Exempt, Given, Normalize, as_statistics, checked_exempt
@@ -27,8 +26,6 @@ from tensorreplay.views.windows import Windows, pad_path
 
 Size = Sequence[int]
 _PAD = pad_path(("",))[0]
-_MOST_LISTED = 4096
-"""The paths that are looked at in rows without a schema."""
 
 
 class Adapter(Part):
@@ -135,8 +132,7 @@ class Fit:
         with parts.storage.mutex:
             self.waiting = not len(parts.storage)
             """Whether it has no rows yet, so that its keys are unknown until the next plan."""
-            most = None if parts.storage.current_columns() else _MOST_LISTED
-            stored = list(dict.fromkeys(itertools.islice(stored_paths(parts.storage), most)))
+            stored = listed_paths(parts.storage)
         self.stored = self.adapter.renamed(stored)
         """The stored path under each new one."""
         self._made = makes_keys(parts) or bool(parts.views) or self.waiting

@@ -15,10 +15,10 @@ from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.journal import CLOCK, CURSOR, LENGTH
 from tensorreplay.schema import Path, show_key
-from tensorreplay.schema.batches import walk_leaves
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import END_NAMES, ENV_IDS, IS_INIT, NEXT, STEPS
 from tensorreplay.storages.lookup import copied_column
+from tensorreplay.storages.picking import listed_paths
 
 _LOOKS, _GROWTH = 64, 1.25
 """How often a table is looked at in all, and how the writes between two looks grow."""
@@ -82,21 +82,13 @@ def watch_continuity(table: _Table) -> None:
         )
 
 
-def stored_paths(storage: Storage) -> list[Path]:
-    """Return the keys of the leaves of a storage that has rows."""
-    columns = storage.current_columns()
-    if columns is not None:
-        return [path for path in columns.schema.paths if path]
-    return [path for path, _ in walk_leaves(storage.get(0)) if path]
-
-
 def _name(path: Path) -> str:
     return "/".join(map(str, path)).lower()
 
 
 def _observations(storage: Storage) -> list[tuple[Path, Path]]:
     """Return the keys of what is stored both before and after a step, as pairs."""
-    paths = stored_paths(storage)
+    paths = listed_paths(storage)
     if (STEPS,) in paths:  # Its next state is several steps away.
         return []
     pairs = [
@@ -144,7 +136,7 @@ def _find_jump(table: _Table, pairs: list[tuple[Path, Path]], count: int) -> str
 
 def _announced(storage: Storage, slots: np.ndarray, following: np.ndarray) -> np.ndarray:
     """Tell where a flag explains a jump. A reader may have been told to pass over it."""
-    flagged, paths = np.zeros(len(slots), np.bool_), stored_paths(storage)
+    flagged, paths = np.zeros(len(slots), np.bool_), listed_paths(storage)
     for path, rows in (*(((NEXT, name), slots) for name in END_NAMES), (IS_INIT, following)):
         if path in paths:
             flagged |= copied_column(storage, path, rows).reshape(len(rows), -1).any(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, cast
@@ -24,6 +25,7 @@ from tensorreplay.storages.tensor import TensorStorage
 Keys = frozenset[Path]
 Choice: TypeAlias = "dict[Any, Choice | None]"
 """Paths as a tree. None stands for all that is under a key."""
+_MOST_LISTED = 4096
 _NAMED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
 
 
@@ -91,6 +93,12 @@ def stored_paths(storage: Storage) -> Iterator[Path]:
     for slot in range(len(storage)):
         rows = storage.get(storage.grid.index_of(torch.tensor([slot], device="cpu")))
         yield from paths_in(rows[0] if isinstance(rows, list) else rows)
+
+
+def listed_paths(storage: Storage) -> list[Path]:
+    """Return each of those once. Without a schema, only the first rows are looked at."""
+    most = None if storage.current_columns() else _MOST_LISTED
+    return list(filter(None, dict.fromkeys(itertools.islice(stored_paths(storage), most))))
 
 
 def _paths_under(node: Node, path: Path) -> Iterator[Path]:

@@ -13,7 +13,6 @@ from tensordict import LazyStackedTensorDict
 from tensorreplay import kernels
 from tensorreplay.arena import CPU
 from tensorreplay.indexes.boundaries import holds, missing, require
-from tensorreplay.indexes.continuity import stored_paths
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
 from tensorreplay.kernels.episodes.reading import CLOSES
@@ -21,6 +20,7 @@ from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE
 from tensorreplay.storages.lookup import Lookups, on_device
+from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import FlagEdits, Flags, completed
 from tensorreplay.views.units import STEP, Info
@@ -159,7 +159,7 @@ class Hindsight(EpisodeView):
         """Check the keys, and return the one that goals come from."""
         require(storage, as_path(self.goal_key))
         require(storage, as_path(self.reward_key))
-        self._advise_of_flags(stored_paths(storage), "end_key", only_ends=True)
+        self._advise_of_flags(listed_paths(storage), "end_key", only_ends=True)
         achieved = as_path(self.achieved_goal_key)
         for path in (("next", *achieved), achieved):
             if holds(storage, path):

@@ -13,12 +13,12 @@ from tensordict import TensorDictBase
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.boundaries import MissingKeyError, holds, missing, require
-from tensorreplay.indexes.continuity import stored_paths
 from tensorreplay.indexes.episodes import flat_slots, read_rows
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, IS_INIT, NEXT, STEPS, StandIn
 from tensorreplay.storages.lookup import Lookups, copied_column, on_device
+from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import Flags
 from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight
@@ -135,7 +135,7 @@ class NStep(EpisodeView):
     def _find_end_flags(self, storage: Storage) -> tuple[list[Path], bool]:
         """Check the keys, and return the end flags that are stored, and whether `is_init` is."""
         require(storage, as_path(self.reward_key))
-        paths, end_keys = stored_paths(storage), self._boundaries.end_keys
+        paths, end_keys = listed_paths(storage), self._boundaries.end_keys
         if (STEPS,) in paths:
             if ("nonterminal",) in paths:
                 raise _summed_twice()

@@ -18,7 +18,7 @@ from tensorreplay.indexes.boundaries import MissingKeyError
 from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
-from tensorreplay.storages.picking import as_keys, paths_in, stored_paths
+from tensorreplay.storages.picking import as_keys, listed_paths, paths_in
 from tensorreplay.views.base import Neighbours, View
 from tensorreplay.views.hindsight import Hindsight
 from tensorreplay.views.n_step import NStep
@@ -151,10 +151,11 @@ class Normalize(View, Persistent):
     def _require_keys(self, found: list[Path], storage: Storage) -> None:
         """Refuse a key that is neither in the batch, nor stored and left out of it."""
         for name in self.modes:
-            paths = itertools.chain(found, itertools.islice(stored_paths(storage), 4096))
-            if not any(nearest([name], path) for path in paths):
-                stored = dict.fromkeys(map(dotted, itertools.islice(stored_paths(storage), 4096)))
-                raise MissingKeyError(f"Normalize finds no key {name!r} among {list(stored)}")
+            if not any(nearest([name], path) for path in found):
+                stored = listed_paths(storage)
+                if not any(nearest([name], path) for path in stored):
+                    names = list(map(dotted, stored))
+                    raise MissingKeyError(f"Normalize finds no key {name!r} among {names}")
 
     def normalize(self, key: Any, value: torch.Tensor) -> torch.Tensor:
         """Return values of one key, such as a live observation, as a sample would have them."""

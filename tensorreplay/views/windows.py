@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from itertools import chain, combinations, islice, product
+from itertools import chain, combinations, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, END_NAMES, IS_INIT, STEPS, StandIn
 from tensorreplay.storages.lookup import Lookup, on_device
-from tensorreplay.storages.picking import Keys, Picker, stored_paths
+from tensorreplay.storages.picking import Keys, Picker, listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours, View
 from tensorreplay.views.hindsight import Hindsight
 from tensorreplay.views.n_step import NStep
@@ -29,8 +29,6 @@ from tensorreplay.views.units import Info
 _TOLERANCE = 1e-4
 """How many seconds an offset may lie beside a step, as in LeRobot."""
 _FARTHEST = 1 << 40
-_MOST_LISTED = 4096
-"""How many leaves of a list storage's first rows tell its keys."""
 
 
 class Group(NamedTuple):
@@ -167,8 +165,7 @@ class Windows(EpisodeView):
         return dict(found)
 
     def _plan(self, wanted: Keys | None, storage: Storage) -> list[Group]:
-        most = None if storage.current_columns() else _MOST_LISTED
-        stored = list(dict.fromkeys(islice(stored_paths(storage), most)))
+        stored = listed_paths(storage)
         parts = self._neighbours(storage)
         views = () if parts is None else parts.views
         late = [as_path(key) for view in views if isinstance(view, NStep) for key in view.next_keys]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SECOND = 1_000_000
 """A reference to a frame is two integers: the number of its file, and its time in these parts."""
 _MOST_OPEN, _MOST_OPEN_PIXELS = 128, 1 << 25
-_PIXELS_PER_THREAD = 1 << 21
+_PIXELS_PER_THREAD, _MOST_THREADS = 1 << 21, 8
 _ONLY_VIDEOS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
 """FFmpeg also opens playlists, which lead to other files and hosts."""
 
@@ -49,7 +49,7 @@ class Videos(NamedTuple):
         # Threads part at gaps only, as each has to begin at a key frame.
         gaps = np.flatnonzero((np.diff(numbers) != 0) | (np.diff(times) > SECOND)) + 1
         work = len(order) * max(math.prod(size), _POOL.recent_pixels) // _PIXELS_PER_THREAD
-        threads = min(torch.get_num_threads(), len(gaps) + 1, work)
+        threads = min(_most_threads(), len(gaps) + 1, work)
         if threads < 2:
             fill(np.arange(len(order)))
         else:
@@ -67,6 +67,11 @@ class Videos(NamedTuple):
                 else:
                     interrupts.poll()
                     out[row] = resized(decoder.at(time / SECOND, self.tolerance), out.shape[2:])
+
+
+def _most_threads() -> int:
+    """Use the cores, as FFmpeg would, unless this is one of several workers."""
+    return 1 if torch.utils.data.get_worker_info() else min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def resized(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
