@@ -1,7 +1,8 @@
 """Batches of 64 from an imported LeRobot folder, with 50 actions and 2 observations a row.
 
 It has 25,600 steps in episodes of 400, with 14 floats in a state and in an action. The camera adds
-decoded 96x96 frames. LeRobot's row fails unless its batch equals ours.
+decoded 96x96 frames. The bare copy never has the task's text. LeRobot's row fails unless its batch
+equals ours.
 """
 
 import runpy
@@ -46,10 +47,11 @@ def rows_of(size: Size, camera: bool) -> TensorDict:
     return rows
 
 
-def buffer(size: Size, camera: bool, **parts: object) -> tr.ReplayBuffer:
+def buffer(size: Size, camera: bool, text: bool = True) -> tr.ReplayBuffer:
     rows, view = rows_of(size, camera), tr.Windows(OFFSETS | (CAMERA if camera else {}))
+    rows = rows if text else rows.exclude("task")
     storage = tr.LazyTensorStorage(len(rows))
-    rb = tr.TensorDictReplayBuffer(storage=storage, views=[view], batch_size=BATCH_SIZE, **parts)
+    rb = tr.TensorDictReplayBuffer(storage=storage, views=[view], batch_size=BATCH_SIZE)
     rb.extend(rows)
     return rb
 
@@ -79,7 +81,7 @@ def bare_copy(size: Size, camera: bool) -> Call:
 
 def on_lerobot(size: Size) -> Call:
     dataset, rb = lerobot.Dataset(folder(size), DELTAS), buffer(size, False)
-    ours = rb.sample(4 * BATCH_SIZE).flatten_keys(".")
+    ours = rb.sample().flatten_keys(".")
     keys = (*OFFSETS, *(f"{key}_is_pad" for key in OFFSETS), "timestamp", "frame_index")
     if dataset.batch(ours["index"].tolist(), keys) != {key: ours[key].tolist() for key in keys}:
         raise AssertionError("LeRobot gives another batch for the same rows")
@@ -87,12 +89,13 @@ def on_lerobot(size: Size) -> Call:
     return lambda: dataset.batch(random.integers(len(rb), size=BATCH_SIZE).tolist())
 
 
-def row(name: str, camera: bool, *peers: Peer) -> Workload:
+def row(name: str, camera: bool, *peers: Peer, text: bool = True) -> Workload:
     copy = Peer(bare.NAME, partial(bare_copy, camera=camera), must_reach=0.5, goal=1)
-    return Workload(name, lambda size: buffer(size, camera).sample, [copy, *peers])
+    return Workload(name, lambda size: buffer(size, camera, text).sample, [copy, *peers])
 
 
 ROWS = [
     row("windows", False, Peer(lerobot.NAME, on_lerobot, must_reach=100, goal=500)),
+    row("windows_without_text", False, text=False),
     row("windows_with_camera", True),
 ]

@@ -4,6 +4,7 @@ Both sides decode on as many cores as they do by default.
 """
 
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -68,8 +69,9 @@ def beside_pyav(name: str, shape: tuple[int, int], episodes: int) -> Workload:
 
 def import_memory(size: Size) -> Reading:
     """2,250 frames of 480x640 are 2.07 GB. A small run comes first, to load the libraries."""
-    tensorreplay.import_dataset(folder_of(SMALL, 2, Size(False)), mapped_buffer)
-    folder = folder_of(LARGE, 15, size)
+    tensorreplay.import_dataset(few := folder_of(SMALL, 2, Size(False)), mapped_buffer)
+    with ProcessPoolExecutor(1) as child:  # Here, the import would reuse what the encoder freed.
+        folder = child.submit(folder_of, LARGE, 15, size).result() if size.full else few
     extra = peak_extra_anonymous_bytes(lambda: tensorreplay.import_dataset(folder, mapped_buffer))
     return Reading(extra / MEGABYTE, at_most=256, unit="MB")
 

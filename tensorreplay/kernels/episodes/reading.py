@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from tensorreplay.kernels.episodes.table import (
     ADJACENT,
+    ARRIVAL,
     BLOCK,
     EPISODES,
     FIRST,
+    LAST,
     MODE,
     ROWS,
     SIZE,
@@ -50,6 +52,8 @@ def shift(t: Table, slots: Array, offsets: Array, out: Array, held: Array) -> No
 
     `offsets` has a row for each slot, or one for all.
     """
+    width = t.head[WIDTH]
+    in_order = t.head[MODE] == ADJACENT or (t.head[MODE] == ARRIVAL and width == 1)
     for entry in range(len(slots)):
         slot, line = slots[entry], min(entry, len(offsets) - 1)
         _check(t, slot)
@@ -57,7 +61,14 @@ def shift(t: Table, slots: Array, offsets: Array, out: Array, held: Array) -> No
         after = t.records[t.owner[slot], SIZE] - 1 - before
         for column in range(out.shape[1]):
             by = max(-before, min(offsets[line, column], after))
-            out[entry, column], held[entry, column] = hop(t, slot, by), by != offsets[line, column]
+            out[entry, column], held[entry, column] = by, by != offsets[line, column]
+        first, last = t.records[t.owner[slot], FIRST], t.records[t.owner[slot], LAST]
+        if in_order and last - first == (before + after) * width:  # No other row lies between.
+            for column in range(out.shape[1]):
+                out[entry, column] = slot + out[entry, column] * width
+        else:
+            for column in range(out.shape[1]):
+                out[entry, column] = hop(t, slot, out[entry, column])
 
 
 def _select(t: Table, tier: int, out: Array) -> None:
