@@ -12,7 +12,7 @@ from tensorreplay.samplers.base import Info
 from tensorreplay.samplers.slices import MASK
 from tensorreplay.schema.private_api import get_entry, is_tensordict, set_entry
 from tensorreplay.storages.indexing import Grid
-from tensorreplay.storages.labels import GENERATION, INDEX, spread
+from tensorreplay.storages.labels import GENERATION, INDEX, PADDED, spread
 from tensorreplay.views.units import VALID
 
 MASKS = (VALID, MASK)
@@ -20,13 +20,13 @@ MASKS = (VALID, MASK)
 
 
 def mark_padding(info: Info) -> None:
-    """Give padding the generation `~g` of the row that it repeats, which no stored row has."""
+    """Give padding a generation that no stored row has."""
     generations = info[GENERATION]
     for key in MASKS:
         real = info.get(key)
         if isinstance(real, torch.Tensor) and real.numel() == generations.numel():
             real = real.to(generations.device, torch.bool).reshape(generations.shape)
-            info[GENERATION] = info[GENERATION].where(real, ~generations)
+            info[GENERATION] = info[GENERATION].where(real, PADDED - generations)
 
 
 def attach(

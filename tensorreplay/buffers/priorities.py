@@ -18,7 +18,7 @@ from tensorreplay.indexes.updates import Update
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.samplers.base import traits_of
 from tensorreplay.schema.private_api import get_entry, is_tensordict
-from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.storages.labels import GENERATION, INDEX, PADDED
 from tensorreplay.transaction import Pending
 from tensorreplay.views import View
 
@@ -60,7 +60,7 @@ class Priorities:
         values = updates.as_values(priority)
         generations = get_entry(sample, GENERATION)
         if generations is not None and (self._pads or outer):
-            generations = generations.maximum(~generations)  # As before `mark_padding`.
+            generations = generations.maximum(PADDED - generations)  # Undo `mark_padding`.
         update = self._as_update(index, values, generations, self._reduction)
         for view in reversed(parts.views + outer):
             update = view.redirect_update(sample, update, parts.storage)

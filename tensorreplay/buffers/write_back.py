@@ -14,10 +14,9 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult, Patch, slo
 from tensorreplay.buffers.metadata import MASKS
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.errors import SchemaError
-from tensorreplay.journal import Journal
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.storages import ListStorage, Storage, indexing
+from tensorreplay.storages import LazyTensorStorage, ListStorage, Storage, indexing
 from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED
 from tensorreplay.transaction import Pending
 
@@ -183,7 +182,7 @@ def prepare(
         watches = (each.parts.watch for each in storage.listeners)
         known_by = together[together >= 0], returned.origin
         ticks = [tick for watch in watches if watch for tick in watch.ticks_of(*known_by)]
-        generations = _deduced_generations(storage.journal, slots, live, ticks)
+        generations = _deduced_generations(storage, slots, live, ticks)
     live[live] = storage.journal.writes[slots[live]] - 1 == generations[live]
     first = torch.from_numpy(slots[live][:1] if live.any() else np.zeros(1, np.int64))
     columns = {path: _column(storage, path, first) for path in returned.values}
@@ -205,11 +204,13 @@ def prepare(
 
 
 def _deduced_generations(
-    journal: Journal, slots: np.ndarray, live: np.ndarray, ticks: list[int]
+    storage: Storage, slots: np.ndarray, live: np.ndarray, ticks: list[int]
 ) -> np.ndarray:
     """Work out the generations of a sample that has none, from when it was drawn, or refuse."""
+    journal = storage.journal
+    first = int(isinstance(storage, LazyTensorStorage | ListStorage))  # Else rows came unwritten.
     now, stamps = (each.take(slots, mode="clip") for each in (journal.writes, journal.stamps))
-    same = (now == 1) | (stamps <= min(ticks, default=-1))
+    same = (now == first) | (stamps <= min(ticks, default=-1))
     if (live & ~same & (stamps <= max(ticks, default=math.inf))).any():
         raise RuntimeError(NO_GENERATIONS)
     return np.where(same, now - 1, -1)

@@ -15,6 +15,8 @@ from tensorreplay.schema import Path
 INDEX, GENERATION, WEIGHT = "index", "index_generation", "priority_weight"
 RESERVED = frozenset({INDEX, GENERATION, WEIGHT})
 """Keys that describe a sample and not a row. TensorDict buffers never store them."""
+PADDED = -3
+"""Padding has this less the generation of the row that it repeats, which is -1 or more."""
 NEXT = "next"
 DONE: Path = (NEXT, "done")
 END_NAMES = ("done", "terminated", "truncated")
@@ -65,6 +67,6 @@ def written_back(data: Any, slots: np.ndarray, journal: Journal, grid: tuple[int
     generation = data.get(GENERATION, None)
     if isinstance(generation, torch.Tensor) and same.any() and not generation.numel() % slots.size:
         sampled = generation.numpy(force=True).reshape(slots.size, -1)[:, 0]
-        sampled = np.maximum(sampled, ~sampled)  # Padding has the complement.
+        sampled = np.maximum(sampled, PADDED - sampled)
         same &= sampled == journal.writes.take(slots, mode="clip") - 1
     return same if same.any() else None

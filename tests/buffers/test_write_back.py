@@ -262,3 +262,21 @@ def test_a_sample_from_before_the_first_update_can_be_refilled(transform):
         rb.extend(steps(start, 12))
         check(rb, sample)
         rb.sample(8, out=sample)
+
+
+def test_adopted_rows_take_priorities_and_updates_through_padding():
+    sampler = tr.PrioritizedSampler(6, 1, 1, eps=0)
+    rb = buffer(tr.TensorStorage(steps(0, 6)), sampler=sampler, sample_unit=tr.Sequence(T))
+    sample = rb.sample(200)
+    rb.update_tensordict_priority(sample.set("td_error", torch.full(sample.shape, 5.0)))
+    assert sampler.priorities.tolist() == [5] * 6
+    where = {"index": sample["index"], "generation": sample["index_generation"]}
+    result = rb.update_if_present(**where, patch={"h": sample["h"] + 1})
+    assert torch.equal(result.updated, sample["validity_mask"])
+
+
+def test_an_adopted_row_that_was_overwritten_once_is_skipped():
+    rb = buffer(tr.TensorStorage(steps(0, 6)), sampler=tr.SamplerWithoutReplacement(shuffle=False))
+    sample = rb.sample(6)
+    rb.extend(steps(10, 2))
+    assert rb.update(sample, {"h": sample["h"] + 1}).updated.tolist() == [False] * 2 + [True] * 4

@@ -101,7 +101,7 @@ def arrays_of(data):
 def assert_rows(arrays, rows, side, *, padded=False):
     """Assert that arrays hold these rows. If `padded`, zeros may follow in any dimension."""
     for key, wanted in as_arrays(rows, side).items():
-        if key in LEFT_OUT.get():
+        if key.removesuffix("_is_pad") in LEFT_OUT.get():
             assert key not in arrays, f"{key} was not asked for"
             continue
         found = arrays[key]

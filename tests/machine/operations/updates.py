@@ -78,7 +78,7 @@ def update_if_present(world, dice):
     scores = {row: dice.score() for row in rows}
     patch = {"score": column(rows[0][0], "score", [scores[row] for row in rows])}
     result = world.attempt(patch_call(node, held.batch, patch))
-    real = (held.batch["index_generation"] >= 0).flatten().tolist()
+    real = (held.batch["index_generation"] >= -1).flatten().tolist()
     if "validity_mask" in held.batch:
         assert real == held.batch["validity_mask"].flatten().tolist(), "other rows are padding"
     present = [ok and stay in store.slots for ok, (store, stay) in zip(real, rows, strict=True)]
