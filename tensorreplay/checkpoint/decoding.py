@@ -19,6 +19,7 @@ from tensorreplay.arena.dtypes import carrier, to_tensor
 from tensorreplay.checkpoint import names
 from tensorreplay.checkpoint.encoding import COLLECTIONS, MAPPINGS
 from tensorreplay.checkpoint.errors import CheckpointError, require
+from tensorreplay.checks import is_ours
 from tensorreplay.errors import MAX_LEAVES
 from tensorreplay.interrupts import poll
 from tensorreplay.schema.private_api import SPARSE, pytree
@@ -140,6 +141,8 @@ class Decoder:
         if kind is None:
             return fields
         require(names.is_record(kind), f"{kind.__name__} is not a record")
+        endless = is_ours(kind) and range in map(type, fields.values())
+        require(not endless, f"{kind.__name__} has a range for a field")
         if kind is Branch and fields["detail"] is None:
             plain = {Kind.TENSORCLASS: Kind.TENSORDICT, Kind.PYTREE: Kind.TUPLE}
             fields["kind"] = plain.get(fields["kind"], fields["kind"])

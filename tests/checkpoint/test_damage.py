@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from random import Random
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ FORGED = st.sampled_from(
 
 
 @settings(max_examples=200)
-@given(st.randoms(use_true_random=True), FORGED)
+@given(st.integers().map(Random), FORGED)
 def test_a_forged_manifest_is_refused_or_harmless(saved, random, value):
     """Its checksum is right, so some forgeries describe a sound buffer."""
     case = random.choice(saved)
@@ -248,3 +249,13 @@ def test_a_save_never_builds_on_damage_that_was_found(finder, tmp_path):
             {"load": tr.load, "loads": rb.loads, "verify": tr.checkpoint.verify}[finder](tmp_path)
     rb.dumps(tmp_path, full=finder == "nobody")
     assert torch.equal(tr.load(tmp_path)["b"], rb["b"])
+
+
+def test_an_endless_grid_is_refused(tmp_path):
+    Saved("prioritized", tmp_path)
+    manifest = manifest_of(tmp_path)
+    pair = next(node for node, key in places_in(manifest) if node[key] == "grid")
+    pair[1] = {"range": [0, 2**40, 1]}
+    sign(tmp_path, manifest)
+    with pytest.raises(CheckpointError, match="range"):
+        tr.load(tmp_path)
