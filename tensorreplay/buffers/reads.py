@@ -22,7 +22,7 @@ from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CLOCK, LENGTH
 from tensorreplay.samplers.base import DrawTraits, Info, traits_of
 from tensorreplay.schema import Path, as_path
-from tensorreplay.schema.batches import copy_row, pinned
+from tensorreplay.schema.batches import copy_row, pinned, shallow_copy
 from tensorreplay.schema.private_api import is_tensordict, set_flat_entries, set_nested_entries
 from tensorreplay.storages import ListStorage, Storage, indexing
 from tensorreplay.storages.columns import Columns
@@ -181,7 +181,10 @@ def plan_read(parts: BufferParts) -> Steps:
         lent = parts.collate_fn is not None and storage.default_collate is not None
     else:
         gather, lent = functools.partial(_user_get, storage), isinstance(storage, ListStorage)
-    if lent:  # They are the stored objects themselves.
+    if lent and isinstance(storage, ListStorage) and not storage.copies:
+        if parts.labelled or views or parts.transforms.reads:
+            locked.append(lambda rows, info: shallow_copy(rows))
+    elif lent:  # They are the stored objects themselves.
         locked.append(lambda rows, info: copy_row(rows))
     if parts.collate_fn or storage.default_collate:
         (locked if views else after).append(lambda rows, info: parts.collate(rows))

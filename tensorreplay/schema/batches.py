@@ -99,17 +99,17 @@ def _stacked_numbers(items: Sequence[Any]) -> torch.Tensor | None:
     return tensor
 
 
-def split_rows(data: Any) -> list[Any]:
-    """Return copies of the rows of a batch."""
+def split_rows(data: Any, copy: bool = True) -> list[Any]:
+    """Return the rows of a batch, as copies or else as views."""
     if is_tensor_collection(data) or isinstance(data, torch.Tensor):
         if not data.ndim:
             raise SchemaError("extend() needs a batch dimension. Use add() for one row.")
-        data = copy_row(data)
+        data = copy_row(data) if copy else data
         return (type(data) is TensorDict and _split_plain(data)) or list(data.unbind(0))
     if isinstance(data, (list, tuple, range, set, np.ndarray)):
-        return [copy_row(row) for row in data]
+        return [copy_row(row) for row in data] if copy else list(data)
     if isinstance(data, dict):
-        columns = [split_rows(value) for value in data.values()]
+        columns = [split_rows(value, copy) for value in data.values()]
         if len(set(map(len, columns))) > 1:
             raise SchemaError(f"the values of {list(data)} differ in their number of rows")
         return [dict(zip(data, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -25,6 +25,7 @@ from torch.utils import _pytree as pytree
 __all__ = [
     "SPARSE",
     "entries",
+    "frame_of",
     "get_entry",
     "is_tensordict",
     "is_zero_tensor",
@@ -127,6 +128,11 @@ def private_non_tensor_values(members: Sequence[Any]) -> list[Any]:
     return values if set(map(type, values)) <= {str} else public_non_tensor_values(members)
 
 
+def public_frame(data: TensorDict) -> tuple[torch.Size, torch.device | None, Names]:
+    """Return a plain TensorDict's batch size and device, and its names if it may have any."""
+    return data.batch_size, data.device, data.names if any(data.names) else None
+
+
 def _form_of(leaf: torch.Tensor, lead: int, time: int) -> tuple[list[int | None], list[int | None]]:
     """Return the sizes and strides to check: not the length in `time`, nor the lanes' stride."""
     sizes, strides = list[int | None](leaf.shape), list[int | None](leaf.stride())
@@ -220,6 +226,8 @@ lazy_stack = private_lazy_stack if _holds(_lazy_stack_holds) else public_lazy_st
 _NON_TENSOR = _holds(_non_tensor_holds)
 non_tensor_stack = private_non_tensor_stack if _NON_TENSOR else public_non_tensor_stack
 non_tensor_values = private_non_tensor_values if _NON_TENSOR else public_non_tensor_values
+private_frame = operator.attrgetter("_batch_size", "_device", "_td_dim_names")
+frame_of = private_frame if _PLAIN else public_frame
 make_guard = private_guard if _holds(_guard_holds) else public_guard
 
 

@@ -18,8 +18,9 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CURSOR, LENGTH
 from tensorreplay.schema import Path, as_key, show_key
-from tensorreplay.schema.batches import copy_row, map_children, split_rows, stack_rows, walk_leaves
-from tensorreplay.schema.private_api import entries, set_entry, sparse_parts
+from tensorreplay.schema.batches import map_children, split_rows, stack_rows, walk_leaves
+from tensorreplay.schema.copies import copy_batch, copy_rows, have_one_frame
+from tensorreplay.schema.private_api import entries, lazy_stack, set_entry, sparse_parts
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
 from tensorreplay.transaction import Pending
@@ -29,7 +30,8 @@ class ListStorage(Storage):
     """A storage for any objects, unbounded if `max_size` is None.
 
     Tensors, arrays, TensorDicts with all that they hold, and the containers around them are
-    copied on write and into samples. Other objects are kept by reference.
+    copied on write and into samples. Other objects are kept by reference, and with `copy=False`
+    so is every tensor, as in TorchRL: an edit in place then reaches the stored row.
 
     >>> rb = ReplayBuffer(storage=ListStorage(4))
     >>> rb.extend(["a", {"b": 1}])
@@ -39,6 +41,7 @@ class ListStorage(Storage):
     """
 
     default_collate = staticmethod(stack_rows)
+    copies = True
     _caches = ("_items",)
     _items: np.ndarray = np.empty(0, object)
 
@@ -48,11 +51,12 @@ class ListStorage(Storage):
         *,
         compilable: bool = False,
         device: torch.device | str | int | None = None,
+        copy: bool = True,
     ) -> None:
         super().__init__(1 if max_size is None else max_size, compilable=compilable)
         if max_size is None:
             vars(self)["max_size"] = self._first_size = sys.maxsize
-        self.device = device
+        self.device, self.copies = device, copy
 
     def _bind(self) -> None:
         super()._bind()
@@ -103,12 +107,13 @@ class ListStorage(Storage):
         length = len(self)
         open_slice = isinstance(cursor, slice) and set_cursor
         if open_slice:
-            data = _own_rows(data, True)
+            data = self._own_rows(data, True)
         extent = min(self.max_size, length + len(data)) if open_slice else length
         slots = indexing.resolve(cursor, (extent,), self.max_size)
         if slots.ndim > 1:
             raise IndexError(f"{type(self).__name__} is written along one dimension")
-        rows, slots = data if open_slice else _own_rows(data, slots.ndim > 0), slots.reshape(-1)
+        rows = data if open_slice else self._own_rows(data, slots.ndim > 0)
+        slots = slots.reshape(-1)
         if len(rows) != len(slots):
             raise SchemaError(f"expected {len(slots)} rows, got {len(rows)}")
         beyond = np.unique(slots[slots >= length])
@@ -125,7 +130,7 @@ class ListStorage(Storage):
     def prepare_append(self, data: Any, batched: bool) -> Pending[tuple[int, int]]:
         if self._custom_set:
             return super().prepare_append(data, batched)
-        start, rows = self._header[CURSOR], _own_rows(data, batched)
+        start, rows = self._header[CURSOR], self._own_rows(data, batched)
         slots = self.grid.ring(start, len(rows))
 
         def record(_: None) -> tuple[int, int]:
@@ -172,15 +177,25 @@ class ListStorage(Storage):
         return savepoint
 
     def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
-        rows = _own_rows(ListStorage.get(self, slots.reshape(-1)), True)
+        with for_keeps(), interruptible():
+            rows = copy_rows(ListStorage.get(self, slots.reshape(-1)), self.copies)
         for path, value in values.items():
             each_its_own = slots.ndim and hasattr(value, "shape") and value.ndim
-            column = _own_rows(value if each_its_own else [value] * len(rows), True)
+            column = self._own_rows(value if each_its_own else [value] * len(rows), True)
             if len(column) != len(rows):
                 raise SchemaError(f"{show_key(path)}: expected {len(rows)} rows, got {len(column)}")
             for row, entry in zip(rows, column, strict=True):
                 row[as_key(path)] = entry
         return self._prepare_rows(slots.reshape(-1), rows)
+
+    def _own_rows(self, data: Any, batched: bool) -> list[Any]:
+        rows = [data] if not batched else data if type(data) in (list, tuple) else None
+        if rows is None and type(data) is LazyStackedTensorDict and data.stack_dim == 0:
+            rows = data.tensordicts
+        with for_keeps(), interruptible():
+            if rows is None:
+                return split_rows(data, self.copies)
+            return copy_rows(rows, self.copies) if self.copies or self.shows_index else list(rows)
 
     def _encode(self, rows: list[Any]) -> list[Any]:
         """Return the objects to keep for `rows`."""
@@ -220,8 +235,9 @@ class LazyStackStorage(ListStorage):
         compilable: bool = False,
         stack_dim: int = 0,
         device: torch.device | str | int | None = None,
+        copy: bool = True,
     ) -> None:
-        super().__init__(max_size, compilable=compilable, device=device)
+        super().__init__(max_size, compilable=compilable, device=device, copy=copy)
         self.stack_dim = stack_dim
 
     def get(self, index: Any) -> Any:
@@ -229,11 +245,14 @@ class LazyStackStorage(ListStorage):
         return self._stacked(rows) if isinstance(rows, list) else rows
 
     def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
-        return self._stacked([copy_row(row) for row in super().gather_rows(index)])
+        rows = super().gather_rows(index)
+        return self._stacked(copy_batch(rows) if self.copies else copy_rows(rows, False))
 
     def _stacked(self, rows: list[Any]) -> Any:
         if not rows:
             return LazyStackedTensorDict()
+        if not self.stack_dim and have_one_frame(rows):
+            return lazy_stack(rows)
         return LazyStackedTensorDict.lazy_stack(rows, self.stack_dim)
 
 
@@ -248,11 +267,6 @@ def payload(value: Any) -> int:
 def _size(leaf: torch.Tensor | np.ndarray | memoryview) -> int:
     parts = sparse_parts(leaf) if isinstance(leaf, torch.Tensor) else None
     return sum(part.nbytes for part in parts) if parts else leaf.nbytes
-
-
-def _own_rows(data: Any, batched: bool) -> list[Any]:
-    with for_keeps(), interruptible():
-        return split_rows(data) if batched else [copy_row(data)]
 
 
 def _memory_of(leaf: Any) -> int:
