@@ -15,6 +15,7 @@ from tensorreplay.buffers.watching import Figures, Watch
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import RandomSampler, Sampler
+from tensorreplay.samplers.retiring import RetiringSampler
 from tensorreplay.samplers.unseen import ConsumingSampler
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.storages import Storage
@@ -149,19 +150,15 @@ def made(part: Any, kind: Callable[..., T], default: Callable[[], Any] = lambda:
     return cast(T, part)
 
 
-def consuming_sampler(given: Sampler, limit: Any) -> ConsumingSampler:
+def consuming_sampler(given: Sampler, limit: Any) -> RetiringSampler:
     """Return the sampler that `consume_after_n_samples=limit` and `sampler=given` stand for."""
     limit = positive_int("consume_after_n_samples", limit)
     if isinstance(given, RandomSampler):
         return ConsumingSampler(limit)
-    if not isinstance(given, ConsumingSampler):
+    if not isinstance(given, RetiringSampler):
         raise ValueError(
-            "consume_after_n_samples only supports the default RandomSampler or a "
-            f"ConsumingSampler, got a {type(given).__name__}"
+            "consume_after_n_samples only supports the default RandomSampler, a ConsumingSampler, "
+            f"a PromptGroupSampler or a StalenessAwareSampler, got a {type(given).__name__}"
         )
-    if given.max_sample_count != limit:
-        raise ValueError(
-            f"consume_after_n_samples={limit} conflicts with the sampler's "
-            f"max_sample_count={given.max_sample_count}"
-        )
+    given.retire_after(limit)
     return given

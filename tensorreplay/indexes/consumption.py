@@ -50,6 +50,19 @@ class ConsumptionIndex(Sifted):
         self._retire(slots[spent], positions[spent])
         return slots
 
+    def are_live(self, slots: np.ndarray) -> np.ndarray:
+        """Tell which of some stored rows may be drawn."""
+        self.catch_up()
+        return self._places[slots] > 0
+
+    def count_draws(self, slots: np.ndarray, times: int) -> None:
+        """Count draws of distinct live slots, and journal those that this retires."""
+        if len(slots):
+            spent = slots[self._uses[slots] + times >= self.limit]
+            self.storage.journal.edit(spent)
+            self._uses[slots] += times
+            self._retire_live(spent)
+
     def spent(self, count: int) -> np.ndarray:
         """Return up to `count` spent slots, oldest first. They stay spent until written."""
         self.catch_up()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,20 +11,23 @@ import torch
 from tensorreplay.arena import Part
 from tensorreplay.indexes.groups import GroupIndex
 from tensorreplay.kernels.scores import WIDE
-from tensorreplay.samplers.base import DrawTraits, Info, Sampler
+from tensorreplay.samplers.base import DrawTraits, Info
+from tensorreplay.samplers.retiring import VersionedSampler
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
 
-_VERSION, _LIMIT = range(2)
 _ROUNDS = 4
 
 
-class StalenessAwareSampler(Sampler):
+class StalenessAwareSampler(VersionedSampler):
     """Weighs each row by its staleness: `consumer_version` less its value under `version_key`.
 
     The weight is 1 / (1 + staleness), or what `staleness_weight_fn` returns for a tensor of the
     distinct stalenesses. Rows past `max_staleness`, unless that is negative, are never drawn.
     A batch has distinct rows whenever there are enough, and carries their `staleness`.
+
+    With `max_sample_count`, which a buffer's `consume_after_n_samples` sets, a row is retired
+    after that many draws or once it is too stale, and a batch is cut short to the rows left.
 
     >>> sampler = StalenessAwareSampler(max_staleness=1)
     >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8), sampler=sampler)
@@ -34,58 +37,39 @@ class StalenessAwareSampler(Sampler):
     tensor([1., 1.])
     """
 
-    draw_traits = DrawTraits(trusted=True, keys=("staleness",))
-    _caches = ("_settings",)
+    _renamed: ClassVar[dict[str, str]] = {"_groups": "_versions"}
+    _versions: GroupIndex
 
     def __init__(
         self,
         max_staleness: int = -1,
         staleness_weight_fn: Callable[[torch.Tensor], torch.Tensor] | None = None,
         version_key: Any = "policy_version",
+        *,
+        max_sample_count: int | None = None,
     ) -> None:
         if staleness_weight_fn is not None and not callable(staleness_weight_fn):
             raise TypeError(f"staleness_weight_fn must be callable, got {staleness_weight_fn!r}")
         self._weight_fn = staleness_weight_fn
-        self._groups = GroupIndex(as_path(version_key))
-        self._bind()
-        self.max_staleness = max_staleness
-        self._given_settings = {"max_staleness": self.max_staleness}
-
-    def _bind(self) -> None:
-        self._settings = self._arena.counters("settings", 2)
+        self._bound_staleness(GroupIndex(as_path(version_key)), max_staleness)
+        if max_sample_count is not None:
+            self.retire_after(max_sample_count)
 
     def _parts(self) -> dict[str, Part]:
-        return {**super()._parts(), "groups": self._groups}
+        return {**super()._parts(), "groups": self._versions}
 
     @property
-    def consumer_version(self) -> int:
-        """The learner's policy version."""
-        return self._settings[_VERSION]
-
-    @consumer_version.setter
-    def consumer_version(self, value: int) -> None:
-        self._settings[_VERSION] = int(value)
-
-    def increment_consumer_version(self) -> None:
-        """Add one to `consumer_version`."""
-        self._settings[_VERSION] += 1
-
-    @property
-    def max_staleness(self) -> int:
-        """The most staleness that a drawn row may have. A negative number means any."""
-        return self._settings[_LIMIT]
-
-    @max_staleness.setter
-    def max_staleness(self, value: int) -> None:
-        self._settings[_LIMIT] = int(value)
+    def draw_traits(self) -> DrawTraits:
+        dry = self.consumption_index is not None
+        return DrawTraits(trusted=True, runs_dry=dry, keys=("staleness",))
 
     def _fresh(self, storage: Storage) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the versions that may be drawn: their places in the index, staleness and size."""
-        self._meet(storage)
-        versions, sizes = self._groups.numbers()
+        self.live_length(self._meet(storage))
+        versions, sizes = self._versions.numbers()
         now, limit = self.consumer_version, self.max_staleness
         if len(versions) and max(abs(now), -versions[0], versions[-1]) >= WIDE:
-            versions = np.array(self._groups.values, object)
+            versions = np.array(self._versions.values, object)
         staleness = now - versions
         places = np.arange(len(sizes)) if limit < 0 else np.flatnonzero(staleness <= limit)
         return places, staleness[places].astype(np.float64, copy=False), sizes[places]
@@ -98,17 +82,24 @@ class StalenessAwareSampler(Sampler):
         with (storage := self._meet(storage)).mutex:
             length = self._require_rows(storage)
             places, staleness, sizes = self._fresh(storage)
+            if self.consumption_index is not None and not len(places):
+                raise RuntimeError(
+                    f"Cannot sample: each row is used up, or exceeds max_staleness="
+                    f"{self.max_staleness} (consumer_version={self.consumer_version})"
+                )
             if not len(places):
                 raise RuntimeError(
                     f"All {length} entries in the buffer exceed max_staleness={self.max_staleness} "
                     f"(consumer_version={self.consumer_version})"
                 )
-            groups, offsets = _draw(
-                self.random_stream.numpy_generator(), self._weights(staleness), sizes, batch_size
-            )
-            members, values = self._groups.members, self._groups.values
+            rng, weights = self.random_stream.numpy_generator(), self._weights(staleness)
+            if self.consumption_index is not None:
+                batch_size = min(batch_size, int(sizes[weights > 0].sum()))
+            groups, offsets = _draw(rng, weights, sizes, batch_size)
+            members, values = self._versions.members, self._versions.values
             pairs = zip(places[groups].tolist(), offsets.tolist(), strict=True)
             slots = np.array([members[values[place]][offset] for place, offset in pairs], np.int64)
+            self._spend(storage, slots, batch_size)
         device = storage.grid.device
         info = {"staleness": torch.from_numpy(staleness[groups]).to(device, torch.float32)}
         return storage.grid.index_of(torch.from_numpy(slots).to(device)), info
@@ -127,9 +118,6 @@ class StalenessAwareSampler(Sampler):
                 f"stalenesses {staleness} got {weights} (consumer_version={self.consumer_version})"
             )
         return weights
-
-    def _empty(self) -> None:
-        self.consumer_version = 0
 
     def __repr__(self) -> str:
         settings = f"consumer_version={self.consumer_version}, max_staleness={self.max_staleness}"

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import Part, RandomStream
-from tensorreplay.checks import positive_int
-from tensorreplay.indexes import updates
 from tensorreplay.indexes.consumption import ConsumptionIndex
 from tensorreplay.indexes.unseen import UnseenIndex
 from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.samplers.prioritized import PrioritizedSampler
+from tensorreplay.samplers.retiring import RetiringSampler
 from tensorreplay.samplers.uniform import RandomSampler
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import StandIn
@@ -197,7 +196,7 @@ class PrioritizedMixInSampler(_MixIn, PrioritizedSampler):
     """
 
 
-class ConsumingSampler(Sampler):
+class ConsumingSampler(RetiringSampler):
     """Draws distinct rows uniformly, and retires a row after `max_sample_count` draws.
 
     The buffer's length counts the rows that are left, a batch is cut short to that many, and
@@ -209,37 +208,14 @@ class ConsumingSampler(Sampler):
     (3, 2, 2, 0)
     """
 
-    _caches = ("_ran_out",)
     _renamed: ClassVar[dict[str, str]] = {"_index": "consumption_index"}
     consumption_index: ConsumptionIndex
+    max_sample_count: int
     _steady_kind = RandomSampler
     draw_traits = DrawTraits(trusted=True, runs_dry=True)
 
     def __init__(self, max_sample_count: int = 1) -> None:
-        self.max_sample_count = positive_int("max_sample_count", max_sample_count)
-        self.consumption_index = ConsumptionIndex()
-        self.consumption_index.limit = self.max_sample_count
-        self._bind()
-
-    def _bind(self) -> None:
-        self._ran_out = self._arena.counters("ran_out", 1)
-
-    def _parts(self) -> dict[str, Part]:
-        return {**super()._parts(), "consumption": self.consumption_index}
-
-    def _restored(self) -> None:
-        self.consumption_index.retire_used(self.max_sample_count)
-
-    def use_storage(self, storage: Storage) -> None:
-        if storage.ndim != 1:
-            raise ValueError(
-                f"ConsumingSampler only supports 1-dimensional storages, got ndim={storage.ndim}"
-            )
-        super().use_storage(storage)
-
-    def live_length(self, storage: Storage) -> int:
-        with self._meet(storage).mutex:
-            return self.consumption_index.live()
+        self.retire_after(max_sample_count)
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         return self.live_length(storage)
@@ -260,28 +236,6 @@ class ConsumingSampler(Sampler):
             slots = self.consumption_index.use(positions.astype(np.int64), self.max_sample_count)
             self.ran_out = not self.consumption_index.live()
         return torch.from_numpy(slots).to(storage.grid.device), {}
-
-    def mark_update(self, index: int | torch.Tensor, *, storage: Storage | None = None) -> None:
-        """Let rows be drawn `max_sample_count` more times."""
-        storage = self.consumption_index.storage if storage is None else self._meet(storage)
-        with storage.mutex:
-            self.live_length(storage)
-            slots = updates.as_slots(index, storage).reshape(-1).numpy(force=True)
-            if (drawable := self.drawable(storage)) is not None:
-                slots = slots[drawable.flags.take(slots, mode="clip")]
-            self.consumption_index.revive(slots)
-
-    @property
-    def ran_out(self) -> bool:
-        """Whether the last batch used up the last row, and none has come since."""
-        return bool(self._ran_out[0]) and not self.live_length(self.consumption_index.storage)
-
-    @ran_out.setter
-    def ran_out(self, value: bool) -> None:
-        self._ran_out[0] = bool(value)
-
-    def _empty(self) -> None:
-        self.ran_out = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(max_sample_count={self.max_sample_count})"
