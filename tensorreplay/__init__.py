@@ -77,6 +77,7 @@ try:
         Sampler,
         SamplerWithoutReplacement,
     )
+    from tensorreplay.samplers.budget import TokenBudgetSampler
     from tensorreplay.samplers.prioritized_slices import PrioritizedSliceSampler
     from tensorreplay.samplers.prompt_groups import PromptGroupSampler
     from tensorreplay.samplers.slices import SliceSampler, SliceSamplerWithoutReplacement
@@ -96,6 +97,7 @@ try:
         SchedulerList,
         StepScheduler,
     )
+    from tensorreplay.schema.padding import packed, padded
     from tensorreplay.schema.spaces import schema_from_spaces
     from tensorreplay.storages import (
         LazyMemmapStorage,
@@ -218,6 +220,7 @@ __all__ = [
     "TensorStorage",
     "TensorStorageCheckpointer",
     "ToDevice",
+    "TokenBudgetSampler",
     "Trajectory",
     "TrajectoryPredicate",
     "Transition",
@@ -232,6 +235,8 @@ __all__ = [
     "import_dataset",
     "iter_trajectories",
     "load",
+    "packed",
+    "padded",
     "prefill_replay_buffer",
     "schema_from_spaces",
     "tensordict_collate",

@@ -886,7 +886,7 @@ class ReplayBuffer(Persistent):
 
     def __iter__(self) -> Iterator[Any]:
         """Yield batches until the sampler's epoch ends, or for ever if it has none."""
-        if self._batch_size is None:
+        if self._batch_size is None and not self._sampler.draw_traits.most_rows:
             raise RuntimeError("iteration needs a batch_size, given to the buffer's constructor")
         if self._sampler.ran_out and not self._own_port.prefetcher:
             self._sampler.ran_out = False  # type: ignore[misc]
@@ -900,9 +900,12 @@ class ReplayBuffer(Persistent):
                 if type(batch_size) is int and batch_size > 0
                 else positive_int("batch_size", batch_size)
             )
-        if self._batch_size is None:
+        size = self._batch_size
+        if size is None and self._limiter is None:  # A limiter has to know how many rows to allow.
+            size = self._sampler.draw_traits.most_rows
+        if size is None:
             raise RuntimeError("batch_size not specified: give one here, or to the constructor")
-        return self._batch_size
+        return size
 
     def _warn_of_batch_size(self, size: int) -> None:
         if not self._warned_of_batch_size:

@@ -50,7 +50,7 @@ class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
     ) -> None:
         if replay_buffer.service_backend != "direct":
             raise NotImplementedError("a buffer on Ray is not a dataset: give workers a client()")
-        if replay_buffer.batch_size is None:
+        if not (replay_buffer.batch_size or replay_buffer.sampler.draw_traits.most_rows):
             raise RuntimeError("a dataset needs a batch_size, given to the buffer's constructor")
         if num_batches is not None and operator.index(num_batches) < 0:
             raise ValueError(f"num_batches must not be negative, got {num_batches}")
@@ -208,7 +208,7 @@ def _dealt(twin: Any, rank: int, ranks: int, worker: int, workers: int) -> Itera
                 own.append(twin.sample())
             else:
                 with storage.mutex:
-                    sampler.sample(storage, twin.batch_size)
+                    sampler.sample(storage, twin.batch_size or sampler.draw_traits.most_rows)
         yield from own
 
 

@@ -121,6 +121,8 @@ def trace(drawn: torch.Tensor, carried: Any, before: torch.Size, after: torch.Si
     count, same_count = drawn.numel(), math.prod(before) == math.prod(after)
     order = torch.arange(count, device=drawn.device).view(drawn.shape)
     places, drawn = None, drawn.reshape(-1)
+    if not after and getattr(carried, "shape", None) == before:  # Packed rows have no batch size.
+        after, same_count = before, True
     if same_count:
         places = spread(order, order.ndim, before).reshape(after)
     elif after[: order.ndim] == order.shape:

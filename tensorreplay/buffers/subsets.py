@@ -72,10 +72,14 @@ def check_options(options: dict[str, Any]) -> None:
 def fresh_like(sampler: Sampler) -> Sampler:
     """Return a sampler that is made as `sampler` was, with the settings that it has now."""
     args, kwargs = sampler._recipe()
-    fresh = type(sampler)(*args, **kwargs)
+    fresh = type(sampler)(*map(_fresh, args), **{key: _fresh(v) for key, v in kwargs.items()})
     for name in sampler._given_settings:
         fresh._apply_setting(name, getattr(sampler, name))
     return fresh
+
+
+def _fresh(argument: Any) -> Any:
+    return fresh_like(argument) if isinstance(argument, Sampler) else argument
 
 
 def inherit_priorities(parent: BufferParts, child: BufferParts) -> None:

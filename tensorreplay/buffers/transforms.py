@@ -13,7 +13,7 @@ from tensordict import is_tensor_collection
 
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.interrupts import interruptible
-from tensorreplay.schema.batches import map_tensors, shallow_copy
+from tensorreplay.schema.batches import map_plain, map_tensors, shallow_copy
 from tensorreplay.schema.private_api import without_dispatch
 
 Transform = Callable[[Any], Any]
@@ -221,8 +221,7 @@ class ToDevice:
         groups: dict[torch.dtype, dict[int, torch.Tensor]] = {}
 
         def gather(leaf: torch.Tensor) -> torch.Tensor:
-            plain = type(leaf) is torch.Tensor and leaf.layout is torch.strided
-            if plain and leaf.is_cpu and not (leaf.requires_grad or leaf.is_nested):
+            if _is_sendable(leaf):
                 groups.setdefault(leaf.dtype, {})[id(leaf)] = leaf
             return leaf
 
@@ -230,9 +229,11 @@ class ToDevice:
         moved: dict[int, torch.Tensor] = {}
         for group in groups.values():
             moved.update(zip(group, self._send(list(group.values())), strict=True))
-        return map_tensors(
-            lambda leaf: moved.get(id(leaf), leaf).to(self.device), batch, self.device
-        )
+        return map_plain(lambda leaf: self._alone(moved.get(id(leaf), leaf)), batch, self.device)
+
+    def _alone(self, leaf: torch.Tensor) -> torch.Tensor:
+        """Move what was in no block, such as the values and offsets of a jagged leaf."""
+        return self._send([leaf])[0] if self._pinned and _is_sendable(leaf) else leaf.to(self.device)
 
     def _send(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
         sizes = [leaf.numel() for leaf in leaves]
@@ -244,3 +245,8 @@ class ToDevice:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.device)!r})"
+
+
+def _is_sendable(leaf: torch.Tensor) -> bool:
+    plain = type(leaf) is torch.Tensor and leaf.layout is torch.strided
+    return plain and leaf.is_cpu and not (leaf.requires_grad or leaf.is_nested)

@@ -27,7 +27,7 @@ _PUBLIC = """
     Sampler RandomSampler SamplerWithoutReplacement PrioritizedSampler SliceSampler
     SliceSamplerWithoutReplacement PrioritizedSliceSampler StreamingSliceSampler ConsumingSampler
     FIFOSampler MixInSampler PrioritizedMixInSampler PromptGroupSampler SoftmaxSampler
-    StalenessAwareSampler SamplerEnsemble
+    StalenessAwareSampler TokenBudgetSampler SamplerEnsemble
     Writer RoundRobinWriter TensorDictRoundRobinWriter TensorDictMaxValueWriter DiversityWriter
     ReservoirWriter ImmutableDatasetWriter WriterEnsemble
     View SampleUnit Transition Sequence NStep Hindsight HindsightStrategy SubgoalTriplet Windows

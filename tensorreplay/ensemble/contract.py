@@ -15,13 +15,14 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from tensorreplay.ensemble import dense
 from tensorreplay.ensemble.adapters import lead_of
-from tensorreplay.ensemble.dense import PRESENT, Fill, Gap, fill_of
+from tensorreplay.ensemble.dense import Gap
 from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.errors import SchemaError, warn
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import MASK
 from tensorreplay.samplers.unseen import IS_NEW
 from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema.padding import PRESENT, Fill, fill_of, fitted
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import StandIn
 from tensorreplay.storages.picking import paths_in
@@ -235,7 +236,7 @@ class Contract:
                     continue
                 if fill is not None:
                     value = value.clone().copy_(
-                        dense.fitted(path, fill, value.dtype, value.shape[parts[at].ndim :])
+                        fitted(path, fill, value.dtype, value.shape[parts[at].ndim :])
                     )
                 done[at] = _with(done[at], path, value)
         return done

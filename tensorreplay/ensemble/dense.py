@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from tensorreplay.arena.dtypes import from_numbers
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, Schema, show_key, tree
+from tensorreplay.schema import Path, Schema, jagged, show_key, tree
 from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.padding import PRESENT, Fill, fill_of, fitted, padded_leaf
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.schema.tree import Leaf, Node
 from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED, WEIGHT
 
-PRESENT = "present"
-"""The key of the masks."""
 KEYS = ("union", "intersection", "strict")
-
-Fill = Mapping[Path, Any]
-"""The padding of a key, or of all keys under it."""
 
 _OWN_FILL: Fill = {(INDEX,): -1, (GENERATION,): -1, (WEIGHT,): 1}
 
@@ -67,7 +63,8 @@ def join(
     def shaped(leaf: Any) -> Any:
         return leaf.reshape((*lead, *leaf.shape[1:])) if stacked else leaf
 
-    if roots.count(roots[0]) == len(roots):
+    ragged = {path for own in found for path, leaf in own.items() if jagged.is_jagged(leaf)}
+    if roots.count(roots[0]) == len(roots) and not ragged:
         schema = _schema(roots[0])
         leaves = [_padded(path, [own[path] for own in found], counts) for path in schema.paths]
         return schema.build(list(map(shaped, leaves)), lead, device)
@@ -75,7 +72,11 @@ def join(
     for root in roots:
         _note_shapes(root, (), shapes_within)
     row_dims, gaps = len(_widest(shapes_within[()])), [] if gaps is None else gaps
+    if stacked:  # A jagged tensor has only one batch dimension.
+        _pad_ragged(found, ragged, fill)
     joined = _join_leaves(found, counts, keys, row_dims, {**_OWN_FILL, **fill}, gaps)
+    if stacked and ragged:
+        gaps[:] = [gap for gap in gaps if gap.shape is None or gap.path not in ragged]
     leaves_by_path = {path: shaped(leaf) for path, leaf in joined.items()}
     return _nested(leaves_by_path, (), lead, shapes_within, device)
 
@@ -90,11 +91,22 @@ def _join_leaves(
 ) -> dict[Path, Any]:
     masks = [_take_masks(leaves) for leaves in found]
     joined: dict[Path, Any] = {}
+    shared: jagged.Shared = {}
     for path in {path: None for leaves in found for path in leaves}:
         values = [leaves.get(path) for leaves in found]
         if path[0] in RESERVED:
             joined[path] = _padded(path, values, counts, fill_of(fill, path))
-        elif keys != "intersection" or all(value is not None for value in values):
+        elif keys == "intersection" and any(value is None for value in values):
+            continue
+        elif any(map(jagged.is_jagged, values)):
+            earlier = [own.get(path) for own in masks]
+            joined[path] = _ragged(path, values, earlier, counts, shared)
+            flags = [None if value is None else np.empty(len(value)) for value in values]
+            earlier = [None if m is None or m.ndim > 1 else m for m in earlier]
+            if (mask := _mask(np.empty(sum(counts)), flags, earlier, counts, 0)) is not None:
+                joined[(PRESENT, *path)] = mask.to(joined[path].device)
+                gaps += _gaps(path, flags, ())
+        else:
             joined[path] = _padded(path, values, counts, fill_of(fill, path))
             mask = _mask(joined[path], values, [own.get(path) for own in masks], counts, row_dims)
             if mask is not None:
@@ -105,9 +117,37 @@ def _join_leaves(
     return joined
 
 
-def fill_of(fill: Fill, path: Path) -> Any:
-    """Return the padding that was asked for under `path`, or None."""
-    return next((fill[path[:end]] for end in range(len(path), 0, -1) if path[:end] in fill), None)
+def _ragged(
+    path: Path,
+    values: Sequence[Any],
+    masks: Sequence[Any],
+    counts: Sequence[int],
+    shared: jagged.Shared,
+) -> torch.Tensor:
+    """Join rows of unlike length. A part of one width keeps that, less any padding."""
+    like, columns = next(filter(jagged.is_jagged, values)), []
+    for value, mask, count in zip(values, masks, counts, strict=True):
+        if isinstance(value, np.ndarray):
+            raise SchemaError(f"{show_key(path)} is a tensor in some members and not in others")
+        if mask is not None and mask.ndim > 1:
+            real = mask.reshape(*mask.shape[:2], -1).any(2).expand(value.shape[:2])
+            value = jagged.jagged(value[real], jagged.offsets_of(real.sum(1)))
+        columns.append(jagged.empty_rows(like, count) if value is None else value)
+    dtype = promoted(path, [jagged.parts_of(c)[0] if c.is_nested else c for c in columns])
+    try:
+        return jagged.joined([c if c.dtype is dtype else c.to(dtype) for c in columns], shared)
+    except SchemaError as error:
+        raise SchemaError(f"{show_key(path)} differs among the members: {error}") from None
+
+
+def _pad_ragged(found: Sequence[dict[Path, Any]], ragged: set[Path], fill: Fill) -> None:
+    """Pad each part's jagged leaves to their longest row, and give them masks."""
+    shared: jagged.Shared = {}
+    for leaves, path in itertools.product(found, ragged):
+        if jagged.is_jagged(leaf := leaves.get(path)):
+            width = max(jagged.parts_of(leaf)[1].diff().tolist(), default=0)
+            padded = padded_leaf(path, leaf, width, fill_of(fill, path), False, shared)
+            leaves[path], leaves[(PRESENT, *path)] = padded
 
 
 def _gaps(path: Path, values: Sequence[Any], wanted: tuple[int, ...]) -> Iterator[Gap]:
@@ -223,21 +263,6 @@ def _survives(integers: torch.Tensor, dtype: torch.dtype) -> bool:
     return torch.equal((cast.real if dtype.is_complex else cast).to(integers.dtype), integers)
 
 
-def fitted(path: Path, fill: Any, dtype: torch.dtype, row: tuple[int, ...]) -> torch.Tensor:
-    """Return one row of padding, or refuse a `fill` that it cannot hold."""
-    try:
-        given = fill if isinstance(fill, torch.Tensor) else from_numbers(np.array(fill))
-        cast = given.to(dtype)
-        inexact = dtype.is_floating_point or dtype.is_complex
-        if inexact or cast.tolist() == given.tolist():
-            return cast.expand(row)
-    except (RuntimeError, TypeError):
-        pass
-    raise SchemaError(
-        f"{show_key(path)} is {dtype} of shape {list(row)}, which cannot hold the fill {fill!r}"
-    )
-
-
 def _mask(
     out: Any, values: Sequence[Any], masks: Sequence[Any], counts: Sequence[int], row_dims: int
 ) -> torch.Tensor | None:
@@ -313,7 +338,7 @@ def unpadded(rows: TensorDictBase) -> TensorDictBase:
         for dim in range(rows.ndim, mask.ndim):
             if mask.shape[dim] > 1:
                 cut[dim] = slice(int(mask.movedim(dim, 0).flatten(1).any(1).sum()))
-        if isinstance(rows.get(key), torch.Tensor):
+        if isinstance(rows.get(key), torch.Tensor) and not rows.get(key).is_nested:
             rows.set(key, rows.get(key)[tuple(cut)])
         if not mask[tuple(cut)].all():  # The member is an ensemble, or its rows are shorter.
             rows.set((PRESENT, key), mask[tuple(cut)])

@@ -197,5 +197,10 @@ def _needs_of(port: Port) -> Needs:
     if port.roster is not None:
         return port.roster.needs._replace(depth=port.roster.needs.depth + 1)
     storage, sampler, writer = port.parts[:3]
+    if sampler.draw_traits.most_rows:
+        raise ValueError(
+            f"a {type(sampler).__name__} cannot draw for a member, as an ensemble decides how many "
+            "rows each gives"
+        )
     generations = sampler.draw_traits.generations or writer.tracks_generations
     return Needs(sampler.priority_index is not None, generations, storage.ndim, 0)

@@ -63,6 +63,11 @@ class ConsumptionIndex(Sifted):
             self._uses[slots] += times
             self._retire_live(spent)
 
+    def give_back(self, slots: np.ndarray) -> None:
+        """Take back the last draw of these rows, which nobody was served."""
+        np.subtract.at(self._uses, slots, 1)
+        self._admit(slots)
+
     def spent(self, count: int) -> np.ndarray:
         """Return up to `count` spent slots, oldest first. They stay spent until written."""
         self.catch_up()

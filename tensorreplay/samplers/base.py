@@ -59,6 +59,8 @@ class DrawTraits(NamedTuple):
     """How many dimensions the drawn index has. Above 1 it is a tuple, and needs `shape_batch`."""
     keys: tuple[Any, ...] = ()
     """Keys that it adds to a sample, which is never refused for them on a write."""
+    most_rows: int | None = None
+    """Set if it sizes its own batches, to at most this. A batch size is then only a limit."""
 
 
 class Mass(NamedTuple):

@@ -17,6 +17,7 @@ from tensordict.utils import is_non_tensor
 
 from tensorreplay.arena.dtypes import from_numbers, selected
 from tensorreplay.errors import MAX_DEPTH, LimitError, SchemaError
+from tensorreplay.schema import jagged
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import (
     entries,
@@ -43,7 +44,7 @@ def stack_alike(items: Sequence[Any]) -> Any | None:
         if columns is None:
             rows = (_read_slowly(schema, item) for item in items)
             columns = list(map(list, zip(*rows, strict=True)))
-        if any(column[0].shape != column[-1].shape for column in columns):
+        if any(jagged.is_jagged(c[0]) or c[0].shape != c[-1].shape for c in columns):
             return None  # Most unlike rows show at once, and torch's refusal is slow.
         leaves = [
             copied(np.stack(column)) if type(column[0]) is np.ndarray else torch.stack(column)
@@ -66,6 +67,8 @@ def stack_rows(items: Sequence[Any]) -> Any:
     if not len(items):
         return items
     first = items[0]
+    if jagged.is_jagged(first):
+        return list(map(copy_row, items))
     if isinstance(first, torch.Tensor):
         return torch.stack(list(items))
     if is_tensor_collection(first):
@@ -168,7 +171,7 @@ def _with_own_objects(clone: Any) -> Any:
 def take_rows(data: Any, rows: Rows) -> Any:
     """Return some rows of a batch: views for a slice, else copies."""
     rows = torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows
-    return _taken(list(data) if type(data) is range else data, rows, type(data) in (list, range))
+    return _taken(list(data) if type(data) is range else data, rows, {}, type(data) in (list, range))
 
 
 def take_keyed(data: Any, rows: Rows, count: int | None = None) -> Any:
@@ -185,15 +188,17 @@ def take_keyed(data: Any, rows: Rows, count: int | None = None) -> Any:
     return take_rows(data, rows)
 
 
-def _taken(data: Any, rows: slice | torch.Tensor, listed: bool = False) -> Any:
+def _taken(data: Any, rows: slice | torch.Tensor, shared: jagged.Shared, listed: bool = False) -> Any:
     if type(data) is TensorDict:
         count = len(range(len(data))[rows] if isinstance(rows, slice) else rows)
-        source = {key: _taken(value, rows) for key, value in entries(data).items()}
+        source = {key: _taken(value, rows, shared) for key, value in entries(data).items()}
         return _like(data, source, torch.Size((count, *data.batch_size[1:])), data.device)
     if type(data) is list and (listed or not _holds_batches(data)):
         return data[rows] if isinstance(rows, slice) else [data[row] for row in rows.tolist()]
     if not hasattr(data, "ndim"):
-        return map_children(lambda child: _taken(child, rows), data)
+        return map_children(lambda child: _taken(child, rows, shared), data)
+    if jagged.is_jagged(data):
+        return jagged.taken(data, rows, shared)
     if not data.ndim or isinstance(rows, slice):
         return data[rows] if data.ndim else data
     if type(data) is torch.Tensor and data.is_cpu:
@@ -205,10 +210,10 @@ def join_rows(parts: Sequence[Any], fill: bool = False) -> Any:
     """Put batches of one structure end to end. With `fill`, a key that some lack is zero there."""
     if all(type(part) is list for part in parts):
         return [row for part in parts for row in part]
-    return _joined(parts, fill)
+    return _joined(parts, fill, {})
 
 
-def _joined(parts: Sequence[Any], fill: bool) -> Any:
+def _joined(parts: Sequence[Any], fill: bool, shared: jagged.Shared) -> Any:
     first = parts[0]
     if len(parts) == 1 or getattr(first, "ndim", None) == 0:
         return first
@@ -220,15 +225,17 @@ def _joined(parts: Sequence[Any], fill: bool) -> Any:
                 raise SchemaError(f"key {key!r}: some of these rows have it and some do not")
             pairs = zip(sources, counts, strict=True)
             column = [own[key] if key in own else _zeros(like, count) for own, count in pairs]
-            joined[key] = _joined(column, fill)
+            joined[key] = _joined(column, fill, shared)
         return _like(first, joined, torch.Size((sum(counts), *first.batch_size[1:])), first.device)
+    if any(map(jagged.is_jagged, parts)):
+        return jagged.joined(parts, shared)
     if hasattr(first, "ndim"):
         return np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat(list(parts))
     if type(first) is list and not all(len(p) == len(first) and _holds_batches(p) for p in parts):
         return join_rows(parts)
     children, spec = one_level(first)
     columns = zip(*(spec.flatten_up_to(part) for part in parts), strict=True)
-    return spec.unflatten([_joined(column, fill) for column in columns]) if children else first
+    return spec.unflatten([_joined(column, fill, shared) for column in columns]) if children else first
 
 
 def _holds_batches(items: list[Any]) -> bool:
@@ -239,6 +246,11 @@ def _holds_batches(items: list[Any]) -> bool:
 
 
 def _zeros(like: Any, count: int) -> Any:
+    if jagged.is_jagged(like):
+        return jagged.empty_rows(like, count)
+    if type(like) is TensorDict:
+        source = {key: _zeros(value, count) for key, value in entries(like).items()}
+        return _like(like, source, torch.Size((count, *like.batch_size[1:])), like.device)
     rows = like[torch.zeros(count, dtype=torch.int64)]
     return torch.zeros_like(rows) if isinstance(rows, torch.Tensor) else rows.zero_()
 
@@ -278,7 +290,24 @@ def _swapped(value: Any, dim: int, top: bool = False) -> Any:
 
 def pinned(data: Any) -> Any:
     """Copy the CPU tensors of `data` into page-locked memory."""
-    return map_tensors(lambda leaf: leaf.pin_memory() if leaf.is_cpu else leaf, data)
+    return map_plain(lambda leaf: leaf.pin_memory() if leaf.is_cpu else leaf, data)
+
+
+def map_plain(
+    function: Callable[[torch.Tensor], torch.Tensor], data: Any, device: torch.device | None = None
+) -> Any:
+    """Do `map_tensors`, to a jagged leaf by its values and offsets. Shared offsets stay shared."""
+    shared: jagged.Shared = {}
+
+    def convert(leaf: torch.Tensor) -> torch.Tensor:
+        if not jagged.is_jagged(leaf):
+            return function(leaf)
+        values, offsets = jagged.parts_of(leaf)
+        if id(offsets) not in shared:
+            shared[id(offsets)] = function(offsets), offsets
+        return jagged.jagged(function(values), shared[id(offsets)][0])
+
+    return map_tensors(convert, data, device)
 
 
 def shallow_copy(data: Any) -> Any:
