@@ -533,12 +533,15 @@ class ReplayBuffer(Persistent):
         version_key: Any = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
+        add_keys: bool = False,
     ) -> ConditionalUpdateResult:
         """Write the keys in `patch` to those sampled rows that have not been overwritten since.
 
         `index` and `generation` are a sample's `index` and `index_generation`. With a
         `version_key`, a row is only patched if `version` is at least the stored one, or with
         `require_newer` above it, and the version is stored too. A refused patch changes nothing.
+        With `add_keys`, a key that is not stored becomes a column. Other rows hold zeros there, or
+        nothing if it is ragged, and later writes may lack it.
 
         >>> writer = TensorDictRoundRobinWriter(track_generations=True)
         >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(2), writer=writer)
@@ -556,13 +559,13 @@ class ReplayBuffer(Persistent):
                 "Conditional updates are not supported by this buffer, as its samples carry no "
                 "generation: give it a writer with track_generations=True"
             )
-        storage = self._storage
-        with storage.mutex:
-            return (
-                check_patch(storage, index, generation, patch, version_key, version, require_newer)
-                .prepare()
-                .commit()
-            )
+        storage, options = self._storage, (version_key, version, require_newer, add_keys)
+
+        def update() -> ConditionalUpdateResult:
+            with storage.mutex:
+                return check_patch(storage, index, generation, patch, *options).prepare().commit()
+
+        return reclaiming([storage], update)
 
     def submit_update_if_present(
         self,
@@ -573,6 +576,7 @@ class ReplayBuffer(Persistent):
         version_key: Any = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
+        add_keys: bool = False,
     ) -> Future[ConditionalUpdateResult]:
         """Like `update_if_present`, with the result or the error in a future.
 
@@ -589,6 +593,7 @@ class ReplayBuffer(Persistent):
                 version_key=version_key,
                 version=version,
                 require_newer=require_newer,
+                add_keys=add_keys,
             )
         except Exception as error:
             vars(self).setdefault("_failed_update", error)

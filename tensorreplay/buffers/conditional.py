@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from tensordict import TensorDictBase
 
 from tensorreplay.episodes.trajectory import Record
 from tensorreplay.schema import Path, as_path, show_key
-from tensorreplay.storages import Storage, indexing
+from tensorreplay.schema.batches import take_rows
+from tensorreplay.storages import Storage, TensorStorage, indexing
+from tensorreplay.storages.labels import RESERVED
 from tensorreplay.transaction import Pending
 
 
@@ -70,9 +73,12 @@ class Patch(NamedTuple):
         )
         if not (len(kept) and self.values):
             return Pending(lambda: result)
-        values = {path: value[kept] for path, value in self.values.items()}
+        values = {path: take_rows(value, kept) for path, value in self.values.items()}
         index = storage.grid.index_of(torch.from_numpy(slots[kept]))
-        return storage.prepare_edit(values, index).then(lambda _: result)
+        edit = (
+            storage.prepare_addition if isinstance(storage, TensorStorage) else storage.prepare_edit
+        )
+        return edit(values, index).then(lambda _: result)
 
     def _newest(self, records: np.ndarray, key: Path) -> np.ndarray:
         """Return, for each slot, its last record of the highest version, if that is new enough."""
@@ -95,6 +101,7 @@ def check_patch(
     version_key: Any = None,
     version: Any = None,
     require_newer: bool = False,
+    add_keys: bool = False,
 ) -> Patch:
     """Check the arguments of `update_if_present`. The caller holds the storage's lock."""
     if not storage.supports_conditional_update:
@@ -121,7 +128,12 @@ def check_patch(
         if version_key in given:
             raise ValueError(f"the version_key, {show_key(version_key)}, may not appear in patch")
         given[version_key] = _versions(storage, version_key, version, len(slots))
-    values = {path: _fitted(storage, path, value, len(slots)) for path, value in given.items()}
+    values, known = {}, storage.known_leaves()
+    for path, value in given.items():
+        if add_keys and path not in known and path[0] not in RESERVED:
+            values[path] = _by_record(path, value, indexing.as_array(generation).shape)
+        else:
+            values[path] = _fitted(storage, path, value, len(slots))
     return Patch(storage, slots, generations, values, version_key, require_newer)
 
 
@@ -162,13 +174,27 @@ def _versions(storage: Storage, path: Path, version: Any, count: int) -> torch.T
     return versions.reshape(-1).expand(count)
 
 
+def _by_record(path: Path, value: torch.Tensor, records: tuple[int, ...]) -> torch.Tensor:
+    """Return a value that no column gives a shape, with one leading dimension for the records."""
+    count = math.prod(records)
+    if not value.is_nested and len(records) != 1 and value.shape[: len(records)] == records:
+        value = value.reshape(count, *value.shape[len(records) :])
+    if value.shape[:1] != (count,):
+        raise ValueError(
+            f"shape mismatch for {show_key(path)}: expected {count} rows, got {list(value.shape)}"
+        )
+    return value.detach()
+
+
 def _fitted(storage: Storage, path: Path, value: torch.Tensor, count: int) -> torch.Tensor:
     column = _no_rows(storage, path)
-    shape = torch.Size([count, *column.shape[1:]])
     if value.dtype != column.dtype:
         raise ValueError(
             f"dtype mismatch for {show_key(path)}: expected {column.dtype}, got {value.dtype}"
         )
+    if column.is_nested or value.is_nested:  # The storage checks the rest.
+        return _by_record(path, value, (count,))
+    shape = torch.Size([count, *column.shape[1:]])
     if value.numel() != shape.numel():
         raise ValueError(
             f"shape mismatch for {show_key(path)}: expected {list(shape)}, got {list(value.shape)}"

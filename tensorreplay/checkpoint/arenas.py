@@ -237,6 +237,8 @@ def move_rows(saved: Any, target: Any, spans: Spans) -> None:
         size = max(size, columns.row_bytes)  # Packed rows grow as they are read.
     if journal.ABOUT in saved._arena.notes:
         target.about = saved.about
+    if journal.ADDED in saved._arena.notes:
+        target._arena.note(journal.ADDED, saved._arena.notes[journal.ADDED])
     step = max(1, min(1 << 16, PIECE // max(1, size * width)))
     token = ADMITTED.set(saved.links_rows)
     try:

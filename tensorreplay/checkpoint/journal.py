@@ -20,6 +20,8 @@ COLUMNS, PACKED, OBJECTS, COMPRESSED = "columns", "packed", "objects", "compress
 MEMBERS, OWN = "members", "own"
 ABOUT, VIDEO = "about", "video"
 """The notes with a storage's facts, and with the files that its rows refer to."""
+ADDED = "added"
+"""The note with the keys that a patch added, and that written rows may therefore lack."""
 T = TypeVar("T")
 _SCAN = 1 << 20
 _SLACK = 1 << 16
@@ -55,7 +57,8 @@ def marks_in(arrays: dict[str, T]) -> dict[str, T]:
 
 def settings_in(notes: dict[str, Any]) -> dict[str, Any]:
     """Return the notes that a storage's constructor makes."""
-    return {name: note for name, note in notes.items() if name not in ("layout", ABOUT, VIDEO)}
+    later = ("layout", ABOUT, VIDEO, ADDED)
+    return {name: note for name, note in notes.items() if name not in later}
 
 
 def extents(storage: Any) -> tuple[int, int]:

@@ -456,6 +456,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         version_key: Any = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
+        add_keys: bool = False,
     ) -> ConditionalUpdateResult:
         """Patch the rows at a sample's `index`, or a routed write's, that are still stored.
 
@@ -463,7 +464,14 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """
         with self._storage.mutex:
             return writing.update_if_present(
-                self._roster, index, generation, patch, version_key, version, require_newer
+                self._roster,
+                index,
+                generation,
+                patch,
+                version_key,
+                version,
+                require_newer,
+                add_keys,
             )
 
     def end_streams(

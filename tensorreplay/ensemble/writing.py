@@ -24,6 +24,7 @@ from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.journal import CURSOR
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema import Path, as_path
+from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import as_tensordict
 from tensorreplay.storages import Storage, TensorStorage
 from tensorreplay.storages.labels import GENERATION, INDEX
@@ -189,6 +190,7 @@ def update_if_present(
     version_key: Any,
     version: int | torch.Tensor | None,
     require_newer: bool,
+    add_keys: bool,
 ) -> ConditionalUpdateResult:
     """Do the ensemble's method of this name, under its lock."""
     if not labels.is_container(index):
@@ -209,7 +211,7 @@ def update_if_present(
         if value.shape[: len(shape)] != shape and value.shape[:1] != ids.shape:
             raise ValueError(f"{name!r} has shape {list(value.shape)}, but index has {list(shape)}")
         lead = len(shape) if value.shape[: len(shape)] == shape else 1
-        return value.reshape(len(ids), *value.shape[lead:])
+        return value if lead == 1 else value.reshape(len(ids), *value.shape[lead:])
 
     entries = patch.items(True, True) if isinstance(patch, TensorDictBase) else patch.items()
     values = {key: per_record(key, value) for key, value in entries}
@@ -219,11 +221,11 @@ def update_if_present(
         versions = per_record("version", version)
 
     def prepare(member: Member, rows: Any) -> Pending[ConditionalUpdateResult]:
-        own = {key: value[rows] for key, value in values.items()}
+        own = {key: take_rows(value, rows) for key, value in values.items()}
         place = member.buffer.storage, labels.own_index(member, slots[rows]), generation[rows]
         offered = version if versions is None else versions[rows]
         with member.blamed():
-            return check_patch(*place, own, version_key, offered, require_newer).prepare()
+            return check_patch(*place, own, version_key, offered, require_newer, add_keys).prepare()
 
     routes = [(m, rows) for m, rows in labels.route(roster, ids, inner) if m is not None]
     steps = [Step(functools.partial(prepare, m, rows), id(m.buffer.storage)) for m, rows in routes]

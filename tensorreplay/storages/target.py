@@ -23,8 +23,10 @@ class Target:
         columns: Columns | None,
         skip: Collection[str],
         declared: Declared | None,
+        added: Collection[Path] = (),
     ) -> None:
         self.layout, self.columns, self.skip = layout, columns, skip
+        self._added = added
         self.schema = schema = Schema(layout.root) if columns is None else columns.schema
         root, self._devices = layout.root, {} if columns is None else columns.devices
         keyed = isinstance(root, Branch) and root.kind in (Kind.TENSORDICT, Kind.TENSORCLASS)
@@ -32,8 +34,8 @@ class Target:
         self.declared = None if declared is None else declared.read_as(keyed)
 
     def has_default(self, path: Path) -> bool:
-        """Tell whether a write may lack a leaf of the declared schema."""
-        return self.declared is not None and path in self.declared.defaults
+        """Tell whether a write may lack a leaf that is declared, or that a patch added."""
+        return path in self._added or (self.declared is not None and path in self.declared.defaults)
 
     def device_of(self, path: Path) -> torch.device:
         """Return where a leaf's column is, or will be."""
@@ -47,6 +49,7 @@ class Target:
         An `optional` leaf never fails, unless it is declared.
         """
         declared, device = self.declared, self.device_of(path)
+        optional = optional or (value is None and path in self._added)
         if declared is not None and path in declared.defaults:
             value = declared.completed(value, path, leaf, lead)
         elif optional and (value is None or declared is None or path not in declared.leaves):

@@ -16,7 +16,7 @@ from tensorreplay.arena import CPU, ArraySpec
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.part import Savepoint
-from tensorreplay.checkpoint.journal import COLUMNS, PACKED, VIDEO
+from tensorreplay.checkpoint.journal import ADDED, COLUMNS, PACKED, VIDEO
 from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic, raises_at_once
@@ -120,7 +120,9 @@ class TensorStorage(Storage):
     def _plan_intake(self) -> None:
         columns, self._intake = self._columns, None
         if columns is not None:
-            self._intake = Intake(Target(columns.layout, columns, self._skip, self._declared))
+            added = self._arena.notes.get(ADDED, ())
+            target = Target(columns.layout, columns, self._skip, self._declared, added=added)
+            self._intake = Intake(target)
 
     def _make_columns(self) -> Columns:
         return (VideoColumns if VIDEO in self._arena.notes else Columns)(self._arena)
@@ -463,6 +465,25 @@ class TensorStorage(Storage):
         if self._eager:
             self._announce(self.grid.ring(start, count))
         return start, count
+
+    def prepare_addition(self, values: dict[Path, Any], index: Any) -> Pending[None]:
+        """Do `prepare_edit`, and let later writes lack the keys that it adds, in every process."""
+        if not (new := tuple(path for path in values if path not in self.known_leaves())):
+            return self.prepare_edit(values, index)
+        self.begin_write()
+        savepoint = Savepoint(self)
+        try:  # The note comes first, so that no writer ever meets the column without it.
+            self._arena.note(ADDED, (*self._arena.notes.get(ADDED, ()), *new))
+            edit = self.prepare_edit(values, index)
+        except BaseException:
+            savepoint.roll_back()
+            raise
+
+        def abandon() -> None:
+            edit.abandon()
+            savepoint.roll_back()
+
+        return Pending(edit.then(lambda _: savepoint.keep()).commit, abandon)
 
     def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
         self._current()
