@@ -19,7 +19,7 @@ from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CURSOR, LENGTH
 from tensorreplay.schema import Path, as_key, show_key
 from tensorreplay.schema.batches import map_children, split_rows, stack_rows, walk_leaves
-from tensorreplay.schema.copies import copy_batch, copy_rows, have_one_frame
+from tensorreplay.schema.copies import copy_rows, have_one_frame
 from tensorreplay.schema.private_api import entries, lazy_stack, set_entry, sparse_parts
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
@@ -245,8 +245,7 @@ class LazyStackStorage(ListStorage):
         return self._stacked(rows) if isinstance(rows, list) else rows
 
     def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
-        rows = super().gather_rows(index)
-        return self._stacked(copy_batch(rows) if self.copies else copy_rows(rows, False))
+        return self._stacked(copy_rows(super().gather_rows(index), self.copies))
 
     def _stacked(self, rows: list[Any]) -> Any:
         if not rows:

@@ -28,7 +28,8 @@ def rows_of(make, count=40):
 
 def filled(rows, kind=tr.TensorDictReplayBuffer, storage=tr.LazyStackStorage, **options):
     rb = kind(storage=storage(len(rows), copy=options.pop("copy", True)), **options)
-    rb.extend(rows)
+    for row in rows:
+        rb.add(row)
     return rb
 
 
