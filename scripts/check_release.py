@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "tensorreplay"
 ENVIRONMENTS = ("newest", "lowest")
 CORE_TESTS = ("buffers", "indexes", "kernels", "samplers", "storages", "writers")
+SLOW_TESTS = ("kernels/test_compiling.py", "kernels/test_loading.py", "buffers/test_interrupts.py")
 TEST_TOOLS = ("pytest", "hypothesis", "scipy")
 SDIST_MUST_HOLD = ("pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE", "tests/conftest.py")
 MAKE_A_CHECKPOINT = """
@@ -128,7 +129,7 @@ def use(environment: Environment, source: object, pins: list[str], example: str)
         environment.run(PACKAGE, "inspect", "saved", within=empty)
 
 
-def run_core_tests(environment: Environment, sdist: Path, pins: list[str]) -> None:
+def run_core_tests(environment: Environment, sdist: Path, pins: list[str], brief: bool) -> None:
     """Run the sdist's tests without its source, so that they import the installed package."""
     with tarfile.open(sdist) as archive:
         archive.extractall(environment.folder, filter="data")
@@ -136,10 +137,13 @@ def run_core_tests(environment: Environment, sdist: Path, pins: list[str]) -> No
     shutil.rmtree(environment.folder / source / PACKAGE)
     environment.install(*TEST_TOOLS, *pins)
     tests = [f"tests/{name}" for name in (*CORE_TESTS, "test_private_api.py")]
+    tests += [f"--ignore=tests/{name}" for name in SLOW_TESTS if brief]
     environment.run("pytest", "--quiet", *tests, within=source)
 
 
-def check(folder: Path, names: list[str], torch: str | None, keep: Path | None) -> None:
+def check(
+    folder: Path, names: list[str], torch: str | None, keep: Path | None, brief: bool
+) -> None:
     example = quick_start((ROOT / "README.md").read_text(encoding="utf-8"))
     lowest = lowest_versions((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     wheel, sdist = build(folder / "build")
@@ -150,7 +154,7 @@ def check(folder: Path, names: list[str], torch: str | None, keep: Path | None) 
         for source in (f"git+{ROOT.as_uri()}", wheel):
             use(environment, source, pins, example)
         if name == "lowest":
-            run_core_tests(environment, sdist, pins)
+            run_core_tests(environment, sdist, pins, brief)
         shutil.rmtree(environment.folder)
     if keep:
         shutil.copytree(wheel.parent, keep, dirs_exist_ok=True)
@@ -162,11 +166,12 @@ def main() -> None:
     parser.add_argument("--only", choices=ENVIRONMENTS, help="try one environment")
     parser.add_argument("--torch", metavar="VERSION", help="install this torch in either one")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="put passing files here")
+    parser.add_argument("--brief", action="store_true", help="leave out the slowest core tests")
     options = parser.parse_args()
     names = [options.only] if options.only else list(ENVIRONMENTS)
     with tempfile.TemporaryDirectory(prefix="release-") as folder:
         try:
-            check(Path(folder).resolve(), names, options.torch, options.keep)
+            check(Path(folder).resolve(), names, options.torch, options.keep, options.brief)
         except Failure as failure:
             sys.exit(str(failure))
 
