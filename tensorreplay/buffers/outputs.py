@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
 from tensorreplay.arena.dtypes import overlap, require_memory
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic
-from tensorreplay.schema import show_key
+from tensorreplay.schema import Path, show_key
 from tensorreplay.schema.batches import walk_leaves
+from tensorreplay.schema.jagged import is_jagged
 from tensorreplay.schema.private_api import is_tensordict, one_level
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import GENERATION
@@ -51,10 +52,15 @@ def tensors_of(out: Any) -> list[torch.Tensor]:
 
 
 def copy_into(out: Any, batch: Any, apart: bool) -> Any:
-    """Overwrite the tensors of `out` with those of `batch`, all or none, and return it."""
+    """Overwrite the tensors of `out` with those of `batch`, all or none, and return it.
+
+    A jagged leaf is replaced instead, as its size is never the same.
+    """
     targets, sources = dict(walk_leaves(out)), dict(walk_leaves(batch))
     late = (GENERATION,) not in targets and is_tensordict(out) and not out.is_locked
     generations = sources.pop((GENERATION,), None) if late else None  # `update` turns them on.
+    ragged = {path: sources.pop(path) for path in list(sources) if is_jagged(sources[path])}
+    holders = [_holder(out, path, targets.get(path), leaf) for path, leaf in ragged.items()]
     for path, source in sources.items():
         target = targets.get(path)
         if not isinstance(source, torch.Tensor):
@@ -70,8 +76,22 @@ def copy_into(out: Any, batch: Any, apart: bool) -> Any:
     with atomic:
         for path, source in sources.items():
             targets[path].copy_(source)
+        for holder, (path, leaf) in zip(holders, ragged.items(), strict=True):
+            holder[path[-1]] = leaf
         if generations is not None:
             out.set(GENERATION, generations)
+    return out
+
+
+def _holder(out: Any, path: Path, target: Any, source: torch.Tensor) -> Any:
+    """Return the container of `out` in which a jagged leaf can be replaced, or refuse."""
+    if not is_jagged(target) or target.size(0) != source.size(0):
+        raise SchemaError(f"{show_key(path)}: out needs a jagged tensor of {source.size(0)} rows")
+    for key in path[:-1]:
+        lazy = isinstance(out, LazyStackedTensorDict)
+        out = out.tensordicts[key] if lazy else out[key] if isinstance(out, Mapping) else None
+    if not (path and isinstance(out, dict | TensorDict)) or getattr(out, "is_locked", False):
+        raise SchemaError(f"{show_key(path)} is jagged, so out must hold it in an unlocked dict")
     return out
 
 
@@ -87,6 +107,8 @@ def _fits(target: Any, source: torch.Tensor) -> bool:
 def _form(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return "no tensor there"
+    if value.is_nested:
+        return "a jagged tensor"
     flaws = " that requires grad" * value.requires_grad + " that is expanded" * _is_expanded(value)
     return f"{value.dtype}{list(value.shape)}{flaws}"
 

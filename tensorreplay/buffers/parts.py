@@ -15,6 +15,7 @@ from tensorreplay.buffers.watching import Figures, Watch
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import RandomSampler, Sampler
+from tensorreplay.samplers.budget import TokenBudgetSampler
 from tensorreplay.samplers.retiring import RetiringSampler
 from tensorreplay.samplers.unseen import ConsumingSampler
 from tensorreplay.schema import Leaf, Path
@@ -150,9 +151,11 @@ def made(part: Any, kind: Callable[..., T], default: Callable[[], Any] = lambda:
     return cast(T, part)
 
 
-def consuming_sampler(given: Sampler, limit: Any) -> RetiringSampler:
+def consuming_sampler(given: Sampler, limit: Any) -> Sampler:
     """Return the sampler that `consume_after_n_samples=limit` and `sampler=given` stand for."""
     limit = positive_int("consume_after_n_samples", limit)
+    if isinstance(given, TokenBudgetSampler):
+        return given.around(consuming_sampler(given.sampler, limit))
     if isinstance(given, RandomSampler):
         return ConsumingSampler(limit)
     if not isinstance(given, RetiringSampler):

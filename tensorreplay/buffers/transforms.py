@@ -233,7 +233,9 @@ class ToDevice:
 
     def _alone(self, leaf: torch.Tensor) -> torch.Tensor:
         """Move what was in no block, such as the values and offsets of a jagged leaf."""
-        return self._send([leaf])[0] if self._pinned and _is_sendable(leaf) else leaf.to(self.device)
+        return (
+            self._send([leaf])[0] if self._pinned and _is_sendable(leaf) else leaf.to(self.device)
+        )
 
     def _send(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
         sizes = [leaf.numel() for leaf in leaves]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +14,8 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult, Patch, slo
 from tensorreplay.buffers.metadata import MASKS
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.errors import SchemaError
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema import Path, as_path, jagged, show_key
+from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import LazyTensorStorage, ListStorage, Storage, indexing
 from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED
@@ -65,7 +66,7 @@ class Returned(NamedTuple):
             places=self.places[rows],
             generations=None if self.generations is None else self.generations[rows],
             real=None if self.real is None else self.real[rows],
-            values={path: value[rows] for path, value in self.values.items()},
+            values={path: take_rows(value, rows) for path, value in self.values.items()},
         )
 
 
@@ -96,9 +97,12 @@ def _has_keys(data: object) -> bool:
 def in_lines(path: Path, value: torch.Tensor, shape: Shape) -> torch.Tensor:
     """Merge the dimensions of `value` that stand for `shape`. One of the two may be flat."""
     count, own = math.prod(shape), tuple(value.shape)
-    if own[: len(shape)] == shape:
+    if value.is_nested:
+        if own[0] == count:
+            return value
+    elif own[: len(shape)] == shape:
         return value.reshape(count, *own[len(shape) :])
-    for dims in range(1, len(own) + 1):
+    for dims in () if value.is_nested else range(1, len(own) + 1):
         if math.prod(own[:dims]) == count:
             lead, wanted = _squeezed(own[:dims]), _squeezed(shape)
             if lead == wanted or len(lead) == 1 or len(wanted) == 1:
@@ -186,11 +190,13 @@ def prepare(
     live[live] = storage.journal.writes[slots[live]] - 1 == generations[live]
     first = torch.from_numpy(slots[live][:1] if live.any() else np.zeros(1, np.int64))
     columns = {path: _column(storage, path, first) for path in returned.values}
+    ragged = {path: columns.pop(path) for path in list(columns) if columns[path].is_nested}
+    returned = returned._replace(values=_as_stored(returned.values, ragged))
     width = _width(storage, returned, columns, slots)
     steps = live.reshape(-1, width)
     kept = np.flatnonzero(steps.any(1))
     rows = torch.from_numpy(slots[::width][kept])
-    values = {}
+    values = {path: take_rows(returned.values[path], kept) for path in ragged}
     for path, column in columns.items():
         value = returned.values[path].reshape(len(steps), *column.shape[1:])
         value = value if len(kept) == len(steps) else value[kept]
@@ -201,6 +207,25 @@ def prepare(
     current = storage.journal.writes[rows.numpy()] - 1
     patch = Patch(storage, rows.numpy(), current, values, None, False)
     return patch.prepare().then(lambda _: torch.from_numpy(live))
+
+
+def _as_stored(values: dict[Path, torch.Tensor], ragged: Container[Path]) -> dict[Path, torch.Tensor]:
+    """Refuse padding for a ragged key. Make a member's rows of one width plain again."""
+    found = dict(values)
+    for path, value in values.items():
+        if path in ragged and not value.is_nested:
+            raise SchemaError(
+                f"{show_key(path)} is ragged, so padding would be stored as values. Pass a jagged "
+                "tensor, such as torch.nested.masked_select(values, mask)."
+            )
+        if value.is_nested and path not in ragged:
+            flat, offsets = jagged.parts_of(value)
+            if len(lengths := offsets.diff().unique()) > 1:
+                raise SchemaError(
+                    f"{show_key(path)} is not ragged, but its rows differ"
+                )
+            found[path] = flat.unflatten(0, (len(offsets) - 1, int(lengths[0])))
+    return found
 
 
 def _deduced_generations(

@@ -22,6 +22,7 @@ from tensorreplay.checkpoint.errors import CheckpointError, require
 from tensorreplay.checks import is_ours
 from tensorreplay.errors import MAX_LEAVES
 from tensorreplay.interrupts import poll
+from tensorreplay.schema.jagged import jagged
 from tensorreplay.schema.private_api import SPARSE, pytree
 from tensorreplay.schema.tree import Branch, Kind
 
@@ -52,6 +53,7 @@ class Decoder:
     ) -> None:
         self.heap, self.trust, self._part_of = heap, trust, part
         self._generators: dict[int, torch.Generator] = {}
+        self._offsets: dict[str, torch.Tensor] = {}
         self._taken = 0
 
     def span(self, span: list[int]) -> np.ndarray:
@@ -93,6 +95,15 @@ class Decoder:
         dtype = dtype_named(name)
         tensor = to_tensor(self.span(span).view(carrier(dtype)[0]).reshape(shape), dtype)
         return tensor if device == "cpu" else tensor.to(self.device(device))
+
+    def jagged(self, content: Any) -> torch.Tensor:
+        if (name := repr(content[1])) not in self._offsets:
+            self._offsets[name] = self(content[1])
+        values, offsets = self(content[0]), self._offsets[name]
+        sound = offsets.dtype in (torch.int32, torch.int64) and offsets.ndim == 1
+        sound = sound and offsets[0] == 0 and offsets[-1] == len(values)
+        require(bool(sound and (offsets.diff() >= 0).all()), "a jagged tensor has bad offsets")
+        return jagged(values, offsets)
 
     def sparse(self, content: Any) -> torch.Tensor:
         """Torch is told to check the indices, as its kernels would follow bad ones."""
@@ -208,6 +219,7 @@ _TAGS: dict[str, Callable[[Decoder, Any], Any]] = {
     "record": Decoder.record,
     "scalar": lambda decode, content: decode.array(content)[()],
     "slice": lambda decode, content: slice(*decode(content)),
+    "jagged": Decoder.jagged,
     "sparse": Decoder.sparse,
     "standard_type": lambda _, name: names.STANDARD[name],
     "tensor": Decoder.tensor,

@@ -34,6 +34,7 @@ from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checks import is_ours
 from tensorreplay.errors import MAX_DEPTH, LimitError
 from tensorreplay.registry import SAVED_CLASSES
+from tensorreplay.schema import jagged
 from tensorreplay.schema.private_api import pytree, sparse_parts, tensorclass_fields
 
 MAX_NESTING = 2 * MAX_DEPTH + 8
@@ -66,6 +67,7 @@ class Encoder:
         self.allow_pickle, self.parts = allow_pickle, parts or {}
         self.heap = bytearray()
         self._generators: dict[int, tuple[Any, torch.Generator]] = {}
+        self._offsets: jagged.Shared = {}
         self._user_types = True
         self.mentioned: set[int] = set()
         """The numbers of the parts that have been named."""
@@ -110,6 +112,11 @@ class Encoder:
         return self.span(pickle.dumps(value))
 
     def _array(self, value: Any, depth: int) -> tuple[str, Any] | None:
+        if jagged.is_jagged(value):
+            values, offsets = jagged.parts_of(value)
+            if id(offsets) not in self._offsets:  # Leaves that share theirs are loaded so.
+                self._offsets[id(offsets)] = self(offsets), offsets
+            return "jagged", [self(values), self._offsets[id(offsets)][0]]
         if type(value) in (torch.Tensor, torch.nn.Parameter) or (
             isinstance(value, torch.Tensor) and type(value).__name__ == "MemoryMappedTensor"
         ):

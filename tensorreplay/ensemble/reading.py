@@ -20,7 +20,6 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.assembly import Assembly, InnerRows, OwnRows, Read
 from tensorreplay.ensemble.contract import Contract, Padding
-from tensorreplay.ensemble.dense import PRESENT
 from tensorreplay.ensemble.direct import Direct, Directory, read_at_once, read_in_turn
 from tensorreplay.ensemble.fitting import Fitter, has_fitting_views
 from tensorreplay.ensemble.labels import BUFFER_IDS, Labels
@@ -31,6 +30,7 @@ from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CLOCK
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import join_rows, pinned, take_rows
+from tensorreplay.schema.padding import PRESENT
 from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, GENERATION, INDEX, RESERVED, WEIGHT

@@ -15,9 +15,9 @@ from tensorreplay.buffers import write_back
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.write_back import Returned, Values
 from tensorreplay.ensemble import labels
-from tensorreplay.ensemble.dense import PRESENT
 from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.schema import Path
+from tensorreplay.schema.padding import PRESENT
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
 from tensorreplay.transaction import Pending, Step, carry_out
@@ -101,9 +101,10 @@ def _unbound(sample: LazyStackedTensorDict, values: Values) -> list[Values]:
 
 def _unpadded(storage: Storage, path: Path, value: torch.Tensor) -> torch.Tensor:
     """Cut off what a dense batch has added to a member's shape of a key."""
-    if not len(storage):
+    if not len(storage) or value.is_nested:
         return value
-    shape = storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu")).shape[1:]
+    column = storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+    shape = value.shape[1:] if column.is_nested else column.shape[1:]
     shape = shape[len(write_back.row_shape(storage)) :]
     sizes = (*shape, *(1,) * value.ndim)[: value.ndim - 1]
     return value[(slice(None), *map(slice, sizes))]

@@ -65,6 +65,7 @@ class ConsumptionIndex(Sifted):
 
     def give_back(self, slots: np.ndarray) -> None:
         """Take back the last draw of these rows, which nobody was served."""
+        self.storage.journal.edit(slots)  # For the group indexes of every process.
         np.subtract.at(self._uses, slots, 1)
         self._admit(slots)
 

@@ -13,10 +13,10 @@ from tensordict import TensorDictBase
 from tensorreplay.buffers import ReplayBuffer, write_back
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
 from tensorreplay.buffers.metadata import MASKS
-from tensorreplay.ensemble.dense import PRESENT
 from tensorreplay.remote.client import Client, Location, absolute, attempts, check_save
 from tensorreplay.remote.host import SWAPS, Description, Host
 from tensorreplay.remote.link import Link, Owner, ShardError, check_arguments
+from tensorreplay.schema.padding import PRESENT
 from tensorreplay.storages.labels import GENERATION, INDEX
 
 _NOT_FORWARDED = frozenset({"client", "clients", "close", "shutdown", "start", "is_alive"})

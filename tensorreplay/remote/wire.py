@@ -19,6 +19,7 @@ from tensordict import TensorDict
 from tensorreplay.arena import Arena
 from tensorreplay.arena.dtypes import to_array, to_tensor
 from tensorreplay.remote import scratch
+from tensorreplay.schema.jagged import is_jagged, jagged, parts_of
 from tensorreplay.schema.private_api import entries, make_tensordict
 from tensorreplay.storages import Storage
 
@@ -64,6 +65,8 @@ def _pickler() -> Any:
         def reducer_override(self, value: Any) -> Any:
             if type(value) is TensorDict or _is_plain(value):
                 return _build, (_describe(value, self.to_host),)
+            if is_jagged(value):  # Pickle keeps shared offsets shared.
+                return jagged, parts_of(value)
             if type(value) is np.ndarray and not value.dtype.hasobject:
                 return np.array, (_Borrowed(value),)
             if type(value) is _Borrowed:

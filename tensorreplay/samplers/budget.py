@@ -10,9 +10,11 @@ import torch
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.checks import positive_int
+from tensorreplay.indexes.consumption import ConsumptionIndex
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.samplers.base import DrawTraits, Info, Mass, Sampler, traits_of
 from tensorreplay.samplers.prompt_groups import PromptGroupSampler
+from tensorreplay.samplers.retiring import VersionedSampler
 from tensorreplay.samplers.softmax import SoftmaxSampler
 from tensorreplay.samplers.uniform import RandomSampler
 from tensorreplay.schema import as_path, show_key
@@ -20,7 +22,10 @@ from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
 
 _FIRST_DRAW, _LARGEST_DRAW = 64, 1024
-_OF_INNER = frozenset(["alpha", "beta", "eps", "reduction", "priorities", "temperature"])
+_OF_INNER = {
+    *("alpha", "beta", "eps", "reduction", "priorities", "temperature"),
+    *("consumer_version", "increment_consumer_version", "max_staleness"),
+}
 
 
 class TokenBudgetSampler(Sampler):
@@ -46,6 +51,7 @@ class TokenBudgetSampler(Sampler):
     """
 
     _caches = ("_count", "_slots", "_generations", "_weights")
+    _keeps = True
 
     def __init__(
         self,
@@ -63,9 +69,11 @@ class TokenBudgetSampler(Sampler):
         if not self.paths:
             raise ValueError("keys must name at least one ragged key")
         self.sampler = RandomSampler() if sampler is None else sampler
-        self.random_stream, self._unit = _stream_and_unit(self.sampler)
+        if not isinstance(self.sampler, Sampler):
+            raise TypeError(f"sampler must be a tensorreplay Sampler, got {sampler!r}")
+        self.random_stream = self.sampler.random_stream
         self.priority_index = self.sampler.priority_index
-        self.consumption_index = self.sampler.consumption_index
+        self._unit = getattr(sampler, "samples_per_group", None) or 1
         self._bind()
 
     def _bind(self) -> None:
@@ -75,6 +83,17 @@ class TokenBudgetSampler(Sampler):
         self._slots = np.asarray(arena.counters("slots", room))
         self._generations = np.asarray(arena.counters("generations", room))
         self._weights = np.asarray(arena.counters("weights", room, torch.float64))
+
+    def around(self, sampler: Sampler) -> TokenBudgetSampler:
+        """Return one with these settings that takes the rows of `sampler`."""
+        if sampler is self.sampler:
+            return self
+        options = {"padded": self.padded, "oversize": self.oversize}
+        return type(self)(self.budget, self.paths, sampler, **options)  # type: ignore[arg-type]
+
+    @property
+    def consumption_index(self) -> ConsumptionIndex | None:  # type: ignore[override]
+        return self.sampler.consumption_index
 
     def _parts(self) -> dict[str, Part]:
         return {"inner": self.sampler}
@@ -103,7 +122,8 @@ class TokenBudgetSampler(Sampler):
         return DrawTraits(
             trusted=True,
             exact_info=True,
-            flat_info=True,
+            flat_info=not inner.keys,
+            keys=inner.keys,
             epochs=inner.epochs,
             runs_dry=inner.runs_dry,
             generations=inner.generations,
@@ -112,6 +132,9 @@ class TokenBudgetSampler(Sampler):
         )
 
     def use_storage(self, storage: Storage) -> None:
+        if reason := _misfit(self.sampler):
+            name = type(self.sampler).__name__
+            raise ValueError(f"a token budget cannot go with this {name}, as {reason}")
         for path in (path for path in self.paths if path not in storage.ragged):
             raise ValueError(
                 f"a token budget counts ragged keys, and {show_key(path)} is not one. Declare it "
@@ -126,8 +149,8 @@ class TokenBudgetSampler(Sampler):
     def for_evaluation(self, stream: RandomStream) -> Sampler:
         """It keeps no row for a later batch."""
         twin = super().for_evaluation(stream)
-        scratch = {name: np.zeros_like(getattr(self, name)) for name in self._caches}
-        vars(twin).update(scratch, sampler=self.sampler.for_evaluation(stream))
+        inner = self.sampler.for_evaluation(stream)
+        vars(twin).update(sampler=inner, _count=np.zeros(1, np.int64).data, _keeps=False)
         return twin
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
@@ -137,13 +160,14 @@ class TokenBudgetSampler(Sampler):
             raise ValueError(f"batch_size={batch_size} has no room for a group of {unit}")
         with (storage := self._meet(storage)).mutex:
             traits, (slots, weights) = inner.draw_traits, self._waiting(storage)
+            key = WEIGHT if self.priority_index else next(iter(traits.keys), None)
             costs = self._costs(storage, slots)
             while not len(slots) or (len(slots) < most and costs[-1] <= self.budget):
                 if len(slots) and (inner.ran_out or not inner.can_sample(storage, unit)):
                     break
                 index, info = inner.sample(storage, self._next_draw(costs, most))
                 drawn = storage.grid.slots_of(index).numpy(force=True)
-                own = info[WEIGHT].numpy(force=True) if WEIGHT in info else np.ones(len(drawn))
+                own = info[key].numpy(force=True) if key else np.ones(len(drawn))
                 slots, weights = np.concatenate([slots, drawn]), np.concatenate([weights, own])
                 costs = self._costs(storage, slots)
             count = min(most, int(costs.searchsorted(self.budget, "right")) // unit * unit)
@@ -158,9 +182,8 @@ class TokenBudgetSampler(Sampler):
                 "pass oversize='alone'."
             )
         on_device = functools.partial(torch.as_tensor, device=storage.grid.device)
-        info = {}
-        if self.priority_index is not None:
-            info[WEIGHT] = on_device(weights[:count], dtype=getattr(inner, "dtype", None))
+        dtype = getattr(inner, "dtype", torch.float32)
+        info = {key: on_device(weights[:count], dtype=dtype)} if key else {}
         return storage.grid.index_of(on_device(slots[:count])), info
 
     def _costs(self, storage: Storage, slots: np.ndarray) -> np.ndarray:
@@ -174,7 +197,7 @@ class TokenBudgetSampler(Sampler):
 
     def _next_draw(self, costs: np.ndarray, most: int) -> int:
         """Return about as many rows as will still fit. Groups come one by one."""
-        if self._unit > 1 or isinstance(self.sampler, PromptGroupSampler):
+        if isinstance(self.sampler, PromptGroupSampler):
             return self._unit
         if not len(costs):
             return min(most, _FIRST_DRAW)
@@ -195,7 +218,9 @@ class TokenBudgetSampler(Sampler):
         return slots[kept], weights[kept]
 
     def _keep(self, storage: Storage, slots: np.ndarray, weights: np.ndarray) -> None:
-        if self.consumption_index is not None and self.sampler.draw_traits.runs_dry:
+        if not self._keeps:
+            return
+        if self.consumption_index is not None:
             self.consumption_index.give_back(slots)  # Or writers would take their slots first.
             return
         count = len(slots)
@@ -249,22 +274,21 @@ def _generations(storage: Storage, slots: np.ndarray) -> np.ndarray:
     return storage.journal.generations(torch.from_numpy(slots.copy())).numpy()
 
 
-def _stream_and_unit(sampler: Sampler) -> tuple[RandomStream, int]:
-    """Return a sampler's stream and the rows that it draws together, or refuse it."""
-    if not isinstance(sampler, Sampler):
-        raise TypeError(f"sampler must be a tensorreplay Sampler, got {type(sampler).__name__}")
-    traits, unit = traits_of(sampler), 1
+def _misfit(sampler: Sampler) -> str | None:
+    """Say why a sampler's draws cannot be cut to a budget, or return None."""
+    traits, retires = traits_of(sampler), sampler.consumption_index is not None
     if isinstance(sampler, PromptGroupSampler):
-        unit = sampler.samples_per_group or 0
-        reason = None if unit else "the budget decides num_groups: give it samples_per_group"
+        if sampler.samples_per_group is None:
+            return "the budget decides num_groups: give it samples_per_group"
+        if retires and not sampler.whole_groups:
+            return "it retires rows: give it whole_groups=True"
+    if isinstance(sampler, VersionedSampler):
+        if traits.keys and not retires:
+            return "a row could go stale while it waits for the next batch: retire rows too"
     elif getattr(sampler, "drop_last", False):
-        reason = "drop_last needs batches of one size"
-    elif traits.independent or traits.epochs or traits.runs_dry:
-        reason = None
-    else:
-        reason = None if isinstance(sampler, SoftmaxSampler) else "its rows cannot wait their turn"
-    if not traits.trusted or traits.slices or traits.keys or traits.most_rows:
-        reason = "its batches cannot be cut short or drawn in pieces"
-    if reason:
-        raise ValueError(f"a token budget cannot go with this {type(sampler).__name__}, as {reason}")
-    return sampler.random_stream, unit
+        return "drop_last needs batches of one size"
+    elif traits.keys or traits.slices or traits.most_rows:
+        return "its batches cannot be cut short"
+    elif not (traits.independent or traits.epochs or traits.runs_dry):
+        return None if type(sampler) is SoftmaxSampler else "its batches cannot be cut short"
+    return None if traits.trusted else "it has a sample method of its own"

@@ -171,7 +171,9 @@ def _with_own_objects(clone: Any) -> Any:
 def take_rows(data: Any, rows: Rows) -> Any:
     """Return some rows of a batch: views for a slice, else copies."""
     rows = torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows
-    return _taken(list(data) if type(data) is range else data, rows, {}, type(data) in (list, range))
+    return _taken(
+        list(data) if type(data) is range else data, rows, {}, type(data) in (list, range)
+    )
 
 
 def take_keyed(data: Any, rows: Rows, count: int | None = None) -> Any:
@@ -188,7 +190,9 @@ def take_keyed(data: Any, rows: Rows, count: int | None = None) -> Any:
     return take_rows(data, rows)
 
 
-def _taken(data: Any, rows: slice | torch.Tensor, shared: jagged.Shared, listed: bool = False) -> Any:
+def _taken(
+    data: Any, rows: slice | torch.Tensor, shared: jagged.Shared, listed: bool = False
+) -> Any:
     if type(data) is TensorDict:
         count = len(range(len(data))[rows] if isinstance(rows, slice) else rows)
         source = {key: _taken(value, rows, shared) for key, value in entries(data).items()}
@@ -235,7 +239,9 @@ def _joined(parts: Sequence[Any], fill: bool, shared: jagged.Shared) -> Any:
         return join_rows(parts)
     children, spec = one_level(first)
     columns = zip(*(spec.flatten_up_to(part) for part in parts), strict=True)
-    return spec.unflatten([_joined(column, fill, shared) for column in columns]) if children else first
+    return (
+        spec.unflatten([_joined(column, fill, shared) for column in columns]) if children else first
+    )
 
 
 def _holds_batches(items: list[Any]) -> bool:

@@ -64,7 +64,9 @@ def joined(leaves: Sequence[torch.Tensor], shared: Shared) -> torch.Tensor:
     values, offsets = zip(*map(_parts_of_any, leaves), strict=True)
     if len(shapes := {tuple(each.shape[1:]) for each in values}) > 1:
         raise SchemaError(f"rows of unlike length must have like elements, got {sorted(shapes)}")
-    key = tuple(id(o) if is_jagged(x) else x.shape[:2] for x, o in zip(leaves, offsets, strict=True))
+    key = tuple(
+        id(o) if is_jagged(x) else x.shape[:2] for x, o in zip(leaves, offsets, strict=True)
+    )
     if key not in shared:
         shared[key] = offsets_of(torch.cat([each.diff() for each in offsets])), offsets
     return jagged(torch.cat(values), shared[key][0])
@@ -81,5 +83,3 @@ def _parts_of_any(leaf: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def empty_rows(like: torch.Tensor, count: int) -> torch.Tensor:
     """Return a plain tensor of rows without elements, which `joined` takes beside `like`."""
     return torch.empty((count, 0, *like.shape[2:]), dtype=like.dtype, device=like.device)
-
-

@@ -61,7 +61,9 @@ def padded(
         longest, fixed = int(sizes.max()) if len(sizes) else 0, fill_of(lengths, path)
         width = longest + -longest % multiple_of if fixed is None else positive_int("length", fixed)
         if longest > width:
-            raise SchemaError(f"{show_key(path)} has a row of {longest}, but length is only {width}")
+            raise SchemaError(
+                f"{show_key(path)} has a row of {longest}, but length is only {width}"
+            )
         widths[path] = max(width, widths.get(path, 0))
     shared: jagged.Shared = {}
 
