@@ -101,7 +101,7 @@ class Decoder:
             self._offsets[name] = self(content[1])
         values, offsets = self(content[0]), self._offsets[name]
         sound = offsets.dtype in (torch.int32, torch.int64) and offsets.ndim == 1
-        sound = sound and offsets[0] == 0 and offsets[-1] == len(values)
+        sound = sound and offsets[[0, -1]].tolist() == [0, len(values)]
         require(bool(sound and (offsets.diff() >= 0).all()), "a jagged tensor has bad offsets")
         return jagged(values, offsets)
 

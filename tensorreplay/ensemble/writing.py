@@ -115,7 +115,7 @@ def _shares_of(
     data = data if data.ndim == 1 else data.reshape(-1)
     ids = _ids_in(roster, data, key)
     return ids, [
-        (roster.members[roster.places[number]], rows, data[rows])
+        (roster.members[roster.places[number]], rows, take_rows(data, rows))
         for number, rows in group_rows(ids)
     ]
 
@@ -208,6 +208,8 @@ def update_if_present(
 
     def per_record(name: Any, value: Any) -> torch.Tensor:
         value = torch.as_tensor(value)
+        if value.is_nested and value.size(0) == len(ids):
+            return value
         if value.shape[: len(shape)] != shape and value.shape[:1] != ids.shape:
             raise ValueError(f"{name!r} has shape {list(value.shape)}, but index has {list(shape)}")
         lead = len(shape) if value.shape[: len(shape)] == shape else 1

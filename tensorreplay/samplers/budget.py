@@ -44,7 +44,8 @@ class TokenBudgetSampler(Sampler):
             until it is removed, and "alone" serves it as a batch of its own.
 
     >>> sampler = TokenBudgetSampler(6, "ids", SamplerWithoutReplacement(shuffle=False))
-    >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8, ragged={"ids": 99}), sampler=sampler)
+    >>> storage = LazyTensorStorage(8, ragged={"ids": 99})
+    >>> rb = TensorDictReplayBuffer(storage=storage, sampler=sampler)
     >>> _ = [rb.add(TensorDict(ids=torch.arange(length))) for length in (2, 3, 4, 1, 5)]
     >>> [batch["index"].tolist() for batch in rb]
     [[0, 1], [2, 3], [4]]

@@ -13,6 +13,7 @@ import torch
 
 from tensorreplay.arena.dtypes import selected
 from tensorreplay.errors import SchemaError
+from tensorreplay.schema.private_api import jagged_maker, jagged_values, public_jagged
 
 Shared = dict[Any, Any]
 """What was worked out from offsets, by their ids. It holds them too, so that ids stay theirs."""
@@ -23,16 +24,21 @@ def is_jagged(leaf: object) -> TypeGuard[torch.Tensor]:
     return type(leaf) is not torch.Tensor and isinstance(leaf, torch.Tensor) and leaf.is_nested
 
 
-def jagged(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """Return the tensor whose row `i` is `values[offsets[i] : offsets[i + 1]]`, without a copy."""
-    return torch.nested.nested_tensor_from_jagged(values, offsets)
+def jagged(
+    values: torch.Tensor, offsets: torch.Tensor, extremes: tuple[int, int] | None = None
+) -> torch.Tensor:
+    """Return the tensor whose row `i` is `values[offsets[i] : offsets[i + 1]]`, without a copy.
+
+    Without the `extremes` of its lengths, torch pads it as if one row might have all values.
+    """
+    return (public_jagged if values.requires_grad else jagged_maker())(values, offsets, extremes)
 
 
 def parts_of(leaf: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Undo `jagged`. Rows with gaps between them are copied together."""
     if not isinstance(leaf.shape[1], torch.SymInt):
         raise SchemaError(f"expected a jagged tensor of shape [rows, j, ...], got {leaf.shape}")
-    values, offsets, lengths = leaf.values(), leaf.offsets(), leaf.lengths()
+    values, offsets, lengths = jagged_values(leaf), leaf.offsets(), leaf.lengths()
     if lengths is None:
         return values, offsets
     return selected(values, spans(offsets[:-1], packed := offsets_of(lengths))), packed
@@ -64,9 +70,8 @@ def joined(leaves: Sequence[torch.Tensor], shared: Shared) -> torch.Tensor:
     values, offsets = zip(*map(_parts_of_any, leaves), strict=True)
     if len(shapes := {tuple(each.shape[1:]) for each in values}) > 1:
         raise SchemaError(f"rows of unlike length must have like elements, got {sorted(shapes)}")
-    key = tuple(
-        id(o) if is_jagged(x) else x.shape[:2] for x, o in zip(leaves, offsets, strict=True)
-    )
+    pairs = zip(leaves, offsets, strict=True)
+    key = tuple(id(own) if is_jagged(leaf) else leaf.shape[:2] for leaf, own in pairs)
     if key not in shared:
         shared[key] = offsets_of(torch.cat([each.diff() for each in offsets])), offsets
     return jagged(torch.cat(values), shared[key][0])

@@ -57,12 +57,12 @@ def padded(
     fills, lengths = _by_path("fill", fill, found), _by_path("length", length, found)
     widths: dict[Path, int] = {}
     for path, leaf in found:
-        sizes = leaf.offsets().diff() if leaf.lengths() is None else leaf.lengths()
+        sizes = jagged.parts_of(leaf)[1].diff()
         longest, fixed = int(sizes.max()) if len(sizes) else 0, fill_of(lengths, path)
         width = longest + -longest % multiple_of if fixed is None else positive_int("length", fixed)
         if longest > width:
             raise SchemaError(
-                f"{show_key(path)} has a row of {longest}, but length is only {width}"
+                f"{show_key(path)} has a row of {longest}, but length is {width}"
             )
         widths[path] = max(width, widths.get(path, 0))
     shared: jagged.Shared = {}
@@ -154,7 +154,7 @@ def _by_path(name: str, given: Any, found: list[tuple[Path, torch.Tensor]]) -> F
     if not isinstance(given, Mapping):
         return {(): given}
     by_path = {as_path(key): value for key, value in given.items()}
-    for path in by_path.keys() - {path[:end] for path, _ in found for end in range(len(path) + 1)}:
+    for path in by_path.keys() - {own[:end] for own, _ in found for end in range(len(own) + 1)}:
         names = ", ".join({show_key(path): None for path, _ in found})
         raise SchemaError(f"{name} names {show_key(path)}, but the jagged leaves are {names}")
     return by_path
