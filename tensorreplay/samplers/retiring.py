@@ -122,13 +122,7 @@ class VersionedSampler(RetiringSampler):
 
     def _bind(self) -> None:
         super()._bind()
-        known = self._versions is not None
-        self._settings = self._arena.counters("settings", 2) if known else np.array([0, -1]).data
-
-    def _set(self, place: int, value: int) -> None:
-        if self._versions is None:
-            raise AttributeError("this sampler reads no versions: make it with a max_staleness")
-        self._settings[place] = int(value)
+        self._settings = self._arena.counters("settings", 2)
 
     @property
     def consumer_version(self) -> int:
@@ -137,7 +131,7 @@ class VersionedSampler(RetiringSampler):
 
     @consumer_version.setter
     def consumer_version(self, value: int) -> None:
-        self._set(_VERSION, value)
+        self._settings[_VERSION] = int(value)
         if self.consumption_index is not None and self._source is not None:
             self.live_length(self._source)  # So that the very next write gets the stale slots.
 
@@ -149,11 +143,13 @@ class VersionedSampler(RetiringSampler):
     @property
     def max_staleness(self) -> int:
         """The most staleness that a drawn row may have. A negative number means any."""
-        return self._settings[_LIMIT]
+        return -1 if self._versions is None else self._settings[_LIMIT]
 
     @max_staleness.setter
     def max_staleness(self, value: int) -> None:
-        self._set(_LIMIT, value)
+        if self._versions is None:
+            raise AttributeError("this sampler reads no versions: make it with a max_staleness")
+        self._settings[_LIMIT] = int(value)
 
     @property
     def _oldest_version(self) -> float:

@@ -71,6 +71,9 @@ class FIFOSampler(_ServesUnseen):
     def __init__(self) -> None:
         self._unseen = UnseenIndex()
 
+    def undo_draws(self, slots: np.ndarray) -> None:
+        self._unseen.give_back(slots)
+
     def can_fill(self, storage: Storage, rows: int) -> bool:
         return self.can_sample(storage, rows) and self._unseen.count() >= rows
 

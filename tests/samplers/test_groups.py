@@ -192,7 +192,7 @@ def test_what_is_refused():
     with pytest.raises(TypeError, match="needs samples_per_group"):
         tr.PromptGroupSampler(num_groups=2, whole_groups=True)
     with pytest.raises(AttributeError, match="max_staleness"):
-        grouped().sampler.consumer_version = 1
+        grouped().sampler.max_staleness = 1
     with pytest.raises(ValueError, match="conflicts"):
         grouped(max_sample_count=2)
     with pytest.raises(ValueError, match="new sampler"):
