@@ -251,6 +251,8 @@ def move_rows(saved: Any, target: Any, spans: Spans) -> None:
     target.journal.header[APPENDED] = saved.journal.header[APPENDED]
     for name, marks in saved.journal.marks.items() if spans else ():
         kept = np.concatenate([marks[start:stop] for start, stop in spans])
+        if name in target.journal.marks:  # Its ragged keys had less room.
+            kept = np.maximum(kept, target.journal.marks[name][: len(kept)])
         target.journal.put_mark(name, np.arange(len(kept)), kept, saved.journal.tally(name))
 
 

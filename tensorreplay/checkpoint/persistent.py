@@ -136,6 +136,9 @@ class PersistentStorage(Persistent):
         """The way in which it keeps its rows. Storages of one way have the same arrays."""
         return OWN
 
+    def check_rows(self) -> None:
+        """Raise if rows name values that are not theirs. Unlike decoding, this reads none."""
+
     def decode_rows(self) -> None:
         """Decode whatever is stored encoded, and raise if that cannot be done."""
 

@@ -20,6 +20,7 @@ from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels import scores as trees
 from tensorreplay.kernels.scores import FAN_OUT, SHARE, TOP, WIDE, is_wide
 from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import ListStorage, Storage
 
@@ -69,7 +70,7 @@ def all_rows(storage: Storage) -> list[Reader]:
     """Return readers for every stored row, without a copy where the storage has columns."""
     length = len(storage)
     if length and (columns := storage.current_columns()) is not None:
-        return [lambda path: columns.column(path)[:length]]
+        return [lambda path: take_rows(columns.column(path), slice(length))]
     return rows_at(storage, np.arange(length)) if length else []
 
 
@@ -128,6 +129,10 @@ class ScoreIndex(Sifted):
 
     def _reduced(self, read: Reader) -> np.ndarray:
         values = read(self.key)
+        if values.is_nested:
+            paths = (self.key,) if self.mask_key is None else (self.key, self.mask_key)
+            each = zip(*((row[None] for row in read(path).unbind()) for path in paths), strict=True)
+            return self.scores_of([dict(zip(paths, row, strict=True)).__getitem__ for row in each])
         rows = values.shape[0]
         if values.ndim == 1 and self.mask_key is None:
             numbers = as_numbers(values)

@@ -12,11 +12,14 @@ from tensorreplay.arena.dtypes import require_memory
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import tree
 from tensorreplay.schema.private_api import is_zero_tensor
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.tree import Leaf, Path, show_key
 
 
 def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device, path: Path) -> Any:
     """Return `value` as contiguous rows of `leaf` on `device`: itself, if it already is."""
+    if type(value) is Ragged:
+        return _conform_ragged(value, leaf, lead, device, path)
     is_tensor = isinstance(value, torch.Tensor)
     if is_tensor != (leaf.dtype is not None):
         kinds = ("a tensor", "a non-tensor value")
@@ -41,6 +44,20 @@ def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device,
     if value.dtype is not leaf.dtype:
         value = _cast(value.detach(), leaf.dtype, path)
     return value.to(device).resolve_conj().resolve_neg().contiguous()
+
+
+def _conform_ragged(
+    rows: Ragged, leaf: Leaf, lead: tuple[int, ...], device: torch.device, path: Path
+) -> Ragged:
+    values, element = rows.values.detach(), leaf._replace(shape=leaf.shape[1:])
+    if values.shape == (0,) or values.shape == (0, *element.shape):
+        values = torch.empty((0, *element.shape), dtype=leaf.dtype, device=device)
+    if rows.lengths.shape != lead or values.shape[1:] != element.shape:
+        raise SchemaError(
+            f"{show_key(path)}: expected shape {[*lead, *leaf.shape]}, got {list(rows.shape)}, "
+            "where -1 is the ragged dimension"
+        )
+    return rows.holding(conform(values, element, (len(values),), device, path))
 
 
 def with_memory(tensor: torch.Tensor, name: Path | str) -> torch.Tensor:

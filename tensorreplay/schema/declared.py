@@ -13,9 +13,11 @@ from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.conform import conform
-from tensorreplay.schema.flatten import Reading, flatten
+from tensorreplay.schema.flatten import Reading, flatten, require_typed
 from tensorreplay.schema.leaves import as_leaf
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.tree import (
+    ANY_RAGGED,
     Leaf,
     Node,
     Path,
@@ -29,12 +31,24 @@ from tensorreplay.schema.tree import (
 class Declared:
     """The keys, shapes and dtypes of an example row, and the defaults of some keys."""
 
-    def __init__(self, example: Any, defaults: Mapping[Any, Any] | None, keyed: bool) -> None:
+    _ragged: tuple[Path, ...] = ()
+
+    def __init__(
+        self,
+        example: Any,
+        defaults: Mapping[Any, Any] | None,
+        keyed: bool,
+        ragged: tuple[Path, ...] = (),
+    ) -> None:
         if not isinstance(defaults, Mapping | None):
             raise TypeError(f"defaults must be a dict from keys to values, got {defaults!r}")
-        self._given, self._keyed = (example, defaults), keyed
-        self.root = flatten(example, 0, (), Reading(keyed=keyed, arrays=True))[0]
+        self._given, self._keyed, self._ragged = (example, defaults), keyed, ragged
+        known = dict.fromkeys(ragged, ANY_RAGGED)
+        self.root, found = flatten(example, 0, (), Reading(known, keyed, arrays=True))
+        require_typed(found, known)
         self.leaves = dict(leaves_of(self.root))
+        for path in known.keys() - self.leaves.keys():
+            raise SchemaError(f"{show_key(path)} is ragged, but is not in the schema")
         if not self.leaves or (isinstance(self.root, Leaf) and self.root.dtype is None):
             raise TypeError(
                 f"schema must be an example of one row, got {example!r}. "
@@ -44,7 +58,7 @@ class Declared:
 
     def read_as(self, keyed: bool) -> Declared:
         """Return the schema of the same example, for rows that are TensorDicts or are not."""
-        return self if keyed == self._keyed else Declared(*self._given, keyed)
+        return self if keyed == self._keyed else Declared(*self._given, keyed, self._ragged)
 
     def _default(self, path: Path, value: Any) -> Any:
         if (leaf := self.leaves.get(path)) is None:
@@ -54,7 +68,8 @@ class Declared:
             row = as_leaf(value, path, 0, leaf)
             if isinstance(row, torch.Tensor) and not row.ndim:
                 row = row.expand(leaf.shape)
-            return copy_row(conform(row, leaf, (), CPU, path))
+            row = conform(row, leaf, (), CPU, path)
+            return row.holding(row.values.clone()) if type(row) is Ragged else copy_row(row)
 
     def require_same(self, saved: Node, optional: Collection[Path]) -> None:
         """Refuse the rows of a checkpoint unless they are as declared."""
@@ -69,6 +84,10 @@ class Declared:
     def completed(self, value: Any, path: Path, leaf: Leaf, lead: tuple[int, ...]) -> Any:
         """Return a written leaf, or the default in place of none, or of a number's None."""
         default, shape = self.defaults[path], (*lead, *leaf.shape)
+        if leaf.is_ragged:
+            one = default.values
+            rows = one.expand((*lead, *one.shape))
+            return Ragged.of_tensor(rows, len(lead), path) if value is None else value
         if leaf.dtype is None:
             return np.broadcast_to(default, shape) if value is None else value
         unset = type(value) is np.ndarray and all(each is None for each in value.flat)

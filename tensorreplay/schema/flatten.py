@@ -20,8 +20,9 @@ from tensordict.utils import is_non_tensor
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES, LimitError, SchemaError
 from tensorreplay.schema.leaves import SCALARS, as_leaf, unsupported
 from tensorreplay.schema.private_api import entries, one_level, tensorclass_fields
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.schema import schema_of
-from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, as_path, show_key
+from tensorreplay.schema.tree import Branch, Kind, Leaf, Node, Path, as_path, leaves_of, show_key
 
 _SEQUENCES: dict[type, Kind] = {list: Kind.LIST, tuple: Kind.TUPLE}
 _Flat = tuple[Node, dict[Path, Any]]
@@ -44,8 +45,8 @@ _UNKNOWN = Reading()
 def flatten(data: Any, lead: int, skip: Collection[str] = (), reading: Reading = _UNKNOWN) -> _Flat:
     """Describe one row of `data`, whose first `lead` dimensions count rows.
 
-    Leaves come back as tensors or as NumPy arrays of objects. Top-level keys in `skip` are
-    left out. With `lead` above 0, a top-level list is a list of rows.
+    Leaves come back as tensors, as NumPy arrays of objects, or as `Ragged`. Top-level keys in
+    `skip` are left out. With `lead` above 0, a top-level list is a list of rows.
     """
     if lead and type(data) is list:
         return _stack_rows([flatten(row, lead - 1, skip, reading) for row in data], 0, ())
@@ -55,8 +56,13 @@ def flatten(data: Any, lead: int, skip: Collection[str] = (), reading: Reading =
     return _visit(data, lead, (), found, reading, skip), found
 
 
-def leading_shape(data: Any, lead: int, keyed: bool = False) -> tuple[int, ...]:
-    """Return the sizes of the `lead` dimensions that count the rows of `data`."""
+def leading_shape(
+    data: Any, lead: int, keyed: bool = False, known: Mapping[Path, Leaf] = _UNKNOWN.leaves
+) -> tuple[int, ...]:
+    """Return the sizes of the `lead` dimensions that count the rows of `data`.
+
+    A list under a key that is `known` to be ragged is one of rows.
+    """
     if not lead:
         return ()
     if type(data) is TensorDict:
@@ -64,14 +70,15 @@ def leading_shape(data: Any, lead: int, keyed: bool = False) -> tuple[int, ...]:
     elif isinstance(data, dict) and (array := _first_array(data, lead)) is not None:
         shape = array.shape
     elif isinstance(data, torch.Tensor) or is_tensor_collection(data):
-        if getattr(data, "is_nested", False) is True:
+        if getattr(data, "is_nested", False) is True and not _is_jagged_batch(data, lead):
             raise unsupported(())
         shape = data.shape
     elif type(data) is list:
         inner = leading_shape(data[0], lead - 1, keyed) if data else (0,) * (lead - 1)
         return (len(data), *inner)
     else:
-        found = flatten(data, lead, (), Reading(keyed=keyed))[1].values()
+        ragged = {path: leaf for path, leaf in known.items() if leaf.is_ragged}
+        found = flatten(data, lead, (), Reading(ragged, keyed))[1].values()
         shape = next((leaf.shape for leaf in found if leaf.ndim >= lead), ())
     if len(shape) < lead:
         raise SchemaError(
@@ -84,9 +91,13 @@ def leading_shape(data: Any, lead: int, keyed: bool = False) -> tuple[int, ...]:
 def _first_array(data: dict[Any, Any], lead: int) -> np.ndarray | torch.Tensor | None:
     for value in data.values():
         dense = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_nested)
-        if dense and value.ndim >= lead:
+        if (dense and value.ndim >= lead) or _is_jagged_batch(value, lead):
             return value
     return None
+
+
+def _is_jagged_batch(value: Any, lead: int) -> bool:
+    return lead == 1 and isinstance(value, torch.Tensor) and value.layout is torch.jagged
 
 
 def as_tensordict(data: Any, lead: int, known: Mapping[Path, Leaf] = _UNKNOWN.leaves) -> Any:
@@ -96,8 +107,9 @@ def as_tensordict(data: Any, lead: int, known: Mapping[Path, Leaf] = _UNKNOWN.le
     """
     if not isinstance(data, dict):
         return data
-    shape = leading_shape(data, lead, True)
+    shape = leading_shape(data, lead, True, known)
     root, found = flatten(data, lead, (), Reading(known, True))
+    require_typed(found, known)
     for path, leaf in found.items():
         if type(leaf) is np.ndarray and not leaf.ndim:
             found[path] = np.broadcast_to(leaf, shape)
@@ -105,8 +117,20 @@ def as_tensordict(data: Any, lead: int, known: Mapping[Path, Leaf] = _UNKNOWN.le
             raise SchemaError(
                 f"{show_key(path)}: expected {list(shape)} rows, got shape {list(leaf.shape)}"
             )
+        elif type(leaf) is Ragged:
+            found[path] = leaf.as_tensor(path)
     schema = schema_of(root)
     return schema.build([found[path] for path in schema.paths], shape, None)
+
+
+def require_typed(found: Mapping[Path, Any], known: Mapping[Path, Leaf]) -> None:
+    """Refuse what `flatten` found if it leaves the dtype of a new ragged key open."""
+    for path, rows in found.items():
+        if type(rows) is Ragged and not rows.typed and known[path].dtype is None:
+            raise SchemaError(
+                f"{show_key(path)}: an empty list does not tell the dtype of a new key. Write an "
+                "empty tensor, or give the storage a schema."
+            )
 
 
 def _visit(
@@ -127,12 +151,12 @@ def _visit(
     if len(found) >= MAX_LEAVES:
         raise LimitError(f"the data has more leaves than the limit of {MAX_LEAVES}")
     leaf = found[path] = as_leaf(data, path, lead, known)
-    return Leaf(leaf.dtype if isinstance(leaf, torch.Tensor) else None, tuple(leaf.shape[lead:]))
+    return Leaf(None if isinstance(leaf, np.ndarray) else leaf.dtype, tuple(leaf.shape[lead:]))
 
 
 def _is_one_leaf(data: Any, path: Path, lead: int, known: Leaf | None, reading: Reading) -> bool:
     if known is not None:
-        return known.dtype is None or (type(data) in _SEQUENCES and bool(path))
+        return known.dtype is None or known.is_ragged or (type(data) in _SEQUENCES and bool(path))
     if type(data) is not list or not path:
         return False
     flat = (lead or reading.arrays) and data and all(isinstance(each, SCALARS) for each in data)
@@ -150,7 +174,10 @@ def _visit_container(
     def branch(kind: Kind, items: Any, *rest: Any) -> Branch:
         kept = [(key, value) for key, value in items if key not in skip]
         children = tuple(_visit(value, lead, (*path, key), found, reading) for key, value in kept)
-        return Branch(kind, tuple(key for key, _ in kept), children, *rest)
+        made = Branch(kind, tuple(key for key, _ in kept), children, *rest)
+        if made.shape and any(leaf.is_ragged for _, leaf in leaves_of(made)):
+            return made._replace(shape=(), names=None)  # Such as an episode's length.
+        return made
 
     if type(data) is TensorDict:
         return branch(Kind.TENSORDICT, entries(data).items(), *_row_dims(data, lead))
@@ -221,11 +248,13 @@ def _visit_lazy_stack(
         leaves: dict[Path, Any] = {}
         members.append((_visit(member, lead - (dim < lead), path, leaves, reading, skip), leaves))
     if dim < lead or all(node == members[0][0] for node, _ in members):
+        if (dim or not lead) and any(leaf.is_ragged for _, leaf in leaves_of(members[0][0])):
+            raise SchemaError(f"{show_key(path)} has a ragged key, so it can only stack whole rows")
         node, leaves = _stack_rows(members, dim, path)
         found.update(leaves)
         node = node if dim < lead else _widen(node, dim - lead, len(members))
         assert isinstance(node, Branch)
-        return node._replace(names=_row_dims(data, lead)[1])
+        return node._replace(names=_row_dims(data, lead)[1]) if node.shape else node
     children = tuple(
         _visit(member, lead, (*path, number), found, reading, skip)
         for number, member in enumerate(data.tensordicts)
@@ -243,6 +272,9 @@ def _stack_rows(rows: list[_Flat], dim: int, path: Path) -> _Flat:
     stacked: dict[Path, Any] = {}
     for key in first:
         values = [leaves[key] for _, leaves in rows]
+        if type(values[0]) is Ragged:
+            stacked[key] = Ragged.stacked(values, key)
+            continue
         forms = {(tuple(value.shape), type(value) is np.ndarray) for value in values}
         if len(forms) > 1:
             shapes = sorted(list(shape) for shape, _ in forms)
@@ -255,6 +287,8 @@ def _stack_rows(rows: list[_Flat], dim: int, path: Path) -> _Flat:
 def _retype(node: Node, path: Path, leaves: dict[Path, Any]) -> Node:
     """Follow torch's promotion when rows of unlike dtypes were stacked."""
     if isinstance(node, Leaf):
+        if node.is_ragged:
+            return Leaf(leaves[path].dtype, leaves[path].shape[leaves[path].lengths.ndim :])
         return node if node.dtype is None else node._replace(dtype=leaves[path].dtype)
     pairs = zip(node.keys, node.children, strict=True)
     return node._replace(children=tuple(_retype(c, (*path, key), leaves) for key, c in pairs))

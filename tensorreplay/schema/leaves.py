@@ -11,6 +11,7 @@ from tensordict.utils import is_non_tensor
 
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import tree
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.tree import Leaf, Path, show_key
 
 _NUMBERS = (bool, int, float, complex)
@@ -18,11 +19,15 @@ SCALARS = (*_NUMBERS, str, bytes, np.generic, type(None))
 _DEFAULT_PRECISION = {torch.float64: 0.0, torch.complex128: 0j}
 
 
-def as_leaf(value: Any, path: Path, lead: int, known: Leaf | None) -> torch.Tensor | np.ndarray:
+def as_leaf(
+    value: Any, path: Path, lead: int, known: Leaf | None
+) -> torch.Tensor | np.ndarray | Ragged:
     """Return the leaf of `lead` dimensions of rows, for a column of `known` if there is one.
 
     Python's floats get torch's default dtype, unless that column is to decide.
     """
+    if known is not None and known.is_ragged:
+        return as_ragged(value, path, lead, known)
     if is_non_tensor(value):
         return tree.from_tensordict(value)
     if known is not None and known.dtype is None:
@@ -55,6 +60,30 @@ def as_leaf(value: Any, path: Path, lead: int, known: Leaf | None) -> torch.Tens
     if tensor.dtype in _DEFAULT_PRECISION and _is_pythons(value):
         return tensor.to(torch.tensor(_DEFAULT_PRECISION[tensor.dtype], device="cpu").dtype)
     return tensor
+
+
+def as_ragged(value: Any, path: Path, lead: int, known: Leaf) -> Ragged:
+    """Return `lead` dimensions of rows of a ragged key."""
+    if not isinstance(value, torch.Tensor):
+        if is_non_tensor(value):
+            value = tree.from_tensordict(value)
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            value = value.tolist()
+        if type(value) in (list, tuple) and lead:
+            return Ragged.stacked([as_ragged(row, path, lead - 1, known) for row in value], path)
+        if type(value) in (list, tuple) and not value:
+            return Ragged.empty(())
+    elif value.is_nested and value.layout is torch.strided:
+        return as_ragged(value.unbind(), path, lead, known)
+    elif value.is_nested:
+        return Ragged.of_tensor(value, lead, path)
+    tensor = as_leaf(value, path, 0, None if known.dtype is None else Leaf(known.dtype, ()))
+    if not isinstance(tensor, torch.Tensor):
+        raise SchemaError(
+            f"{show_key(path)} is ragged, so a row is a tensor, an array or a list of numbers that "
+            f"differs from others in its first dimension only, got this {type(value).__name__}"
+        )
+    return Ragged.of_tensor(tensor, lead, path)
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
@@ -95,5 +124,6 @@ def unsupported(path: Path) -> SchemaError:
     """Return the error for a tensor that no column can hold."""
     return SchemaError(
         f"{show_key(path)}: a tensor storage holds dense tensors with one shape for all rows, "
-        "not nested, sparse, quantized or unbatched ones. Use ListStorage or LazyStackStorage."
+        "not nested, sparse, quantized or unbatched ones. Use ListStorage or LazyStackStorage, or "
+        "name a key whose length varies in the storage's ragged=."
     )

@@ -29,12 +29,15 @@ __all__ = [
     "get_entry",
     "is_tensordict",
     "is_zero_tensor",
+    "jagged_maker",
+    "jagged_values",
     "lazy_stack",
     "make_guard",
     "make_tensordict",
     "non_tensor_stack",
     "non_tensor_values",
     "one_level",
+    "public_jagged",
     "pytree",
     "set_entry",
     "set_flat_entries",
@@ -355,3 +358,40 @@ def undispatched_empty() -> Any:
         return None
     sound = type(made) is torch.Tensor and made.is_cpu and made.is_contiguous()
     return empty if sound and (made.shape, made.dtype) == ((2, 3), torch.int16) else None
+
+
+def public_jagged(
+    values: torch.Tensor, offsets: torch.Tensor, extremes: tuple[int, int] | None
+) -> torch.Tensor:
+    """Return a jagged tensor. `extremes` are its shortest and longest rows' lengths, if known."""
+    low, high = extremes or (None, None)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=low, max_seqlen=high)
+
+
+def private_jagged(
+    values: torch.Tensor, offsets: torch.Tensor, extremes: tuple[int, int] | None
+) -> torch.Tensor:
+    """It is no view of `values` to autograd."""
+    from torch.nested._internal.nested_tensor import NestedTensor
+
+    sizes = zip(("min_seqlen", "max_seqlen"), extremes or (), strict=False)
+    cache = {name: torch.empty(size, 0, device="cpu") for name, size in sizes}
+    return NestedTensor(values, offsets, _metadata_cache=cache)
+
+
+@functools.cache
+def jagged_maker() -> Callable[[torch.Tensor, torch.Tensor, tuple[int, int] | None], torch.Tensor]:
+    """Return the faster of those two that works. It is tried on first use, as that takes time."""
+
+    def holds() -> bool:
+        values = torch.arange(3, device="cpu")
+        made = private_jagged(values, torch.tensor([0, 1, 3], device="cpu"), (1, 2))
+        return torch.nested.to_padded_tensor(made, 9).tolist() == [[0, 9], [1, 2]]
+
+    return private_jagged if _holds(holds) else public_jagged
+
+
+def jagged_values(leaf: torch.Tensor) -> torch.Tensor:
+    """Return `leaf.values()`, without the dispatch unless autograd needs that."""
+    values = getattr(leaf, "_values", None)
+    return values if type(values) is torch.Tensor and not leaf.requires_grad else leaf.values()

@@ -40,6 +40,16 @@ class Leaf(NamedTuple):
     dtype: torch.dtype | None
     shape: tuple[int, ...]
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether it is a tensor whose first dimension differs from row to row."""
+        return self.shape[:1] == (VARIES,)
+
+
+VARIES = -1
+ANY_RAGGED = Leaf(None, (VARIES,))
+"""What is known of a ragged key before its first write."""
+
 
 class Branch(NamedTuple):
     """A container. `shape` and `names` are a TensorDict's batch dimensions within the row."""

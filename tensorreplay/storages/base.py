@@ -29,7 +29,7 @@ from tensorreplay.checks import is_ours, is_overridden, row_count
 from tensorreplay.errors import CapacityError, UnshareableError
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
-from tensorreplay.schema import Leaf, Path
+from tensorreplay.schema import Leaf, Path, show_key
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import forks, indexing, labels, lending
@@ -356,6 +356,15 @@ class Storage(PersistentStorage, ABC):
         if isinstance(rows, list):
             return torch.stack([torch.as_tensor(row[path]) for row in rows])
         return rows[path]
+
+    @property
+    def ragged(self) -> dict[Path, int]:
+        """The keys whose rows differ in length, by path, with each one's room in elements."""
+        return {}
+
+    def read_lengths(self, path: Path, slots: np.ndarray) -> np.ndarray:
+        """Return the lengths of the rows in `slots` under a ragged key, without their values."""
+        raise KeyError(f"{show_key(path)} is not ragged: name it in the storage's ragged=")
 
     def generations_at(self, slots: torch.Tensor) -> torch.Tensor:
         """Return how often each of some stored slots has been overwritten."""

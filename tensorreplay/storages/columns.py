@@ -127,9 +127,12 @@ class Columns:
 
     def check_memory(self, leaves: list[Any]) -> None:
         """Refuse freed tensors now. The kernels would too, but only in the commit."""
-        tensors = _tensors_among(leaves) if self._objects else leaves
+        tensors = _tensors_among(leaves) if self.form is None else leaves
         if tensors and min(map(_address, tensors)) < LOW_ADDRESS:
             require_memory(tensors, "a written tensor")
+
+    def settle(self, leaves: Any) -> None:
+        """End the write of what `stage` returned, now that its new rows are in the journal."""
 
     def arrays_of(self, paths: Iterable[Path]) -> tuple[str, ...]:
         """Return the names of the arrays that a write of these leaves changes."""

@@ -13,8 +13,9 @@ from tensordict import LazyStackedTensorDict, TensorDict
 from tensorreplay.errors import SchemaError, warn
 from tensorreplay.schema import Leaf, Path, Schema, as_key, show_key
 from tensorreplay.schema.batches import copy_row
-from tensorreplay.schema.flatten import flatten
-from tensorreplay.schema.leaves import as_leaf
+from tensorreplay.schema.flatten import flatten, require_typed
+from tensorreplay.schema.leaves import as_leaf, as_ragged
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.tree import Node, merge
 from tensorreplay.storages.columns import Layout
 from tensorreplay.storages.labels import RECORDED
@@ -76,6 +77,7 @@ class Intake:
         if apart and (leaves := self._stacked(rows, lead[1:], optional)) is not None:
             return Write(leaves, None if target.columns else target.layout)
         root, given = flatten(data, len(lead), target.skip, target.reading)
+        require_typed(given, target.reading.leaves)
         layout, schema = self._widened(root, optional)
         for path, leaf in zip(schema.paths, schema.leaves, strict=True):
             if not (path in given or path in optional or target.has_default(path)):
@@ -93,9 +95,10 @@ class Intake:
         if schema is target.schema:
             self._learn(len(lead), plan_for(target, data, lead, optional))
             return Write(leaves)
-        if new := [p for p in given if p not in target.reading.leaves and p not in optional]:
+        if new := [p for p in given if p not in target.leaves and p not in optional]:
             names = ", ".join(map(show_key, new))
-            warn(f"This write brings the new {names}; older rows hold zeros there.")
+            held = "nothing" if all(type(given[p]) is Ragged for p in new) else "zeros"
+            warn(f"This write brings the new {names}; older rows hold {held} there.")
         return Write(leaves, layout)
 
     def check_keys(self, values: dict[Path, Any], lead: tuple[int, ...]) -> Write:
@@ -103,8 +106,13 @@ class Intake:
         target = self.target
         known, patch = target.reading.leaves, TensorDict(batch_size=lead)
         for path, value in values.items():
-            if isinstance(value, (bool, int, float)):
-                leaf = known.get(path)
+            leaf = known.get(path)
+            if leaf is not None and leaf.is_ragged:
+                if not isinstance(value, torch.Tensor):
+                    rows = as_ragged(value, path, len(lead), leaf)
+                    require_typed({path: rows}, known)
+                    value = rows.as_tensor(path)
+            elif isinstance(value, (bool, int, float)):
                 value = as_leaf(
                     value, path, 0, Leaf(leaf.dtype, ()) if leaf and leaf.dtype else None
                 )
@@ -117,12 +125,12 @@ class Intake:
                 ) from None
         root, found = flatten(patch, len(lead), target.skip, target.reading)
         layout, schema = self._widened(root, ())
-        rows = {  # Copies, as one key's rows may be a live view of another's.
+        leaves = {  # Copies, as one key's rows may be a live view of another's.
             path: copy_row(target.conformed(found[path], path, leaf, lead, False))
             for path, leaf in zip(schema.paths, schema.leaves, strict=True)
             if path in found
         }
-        return Write(rows, None if schema is target.schema else layout)
+        return Write(leaves, None if schema is target.schema else layout)
 
     def _widened(self, root: Node, optional: Collection[Path]) -> tuple[Layout, Schema]:
         """Return the layout and the schema that also have the keys of `root`."""
@@ -131,7 +139,7 @@ class Intake:
         if merged == target.layout.root:
             return target.layout, target.schema
         schema = Schema(merged)
-        new = [path for path in schema.paths if path not in target.reading.leaves]
+        new = [path for path in schema.paths if path not in target.leaves]
         if not new and target.declared is not None:  # An empty dict, such as a step's info.
             return target.layout, target.schema
         for path in new if target.declared is not None else ():
@@ -156,10 +164,13 @@ class Intake:
                 return None
             each.append(self.check(row, lead, optional).leaves)
         with torch.no_grad():
-            return [
-                np.stack(column) if type(column[0]) is np.ndarray else torch.stack(column)
-                for column in zip(*each, strict=True)
-            ]
+            return list(map(_stack, zip(*each, strict=True), target.schema.paths))
+
+
+def _stack(rows: tuple[Any, ...], path: Path) -> Any:
+    if type(rows[0]) is Ragged:
+        return Ragged.stacked(rows, path)
+    return np.stack(rows) if type(rows[0]) is np.ndarray else torch.stack(rows)
 
 
 def _rows_of(data: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from tensorreplay.schema.declared import Declared
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout
 from tensorreplay.storages.labels import RECORDED
-from tensorreplay.storages.packing.options import NOTE, Options, describe
+from tensorreplay.storages.packing.options import NOTE, Options, describe, rooms_in
 from tensorreplay.storages.packing.packer import PackedColumns, Packer, check_device
 from tensorreplay.storages.tensor import Device, TensorStorage
 
@@ -63,6 +63,15 @@ class LazyTensorStorage(TensorStorage):
     >>> _ = rb.extend(steps)
     >>> rb[2]["next", "x"]
     tensor([3., 4., 5.])
+
+    `ragged` maps the keys whose first dimension varies to their room, in elements along it, for
+    all rows together. Batches hold them as jagged tensors. When a key's room runs out, the oldest
+    rows are removed.
+
+    >>> rb = ReplayBuffer(storage=LazyTensorStorage(8, ragged={"ids": 100}))
+    >>> _ = rb.extend([{"ids": [1, 2, 3]}, {"ids": []}, {"ids": [4]}])
+    >>> rb[0]["ids"], rb[:]["ids"].offsets()
+    (tensor([1, 2, 3]), tensor([0, 3, 3, 4]))
     """
 
     _caches = ("links_rows",)
@@ -83,12 +92,18 @@ class LazyTensorStorage(TensorStorage):
         interleave: bool = False,
         schema: Any = None,
         defaults: Mapping[Any, Any] | None = None,
+        ragged: Mapping[Any, int] | None = None,
     ) -> None:
+        note = describe(deduplicate, compress, dtypes, ragged)
+        if ragged and ndim != 1:
+            raise ValueError(
+                f"ragged keys need ndim=1, as a jagged tensor has one batch dimension, got {ndim}"
+            )
         if schema is not None:
             schema = copy_row(schema)
             if "schema" in self._arguments[1]:
                 self._arguments[1]["schema"] = schema
-            self._declared = Declared(schema, defaults, False)
+            self._declared = Declared(schema, defaults, False, tuple(rooms_in(note or {})))
         elif defaults is not None:
             raise ValueError("defaults are for the keys of a schema: pass schema= too")
         super().__init__(None, max_size, device=device, ndim=ndim, compilable=compilable)
@@ -101,7 +116,6 @@ class LazyTensorStorage(TensorStorage):
                 name = "interleave" if interleave else "consolidated"
                 raise ValueError(f"{name}=True is for rows on the CPU, not on {self.device}")
             self._arena.memory = (InterleavedRam if interleave else ConsolidatedRam)(COLUMN_PREFIX)
-        note = describe(deduplicate, compress, dtypes)
         if note is not None:
             if self.device != "auto":
                 check_device(Options.from_note(note), self.device)
@@ -125,11 +139,25 @@ class LazyTensorStorage(TensorStorage):
         return "packed" if self._packs else super().keeps_rows_as
 
     def _make_columns(self) -> Columns:
-        return PackedColumns(self._arena, self._packer) if self._packs else super()._make_columns()
+        if self._packs:
+            return PackedColumns(self._arena, self.journal, self._packer)
+        return super()._make_columns()
+
+    @property
+    def ragged(self) -> dict[Path, int]:
+        return rooms_in(self._arena.notes.get(NOTE, {}))
+
+    def read_lengths(self, path: Path, slots: np.ndarray) -> np.ndarray:
+        packer = self._packer
+        if packer is not None and path in packer.room.rings:
+            return packer.room.rings[path].lengths[slots]
+        if path in self.ragged:
+            return np.zeros(np.shape(slots), np.int64)
+        return super().read_lengths(path, slots)
 
     def _missing_arrays(self, layout: Layout) -> dict[str, ArraySpec]:
         if self._packs:
-            return Packer(self._arena, layout).missing_arrays()
+            return Packer(self._arena, layout, self.journal).missing_arrays()
         return super()._missing_arrays(layout)
 
     def read_key(self, path: Path) -> Any:
@@ -142,26 +170,38 @@ class LazyTensorStorage(TensorStorage):
     def _check_loaded(self) -> None:
         if self._intake is not None and (target := self._intake.target).declared is not None:
             target.declared.require_same(target.layout.root, (*self.optional_keys, *RECORDED))
-        for group in self._packer.groups if self._packer else ():
-            group.pool.allocate_tables()
+        if self._packer is not None:
+            self._packer.check_arrays()
+            for group in self._packer.groups:
+                group.pool.allocate_tables()
 
     def _restored(self) -> None:
         super()._restored()
         if self._packer is not None:
             self._packer.reset(len(self))
+            self._packer.room.recount()
 
     def _recovered(self) -> None:
         super()._restored()
-        for group in self._packer.groups if self._packer else ():
-            length, stamps = len(self), self.journal.stamps
-            ahead = length + np.flatnonzero(stamps[length:] > self._header[CLEARED])
-            group.pool.allocate_tables()
-            try:
+        if self._packer is None:
+            return
+        try:
+            for group in self._packer.groups:
+                length, stamps = len(self), self.journal.stamps
+                ahead = length + np.flatnonzero(stamps[length:] > self._header[CLEARED])
+                group.pool.allocate_tables()
                 group.recount(length, ahead)
-            except IndexError:  # A load was cut short, and its rows name frames that never came.
-                return self._empty()
+            self._packer.room.repair()
+            self._packer.room.check()
+        except IndexError:  # A load was cut short, and its rows name values that never came.
+            self._empty()
+
+    def check_rows(self) -> None:
+        if self._packer is not None:
+            self._packer.room.check()
 
     def decode_rows(self) -> None:
+        self.check_rows()
         for group in self._packer.groups if self._packer else ():
             group.pool.decode_all()
 
@@ -172,6 +212,7 @@ class LazyTensorStorage(TensorStorage):
             super()._empty()
             if self._packer is not None:
                 self._packer.reset(0)
+                self._packer.room.clear()
 
     def _forked(self, child: bool) -> None:
         super()._forked(child)
@@ -196,7 +237,7 @@ class LazyMemmapStorage(LazyTensorStorage):
     The files go in `scratch_dir`, or in a temporary folder. They are working space, not a
     checkpoint. `auto_cleanup`, the default for a temporary folder, deletes them with the
     storage. `existsok` allows a folder that another storage has used. `schema`, `defaults`,
-    `deduplicate`, `compress` and `dtypes` are those of `LazyTensorStorage`.
+    `deduplicate`, `compress`, `dtypes` and `ragged` are those of `LazyTensorStorage`.
 
     >>> rb = ReplayBuffer(storage=LazyMemmapStorage(8))
     >>> rb.extend(torch.arange(3.0))
@@ -221,6 +262,7 @@ class LazyMemmapStorage(LazyTensorStorage):
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
         schema: Any = None,
         defaults: Mapping[Any, Any] | None = None,
+        ragged: Mapping[Any, int] | None = None,
     ) -> None:
         if device not in ("auto", None) and torch.device(device).type != "cpu":
             raise ValueError(
@@ -243,6 +285,7 @@ class LazyMemmapStorage(LazyTensorStorage):
             dtypes=dtypes,
             schema=schema,
             defaults=defaults,
+            ragged=ragged,
         )
 
     def _forked(self, child: bool) -> None:
@@ -261,6 +304,6 @@ class LazyMemmapStorage(LazyTensorStorage):
 
 def _no_container(what: str) -> RuntimeError:
     return RuntimeError(
-        f"{what} is a live view of all rows, which a storage with deduplicate, compress or dtypes "
-        "does not have. Read copies with storage[index]."
+        f"{what} is a live view of all rows, which a storage with deduplicate, compress, dtypes "
+        "or ragged does not have. Read copies with storage[index]."
     )

@@ -189,6 +189,8 @@ class _Planner:
 
     def _leaf(self, name: str, value: Any, path: Path) -> None:
         leaf = self._target.reading.leaves[path]
+        if leaf.is_ragged:
+            return self._any(name, path)
         if leaf.dtype is None:
             planned = self._text(name, value, path, leaf)
         else:
@@ -215,7 +217,7 @@ class _Planner:
         else:
             given = f"{self._name(as_leaf)}({name}, {self._name(path)}, {dims}, {self._name(leaf)})"
             self._checks.append(f"{name} = {self._conformed('None' if missing else given, path)}")
-        if leaf.dtype is None:
+        if leaf.dtype is None or leaf.is_ragged:
             self._direct = False
         else:
             if self._time:

@@ -11,6 +11,8 @@ from tensorreplay.schema import Branch, Kind, Leaf, Path, Schema
 from tensorreplay.schema.conform import conform, conform_optional
 from tensorreplay.schema.declared import Declared
 from tensorreplay.schema.flatten import Reading
+from tensorreplay.schema.ragged import Ragged
+from tensorreplay.schema.tree import ANY_RAGGED
 from tensorreplay.storages.columns import Columns, Layout
 
 
@@ -23,6 +25,7 @@ class Target:
         columns: Columns | None,
         skip: Collection[str],
         declared: Declared | None,
+        ragged: Collection[Path] = (),
         added: Collection[Path] = (),
     ) -> None:
         self.layout, self.columns, self.skip = layout, columns, skip
@@ -30,7 +33,8 @@ class Target:
         self.schema = schema = Schema(layout.root) if columns is None else columns.schema
         root, self._devices = layout.root, {} if columns is None else columns.devices
         keyed = isinstance(root, Branch) and root.kind in (Kind.TENSORDICT, Kind.TENSORCLASS)
-        self.reading = Reading(dict(zip(schema.paths, schema.leaves, strict=True)), keyed)
+        self.leaves = dict(zip(schema.paths, schema.leaves, strict=True))
+        self.reading = Reading(dict.fromkeys(ragged, ANY_RAGGED) | self.leaves, keyed)
         self.declared = None if declared is None else declared.read_as(keyed)
 
     def has_default(self, path: Path) -> bool:
@@ -48,10 +52,13 @@ class Target:
 
         An `optional` leaf never fails, unless it is declared.
         """
-        declared, device = self.declared, self.device_of(path)
+        declared = self.declared
+        device = self.layout.device if leaf.is_ragged else self.device_of(path)
         optional = optional or (value is None and path in self._added)
         if declared is not None and path in declared.defaults:
             value = declared.completed(value, path, leaf, lead)
+        elif leaf.is_ragged:
+            value = Ragged.empty(lead) if value is None else value
         elif optional and (value is None or declared is None or path not in declared.leaves):
             return conform_optional(value, leaf, lead, device)
         return conform(value, leaf, lead, device, path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -24,8 +24,10 @@ from tensorreplay.journal import CLOCK, CURSOR, LENGTH, Journal
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.declared import Declared
-from tensorreplay.schema.flatten import Reading, flatten, leading_shape
+from tensorreplay.schema.flatten import Reading, flatten, leading_shape, require_typed
 from tensorreplay.schema.private_api import set_entry
+from tensorreplay.schema.ragged import Ragged
+from tensorreplay.schema.tree import ANY_RAGGED
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
@@ -120,9 +122,11 @@ class TensorStorage(Storage):
     def _plan_intake(self) -> None:
         columns, self._intake = self._columns, None
         if columns is not None:
-            added = self._arena.notes.get(ADDED, ())
-            target = Target(columns.layout, columns, self._skip, self._declared, added=added)
-            self._intake = Intake(target)
+            self._intake = self._intake_for(columns.layout, columns)
+
+    def _intake_for(self, layout: Layout, columns: Columns | None) -> Intake:
+        added = self._arena.notes.get(ADDED, ())
+        return Intake(Target(layout, columns, self._skip, self._declared, self.ragged, added))
 
     def _make_columns(self) -> Columns:
         return (VideoColumns if VIDEO in self._arena.notes else Columns)(self._arena)
@@ -437,13 +441,13 @@ class TensorStorage(Storage):
         )
 
     def _lead_of(self, data: Any, dims: int) -> tuple[int, ...]:
-        return leading_shape(data, dims, self.shows_index)
+        return leading_shape(data, dims, self.shows_index, self.known_leaves())
 
     def _ring_lead(self, data: Any, batched: bool) -> tuple[int, ...]:
         """Return the shape of the rows in a write at the cursor, which covers every lane."""
         if self._custom_set or not (dims := self.ndim - 1 + batched):
             return ()
-        lead = leading_shape(data, dims, self.shows_index)
+        lead = self._lead_of(data, dims)
         lanes = self.ndim > 1 and self.grid.shape[1:]
         if lanes and lead[batched:] != lanes and all(lead):
             raise SchemaError(f"expected {list(lanes)} environments, got {list(lead[batched:])}")
@@ -468,13 +472,22 @@ class TensorStorage(Storage):
 
     def prepare_addition(self, values: dict[Path, Any], index: Any) -> Pending[None]:
         """Do `prepare_edit`, and let later writes lack the keys that it adds, in every process."""
-        if not (new := tuple(path for path in values if path not in self.known_leaves())):
-            return self.prepare_edit(values, index)
+        return self._prepare_adding(values, values, index)
+
+    def prepare_edit(self, values: dict[Path, Any], index: Any) -> Pending[None]:
+        return self._prepare_adding(self.ragged.keys() & values.keys(), values, index)
+
+    def _prepare_adding(
+        self, paths: Iterable[Path], values: dict[Path, Any], index: Any
+    ) -> Pending[None]:
+        known = self.known_leaves()
+        if not (new := tuple(path for path in paths if known.get(path, ANY_RAGGED) is ANY_RAGGED)):
+            return super().prepare_edit(values, index)
         self.begin_write()
         savepoint = Savepoint(self)
         try:  # The note comes first, so that no writer ever meets the column without it.
             self._arena.note(ADDED, (*self._arena.notes.get(ADDED, ()), *new))
-            edit = self.prepare_edit(values, index)
+            edit = super().prepare_edit(values, index)
         except BaseException:
             savepoint.roll_back()
             raise
@@ -502,18 +515,26 @@ class TensorStorage(Storage):
             return self._intake.check(data, lead, self.optional_keys)
         declared, device, keyed = self._declared, self.device, self.shows_index
         if declared is None or device == "auto":
-            root, found = flatten(data, len(lead), self._skip, Reading(keyed=keyed))
+            root, found = flatten(data, len(lead), self._skip, Reading(self._untyped(), keyed))
         if device == "auto":
-            device = next((v.device for v in found.values() if isinstance(v, torch.Tensor)), CPU)
+            tensors = (v.values if type(v) is Ragged else v for v in found.values())
+            device = next((v.device for v in tensors if isinstance(v, torch.Tensor)), CPU)
         if declared is not None:
             root = declared.read_as(keyed).root
-        target = Target(Layout(root, grid, device, device), None, self._skip, self._declared)
-        return Intake(target).check(data, lead, self.optional_keys if self._declared else ())
+        elif self.ragged:
+            require_typed(found, self._untyped())
+        intake = self._intake_for(Layout(root, grid, device, device), None)
+        return intake.check(data, lead, self.optional_keys if self._declared else ())
 
     def known_leaves(self) -> Mapping[Path, Leaf]:
         if self._intake is not None:
             return self._intake.target.reading.leaves
-        return {} if self._declared is None else self._declared.read_as(self.shows_index).leaves
+        if self._declared is None:
+            return self._untyped()
+        return self._declared.read_as(self.shows_index).leaves
+
+    def _untyped(self) -> dict[Path, Leaf]:
+        return dict.fromkeys(self.ragged, ANY_RAGGED)
 
     def _reserve(
         self,
@@ -557,7 +578,9 @@ class TensorStorage(Storage):
             if undo is not None:
                 undo.save(*overwritten)
             self._arena.changing(written)
-            return store(columns, leaves)
+            result = store(columns, leaves)
+            columns.settle(leaves)
+            return result
 
         return Pending(commit) if savepoint is None else Pending(commit, savepoint.roll_back)
 

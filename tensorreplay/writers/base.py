@@ -10,6 +10,7 @@ import torch
 
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.indexes.consumption import ConsumptionIndex
+from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages import Storage
 from tensorreplay.storages.foreign import as_storage
@@ -82,6 +83,11 @@ class Writer(Persistent, ABC):
     def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
         """Prepare what `extend` does, or without `batched` what `add` does. The lock is held."""
         return unchecked(lambda: self.extend(data) if batched else self.add(data))
+
+    def _count_rows(self, data: Any) -> int:
+        if isinstance(data, list):
+            return len(data)
+        return leading_shape(data, 1, known=self._storage.known_leaves())[0]
 
     def _as_new(self, data: Any) -> Any:
         """Drop a sample's `index`, with which a row that lands on its own slot would be an edit."""

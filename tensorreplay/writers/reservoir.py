@@ -10,7 +10,6 @@ import torch
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Part, RandomStream
 from tensorreplay.journal import CLOCK
-from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
 from tensorreplay.transaction import Pending
 from tensorreplay.writers.base import REJECTED, SelectiveWriter
@@ -57,7 +56,7 @@ class ReservoirWriter(SelectiveWriter):
         return np.random.default_rng(saved.journal.header[CLOCK]).random(len(saved))
 
     def _offer(self, data: Any, batched: bool) -> Pending[np.ndarray]:
-        count = leading_shape(data, 1)[0] if batched else 1
+        count = self._count_rows(data) if batched else 1
         length, capacity = len(self._storage), self._storage.max_size
         before = length if length < capacity else max(length, self._offered[0])
         slots = np.arange(before, before + count)

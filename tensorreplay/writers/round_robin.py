@@ -11,7 +11,6 @@ import torch
 from tensorreplay.checks import is_overridden
 from tensorreplay.indexes.consumption import ConsumptionIndex
 from tensorreplay.journal import CURSOR
-from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import Storage
 from tensorreplay.transaction import Pending, unchecked
 from tensorreplay.writers.base import Writer
@@ -85,11 +84,7 @@ class RoundRobinWriter(Writer):
 
     def prepare_rows(self, data: Any, batched: bool) -> Pending[Any]:
         if self._vacancies is not None:
-            count = (
-                (len(data) if isinstance(data, list) else leading_shape(data, 1)[0])
-                if batched
-                else 1
-            )
+            count = self._count_rows(data) if batched else 1
             if len(spent := self._vacancies.spent(count)):
                 return (
                     self._refill(spent, count, data) if batched else self._at(int(spent[0]), data)

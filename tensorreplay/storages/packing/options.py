@@ -1,4 +1,4 @@
-"""The `deduplicate`, `compress` and `dtypes` arguments, checked and made plain data."""
+"""The `deduplicate`, `compress`, `dtypes` and `ragged` arguments, checked and made plain data."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorreplay.checks import positive_int
+from tensorreplay.checks import positive_int, row_count
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages.packing.codecs import CODECS, DEFAULT_CODEC
 
@@ -32,11 +32,12 @@ class Overlap(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The three arguments. `compress` has each key's codec, or is True for every large leaf."""
+    """The four arguments. `compress` has each key's codec, or is True for every large leaf."""
 
     overlaps: list[Overlap]
     compress: dict[Path, str] | bool
     dtypes: dict[Path, torch.dtype]
+    ragged: dict[Path, int]
 
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> Options:
@@ -46,7 +47,7 @@ class Options(NamedTuple):
         ]
         compress = note["compress"] is True or {tuple(p): _codec(c) for p, c in note["compress"]}
         dtypes = {tuple(path): _dtype(name) for path, name in note["dtypes"]}
-        return cls(overlaps, compress, dtypes)
+        return cls(overlaps, compress, dtypes, rooms_in(note))
 
     @property
     def pooled(self) -> bool:
@@ -54,7 +55,12 @@ class Options(NamedTuple):
         return bool(self.overlaps or self.compress)
 
 
-def describe(deduplicate: Any, compress: Any, dtypes: Any) -> dict[str, Any] | None:
+def rooms_in(note: dict[str, Any]) -> dict[Path, int]:
+    """Return the room of each ragged key."""
+    return {tuple(path): room for path, room in note.get("ragged", ())}
+
+
+def describe(deduplicate: Any, compress: Any, dtypes: Any, ragged: Any) -> dict[str, Any] | None:
     """Check the arguments, and return them in a form that JSON holds. None if all are off.
 
     A key and its deduplicated twin share their frames, so what is asked of one goes for both.
@@ -79,13 +85,32 @@ def describe(deduplicate: Any, compress: Any, dtypes: Any) -> dict[str, Any] | N
             compress = dict.fromkeys(_paths("compress", compress), DEFAULT_CODEC)
         codecs = {_path("compress", key): _codec(name) for key, name in compress.items()}
         compress = [[list(p), name] for p, name in _with_twins(codecs, overlaps, "codec").items()]
-    if not (overlaps or compress or narrow):
+    pooled = [*shared, *(() if compress is True else (tuple(path) for path, _ in compress))]
+    rooms = _rooms(ragged, pooled)
+    if not (overlaps or compress or narrow or rooms):
         return None
     return {
         "deduplicate": [[list(f) if isinstance(f, tuple) else f for f in row] for row in overlaps],
         "compress": compress,
         "dtypes": [[list(path), str(dtype)] for path, dtype in narrow.items()],
-    }
+    } | ({"ragged": rooms} if rooms else {})
+
+
+def _rooms(ragged: Any, pooled: list[Path]) -> list[list[Any]]:
+    if not isinstance(ragged, Mapping | None):
+        raise TypeError(
+            f"ragged must map keys to their room in elements, as in {{'ids': 2_000_000}}, got "
+            f"{ragged!r}"
+        )
+    rooms = {}
+    for key, room in (ragged or {}).items():
+        path = _path("ragged", key)
+        if path in pooled:
+            raise ValueError(f"{show_key(path)} is ragged, so it cannot be compressed or deduplicated")
+        if path in rooms:
+            raise ValueError(f"ragged names {show_key(path)} twice")
+        rooms[path] = row_count(f"the room of {show_key(path)}", room)
+    return [[list(path), rooms[path]] for path in sorted(rooms, key=repr)]
 
 
 def _with_twins(chosen: dict[Path, Any], overlaps: list[Overlap], what: str) -> dict[Path, Any]:

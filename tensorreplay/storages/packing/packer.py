@@ -13,13 +13,16 @@ import torch
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import selected, to_array, to_tensor
 from tensorreplay.errors import SchemaError
-from tensorreplay.journal import LENGTH
+from tensorreplay.journal import LENGTH, Journal
 from tensorreplay.schema import Leaf, Path, Schema, show_key
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.tree import Node
 from tensorreplay.storages.columns import Columns, Layout, column_name, missing_arrays
 from tensorreplay.storages.packing.codecs import DEFAULT_CODEC, check_narrower, narrowed
 from tensorreplay.storages.packing.group import Group, Links, Staged, missing_key, packed_name
 from tensorreplay.storages.packing.options import NOTE, Options, Overlap
+from tensorreplay.storages.ragged.ring import SPAN, ring_specs
+from tensorreplay.storages.ragged.room import Fitted, Offsets, Room
 
 LARGE_LEAF = 256
 """The bytes a row from which `compress=True` takes a leaf."""
@@ -33,13 +36,15 @@ class Packed(NamedTuple):
     stages: list[tuple[Group, Links | None, Staged]]
     slots: np.ndarray
     kept: slice | np.ndarray
+    fitted: Fitted | None
+    """The ragged leaves, if it has any."""
 
 
 class Packer:
     """The packing of one layout. Making it checks the options against that, and changes nothing."""
 
-    def __init__(self, arena: Arena, layout: Layout) -> None:
-        self._arena, self._layout = arena, layout
+    def __init__(self, arena: Arena, layout: Layout, journal: Journal) -> None:
+        self._arena, self._layout, self._journal = arena, layout, journal
         self._schema = schema = Schema(layout.root)
         self._places = {path: place for place, path in enumerate(schema.paths)}
         options = Options.from_note(arena.notes[NOTE])
@@ -48,9 +53,11 @@ class Packer:
         self._dtypes = {
             path: (written[path].dtype, dtype)
             for path, dtype in options.dtypes.items()
-            if dtype is not written[path].dtype
+            if path in written and dtype is not written[path].dtype
         }
-        stored = {**written, **{p: written[p]._replace(dtype=d) for p, d in options.dtypes.items()}}
+        stored = written | {p: written[p]._replace(dtype=d) for p, (_, d) in self._dtypes.items()}
+        self._rooms = {path: room for path, room in options.ragged.items() if path in written}
+        self._stored = stored
         compressed = options.compress
         if isinstance(compressed, bool):
             large = (path for path, leaf in stored.items() if _bytes(leaf) >= LARGE_LEAF)
@@ -68,7 +75,37 @@ class Packer:
         """The columns that are not their leaves."""
         for path, group in self._group_of.items():
             self._forms[path] = Leaf(group.pool.id_dtype, (group.depth,))
-        self.row_bytes = sum(map(_bytes, schema.leaves))
+        self._forms.update(dict.fromkeys(self._rooms, SPAN))
+        self.row_bytes = sum(map(_bytes, schema.leaves)) + sum(
+            _bytes(Leaf(written[path].dtype, (-(-room // rows), *written[path].shape[1:])))
+            for path, room in self._rooms.items()
+        )
+
+    @functools.cached_property
+    def room(self) -> Room:
+        """The ragged keys' elements, once their arrays exist."""
+        return Room(self._arena, self._journal, self._rooms)
+
+    def _ring_specs(self, path: Path) -> dict[str, ArraySpec]:
+        return ring_specs(path, self._stored[path], self._rooms[path], self._layout.device)
+
+    def _column_specs(self) -> dict[str, ArraySpec]:
+        """Return every array whose form the layout and the options fix."""
+        specs, rows = missing_arrays(Arena(), self._layout), math.prod(self._layout.grid)
+        for path, (dtype, shape) in self._forms.items():
+            del specs[column_name(path)]
+            device = CPU if path in self._rooms else self._layout.device
+            specs[packed_name(path)] = ArraySpec((rows, *shape), dtype, Role.ROWS, device)
+        for path in self._rooms:
+            specs |= self._ring_specs(path)
+        return specs
+
+    def check_arrays(self) -> None:
+        """Refuse loaded arrays that are not as the layout says, as kernels go by that."""
+        for name, spec in self._column_specs().items():
+            found = self._arena.specs[name]
+            if found[:3] != spec[:3] and (found.dtype, found.shape) != (None, spec.shape):
+                raise SchemaError(f"{name} is not as described")
 
     def is_packed(self, path: Path) -> bool:
         """Tell whether a leaf's column holds anything but the leaf itself."""
@@ -84,13 +121,8 @@ class Packer:
 
     def missing_arrays(self) -> dict[str, ArraySpec]:
         """Return the columns that the arena lacks, having checked that their frames will fit."""
-        arena, layout = self._arena, self._layout
-        specs = missing_arrays(arena, layout)
-        for path, (dtype, shape) in self._forms.items():
-            del specs[column_name(path)]
-            if packed_name(path) not in arena:
-                shape = (math.prod(layout.grid), *shape)
-                specs[packed_name(path)] = ArraySpec(shape, dtype, Role.ROWS, layout.device)
+        arena = self._arena
+        specs = {name: spec for name, spec in self._column_specs().items() if name not in arena}
         pools = [group.pool for group in self.groups if packed_name(group.paths[0]) in specs]
         if pools:
             frames = sum(pool.expected * pool.frame_bytes for pool in pools)
@@ -105,26 +137,38 @@ class Packer:
                 new.succession.inherit(old.succession)
 
     def stage(
-        self, leaves: dict[Path, Any], slots: np.ndarray, kept: slice | np.ndarray, ring: bool
+        self,
+        leaves: dict[Path, Any],
+        slots: np.ndarray,
+        kept: slice | np.ndarray,
+        ring: bool,
+        new: bool,
     ) -> Packed:
         """Check rows for `slots`, and make room for those that are `kept`.
 
-        `leaves` may be some of a row's, with all their partners.
+        Unless the rows are `new`, `leaves` may be some of a row's, with all their partners.
         """
         stored = dict(leaves)
         for path, (_, dtype) in self._dtypes.items():
-            if path in leaves:
-                stored[path] = narrowed(leaves[path], dtype, path)
+            if type(rows := leaves.get(path)) is Ragged:
+                stored[path] = rows.holding(narrowed(rows.values, dtype, path))
+            elif rows is not None:
+                stored[path] = narrowed(rows, dtype, path)
+        ragged = {path: stored[path] for path in self._rooms if path in leaves}
+        fitted = self.room.fit(ragged, slots, kept, new) if ragged else None
         width, groups = math.prod(self._layout.grid[1:]), self.groups
         plans = [(g, g.plan(stored, slots, width, ring)) for g in groups if g.paths[0] in leaves]
         stages = [
             (group, plan.links, group.stage(plan, slots[kept], kept)) for group, plan in plans
         ]
-        return Packed(stored, stages, slots, kept)
+        return Packed(stored, stages, slots, kept, fitted)
 
     def commit(self, packed: Packed) -> dict[Path, Any]:
         """Store a write's frames, and return what its columns must now be given."""
-        leaves, stages, slots, kept = packed
+        leaves, stages, slots, kept, fitted = packed
+        for path, spans in self.room.store(fitted).items() if fitted else ():
+            every = np.zeros((len(slots), *SPAN.shape), np.int64)
+            every[kept], leaves[path] = spans, torch.from_numpy(every)
         for group, links, staged in stages:
             leaves.update(zip(group.paths, group.commit(staged, len(slots), kept), strict=True))
             if group.succession is not None:
@@ -143,8 +187,11 @@ class Packer:
             if group.succession is not None:
                 group.succession.clear()
 
-    def unpacked(self, path: Path, stored: torch.Tensor) -> torch.Tensor:
-        """Return one leaf, given rows of its column."""
+    def unpacked(self, path: Path, stored: torch.Tensor, shared: Offsets) -> torch.Tensor:
+        """Return one leaf, given rows of its column. A batch's leaves have one `shared`."""
+        if path in self._rooms:
+            dtype = self._schema.leaves[self._places[path]].dtype
+            return self.room.read(path, stored, dtype, shared)
         if path in self._group_of:
             (stored,) = self._group_of[path].decode([stored])
         return stored.to(self._dtypes[path][0]) if path in self._dtypes else stored
@@ -155,8 +202,13 @@ class Packer:
             places = [self._places[path] for path in group.paths]
             for place, leaf in zip(places, group.decode([leaves[p] for p in places]), strict=True):
                 leaves[place] = leaf
-        for path, (dtype, _) in self._dtypes.items():
-            leaves[self._places[path]] = leaves[self._places[path]].to(dtype)
+        shared: Offsets = {}
+        for path in self._forms:
+            place = self._places[path]
+            if path not in self._group_of:
+                leaves[place] = self.unpacked(path, leaves[place], shared)
+            elif path in self._dtypes:
+                leaves[place] = leaves[place].to(self._dtypes[path][0])
         return self._schema.build(leaves, lead, device)
 
     def build_some(
@@ -164,12 +216,13 @@ class Packer:
     ) -> Any:
         """Like `build`, for a `schema` with only some of the leaves."""
         pairs = zip(schema.paths, leaves, strict=True)
-        leaves = [self.unpacked(path, v) if self.is_packed(path) else v for path, v in pairs]
+        shared: Offsets = {}
+        leaves = [self.unpacked(path, stored, shared) for path, stored in pairs]
         return schema.build(leaves, lead, device)
 
 
 def _bytes(leaf: Leaf) -> int:
-    return 0 if leaf.dtype is None else math.prod(leaf.shape) * leaf.dtype.itemsize
+    return 0 if leaf.dtype is None or leaf.is_ragged else math.prod(leaf.shape) * leaf.dtype.itemsize
 
 
 def _check_options(options: Options, leaves: dict[Path, Leaf], device: torch.device) -> None:
@@ -178,14 +231,17 @@ def _check_options(options: Options, leaves: dict[Path, Leaf], device: torch.dev
     named = {
         "deduplicate": [path for overlap in options.overlaps for path in overlap.paths],
         "compress": [] if isinstance(options.compress, bool) else list(options.compress),
-        "dtypes": list(options.dtypes),
+        "dtypes": [path for path in options.dtypes if path in leaves or path not in options.ragged],
     }
     for argument, paths in named.items():
         for path in paths:
             if path not in dtypes:
                 raise missing_key(path, argument, list(dtypes))
-    for path, dtype in options.dtypes.items():
-        check_narrower(dtypes[path], dtype, path)
+    for path in named["dtypes"]:
+        check_narrower(dtypes[path], options.dtypes[path], path)
+    for path, leaf in leaves.items():
+        if leaf.is_ragged != (path in options.ragged) or (leaf.is_ragged and leaf.dtype is None):
+            raise SchemaError(f"{show_key(path)} is not as ragged= says")
     for overlap in options.overlaps:
         first, last = leaves[overlap.key], leaves[overlap.paths[-1]]
         if first != last:
@@ -207,9 +263,9 @@ def check_device(options: Options, device: torch.device) -> None:
 class PackedColumns(Columns):
     """Writes take a `Packed`, from the packer. Packed leaves are read as copies."""
 
-    def __init__(self, arena: Arena, earlier: Packer | None) -> None:
+    def __init__(self, arena: Arena, journal: Journal, earlier: Packer | None) -> None:
         self._header = arena.array("header")
-        self.packer = Packer(arena, arena.notes["layout"])
+        self.packer = Packer(arena, arena.notes["layout"], journal)
         if earlier is not None:
             self.packer.inherit(earlier)
         super().__init__(arena, self.packer.name)
@@ -224,13 +280,18 @@ class PackedColumns(Columns):
 
     def stage(self, leaves: Any, slots: np.ndarray, kept: np.ndarray | None, ring: bool) -> Packed:
         leaves = super().stage(leaves, slots, kept, ring)
-        if isinstance(leaves, dict):  # Keys that share frames are written together.
+        new = not isinstance(leaves, dict)
+        if not new:  # Keys that share frames are written together.
             index, partners = torch.from_numpy(np.ascontiguousarray(slots)), self.packer.partners
             others = {other for path in leaves for other in partners(path)} - leaves.keys()
             leaves = {**leaves, **{path: self.take(path, index) for path in others}}
         else:
             leaves = dict(zip(self.schema.paths, leaves, strict=True))
-        return self.packer.stage(leaves, slots, slice(None) if kept is None else kept, ring)
+        return self.packer.stage(leaves, slots, slice(None) if kept is None else kept, ring, new)
+
+    def settle(self, leaves: Any) -> None:
+        if leaves.fitted is not None:
+            self.packer.room.settle(leaves.fitted)
 
     def write_ring(self, start: int, count: int, leaves: Any) -> None:
         super().write_ring(start, count, list(self.packer.commit(leaves).values()))
@@ -249,7 +310,10 @@ class PackedColumns(Columns):
 
     def key_view(self, path: Path, shape: tuple[int, ...]) -> torch.Tensor:
         """Return one leaf of the stored rows, which fill `shape`, without reading the others."""
-        rows = self.column(path)[: self._header[LENGTH]]
+        rows = self.column(path)
+        if rows.is_nested:
+            return rows
+        rows = rows[: self._header[LENGTH]]
         if rows.is_cpu:  # A tensor of its own, so that the caller cannot move the column's memory.
             rows = to_tensor(to_array(rows), rows.dtype)
         return rows.view((*shape, *rows.shape[1:]))
@@ -262,4 +326,4 @@ class PackedColumns(Columns):
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         column = super().column(path)
-        return self.packer.unpacked(path, selected(column, slots.to(column.device)))
+        return self.packer.unpacked(path, selected(column, slots.to(column.device)), {})

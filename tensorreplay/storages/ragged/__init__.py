@@ -1,0 +1,1 @@
+"""Keys whose rows differ in length: a ring of elements for each, and who goes when one is full."""
