@@ -139,6 +139,9 @@ class PersistentStorage(Persistent):
     def check_rows(self) -> None:
         """Raise if rows name values that are not theirs. Unlike decoding, this reads none."""
 
+    def shed_removed(self) -> None:
+        """Let go of the removed rows' ragged values, so that no other storage finds room for them."""
+
     def decode_rows(self) -> None:
         """Decode whatever is stored encoded, and raise if that cannot be done."""
 

@@ -267,6 +267,7 @@ class _Load:
                 f"of max_size {record['max_size']}"
             )
         saved = open_storage(self._image, number, self._trust)
+        saved.shed_removed()
         writers = [r for r in self._image.parts if r.get("storage") == number and _is_writer(r)]
         ring = all(names.own_class(r["class"], part=True).follows_ring for r in writers)
         indexes = (r for r in self._image.parts if r.get("storage") == number)

@@ -81,7 +81,8 @@ def _storage_lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {facts['removed']:,} of them removed, and still counted below"
     width = max([len("priorities"), *map(len, schema)])
     for key, form in schema.items():
-        yield f"  {key:<{width}}  {form['dtype']:<8}  {form['shape']}"
+        used = f"  {form['elements']:,} of {form['room']:,} elements" if "room" in form else ""
+        yield f"  {key:<{width}}  {form['dtype']:<8}  {form['shape']}{used}"
     if facts["episodes"] or facts["priorities"]:
         yield ""
     if episodes := facts["episodes"]:

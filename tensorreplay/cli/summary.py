@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorreplay.datasets.tables.steps import REWARD, Steps
 from tensorreplay.datasets.torchrl_dump import Dump, open_dump
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.schema import Leaf
+from tensorreplay.schema.tree import VARIES
 from tensorreplay.storages.labels import BY_ID, END_NAMES, RESERVED
 
 _BINS, _STRIP = 40, 8
@@ -46,6 +48,8 @@ class Store(NamedTuple):
     """Whether only ids part episodes, as flags may come before their last rows."""
     strip: Callable[[int], dict[str, np.ndarray]] | None = None
     """Returns that many frames of one episode, for each camera."""
+    ragged: Mapping[Key, tuple[int, int]] = MappingProxyType({})
+    """Each ragged key's elements, and its room."""
 
 
 def stores_in(source: Source, details: dict[str, Any], verify: bool) -> Iterator[Store]:
@@ -82,6 +86,11 @@ def _of_checkpoint(
 
 def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
     leaves = _own(stored.leaves_in(stored.first_row(storage), 0)) if len(storage) else {}
+    ragged = {
+        key: (int(storage.read_lengths(key, np.arange(len(storage))).sum()), room)
+        for key, room in storage.ragged.items()
+        if key in leaves
+    }
 
     def pieces(_: Key | None) -> Iterator[tuple[int, stored.Columns]]:
         for slots, columns in stored.in_time_order(storage, stored.bytes_of(leaves)):
@@ -91,10 +100,9 @@ def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
         return (np.asarray(priorities[a:b]) for a, b in spans(0, len(priorities), 8))
 
     capacity = storage.max_size if storage.max_size <= 2**40 else None
+    weighted = None if priorities is None else weights
     lanes = storage.grid.width
-    return Store(
-        name, len(storage), capacity, lanes, leaves, pieces, None if priorities is None else weights
-    )
+    return Store(name, len(storage), capacity, lanes, leaves, pieces, weighted, ragged=ragged)
 
 
 def _of_dump(name: str, dump: Dump) -> Store:
@@ -156,17 +164,23 @@ def summarize(
     store: Store, reward_name: str | None, progress: bool | None, frames: bool = False
 ) -> Summary:
     """Describe a store. Returns add up the key of this name, or by default the reward."""
-    schema = {
+    schema: dict[str, dict[str, Any]] = {
         show(key): {"dtype": str(dtype or "object").removeprefix("torch."), "shape": list(shape)}
         for key, (dtype, shape) in sorted(store.leaves.items(), key=lambda item: show(item[0]))
     }
+    row_bytes = bytes_of({k: leaf for k, leaf in store.leaves.items() if k not in store.ragged}, 0)
+    ragged_bytes = 0
+    for key, (elements, room) in store.ragged.items():
+        dtype, (_, *element) = store.leaves[key]
+        schema[show(key)] |= {"shape": [VARIES, *element], "elements": elements, "room": room}
+        ragged_bytes += bytes_of({key: Leaf(dtype, (elements, *element))})
     facts: dict[str, Any] = {
         "name": store.name,
         "rows": store.rows,
         "removed": store.removed,
         "capacity": store.capacity,
         "dataset": store.dataset,
-        "row_bytes": bytes_of(store.leaves, 0),
+        "row_bytes": row_bytes + ragged_bytes // max(1, store.rows),
         "schema": schema,
         **dict.fromkeys(("episodes", "lengths", "returns", "priorities")),
     }
@@ -199,6 +213,7 @@ def summarize(
 
 def _reward_key(store: Store, name: str | None) -> Key | None:
     numeric = [key for key, (dtype, _) in store.leaves.items() if dtype and not dtype.is_complex]
+    numeric = [key for key in numeric if key not in store.ragged]
     if name is not None:
         return next((key for key in numeric if show(key) == name), None)
     rewards = (key for key in numeric if key[:1] == REWARD[:1] and key[-1] == REWARD[-1])

@@ -200,6 +200,10 @@ class LazyTensorStorage(TensorStorage):
         if self._packer is not None:
             self._packer.room.check()
 
+    def shed_removed(self) -> None:
+        if self._packer is not None:
+            self._packer.room.sweep()
+
     def decode_rows(self) -> None:
         self.check_rows()
         for group in self._packer.groups if self._packer else ():

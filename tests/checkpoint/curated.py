@@ -73,6 +73,24 @@ def write_tasks(rb, start, stop):
     rb.extend(steps(start, stop).set("task", NonTensorStack.from_list(tasks)))
 
 
+def write_tokens(rb, start, stop):
+    """Rows of up to six ids, of which the newest gets a value under a key that comes late."""
+    ids = [list(range(n, n + n * 5 % 7)) for n in range(start, stop)]
+    index = rb.extend({"ids": ids, "serial": torch.arange(start, stop)})
+    rb.set_at_("late", torch.full((start % 3, 2), start / 2), int(index[-1]))
+
+
+def as_rows(batch):
+    """Replace the jagged leaves, which `plain` does not know, with their rows."""
+    return {key: [*leaf.unbind()] if leaf.is_nested else leaf for key, leaf in batch.items()}
+
+
+def ragged():
+    rooms = {"ids": 30, "late": 8}
+    storage = tr.LazyTensorStorage(CAPACITY, ragged=rooms, dtypes={"ids": torch.int16})
+    return prioritized(storage)
+
+
 def training(rb):
     return rb.split_episodes(SIDES, seed=3)[0]
 
@@ -132,4 +150,10 @@ CURATED = {
     "reference_side": curated(lambda: training(beside_dataset()), write=write_online),
     "reference_shared": curated(lambda: beside_dataset(shared=True), write=write_online),
     "reference_annealed": curated(annealed, write=kinds.write_online),
+    "ragged": Kind(
+        ragged,
+        write_tokens,
+        lambda rb, turn: as_rows(learn(rb, turn)),
+        lambda rb: stored(rb) | {"rows": as_rows(rb.storage[:])},
+    ),
 }

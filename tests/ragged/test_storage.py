@@ -238,8 +238,8 @@ def test_other_refusals():
 class Twin:
     """Rows by slot, oldest first."""
 
-    def __init__(self, room):
-        self.room, self.rows = room, {}
+    def __init__(self, room, ring):
+        self.room, self.ring, self.rows, self.length = room, ring, {}, 0
 
     def make_room(self, spared=()):
         while sum(map(len, self.rows.values())) > self.room:
@@ -251,12 +251,16 @@ class Twin:
                 self.rows.pop(slot, None)
                 self.rows[slot] = row
         self.make_room()
+        for slot in range(self.length, max(slots) + 1):  # Of one batch, these count as the newest.
+            self.length += 1
+            if slot in self.rows and not self.ring:
+                self.rows[slot] = self.rows.pop(slot)
 
 
 @pytest.mark.parametrize("writer", ["ring", "top", "reservoir"])
 @pytest.mark.parametrize(("room", "longest"), [(40, 8), (1500, 300), (900, 899)])
 def test_against_a_twin(writer, room, longest):
-    random, twin = np.random.default_rng(room), Twin(room)
+    random, twin = np.random.default_rng(room), Twin(room, writer == "ring")
     writers = {"top": tr.TensorDictMaxValueWriter("r"), "reservoir": tr.ReservoirWriter()}
     rb = buffer(10, room, writer=writers.get(writer))
 
@@ -279,7 +283,7 @@ def test_against_a_twin(writer, room, longest):
             del twin.rows[slot]
         else:
             rb.empty()
-            twin.rows.clear()
+            twin.rows, twin.length = {}, 0
         assert live(rb) == twin.rows
         rb.storage.check_rows()
         if twin.rows and step % 10 == 0:

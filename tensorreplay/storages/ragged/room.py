@@ -79,10 +79,15 @@ class Room:
         if removed is not None and len(gone := fitted.slots[removed[fitted.slots] != 0]):
             self._remove(gone)
 
+    def sweep(self) -> None:
+        """Make the rows that a user has removed empty. They are readable until then."""
+        if (removed := self._journal.removed) is not None:
+            for ring in self.rings.values():
+                ring.sweep(removed, self._journal.tally(REMOVED))
+
     def _evict(self, wanted: dict[Ring, int], spared: np.ndarray) -> None:
-        journal, count = self._journal, len(spared) + 1
-        for ring in wanted if journal.removed is not None else ():
-            ring.sweep(journal.mark(REMOVED), journal.tally(REMOVED))
+        self.sweep()
+        count = len(spared) + 1
         while short := {ring: n - ring.free for ring, n in wanted.items() if n > ring.free}:
             oldest = self._queue.first(count, self._ages)
             oldest = oldest[~np.isin(oldest, spared)]
