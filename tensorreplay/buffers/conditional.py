@@ -109,7 +109,7 @@ def check_patch(
             f"Conditional updates are not supported by {type(storage).__name__}: "
             "use a LazyTensorStorage or a LazyMemmapStorage"
         )
-    if storage.current_columns() is None:
+    if (columns := storage.current_columns()) is None:
         raise RuntimeError("Conditional updates need an initialized storage: write to it first")
     slots, generations = slots_at(storage, index), indexing.as_array(generation).reshape(-1)
     if len(slots) != len(generations):
@@ -120,7 +120,7 @@ def check_patch(
     if (version_key is None) != (version is None):
         raise ValueError("version_key and version must be provided together")
     entries = patch.items(True, True) if isinstance(patch, TensorDictBase) else patch.items()
-    given = {as_path(key): torch.as_tensor(value) for key, value in entries}
+    given = {as_path(key): _as_tensor(storage, as_path(key), value) for key, value in entries}
     if version_key is not None:
         if isinstance(version_key, str) and "." in version_key:
             raise ValueError(f"give version_key as a tuple, not as the dotted {version_key!r}")
@@ -128,9 +128,9 @@ def check_patch(
         if version_key in given:
             raise ValueError(f"the version_key, {show_key(version_key)}, may not appear in patch")
         given[version_key] = _versions(storage, version_key, version, len(slots))
-    values, known = {}, storage.known_leaves()
+    values = {}
     for path, value in given.items():
-        if add_keys and path not in known and path[0] not in RESERVED:
+        if add_keys and path not in columns.schema.paths and path[0] not in RESERVED:
             values[path] = _by_record(path, value, indexing.as_array(generation).shape)
         else:
             values[path] = _fitted(storage, path, value, len(slots))
@@ -149,6 +149,12 @@ def slots_at(storage: Storage, index: Any) -> np.ndarray:
     places = array.astype(np.int64).reshape(-1, len(grid))
     inside = ((places >= 0) & (places < grid)).all(1)
     return np.where(inside, np.ravel_multi_index(tuple(places.T), grid, mode="clip"), -1)
+
+
+def _as_tensor(storage: Storage, path: Path, value: Any) -> torch.Tensor:
+    if path in storage.ragged and isinstance(value, list) and value:
+        return torch.nested.as_nested_tensor(list(map(torch.as_tensor, value)), layout=torch.jagged)
+    return torch.as_tensor(value)
 
 
 def _no_rows(storage: Storage, path: Path) -> torch.Tensor:

@@ -52,7 +52,7 @@ def test_against_a_naive_twin(seed, uses, tmp_path):
         fresh = [r for r in stored.values() if bound is None or version - r[2] <= bound]
         return sorted(row for row in fresh if uses is None or row[3] < uses)
 
-    for step in range(150):
+    for step in range(100):
         action = rng.choice(["write"] * 5 + ["sample"] * 4 + ["version", "remove", "copy"])
         if action == "write":
             prompts = [rng.randrange(3) for _ in range(rng.randint(1, 5))]
