@@ -50,7 +50,7 @@ def attach(
             value = value.expand(shape)
         elif places is not None:
             value = placed(value, dims, places)
-        elif len(shape) != dims:
+        elif shape and len(shape) != dims:
             value = spread(value, dims, shape)
         if device is not None and value.is_cpu and device.type != "cpu":
             value = value.to(device, non_blocking=True)

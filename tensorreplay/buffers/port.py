@@ -28,6 +28,7 @@ from tensorreplay.indexes import updates
 from tensorreplay.interrupts import atomic
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import as_path
+from tensorreplay.schema.padding import beside
 from tensorreplay.storages.picking import Keys, Picker, as_keys
 from tensorreplay.views import View
 
@@ -105,7 +106,7 @@ class Port:
         return KeyedReads(
             self.reads if some is parts else _planned(some),
             keys,
-            metadata_of(parts) | needed,
+            metadata_of(parts) | needed | (beside(keys) if made else set()),
             () if made else [parts],
             exact=some is not parts and not parts.views,
             made=made,

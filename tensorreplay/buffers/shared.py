@@ -175,12 +175,12 @@ class SharedWritePath(WritePath):
     ) -> Iterator[list[Any]] | None:
         """Cut a large batch into runs of pieces, having checked what the first would not show."""
         storage = self.parts.storage
+        # A later piece could hold a value that a narrow dtype refuses, or not follow on.
+        if type(data) is list or storage.keeps_rows_as != "columns" or storage.ragged:
+            return None
         known = storage.known_leaves()
         data = as_tensordict(data, storage.ndim, known) if self.parts.labelled else data
         lead = leading_shape(data, storage.ndim)
-        # A later piece could hold a value that a narrow dtype refuses, or not follow on.
-        if type(data) is list or storage.keeps_rows_as != "columns":
-            return None
         if lead[0] < 2 or not self.parts.writer.follows_ring:
             return None
         skip = RESERVED if storage.shows_index else ()

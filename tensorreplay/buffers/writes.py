@@ -21,6 +21,7 @@ from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.checks import is_overridden
 from tensorreplay.schema.batches import join_rows, transposed
 from tensorreplay.schema.flatten import as_tensordict, leading_shape
+from tensorreplay.schema.tree import ANY_RAGGED
 from tensorreplay.storages import Storage, TensorStorage, indexing, lending
 from tensorreplay.storages.packing.group import OverlapError
 from tensorreplay.transaction import Pending, carry_out, unchecked
@@ -106,8 +107,9 @@ class WritePath:
 
     def count(self, rows: Any, batched: bool) -> int:
         """Return how many slots some rows fill."""
+        storage, known = self.parts.storage, dict.fromkeys(self.parts.storage.ragged, ANY_RAGGED)
         return math.prod(
-            leading_shape(rows, self.parts.storage.ndim - 1 + batched, self.parts.labelled)
+            leading_shape(rows, storage.ndim - 1 + batched, self.parts.labelled, known)
         )
 
     def store(self, rows: Any, batched: bool, with_priorities: bool) -> Any:

@@ -17,6 +17,7 @@ from tensorreplay.ensemble.labels import COMMON, Labels
 from tensorreplay.ensemble.members import Member
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import join_rows, stack_alike, stack_rows
+from tensorreplay.schema.padding import OFFSETS
 from tensorreplay.schema.private_api import is_tensordict, lazy_stack
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import INDEX
@@ -125,6 +126,8 @@ class Assembly:
             with rows.member.blamed():
                 part, places = rows.finish()
                 if is_tensordict(part):
+                    if not part.ndim and OFFSETS in part:
+                        raise ValueError("packed parts cannot be joined: pack the ensemble's batch")
                     _relabel(part, labels, places)
             parts.append(part)
         return parts

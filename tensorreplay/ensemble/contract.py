@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.ensemble import dense
 from tensorreplay.ensemble.adapters import lead_of
@@ -22,6 +22,7 @@ from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import MASK
 from tensorreplay.samplers.unseen import IS_NEW
 from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema.batches import jagged_in
 from tensorreplay.schema.padding import PRESENT, Fill, fill_of, fitted
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import StandIn
@@ -70,6 +71,8 @@ def dense_batch(
         raise ValueError(f"keys must be one of {list(dense.KEYS)}, got {keys!r}")
     if isinstance(sample, LazyStackedTensorDict):
         dim, parts = sample.stack_dim, sample.tensordicts
+        if not dim and any(type(part) is TensorDict and jagged_in(part) for part in parts):
+            return _dense(parts, keys, fill, stacked=True)
         batch = dense_batch(
             [dense_batch(p, keys, fill=fill).unsqueeze(0) for p in parts], keys, fill=fill
         )
@@ -79,8 +82,14 @@ def dense_batch(
     parts = list(sample.values() if isinstance(sample, Mapping) else sample)
     if not parts or not all(isinstance(part, TensorDictBase) and part.ndim for part in parts):
         raise TypeError("expected a TensorDict, or some with at least one batch dimension")
+    return _dense(parts, keys, fill, stacked=False)
+
+
+def _dense(
+    parts: Sequence[TensorDictBase], keys: str, fill: Mapping[Any, Any] | None, stacked: bool
+) -> TensorDictBase:
     known, gaps = {**_WITHOUT_ENSEMBLE, **checked_fill(fill)}, list[Gap]()
-    batch = dense.join(parts, keys, fill=known, gaps=gaps)
+    batch = dense.join(parts, keys, stacked=stacked, fill=known, gaps=gaps)
     single = {gap.part for gap in gaps if gap.path == (STEPS,)}
     for gap in (gap for gap in gaps if fill_of(known, gap.path) is None):
         if gap.path == ("discount",) and gap.part in single:

@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, Schema, jagged, show_key, tree
-from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.batches import flatten_batch
 from tensorreplay.schema.padding import PRESENT, Fill, fill_of, fitted, padded_leaf
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.schema.tree import Leaf, Node
@@ -56,7 +56,7 @@ def join(
     everything = [*parts, *examples]
     counts = [part.batch_size[0] for part in everything]
     lead = (len(parts), counts[0]) if stacked else (sum(counts),)
-    roots, found = zip(*(flatten(part, 1) for part in everything), strict=True)
+    roots, found = zip(*(flatten_batch(part, 1) for part in everything), strict=True)
     devices = {part.device for part in parts}
     device = devices.pop() if len(devices) == 1 else None
 
@@ -216,6 +216,8 @@ def widened(
     """Return a leaf whose last dimension, past the first `dims`, is `width`, and what is real."""
     if not isinstance(value, torch.Tensor):
         raise SchemaError(f"pad_to names {show_key(path)}, which is no tensor")
+    if value.is_nested:
+        raise SchemaError(f"pad_to names {show_key(path)}, which is ragged: pad it with padded()")
     value = value if value.ndim > dims else value[..., None]
     if value.shape[-1] > width:
         raise SchemaError(f"{show_key(path)} is {value.shape[-1]} wide, but pad_to is only {width}")

@@ -24,6 +24,7 @@ from tensorreplay.ensemble.members import Member
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index
 from tensorreplay.kernels import portable
 from tensorreplay.schema import Path, Schema
+from tensorreplay.schema.batches import jagged_in, take_rows
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.storages.columns import Columns
@@ -214,7 +215,7 @@ class Fitter:
             with member.blamed():
                 row: Any = self._row_of(place, plan) if len(plan.parts.storage) else None
                 if is_tensordict(row) and row.ndim and len(row):
-                    row = row.exclude(*RESERVED)[:1]
+                    row = take_rows(row.exclude(*RESERVED), slice(1))
                     rows[place] = member.fit.finish(row) if member.fit else row
                     direct += [place] * (_is_direct(plan) and dense.PRESENT not in row.keys())  # noqa: SIM118
         ids = [self._members[place].id for place in rows]
@@ -223,7 +224,8 @@ class Fitter:
         if len(rows) == len(self._plans):
             self._contract.require_widths(list(rows.values()))
         compiled = kernels.backend_for(CPU) is not portable.BACKEND
-        if not (compiled and direct and {row.ndim for row in rows.values()} == {1}):
+        flat = all(row.ndim == 1 and not jagged_in(row) for row in rows.values())
+        if not (compiled and direct and flat):
             return
         joined = self._contract.join(list(rows.values()), ids, {})
         root, leaves = flatten(joined, 1)
@@ -303,6 +305,8 @@ def _is_direct(plan: Reads) -> bool:
 
 
 def _emptied(row: TensorDict) -> TensorDict:
+    if jagged_in(row):
+        return take_rows(row, slice(0))
     root, leaves = flatten(row, 1)
     schema = Schema(root)
     return schema.build([leaves[path][:0] for path in schema.paths], (0,), row.device)

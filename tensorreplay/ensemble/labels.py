@@ -79,7 +79,9 @@ class Labels:
         shape, device, index = batch.batch_size, batch.device, dict(self.index)
         if self.rest or not plain or batch.is_locked:
             metadata.attach(batch, self.rest, None, dims)
-        if len(shape) != dims or (device is not None and device != ids.device):
+        if not shape:  # Packed rows have no batch size.
+            index = {key: value.to(device) for key, value in index.items()}
+        elif len(shape) != dims or (device is not None and device != ids.device):
             index = {key: spread(value, dims, shape).to(device) for key, value in index.items()}
         set_entry(batch, INDEX, make_tensordict(index, shape, device))
 

@@ -30,7 +30,7 @@ from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CLOCK
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.batches import join_rows, pinned, take_rows
-from tensorreplay.schema.padding import PRESENT
+from tensorreplay.schema.padding import beside
 from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, GENERATION, INDEX, RESERVED, WEIGHT
@@ -388,7 +388,7 @@ class EnsemblePort(Port):
         made = users or renamed or any(map(makes_keys, every))
         reads = self.reads if users else self.own_reads.planned_for(self.roster, None, wanted)
         kept |= self.assembly.contract.flags.keys()
-        kept |= {(PRESENT, *path) for path in keys | kept}
+        kept |= beside(keys | kept)
         if any(map(makes_keys, every[1:])):  # Any key may come from a member that is not drawn.
             kept |= keys
         return KeyedReads(reads, keys, kept, leaves, exact=not (made or views), made=made)

@@ -109,15 +109,19 @@ def _shares_of(
         ids = np.broadcast_to(ids, data.shape).flatten()
         parts = dict(zip(numbers, data.unbind(dim), strict=True))
         return ids, [
-            (roster.members[roster.places[number]], rows, parts[number].reshape(-1))
+            (roster.members[roster.places[number]], rows, _flat(parts[number]))
             for number, rows in group_rows(ids)
         ]
-    data = data if data.ndim == 1 else data.reshape(-1)
+    data = _flat(data)
     ids = _ids_in(roster, data, key)
     return ids, [
         (roster.members[roster.places[number]], rows, take_rows(data, rows))
         for number, rows in group_rows(ids)
     ]
+
+
+def _flat(data: TensorDictBase) -> TensorDictBase:
+    return data if data.ndim == 1 else data.reshape(-1)  # Torch cannot reshape jagged leaves.
 
 
 def _ids_in(roster: Roster, data: TensorDictBase, key: Any) -> np.ndarray:

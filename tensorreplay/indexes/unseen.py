@@ -57,6 +57,14 @@ class UnseenIndex(Sifted):
             ends[_TAIL if newest else _HEAD] += -passed if newest else passed
         return np.concatenate(found)
 
+    def give_back(self, slots: np.ndarray) -> None:
+        """Make the last rows that `take` has just given, oldest first, unseen again."""
+        ends, stamps = self._ends, self.storage.journal.stamps[slots]
+        self._queue[ends[_HEAD] - len(slots) : ends[_HEAD]] = np.stack([slots, stamps], 1)
+        self._waiting[slots] = True
+        ends[_HEAD] -= len(slots)
+        ends[_COUNT] += len(slots)
+
     def _is_live(self, pairs: np.ndarray) -> np.ndarray:
         live: np.ndarray = self.storage.journal.stamps[pairs[:, _SLOT]] == pairs[:, _STAMP]
         return live & self._waiting[pairs[:, _SLOT]]

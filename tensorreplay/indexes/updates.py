@@ -74,6 +74,8 @@ def as_values(priority: Any) -> torch.Tensor:
         if array.dtype.kind not in "biuf":
             raise PriorityError(f"priorities must be real numbers, got {priority!r}")
         return torch.from_numpy(array.astype(np.float64))
+    if priority.is_nested:
+        raise PriorityError("priorities cannot be jagged: reduce each row to one number")
     if priority.requires_grad:
         priority = priority.detach()
     if priority.dtype is torch.float32 or priority.dtype is torch.float64:

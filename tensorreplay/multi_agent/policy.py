@@ -223,6 +223,8 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         storage, sampler = self._storage, self._sampler
         if not isinstance(storage, TensorStorage) or storage.ndim != 1:
             raise TypeError("the storage must be a one-dimensional tensor or memmap storage")
+        if storage.ragged:
+            raise TypeError("a policy's storage cannot have ragged keys: pad them, with a mask")
         if not isinstance(sampler, PrioritizedSampler) and (self._anneal or reduction is not None):
             raise TypeError("anneal_steps and reduction need priorities")
         self._first_beta = getattr(sampler, "beta", 0.0)

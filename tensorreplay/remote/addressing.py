@@ -86,7 +86,7 @@ class Places:
         if type(rows) is list and not self.shape:
             return rows[0]
         return pytree.tree_map(
-            lambda leaf: leaf.reshape((*self.shape, *leaf.shape[1:])),
+            lambda leaf: leaf.reshape((*self.shape, *leaf.shape[1:])) if self.shape else leaf[0],
             rows,
             is_leaf=is_tensor_collection,
         )

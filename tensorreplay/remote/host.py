@@ -17,6 +17,7 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.remote import runtime, scratch
 from tensorreplay.remote.link import ShardError
 from tensorreplay.remote.wire import Block, pack, unpack
+from tensorreplay.schema import Path
 
 SWAPS = ("set_storage", "set_sampler", "set_writer")
 
@@ -36,6 +37,7 @@ class Description(NamedTuple):
     dim_extend: int
     patience: float | None
     """How long a call may wait for the rate limiter. 0 if there is none."""
+    ragged: dict[Path, int]
 
 
 class Host:
@@ -113,6 +115,7 @@ class Host:
             buffer.storage.ndim,
             buffer.dim_extend,
             self._patience,
+            buffer.storage.ragged,
         )
 
     def do_call(self, name: str, args: Any, kwargs: Any) -> Any:

@@ -33,10 +33,12 @@ from tensorreplay.remote.runtime import Edits
 from tensorreplay.remote.shard import Shard, check_sampler
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema.batches import Rows, join_rows, take_keyed, take_rows
-from tensorreplay.schema.flatten import as_tensordict, leading_shape
+from tensorreplay.schema.flatten import Reading, as_tensordict, flatten, leading_shape
 from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.tree import ANY_RAGGED, Leaf, Path
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import GENERATION, INDEX
+from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED
+from tensorreplay.storages.ragged.room import require_room
 from tensorreplay.views.units import VALID
 
 
@@ -290,7 +292,11 @@ class ShardedClient(Client):
         return self._write("extend", data, self._count(data), options)
 
     def _count(self, data: Any) -> int:
-        return leading_shape(data, 1, self._description.is_tensordict)[0]
+        return leading_shape(data, 1, self._description.is_tensordict, self._ragged)[0]
+
+    @property
+    def _ragged(self) -> dict[Path, Leaf]:
+        return dict.fromkeys(self._description.ragged, ANY_RAGGED)
 
     def _take(self, data: Any, rows: Rows) -> Any:
         return (take_keyed if self._description.is_tensordict else take_rows)(data, rows)
@@ -301,7 +307,7 @@ class ShardedClient(Client):
         fleet, description = self._fleet, self._description
         alive, read = fleet.usable(), data
         if description.is_tensordict:
-            read = as_tensordict(data, int(count is not None))
+            read = as_tensordict(data, int(count is not None), self._ragged)
         if description.ndim > 1 or description.dim_extend:  # Its columns go on from write to write.
             routes: dict[int, Any] = {self._router.next_alive(self._number, alive): None}
         else:
@@ -337,6 +343,11 @@ class ShardedClient(Client):
         `read` is `data` in a form whose keys can be looked up.
         """
         fleet, description = self._fleet, self._description
+        if len(routes) > 1 and description.ragged:
+            leaves = flatten(read, 1, RESERVED, Reading(self._ragged))[1]
+            for path in description.ragged.keys() & leaves.keys():
+                longest = int(leaves[path].lengths.max())
+                require_room(path, "a row", longest, description.ragged[path])
         key = description.priority_key
         if len(routes) > 1 and description.prioritized and is_tensor_collection(read):
             priority = None if key is None else get_entry(read, key)

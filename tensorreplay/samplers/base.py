@@ -8,6 +8,7 @@ from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import Part, RandomStream
@@ -218,6 +219,11 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, Info]:
         """Return the drawn index, a tuple if `storage.ndim` is above 1, and metadata about it."""
+
+    def undo_draws(self, slots: np.ndarray) -> None:
+        """Take back the last rows that one which runs dry has drawn, under the same hold."""
+        assert self.consumption_index is not None
+        self.consumption_index.give_back(slots)
 
     def shape_batch(self, batch: Any, shape: torch.Size) -> Any:
         """Give a batch that was read flat the shape of the drawn index."""

@@ -221,8 +221,8 @@ class TokenBudgetSampler(Sampler):
     def _keep(self, storage: Storage, slots: np.ndarray, weights: np.ndarray) -> None:
         if not self._keeps:
             return
-        if self.consumption_index is not None:
-            self.consumption_index.give_back(slots)  # Or writers would take their slots first.
+        if self.sampler.draw_traits.runs_dry:  # A waiting row would count as used up.
+            self.sampler.undo_draws(slots)
             return
         count = len(slots)
         self._slots[:count], self._weights[:count] = slots, weights

@@ -20,7 +20,8 @@ from tensorreplay.kernels.episodes.table import EPISODES
 from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler
 from tensorreplay.samplers.uniform import SamplerWithoutReplacement
 from tensorreplay.schema import Path, as_key, as_path
-from tensorreplay.schema.batches import map_tensors
+from tensorreplay.schema.batches import jagged_in, map_tensors
+from tensorreplay.schema.ragged import flat_only
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, END_NAMES, StandIn
 from tensorreplay.storages.lookup import Lookup, live_numbers, on_device
@@ -335,6 +336,9 @@ class SliceSampler(Sampler):
         return (slots,) if storage.ndim == 1 else storage.grid.index_of(slots), info
 
     def shape_batch(self, batch: Any, shape: torch.Size) -> Any:
+        if self._source is not None and self._source.ragged:
+            for path in jagged_in(batch):
+                raise flat_only(path, tuple(shape))
         if not is_tensor_collection(batch):
             return map_tensors(lambda leaf: leaf.unflatten(0, shape), batch)
         batch = batch.reshape(*shape, *batch.shape[1:])

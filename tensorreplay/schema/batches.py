@@ -7,7 +7,7 @@ dimensions describes the whole batch, so cutting and joining leave it as it is.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from tensorreplay.schema.private_api import (
     tensorclass_fields,
 )
 from tensorreplay.schema.schema import Schema, schema_of
-from tensorreplay.schema.tree import Path, copied, filled
+from tensorreplay.schema.tree import Node, Path, copied, filled
 
 Rows = slice | np.ndarray | torch.Tensor
 _frame = operator.attrgetter("batch_size", "device")
@@ -311,7 +311,7 @@ def map_plain(
         values, offsets = jagged.parts_of(leaf)
         if id(offsets) not in shared:
             shared[id(offsets)] = function(offsets), offsets
-        return jagged.jagged(function(values), shared[id(offsets)][0])
+        return jagged.jagged(function(values), shared[id(offsets)][0], jagged.extremes_of(offsets))
 
     return map_tensors(convert, data, device)
 
@@ -370,6 +370,20 @@ def walk_leaves(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, data
     for key, child in children or ():
         yield from walk_leaves(child, (*path, key))
+
+
+def jagged_in(data: Any) -> dict[Path, torch.Tensor]:
+    """Return the jagged leaves of a batch."""
+    return {path: leaf for path, leaf in walk_leaves(data) if jagged.is_jagged(leaf)}
+
+
+def flatten_batch(data: Any, lead: int, skip: Collection[str] = ()) -> tuple[Node, dict[Path, Any]]:
+    """Do `flatten` for a sample, whose jagged leaves stay as they are."""
+    ragged = {} if isinstance(data, LazyStackedTensorDict) else jagged_in(data)
+    if ragged:
+        data = map_tensors(lambda x: jagged.empty_rows(x, x.size(0)) if x.is_nested else x, data)
+    root, leaves = flatten(data, lead, skip)
+    return root, leaves | ragged
 
 
 def _like(data: TensorDict, source: dict[str, Any], shape: torch.Size, device: Any) -> TensorDict:

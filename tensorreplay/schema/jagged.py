@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 
 from tensorreplay.arena.dtypes import selected
@@ -30,8 +31,18 @@ def jagged(
     """Return the tensor whose row `i` is `values[offsets[i] : offsets[i + 1]]`, without a copy.
 
     Without the `extremes` of its lengths, torch pads it as if one row might have all values.
+    They are worked out where that needs no wait for a device.
     """
+    extremes = extremes or extremes_of(offsets)
     return (public_jagged if values.requires_grad else jagged_maker())(values, offsets, extremes)
+
+
+def extremes_of(offsets: torch.Tensor) -> tuple[int, int] | None:
+    """Return the shortest and the longest row's length, or None if `offsets` is on a device."""
+    if not offsets.is_cpu:
+        return None
+    lengths = np.diff(offsets.numpy())
+    return (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
 
 
 def parts_of(leaf: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from tensorreplay.arena.dtypes import from_numbers, indexable
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import jagged
-from tensorreplay.schema.batches import join_rows, stack_alike, walk_leaves
+from tensorreplay.schema.batches import jagged_in, join_rows, stack_alike
 from tensorreplay.schema.tree import Path, as_path, show_key
 
 PRESENT = "present"
@@ -51,7 +51,7 @@ def padded(
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', got {side!r}")
     multiple_of = positive_int("multiple_of", multiple_of)
-    found = [leaf for part in _parts(batch) for leaf in _jagged_in(part).items()]
+    found = [leaf for part in _parts(batch) for leaf in jagged_in(part).items()]
     if not found:
         return batch
     fills, lengths = _by_path("fill", fill, found), _by_path("length", length, found)
@@ -61,9 +61,7 @@ def padded(
         longest, fixed = int(sizes.max()) if len(sizes) else 0, fill_of(lengths, path)
         width = longest + -longest % multiple_of if fixed is None else positive_int("length", fixed)
         if longest > width:
-            raise SchemaError(
-                f"{show_key(path)} has a row of {longest}, but length is {width}"
-            )
+            raise SchemaError(f"{show_key(path)} has a row of {longest}, but length is {width}")
         widths[path] = max(width, widths.get(path, 0))
     shared: jagged.Shared = {}
 
@@ -99,9 +97,14 @@ def packed(batch: Any, *, offsets_dtype: torch.dtype = torch.int64) -> Any:
             raise SchemaError(f"{show_key(path)} has too many elements for {offsets_dtype}")
         return values, offsets.to(offsets_dtype)
 
-    if not any(map(_jagged_in, parts := _parts(batch))):
+    if not any(map(jagged_in, parts := _parts(batch))):
         return batch
     return _replaced(join_rows(parts) if len(parts) > 1 else parts[0], pack, OFFSETS, False)
+
+
+def beside(paths: Iterable[Path]) -> set[Path]:
+    """Return the keys of the masks and offsets that these keys may come with."""
+    return {(branch, *path) for path in paths for branch in (PRESENT, OFFSETS)}
 
 
 def padded_leaf(
@@ -146,10 +149,6 @@ def _parts(batch: Any) -> list[Any]:
     return batch.tensordicts if isinstance(batch, LazyStackedTensorDict) else [batch]
 
 
-def _jagged_in(batch: Any) -> dict[Path, torch.Tensor]:
-    return {path: leaf for path, leaf in walk_leaves(batch) if jagged.is_jagged(leaf)}
-
-
 def _by_path(name: str, given: Any, found: list[tuple[Path, torch.Tensor]]) -> Fill:
     if not isinstance(given, Mapping):
         return {(): given}
@@ -169,7 +168,7 @@ def _replaced(
     if not isinstance(batch, dict | TensorDictBase):
         kind = "tensorclass" if is_tensorclass(batch) else type(batch).__name__
         raise TypeError(f"a {kind} has no room for {beside!r}: pass its jagged tensors one by one")
-    pairs = {path: convert(path, leaf) for path, leaf in _jagged_in(batch).items()}
+    pairs = {path: convert(path, leaf) for path, leaf in jagged_in(batch).items()}
     batch = _unbatched(batch) if not keeps_rows else _containers(batch)
     for path, (values, extra) in pairs.items():
         _holder(batch, path)[path[-1]] = values
@@ -190,7 +189,7 @@ def _containers(batch: Any) -> Any:
 
 def _unbatched(batch: Any) -> Any:
     """Return new containers, which lose their batch size if they hold a jagged leaf."""
-    if not isinstance(batch, dict | TensorDictBase) or not _jagged_in(batch):
+    if not isinstance(batch, dict | TensorDictBase) or not jagged_in(batch):
         return _containers(batch)
     source = {key: _unbatched(value) for key, value in batch.items()}
     return source if isinstance(batch, dict) else TensorDict(source, device=batch.device)

@@ -134,7 +134,9 @@ class NStep(EpisodeView):
 
     def _find_end_flags(self, storage: Storage) -> tuple[list[Path], bool]:
         """Check the keys, and return the end flags that are stored, and whether `is_init` is."""
-        require(storage, as_path(self.reward_key))
+        require(storage, reward := as_path(self.reward_key))
+        if reward in storage.ragged:
+            raise SchemaError(f"NStep cannot add up {show_key(reward)}, as it is ragged")
         paths, end_keys = listed_paths(storage), self._boundaries.end_keys
         if (STEPS,) in paths:
             if ("nonterminal",) in paths:

@@ -18,7 +18,8 @@ from tensorreplay.arena.shared import Shared
 from tensorreplay.checkpoint.persistent import Persistent
 from tensorreplay.indexes.boundaries import MissingKeyError
 from tensorreplay.schema import Path
-from tensorreplay.schema.flatten import flatten
+from tensorreplay.schema.batches import flatten_batch
+from tensorreplay.schema.jagged import is_jagged, parts_of
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.storages.picking import Picker, as_keys, stored_paths
 from tensorreplay.views.names import by_name, dotted, nearest
@@ -116,9 +117,9 @@ class Statistics(Persistent):
         while start < len(slots):
             some = np.array(slots[start : (start := start + count)])
             with storage.mutex:
-                leaves = flatten(picker.gather_shaped(some), 1, RESERVED)[1]
+                leaves = flatten_batch(picker.gather_shaped(some), 1, RESERVED)[1]
             self._take_in(leaves, 1, some)
-            numbers = sum(math.prod(leaf.shape[1:]) for leaf in leaves.values())
+            numbers = sum(math.prod(_plain(leaf).shape) for leaf in leaves.values()) // len(some)
             count = max(1, _NUMBERS_AT_ONCE // max(numbers, 32))
         return self
 
@@ -171,7 +172,7 @@ class Statistics(Persistent):
         A dict has one batch dimension. The values must be as stored, not yet normalised.
         """
         dims = batch.ndim if isinstance(batch, TensorDictBase) else 1
-        self._take_in(flatten(batch, dims, RESERVED)[1], dims, None)
+        self._take_in(flatten_batch(batch, dims, RESERVED)[1], dims, None)
         return self
 
     def merge(self, other: Statistics) -> Self:
@@ -243,6 +244,10 @@ class Statistics(Persistent):
                 if named:
                     raise TypeError(f"key {name!r} holds no real numbers, so it has no statistics")
             elif named or value.dtype is not torch.bool:
+                if is_jagged(value):  # Each element counts as a row.
+                    if len(rows := _plain(value).detach().cpu()):
+                        seen[name] = self._measured(name, rows, None)
+                    continue
                 if (mask := leaves.get(("present", *path))) is not None and not mask.all():
                     raise ValueError(f"key {name!r} is padded: take statistics of each member")
                 pads = (leaves.get(pad_path(path[:end])) for end in range(1, len(path) + 1))
@@ -353,3 +358,7 @@ def _pooled(dtype: torch.dtype, row: tuple[int, ...]) -> tuple[int, ...]:
     if not looks_like_image(dtype, row):
         return row
     return (1, 1, row[-1]) if channel_dim(row) == -1 else (row[-3], 1, 1)
+
+
+def _plain(leaf: Any) -> Any:
+    return parts_of(leaf)[0] if is_jagged(leaf) else leaf

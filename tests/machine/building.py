@@ -28,13 +28,13 @@ STORAGES = {"plain", "memmap", "tensor", "same", *LISTS}
 LAYOUTS = {"ndim2", "interleaved", "env_ids", "no_ids"}
 """How episodes lie: in lanes, taking turns under either kind of id, or told by flags alone."""
 SETTINGS = {"shared", "prefetch", "limited", "transform", "global_seed", "sequence_rows", "counted"}
-SCHEMAS = {"declared", "text"}
+SCHEMAS = {"declared", "text", "ragged"}
 ROUTES = {"routed", "routed_by_dim", "lazy"}
 WORDS = {
     *(*COMPOSITES, *STORAGES, *OPTIONS, *SIZES, *LAYOUTS, *SETTINGS, *ROUTES, *SCHEMAS),
     *(*WRITERS, *SAMPLERS, *SLICE_SAMPLERS, *UNITS, *VIEWS, *SUBSETS),
 }
-_INHERITED = {*SIZES, "global_seed", "no_ids"}
+_INHERITED = {*SIZES, "global_seed", "no_ids", "ragged"}
 
 
 def twin_of(configuration, dice):

@@ -13,7 +13,8 @@ HINDSIGHT = {word for word in VIEWS if "hindsight" in word}
 WINDOWS = {"sequence", "subgoals"}
 EPISODIC = {*SLICE_SAMPLERS, *VIEWS, *WINDOWS}
 STATEFUL = {"without_replacement", "consuming", "fifo", "mix_in", "prioritized_mix_in"}
-STATEFUL |= {"slice_epochs"}
+BUDGETS = {"token_budget", "budgeted_fifo"}
+STATEFUL |= {"slice_epochs", *BUDGETS}
 UNUSUAL = {*SAMPLERS, *SLICE_SAMPLERS} - {"uniform", "prioritized"}
 
 CHOICES = [
@@ -40,6 +41,8 @@ CLASHES = [
     ({*LISTS, "tensor"}, OPTIONS | {"ndim2"}),
     (set(LISTS), EPISODIC),
     ({*LISTS, "tensor"}, {"declared"}),
+    ({"ragged"}, {*LISTS, "tensor", "ndim2"}),
+    (BUDGETS, SELECTIVE),  # The twin would have to know the order within a write.
     ({"memmap"}, {"consolidated", "interleave"}),
     ({"shared"}, {*LISTS, "prefetch"}),
     (SELECTIVE, EPISODIC | {"ndim2", "consuming"}),
@@ -57,7 +60,7 @@ CLASHES = [
 ALWAYS = {"sequence_rows"}
 LONERS = {"consuming", "transform"}
 """The twin has these only in a buffer that has its storage to itself."""
-IN_COMPOSITES = {"prefetch", "limited", "shared", "windows"}
+IN_COMPOSITES = {"prefetch", "limited", "shared", "windows", *BUDGETS}
 STORAGE_WORDS = {
     *OPTIONS,
     *LISTS,
@@ -79,11 +82,13 @@ def draw_configuration(random):
     drawer = random.choice(
         [_alone] * 4 + [_ensemble] * 3 + [_pair, _pair, _agents, _agents, _special]
     )
+    if drawer is not _agents and common[0] in ("", "tiny", "many") and random.random() < 0.3:
+        common.append("ragged")
     return drawer(random, {word for word in common if word})
 
 
 def _buffer(random, given, banned):
-    words = set(given)
+    words, banned = set(given), banned | (set() if "ragged" in given else BUDGETS)
     for chance, choices in CHOICES:
         word = random.choice(choices)
         if random.random() < chance and word not in banned and not _clash(words | {word}):
@@ -143,6 +148,8 @@ def _ensemble(random, common, outer=None):
         own |= {random.choice([mix, mix, mix, "shared", "prefetch"])}
     elif "ndim2" in outer:
         own |= {"routed"}
+    if "ragged" in common and "routed_by_dim" in own:  # A jagged tensor has one batch dimension.
+        own ^= {"routed", "routed_by_dim"}
     if own & {"routed", "routed_by_dim"}:
         banned |= {"ndim2", "env_ids"}  # One write has the same keys for all members.
     if "shared" in own:
@@ -176,7 +183,7 @@ def _special(random, common):
         given, banned = {"prioritized"}, banned | {"uniform"}
     members = [_buffer(random, common | given, banned) - common for _ in range(2)]
     if mix == "offline_to_online":
-        members[0] = {"tensor", "immutable"}
+        members[0], common = {"tensor", "immutable"}, common - {"ragged"}
     return _text(common | {mix}, *map(_text, members))
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from tests.machine.rows import Row
+from tests.machine.rows import LONGEST, Row
 
 ENDS = ("next.done", "next.terminated", "next.truncated")
 ENV_IDS = "collector.env_ids"
@@ -55,9 +55,9 @@ def step(dice, before=None, *, last=False):
 class Environments:
     """Some environments, which step together as `lanes` or else take turns at random."""
 
-    def __init__(self, count, *, lanes, ids, text=False, named=False):
+    def __init__(self, count, *, lanes, ids, text=False, named=False, ragged=False):
         self.latest, self.lanes, self.ids, self.text = [None] * count, lanes, ids, text
-        self.named = named
+        self.named, self.ragged = named, ragged
 
     def draft(self, dice, count, after=()):
         """Return the steps that would come next, or after the drafted steps `after`."""
@@ -79,6 +79,9 @@ class Environments:
     def dressed(self, row):
         if self.named:
             row = row | {ENV_IDS: row["env"]}
+        for key, longest in LONGEST.items() if self.ragged else ():
+            length = random.Random(row["serial"] * longest).randint(-1, longest)
+            row = row | {key: (max(0, length), row["serial"])}
         if self.text:  # Some values recur, and some never do.
             row = row | {"task": f"tâche {row['prompt'] or row['serial']:07}"}
         return row if self.ids else Row({key: row[key] for key in row if key != "episode"})

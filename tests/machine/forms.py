@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, lazy_stack
 
-from tests.machine.rows import DEFAULTS, leaves_in, path
+from tests.machine.rows import DEFAULTS, LONGEST, leaves_in, path
 
 
 def _strided(array):
@@ -63,7 +63,13 @@ def in_form(data, seed, *, recast, defaults, listed):
             text = np.array(leaf.tolist())
             leaves[key] = (text if other < 0.5 else text.tolist()) if is_dict else leaf
             continue
+        if leaf.is_nested:
+            rows = [lay_out(row.numpy()) if as_array else row.clone() for row in leaf.unbind()]
+            leaves[key] = rows if is_dict and optional and recast else leaf.clone()
+            continue
         array = leaf.numpy()
+        if key in LONGEST and not (recast or len(array)):
+            lay_out = np.copy  # An empty list tells no dtype.
         if defaults and optional and key in DEFAULTS and (array == DEFAULTS[key]).all():
             continue
         if recast and other < 0.3:
@@ -80,7 +86,7 @@ def _alias(leaves):
     """Put one tensor or array under all keys whose values are equal."""
     seen = {}
     for key, leaf in leaves.items():
-        if isinstance(leaf, torch.Tensor | np.ndarray):
+        if isinstance(leaf, torch.Tensor | np.ndarray) and not getattr(leaf, "is_nested", False):
             array = np.asarray(leaf)
             leaves[key] = seen.setdefault((array.dtype, array.shape, array.tobytes()), leaf)
 
@@ -107,7 +113,7 @@ def _contained(leaves, container, shape, listed):
 def spoil(data):
     """Zero what was written, which the buffer must not have kept hold of."""
     if isinstance(data, torch.Tensor):
-        data.zero_()
+        (data.values() if data.is_nested else data).zero_()
     elif isinstance(data, np.ndarray):
         if data.flags.writeable:
             data.fill(0)

@@ -20,6 +20,8 @@ _SERVED_STATS = ("sample_calls", "samples_returned", "sampled_rows", "sampled_by
 def digest(value):
     """Return a checksum for each tensor of any batch, in its place."""
     if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return digest([value.values(), value.offsets()])
         array = value.contiguous().numpy()
         return array.tolist() if array.size <= 12 else (array.shape, zlib.crc32(array))
     if is_non_tensor(value):

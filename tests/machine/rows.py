@@ -1,6 +1,7 @@
 """Rows as plain Python values, and as the TensorDicts that they stand for."""
 
 import functools
+import itertools
 from contextvars import ContextVar
 
 import numpy as np
@@ -10,6 +11,8 @@ from tensordict import NonTensorStack, TensorDict, is_leaf_nontensor
 PRIORITY = "td_error"
 DEFAULTS = {"env": 0, "next.truncated": False}
 """What a declared schema has for keys that a write lacks."""
+LONGEST = {"tokens": 6, "next.marks": 3}
+"""The ragged keys. Their elements are never 0, so arrays have them padded with that."""
 LEFT_OUT = ContextVar("left_out", default=frozenset())
 """The keys that the batch being checked was not asked for."""
 
@@ -48,7 +51,15 @@ def _column(values, side):
     return values[..., None]
 
 
+def _elements(values, side):
+    """Each value is a length and a serial number."""
+    places = np.arange(max(LONGEST.values()))
+    return (values[..., 1:] * 8 + places) * (places < values[..., :1])
+
+
 LEAVES = {
+    "tokens": _elements,
+    "marks": lambda values, side: (_elements(values, side)[..., None] * [1, -1]).astype(np.float32),
     "pixels": frames,
     "state": lambda values, side: (values[..., None] * [1, 0.5, -1]).astype(np.float32),
     **dict.fromkeys(["score", PRIORITY], _floats),
@@ -68,11 +79,30 @@ def as_arrays(rows, side):
 
 
 def as_tensordict(rows, side):
-    leaves = {
-        path(key): NonTensorStack(*a.tolist()) if a.dtype.kind == "U" else torch.from_numpy(a)
-        for key, a in as_arrays(rows, side).items()
-    }
+    leaves = {path(key): _leaf(key, array) for key, array in as_arrays(rows, side).items()}
     return TensorDict(leaves, batch_size=[len(rows)])
+
+
+def _leaf(key, array):
+    if key in LONGEST:
+        rows = [torch.from_numpy(row[: np.count_nonzero(row) // row[0].size]) for row in array]
+        return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    return NonTensorStack(*array.tolist()) if array.dtype.kind == "U" else torch.from_numpy(array)
+
+
+def _array(key, leaf, dims):
+    if key not in LONGEST:
+        return leaf.numpy() if isinstance(leaf, torch.Tensor) else np.array(leaf.tolist())
+    if not leaf.is_nested:  # It is one row, or an ensemble has padded it.
+        room = [(0, 0)] * leaf.ndim
+        room[dims] = 0, max(LONGEST.values()) - leaf.shape[dims]
+        return np.pad(leaf.numpy(), room)
+    values, offsets = leaf.values().numpy(), leaf.offsets().tolist()
+    assert values.all() and (offsets[0], offsets[-1]) == (0, len(values)), f"{key} is {leaf}"
+    array = np.zeros((len(offsets) - 1, max(LONGEST.values()), *values.shape[1:]), values.dtype)
+    for row, (start, end) in zip(array, itertools.pairwise(offsets), strict=True):
+        row[: end - start] = values[start:end]
+    return array
 
 
 def path(key):
@@ -91,10 +121,7 @@ def arrays_of(data):
         rows = [arrays_of(row) for row in data]
         return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
     count, dims = data.batch_size.numel(), data.batch_dims
-    arrays = {
-        key: leaf.numpy() if isinstance(leaf, torch.Tensor) else np.array(leaf.tolist())
-        for key, leaf in leaves_in(data).items()
-    }
+    arrays = {key: _array(key, leaf, dims) for key, leaf in leaves_in(data).items()}
     return {key: array.reshape(count, *array.shape[dims:]) for key, array in arrays.items()}
 
 

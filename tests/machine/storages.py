@@ -53,6 +53,8 @@ def build_storage(store, workshop):
         options |= OPTIONS[word]
     if {"deduplicate", "dtypes"} <= words:
         options["dtypes"] = options["dtypes"] | {("next", "state"): torch.float16}
+    if store.room:
+        options["ragged"] = {path(key): room for key, room in store.room.items()}
     if "declared" in words:
         example = store.environments.stray(Dice(0, itertools.count(1)))
         options["schema"] = as_tensordict([example], store.side)[0]

@@ -17,6 +17,7 @@ from tensorreplay.remote import link, runtime
 from tests.helpers import assert_priorities, row, rows, serials
 from tests.machine.on_ray import single
 from tests.machine.world import Step, play
+from tests.ragged import serials as ragged
 from tests.remote.cluster import (
     OBJECT_STORE_BYTES,
     assert_loopback_only,
@@ -63,6 +64,16 @@ def rb(served):
 def test_the_ray_that_we_start_serves_this_machine_only(rb):
     assert_loopback_only({psutil.Process(), *descendants()} - EARLIER)
     assert [node["NodeManagerAddress"] for node in ray.nodes()] in (["127.0.0.1"], ["::1"])
+
+
+def test_it_serves_ragged_rows_to_a_budget(rb):
+    rb.set_storage(ragged.storage(8))
+    rb.set_sampler(tr.TokenBudgetSampler(6, "ids", tr.FIFOSampler()))
+    rb.extend(ragged.rows(range(6)))
+    batch = rb.sample()
+    assert (ragged.check(batch), ragged.check(rb.sample())) == ([0, 1, 2, 3], [4])
+    rb.update(batch, {"ids": -batch["ids"]})
+    assert torch.equal(rb[2]["ids"], -ragged.ids_of(2))
 
 
 def test_it_behaves_like_the_buffer_that_it_holds(rb):

@@ -14,6 +14,7 @@ from tensorreplay.remote import runtime
 from tests.helpers import assert_frequencies, numbered, row, rows, serials
 from tests.machine.on_ray.sharded import ShardedWorld
 from tests.machine.world import Step, play
+from tests.ragged import serials as ragged
 from tests.remote.cluster import (
     OBJECT_STORE_BYTES,
     assert_loopback_only,
@@ -112,6 +113,24 @@ def test_dicts_are_spread_as_they_are_and_some_keys_are_read(using):
         rb.sample(keys=["y"])
     with pytest.raises(NotImplementedError, match="newest"):
         rb.latest(1)
+
+
+def test_ragged_rows_are_spread_and_joined(using):
+    rb = using(storage=ragged.storage(CAPACITY))
+    where = rb.extend(ragged.rows(range(9)))
+    assert ragged.check(rb[where]) == list(range(9))
+    assert torch.equal(rb[rb.add(ragged.rows([12])[0])]["ids"], ragged.ids_of(12))
+    more = {"points": [torch.ones(1, 2), torch.full((2, 2), 2.0)]}
+    with pytest.raises(tr.SchemaError, match="room"):
+        rb.extend({"ids": [[100], [0] * 5000], "serial": [1, 2], "more": more})
+    assert len(rb) == 10
+    rb.extend({"ids": [[100], [200, 201]], "serial": [1, 2], "more": more})
+    batch = rb.sample(40)
+    ragged.check(batch)
+    rb.update_priority(batch, torch.ones(40))
+    where = {"index": batch["index"], "generation": batch["index_generation"]}
+    rb.update_if_present(**where, patch={"ids": -batch["ids"]})
+    assert torch.equal(rb[batch["index"]]["ids"].values(), -batch["ids"].values())
 
 
 def test_writes_are_spread_and_read_back(using):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tensorreplay import kernels
 from tensorreplay.arena import Arena
 from tensorreplay.errors import SchemaError
 from tensorreplay.journal import CLEARED, LENGTH, REMOVED, Journal
@@ -16,9 +17,6 @@ from tensorreplay.schema.jagged import jagged
 from tensorreplay.schema.ragged import Ragged, flat_only, offsets_on
 from tensorreplay.storages.ragged.queue import OUT, Queue
 from tensorreplay.storages.ragged.ring import COUNT, Ring
-
-Offsets = dict[bytes, tuple[torch.Tensor, tuple[int, int]]]
-"""The offsets of one batch, with their shortest and longest row, by their lengths."""
 
 
 class Fitted(NamedTuple):
@@ -42,19 +40,21 @@ class Room:
         """Check the rows that are `kept`, which are `new` or else edits. No row changes."""
         slots, removed, dropped, short = slots[kept], self._journal.removed, 0, False
         filled = True if new or removed is None else removed[slots] == 0
-        rows = {path: each.only(kept, filled) for path, each in given.items()}
+        rows = {path: _only(each, kept, filled) for path, each in given.items()}
         for path, each in rows.items():
             ring, total = self.rings[path], len(each.values)
             if len(given[path].values) > ring.room:
-                _require_room(path, "a row", int(given[path].lengths.max()), ring.room)
+                require_room(path, "a row", int(given[path].lengths.max()), ring.room)
             if total > ring.room:
                 if not new:
-                    _require_room(path, "this update", total, ring.room)
-                dropped = max(dropped, 1 + int(each.lengths.cumsum().searchsorted(total - ring.room)))
+                    require_room(path, "this update", total, ring.room)
+                dropped = max(
+                    dropped, 1 + int(each.lengths.cumsum().searchsorted(total - ring.room))
+                )
             short = short or (total > ring.free and total > ring.free + ring.lengths[slots].sum())
         if dropped:
             filled = np.arange(len(slots)) >= dropped
-            rows = {path: each.only(slice(None), filled) for path, each in rows.items()}
+            rows = {path: _only(each, slice(None), filled) for path, each in rows.items()}
         if short:
             self._journal.mark(REMOVED)
         return Fitted(rows, slots, dropped)
@@ -107,7 +107,9 @@ class Room:
         """Tell which slots hold a row, counting any past a gap."""
         journal = self._journal
         written = np.arange(journal.size) < journal.header[LENGTH]
-        return written if journal.is_implied else written | (journal.stamps > journal.header[CLEARED])
+        return (
+            written if journal.is_implied else written | (journal.stamps > journal.header[CLEARED])
+        )
 
     def _ages(self, slots: np.ndarray | slice) -> np.ndarray:
         journal = self._journal
@@ -118,24 +120,24 @@ class Room:
         return np.where(live, stamps, OUT)
 
     def read(
-        self, path: Path, spans: torch.Tensor, dtype: torch.dtype | None, shared: Offsets
-    ) -> torch.Tensor:
-        """Return one row as a plain tensor, or a batch as a jagged one.
+        self, spans: Mapping[Path, torch.Tensor], dtypes: Mapping[Path, torch.dtype | None]
+    ) -> dict[Path, torch.Tensor]:
+        """Return some keys of one row as plain tensors, or of a batch as jagged ones.
 
-        Torch only combines jagged tensors with the very same offsets, which are thus `shared`.
+        Torch only combines jagged tensors with the very same offsets, so like ones are shared.
         """
-        if spans.ndim > 2:
-            raise flat_only(path, tuple(spans.shape[:-1]))
-        flat = spans.numpy().reshape(-1, 2)
-        values = self.rings[path].read(flat)
-        values = values if values.dtype is dtype else values.to(dtype)
-        if spans.ndim == 1:
-            return values
-        lengths = flat[:, COUNT]
-        if (key := lengths.tobytes()) not in shared:
-            extremes = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
-            shared[key] = offsets_on(values.device, lengths), extremes
-        return jagged(values, *shared[key])
+        arrays, found, shared = {path: each.numpy() for path, each in spans.items()}, {}, {}
+        for path, array in arrays.items():  # All copies first, as each empties the caches.
+            if array.ndim > 2:
+                raise flat_only(path, array.shape[:-1])
+            values = self.rings[path].read(np.ascontiguousarray(array.reshape(-1, 2)))
+            found[path] = values if values.dtype is dtypes[path] else values.to(dtypes[path])
+        for path, array in arrays.items():
+            if array.ndim == 2:
+                if (key := array[:, COUNT].tobytes()) not in shared:
+                    shared[key] = offsets_on(found[path].device, array[:, COUNT])
+                found[path] = jagged(found[path], *shared[key])
+        return found
 
     def recount(self) -> None:
         """Start from the stored rows' spans, as after a load."""
@@ -161,7 +163,17 @@ class Room:
                 raise IndexError(f"the rows of {show_key(path)} lie outside its room")
 
 
-def _require_room(path: Path, what: str, needed: int, room: int) -> None:
+def _only(rows: Ragged, kept: np.ndarray | slice, filled: np.ndarray | bool) -> Ragged:
+    """Return some of the flattened rows, which are empty but where they are `filled`."""
+    lengths = rows.lengths.reshape(-1)
+    if filled is True and type(kept) is slice:
+        return Ragged(rows.values, lengths)
+    spans = np.stack([(lengths.cumsum() - lengths)[kept], lengths[kept] * filled], 1)
+    return Ragged(kernels.run_gather(rows.values.device)(rows.values, spans), spans[:, COUNT])
+
+
+def require_room(path: Path, what: str, needed: int, room: int) -> None:
+    """Refuse elements that can never fit."""
     if needed > room:
         raise SchemaError(
             f"{show_key(path)}: {what} has {needed} elements, but ragged= gives the key room for "

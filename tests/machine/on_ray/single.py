@@ -66,6 +66,8 @@ def worlds(served):
 
 def draw(dice, selection, length=40):
     """Return a configuration and a program for it."""
-    given = {word for word in ("tiny", "no_ids", "declared", "text") if dice.random() < 0.2}
+    given = {
+        word for word in ("tiny", "no_ids", "declared", "text", "ragged") if dice.random() < 0.2
+    }
     configuration = draw_buffer(dice, given, {*ALWAYS, *SUBSETS, "prefetch"})
     return configuration, draw_program(dice, configuration, selection, length)

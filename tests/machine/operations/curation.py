@@ -39,11 +39,9 @@ def remove(world, run, rows):
     assert count == len(new), f"{count} rows were removed, not {len(new)}"
     for store in {store for store, _ in new}:
         store.barred |= {stay for owner, stay in new if owner is store}
+        store.hear_of_removal()
         for buffer in store.buffers:
-            if buffer.views or buffer.unit.width > 1:
-                buffer.forget_prefetched()
             if "consuming" in buffer.words:  # Slots are refilled in the order that it hears of.
-                buffer.sampler.retire(buffer.visible)
                 buffer.audit(buffer.find(world.root))
 
 

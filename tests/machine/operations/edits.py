@@ -1,5 +1,7 @@
 """Writes by index and by key, which go round the writer."""
 
+import math
+
 import torch
 
 from tests.machine.manners import NotDone
@@ -46,6 +48,7 @@ def assign_rows(world, dice):
     world.attempt(lambda bench: buffer.find(bench.root).__setitem__(index, data))
     for slot, row in zip(slots, rows, strict=True):
         store.put(slot, buffer.stored(row))
+    buffer.make_room(buffer.find(world.root))
 
 
 @operation("edits")
@@ -77,6 +80,20 @@ def set_key(world, dice):
         if each.choice and each.priorities:
             each.choice.learn(each, each.find(world.root))
             each.audit(each.find(world.root))
+
+
+@operation("edits")
+def set_ragged_key(world, dice):
+    """A row of another length takes the room of the oldest, but never its own."""
+    buffer = world.pick(b for b in world.twin.buffers() if b.writes and b.store.room)
+    store, slot = buffer.store, some_slots(buffer, dice, readable=True)[0]
+    value = dice.randrange(7), store.rows[slot]["serial"]
+    index, data = index_of(store, [slot]), column(store, "tokens", [value])
+    world.attempt(lambda bench: buffer.find(bench.root).set_at_("tokens", data, index))
+    store.edit(slot, {"tokens": value})
+    time, store.times[slot] = store.times[slot], math.inf
+    buffer.make_room(buffer.find(world.root))
+    store.times[slot] = time
 
 
 @operation("edits")

@@ -42,7 +42,7 @@ def sample(world, dice):
 def sample_keys(world, dice):
     node, size = reader(world, lambda node: "independent" not in node.words)
     stored = {key for store in node.stores() for row in store.rows[:1] for key in row}
-    spare = sorted(key for key in stored if path(key)[-1] in ("pixels", "state", "task"))
+    spare = sorted(key for key in stored if path(key)[-1] in ("pixels", "state", "task", "tokens"))
     left_out = frozenset(key for key in spare if dice.chance(0.6))
     node.before_sampling()
     keys = [path(key) for key in sorted(stored - left_out)]

@@ -76,6 +76,16 @@ def refuse_by_schema(world, dice):
 
 
 @operation("refusals")
+def refuse_by_room(world, dice):
+    def lengthen(data, key):
+        rows = [torch.ones(3000, dtype=torch.int64)] * data.numel()
+        long = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+        data[key("tokens")] = long if data.ndim else rows[0]
+
+    refuse_write(world, lambda buffer: buffer.store.room, (tr.SchemaError,), spoil=lengthen)
+
+
+@operation("refusals")
 def refuse_by_writer(world, dice):
     refuse_write(world, lambda buffer: buffer.writer.ranks, (ValueError,), {"score": math.nan})
 

@@ -159,7 +159,14 @@ class Buffer(Node):
         for slot, row in zip(slots, rows, strict=True):
             if self.priorities and PRIORITY in row and slot >= 0 and self.holds(store.stays[slot]):
                 self.priorities.set(store.stays[slot], row[PRIORITY])
+        self.make_room(real)
         return slots
+
+    def make_room(self, real):
+        if self.store.room and self.store.evict(real.storage):
+            self.store.hear_of_removal()
+            if "consuming" in self.words:  # Slots are refilled in the order that it hears of.
+                len(real)
 
     def hear_of(self, stay):
         if self.priorities:
@@ -240,7 +247,13 @@ class Buffer(Node):
         wanted = len(store.rows), store.capacity, self.writer.written
         assert found == wanted, f"length, capacity and write count are {found}, not {wanted}"
         if store.rows and self is store.buffers[0]:
-            assert_rows(arrays_of(real.storage[:]), store.rows, store.side)
+            arrays, rows = arrays_of(real.storage[:]), list(store.rows)
+            for (
+                slot
+            ) in store.barred_slots():  # A removed row gives up its room when that is needed.
+                empty = {key: (0, 0) for key in store.room if not arrays[key][slot].any()}
+                rows[slot] = rows[slot] | empty
+            assert_rows(arrays, rows, store.side)
         if self.choice:
             self.choice.learn(self, real)
         if "limited" in self.words:

@@ -175,6 +175,32 @@ class FIFO(Uniform):
         self.seen |= stays
 
 
+class TokenBudget(Uniform):
+    steady, budget = False, 9
+
+    def build(self, store):
+        return tr.TokenBudgetSampler(self.budget, "tokens", super().build(store))
+
+    def cost(self, store, slots):
+        return sum(store.rows[slot]["tokens"][0] for slot in slots)
+
+    def for_evaluation(self):
+        return TokenBudget()
+
+    def check(self, store, slots, arrays, asked):
+        assert self.cost(store, slots) <= self.budget and len(slots) <= asked, f"{slots} are many"
+        full = any(self.cost(store, [*slots, slot]) > self.budget for slot in store.drawable())
+        assert full or len(slots) == min(asked, self.budget), f"any row would fit after {slots}"
+
+
+class BudgetedFIFO(TokenBudget, FIFO):
+    def check(self, store, slots, arrays, asked):
+        wanted = self.unseen(store)[: min(asked, self.budget)]
+        while self.cost(store, wanted) > self.budget:
+            wanted.pop()
+        self.serve(store, slots, wanted)
+
+
 class MixIn(FIFO):
     def build(self, store):
         return tr.MixInSampler(2 / 3)
@@ -246,6 +272,8 @@ SAMPLERS = {
     "without_replacement": WithoutReplacement,
     "consuming": Consuming,
     "fifo": FIFO,
+    "token_budget": TokenBudget,
+    "budgeted_fifo": BudgetedFIFO,
     "mix_in": MixIn,
     "prioritized_mix_in": PrioritizedMixIn,
     "softmax": Softmax,

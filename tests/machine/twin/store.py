@@ -23,7 +23,11 @@ class Store:
             ids=self.ids,
             text="text" in words,
             named=self.streams,
+            ragged="ragged" in words,
         )
+        room = {"tokens": 2 * self.capacity + 3, "next.marks": self.capacity + 2}
+        self.room = room if "ragged" in words else {}
+        """In elements. It runs out a little before the slots do."""
         self.rows, self.stays, self.first_rows, self.buffers = [], [], [], []
         self.slots = {}
         """The slot of each stored stay, in the order of writing."""
@@ -71,6 +75,33 @@ class Store:
         self.rows[slot] = self.rows[slot] | changes
         for buffer in outside:
             buffer.hear_of(stay)
+
+    def fits(self, slots):
+        return all(sum(self.rows[s][key][0] for s in slots) <= n for key, n in self.room.items())
+
+    def evict(self, real):
+        """Bar the oldest rows until the others fit, and tell whether any went.
+
+        The real storage says which of equally old rows those are.
+        """
+        live, removed = self.drawable(), real.journal.removed
+        gone = [slot for slot in live if removed is not None and removed[slot]]
+        kept, time = [slot for slot in live if slot not in gone], self.times.__getitem__
+        assert self.fits(kept), f"the rows in {kept} are more than there is room for"
+        if gone:
+            last = max(map(time, gone))
+            assert all(time(slot) >= last for slot in kept), f"{gone} are not the oldest"
+            needed = (not self.fits([*kept, slot]) for slot in gone if time(slot) == last)
+            assert any(needed), f"not all of {gone} had to go"
+        self.barred |= {self.stays[slot] for slot in gone}
+        return bool(gone)
+
+    def hear_of_removal(self):
+        for buffer in self.buffers:
+            if buffer.views or buffer.unit.width > 1:
+                buffer.forget_prefetched()
+            if "consuming" in buffer.words:
+                buffer.sampler.retire(buffer.visible)
 
     def truncate(self, length):
         for stay in self.stays[length:]:
