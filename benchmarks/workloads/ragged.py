@@ -7,7 +7,6 @@ what it needs to get from and to flat values.
 from types import ModuleType
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 
 import tensorreplay

@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> str:
         raise OSError("no folder for the kernels can be written to: set NUMBA_CACHE_DIR")
     patience, jit.PATIENCE, jit.NOTICE.is_due = jit.PATIENCE, 0.0, False
     try:
-        for program in (_rows, _priorities, _episodes, _subsets, _scores, _frames):
+        for program in (_rows, _priorities, _episodes, _subsets, _scores, _frames, _ragged):
             program()
     finally:
         jit.PATIENCE = patience
@@ -100,3 +100,8 @@ def _scores() -> None:
 
 def _frames() -> None:
     _used(storage=tr.LazyTensorStorage(_ROWS, deduplicate={"observation": 1})).sample(_LONG_BATCH)
+
+
+def _ragged() -> None:
+    rows = _steps().set("ids", torch.zeros(_ROWS, 16, dtype=torch.int64))
+    _used(rows, tr.LazyTensorStorage(_ROWS, ragged={"ids": 16 * _ROWS})).sample(_LONG_BATCH)

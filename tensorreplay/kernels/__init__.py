@@ -13,7 +13,7 @@ import warnings
 import torch
 
 from tensorreplay.arena import CPU
-from tensorreplay.kernels import drawable, episodes, frames, portable, scores
+from tensorreplay.kernels import drawable, episodes, frames, portable, runs, scores
 from tensorreplay.kernels.contract import Backend, PriorityTree, RowMover
 
 __all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover"]
@@ -84,3 +84,13 @@ def score_kernels() -> scores.Kernels:
     from tensorreplay.kernels.cpu.scores import KERNELS
 
     return KERNELS
+
+
+@functools.cache
+def run_gather(device: torch.device) -> runs.Gather:
+    """Return the fastest copy of ragged rows on `device`."""
+    if backend_for(device) is portable.BACKEND:
+        return runs.gather
+    from tensorreplay.kernels.cpu.runs import gather
+
+    return gather

@@ -73,10 +73,10 @@ def as_ragged(value: Any, path: Path, lead: int, known: Leaf) -> Ragged:
             return Ragged.stacked([as_ragged(row, path, lead - 1, known) for row in value], path)
         if type(value) in (list, tuple) and not value:
             return Ragged.empty(())
-    elif value.is_nested and value.layout is torch.strided:
-        return as_ragged(value.unbind(), path, lead, known)
+    elif value.layout is torch.jagged:
+        return Ragged.of_jagged(value, lead, path)
     elif value.is_nested:
-        return Ragged.of_tensor(value, lead, path)
+        return as_ragged(value.unbind(), path, lead, known)
     tensor = as_leaf(value, path, 0, None if known.dtype is None else Leaf(known.dtype, ()))
     if not isinstance(tensor, torch.Tensor):
         raise SchemaError(

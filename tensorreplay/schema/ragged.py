@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from tensorreplay.arena.dtypes import selected, to_array
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema.jagged import jagged, parts_of
 from tensorreplay.schema.tree import VARIES, Path, show_key
-
-_LONG_ROW = 48
-"""Elements from which slicing each row out beats indexing each element."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,14 +29,17 @@ class Ragged:
 
     @classmethod
     def of_tensor(cls, tensor: torch.Tensor, lead: int, path: Path) -> Ragged:
-        """Read a jagged tensor, or a plain one whose rows happen to have one length."""
-        if not tensor.is_nested:
-            if tensor.ndim <= lead:
-                raise SchemaError(
-                    f"{show_key(path)} is ragged, so each row needs a dimension for its length, "
-                    f"got shape {list(tensor.shape)} for rows of shape {list(tensor.shape[:lead])}"
-                )
-            return cls(tensor.flatten(0, lead), np.full(tensor.shape[:lead], tensor.shape[lead]))
+        """Read a plain tensor, whose rows happen to have one length."""
+        if tensor.ndim <= lead:
+            raise SchemaError(
+                f"{show_key(path)} is ragged, so each row needs a dimension for its length, "
+                f"got shape {list(tensor.shape)} for rows of shape {list(tensor.shape[:lead])}"
+            )
+        return cls(tensor.flatten(0, lead), np.full(tensor.shape[:lead], tensor.shape[lead]))
+
+    @classmethod
+    def of_jagged(cls, tensor: torch.Tensor, lead: int, path: Path) -> Ragged:
+        """Read a jagged tensor, whose offsets torch has never checked."""
         if lead != 1:
             raise SchemaError(f"{show_key(path)}: a jagged tensor is a batch, of one dimension")
         values, offsets = parts_of(tensor)
@@ -85,21 +83,13 @@ class Ragged:
         """Return the same rows with other elements."""
         return Ragged(values, self.lengths)
 
-    def only(self, rows: np.ndarray | slice, filled: np.ndarray | bool = True) -> Ragged:
-        """Return some of the flattened rows, which are empty but where they are `filled`."""
-        lengths = self.lengths.reshape(-1)
-        if filled is True and type(rows) is slice and rows == slice(None):
-            return Ragged(self.values, lengths)
-        kept = lengths[rows] * filled
-        return Ragged(gathered(self.values, (lengths.cumsum() - lengths)[rows], kept), kept)
-
     def as_tensor(self, path: Path) -> torch.Tensor:
         """Return one row as a plain tensor, and a batch as a jagged one."""
         if self.lengths.ndim > 1:
             raise flat_only(path, self.lengths.shape)
         if not self.lengths.ndim:
             return self.values
-        return jagged(self.values, offsets_on(self.values.device, self.lengths))
+        return jagged(self.values, *offsets_on(self.values.device, self.lengths))
 
 
 def flat_only(path: Path, lead: tuple[int, ...]) -> SchemaError:
@@ -110,29 +100,9 @@ def flat_only(path: Path, lead: tuple[int, ...]) -> SchemaError:
     )
 
 
-def offsets_on(device: torch.device, lengths: np.ndarray) -> torch.Tensor:
-    """Return a jagged tensor's offsets."""
+def offsets_on(device: torch.device, lengths: np.ndarray) -> tuple[torch.Tensor, tuple[int, int]]:
+    """Return a jagged tensor's offsets, and its shortest and longest rows' lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=offsets[1:])
-    return torch.from_numpy(offsets).to(device)
-
-
-def gathered(values: torch.Tensor, starts: np.ndarray, lengths: np.ndarray) -> torch.Tensor:
-    """Return a copy of some runs of `values`, end to end. A run may wrap around."""
-    total, size = int(lengths.sum()), len(values)
-    if not total:
-        return values.new_empty((0, *values.shape[1:]))
-    starts = starts % size
-    stops = starts + lengths
-    if not values.is_cpu or total * math.prod(values.shape[1:]) < _LONG_ROW * len(lengths):
-        places = np.repeat(stops - lengths.cumsum(), lengths)
-        places += np.arange(total)
-        if stops.max() > size:
-            places[places >= size] -= size
-        return selected(values, torch.from_numpy(places).to(values.device))
-    array, out = to_array(values), values.new_empty((total, *values.shape[1:]))
-    pieces = [array[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-    for row in (stops > size).nonzero()[0][::-1].tolist():
-        pieces.insert(row + 1, array[: stops[row] - size])
-    np.concatenate(pieces, out=to_array(out))
-    return out
+    extremes = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+    return torch.from_numpy(offsets).to(device), extremes

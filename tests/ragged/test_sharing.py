@@ -110,7 +110,9 @@ def test_writers_in_other_processes_are_killed(kind):
     rb.extend(rows([0], [3]))
     for turn in range(2):
         ours, theirs = FORK.Pipe()
-        writers = [FORK.Process(target=keep_writing, args=(rb, 2 * turn + n, theirs)) for n in (1, 2)]
+        writers = [
+            FORK.Process(target=keep_writing, args=(rb, 2 * turn + n, theirs)) for n in (1, 2)
+        ]
         for writer in writers:
             writer.start()
         try:

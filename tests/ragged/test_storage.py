@@ -7,6 +7,7 @@ from tensordict import TensorDict, lazy_stack
 
 import tensorreplay as tr
 from tensorreplay import SchemaError
+from tensorreplay.kernels import run_gather, runs
 
 ROWS = [[1, 2, 3], [], [4], [5, 6]]
 
@@ -288,3 +289,13 @@ def test_against_a_twin(writer, room, longest):
         rb.storage.check_rows()
         if twin.rows and step % 10 == 0:
             assert set(rb.sample(20)["index"].tolist()) <= twin.rows.keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.uint32, torch.complex64])
+def test_both_kernels_copy_the_same_runs(dtype):
+    values = torch.arange(30).reshape(10, 3).remainder(7).to(dtype)
+    spans = np.array([[28, 5], [3, 0], [0, 10], [9, 1]])
+    expected = [values[(start + n) % 10].tolist() for start, count in spans for n in range(count)]
+    for gather in (runs.gather, run_gather(values.device)):
+        assert gather(values, spans).tolist() == expected
+        assert gather(values[:0], spans[1:2]).shape == (0, 3)

@@ -22,7 +22,7 @@ from tensorreplay.storages.packing.codecs import DEFAULT_CODEC, check_narrower, 
 from tensorreplay.storages.packing.group import Group, Links, Staged, missing_key, packed_name
 from tensorreplay.storages.packing.options import NOTE, Options, Overlap
 from tensorreplay.storages.ragged.ring import SPAN, ring_specs
-from tensorreplay.storages.ragged.room import Fitted, Offsets, Room
+from tensorreplay.storages.ragged.room import Fitted, Room
 
 LARGE_LEAF = 256
 """The bytes a row from which `compress=True` takes a leaf."""
@@ -57,7 +57,7 @@ class Packer:
         }
         stored = written | {p: written[p]._replace(dtype=d) for p, (_, d) in self._dtypes.items()}
         self._rooms = {path: room for path, room in options.ragged.items() if path in written}
-        self._stored = stored
+        self._stored, self._read_as = stored, {path: written[path].dtype for path in self._rooms}
         compressed = options.compress
         if isinstance(compressed, bool):
             large = (path for path, leaf in stored.items() if _bytes(leaf) >= LARGE_LEAF)
@@ -187,11 +187,10 @@ class Packer:
             if group.succession is not None:
                 group.succession.clear()
 
-    def unpacked(self, path: Path, stored: torch.Tensor, shared: Offsets) -> torch.Tensor:
-        """Return one leaf, given rows of its column. A batch's leaves have one `shared`."""
+    def unpacked(self, path: Path, stored: torch.Tensor) -> torch.Tensor:
+        """Return one leaf, given rows of its column."""
         if path in self._rooms:
-            dtype = self._schema.leaves[self._places[path]].dtype
-            return self.room.read(path, stored, dtype, shared)
+            return self.room.read({path: stored}, self._read_as)[path]
         if path in self._group_of:
             (stored,) = self._group_of[path].decode([stored])
         return stored.to(self._dtypes[path][0]) if path in self._dtypes else stored
@@ -202,27 +201,29 @@ class Packer:
             places = [self._places[path] for path in group.paths]
             for place, leaf in zip(places, group.decode([leaves[p] for p in places]), strict=True):
                 leaves[place] = leaf
-        shared: Offsets = {}
-        for path in self._forms:
-            place = self._places[path]
-            if path not in self._group_of:
-                leaves[place] = self.unpacked(path, leaves[place], shared)
-            elif path in self._dtypes:
-                leaves[place] = leaves[place].to(self._dtypes[path][0])
+        for path, (dtype, _) in self._dtypes.items():
+            if path not in self._rooms:
+                leaves[self._places[path]] = leaves[self._places[path]].to(dtype)
+        if self._rooms:
+            spans = {path: leaves[self._places[path]] for path in self._rooms}
+            for path, leaf in self.room.read(spans, self._read_as).items():
+                leaves[self._places[path]] = leaf
         return self._schema.build(leaves, lead, device)
 
     def build_some(
         self, schema: Schema, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None
     ) -> Any:
         """Like `build`, for a `schema` with only some of the leaves."""
-        pairs = zip(schema.paths, leaves, strict=True)
-        shared: Offsets = {}
-        leaves = [self.unpacked(path, stored, shared) for path, stored in pairs]
+        stored = dict(zip(schema.paths, leaves, strict=True))
+        ragged = self.room.read({p: stored[p] for p in self._rooms if p in stored}, self._read_as)
+        leaves = [ragged[p] if p in ragged else self.unpacked(p, v) for p, v in stored.items()]
         return schema.build(leaves, lead, device)
 
 
 def _bytes(leaf: Leaf) -> int:
-    return 0 if leaf.dtype is None or leaf.is_ragged else math.prod(leaf.shape) * leaf.dtype.itemsize
+    return (
+        0 if leaf.dtype is None or leaf.is_ragged else math.prod(leaf.shape) * leaf.dtype.itemsize
+    )
 
 
 def _check_options(options: Options, leaves: dict[Path, Leaf], device: torch.device) -> None:
@@ -326,4 +327,4 @@ class PackedColumns(Columns):
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         column = super().column(path)
-        return self.packer.unpacked(path, selected(column, slots.to(column.device)), {})
+        return self.packer.unpacked(path, selected(column, slots.to(column.device)))

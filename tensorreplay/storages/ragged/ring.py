@@ -10,12 +10,16 @@ old rows that `Undo` brings back may have been written over, and their positions
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
+from tensorreplay import kernels
 from tensorreplay.arena import Arena, ArraySpec
+from tensorreplay.arena.dtypes import to_array
 from tensorreplay.schema import Leaf, Path
-from tensorreplay.schema.ragged import Ragged, gathered
+from tensorreplay.schema.ragged import Ragged
 from tensorreplay.storages.packing.group import packed_name
 from tensorreplay.storages.ragged.queue import OUT, Queue
 
@@ -58,6 +62,7 @@ class Ring:
     def __init__(self, arena: Arena, path: Path, room: int) -> None:
         values, state = _names(path)
         self.values, self._state = arena.tensor(values), arena.array(state).data
+        self._held, self._gather = arena.arrays[values], kernels.run_gather(self.values.device)
         self.spans = arena.array(packed_name(path))
         self.lengths = self.spans[:, COUNT]
         self.room, self._size, self._queue = room, len(self.values), Queue()
@@ -71,7 +76,7 @@ class Ring:
 
     def read(self, spans: np.ndarray) -> torch.Tensor:
         """Return a copy of some rows' elements, end to end."""
-        return gathered(self.values, spans[:, START], spans[:, COUNT])
+        return self._gather(self.values, spans)
 
     def release(self, slots: np.ndarray) -> None:
         """Make the rows in distinct slots empty."""
@@ -105,9 +110,10 @@ class Ring:
     def _put(self, position: int, values: torch.Tensor) -> None:
         start, count = position % self._size, len(values)
         self._state[_FLOOR] = max(self._state[_FLOOR], position + count - self._size)
+        new: Any = to_array(values) if isinstance(self._held, np.ndarray) else values
         if (over := start + count - self._size) > 0:
-            self.values[:over], values = values[-over:], values[:-over]
-        self.values[start : start + count] = values
+            self._held[:over], new = new[-over:], new[:-over]
+        self._held[start : start + count] = new
 
     def _positions(self, slots: np.ndarray | slice) -> np.ndarray:
         return np.where(self.lengths[slots], self.spans[slots, START], OUT)
