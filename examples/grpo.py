@@ -138,7 +138,7 @@ def learn(buffer: Any, policy: Policy, published: Policy, lock: Any, updates: in
     print(f"Tokens in one: {sizes.min()} to {sizes.max()}, mean {sizes.float().mean():.1f}")
 
 
-def train(generators: int, updates: int, seed: int) -> tuple[float, float]:
+def train(generators: int, updates: int, seed: int, start: str = "spawn") -> tuple[float, float]:
     """Return the mean reward before and after training."""
     torch.manual_seed(seed)
     policy, published = Policy(), Policy().share_memory()
@@ -156,12 +156,12 @@ def train(generators: int, updates: int, seed: int) -> tuple[float, float]:
         consume_after_n_samples=1,
         shared=True,
     )
-    spawn = multiprocessing.get_context("spawn")
-    lock, processes = spawn.Lock(), []
+    context = multiprocessing.get_context(start)
+    lock, processes = context.Lock(), []
     try:
         for number in range(generators):
             arguments = (buffer, published, lock, 1_000 + seed * generators + number)
-            processes.append(spawn.Process(target=generate, args=arguments, daemon=True))
+            processes.append(context.Process(target=generate, args=arguments, daemon=True))
             processes[-1].start()
         before = mean_reward(policy)
         learn(buffer, policy, published, lock, updates)
