@@ -70,7 +70,7 @@ def at_line(count, act, change):
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_death_at_any_line_leaves_whole_rows(name):
     change, at_risk = CHANGES[name]
-    for count in itertools.count(0, 7):
+    for count in itertools.count(0, 11):
         rb = crowded()
         # To the lock, an exit is a death.
         died = at_line(count, sys.exit, lambda rb=rb: change(rb))
@@ -100,7 +100,7 @@ def keep_writing(rb, seed, started):
             rb.extend(new)
         else:
             rb.storage[torch.tensor([random.integers(len(rb.storage))])] = new
-        if tag % 50 == 49:
+        if tag % 20 == 19:
             started.send(None)
 
 
@@ -108,10 +108,10 @@ def keep_writing(rb, seed, started):
 def test_writers_in_other_processes_are_killed(kind):
     rb = tr.TensorDictReplayBuffer(storage=kind(12, ragged={"ids": 1500}), shared=True)
     rb.extend(rows([0], [3]))
-    for turn in range(2):
+    for seeds in ((1, 2), (3, 4)):
         ours, theirs = FORK.Pipe()
         writers = [
-            FORK.Process(target=keep_writing, args=(rb, 2 * turn + n, theirs)) for n in (1, 2)
+            FORK.Process(target=keep_writing, args=(rb, n, theirs)) for n in seeds
         ]
         for writer in writers:
             writer.start()

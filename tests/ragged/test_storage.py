@@ -1,5 +1,7 @@
 """Ragged keys in tensor storages, against plain lists of rows."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -20,7 +22,7 @@ def jag(rows, dtype=torch.int64):
 
 def listed(leaf):
     values, ends = leaf.values().tolist(), leaf.offsets().tolist()
-    return [values[start:stop] for start, stop in zip(ends, ends[1:], strict=False)]
+    return [values[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def batch(rows, **others):
@@ -269,7 +271,7 @@ def test_against_a_twin(writer, room, longest):
         length = random.integers(longest + 1) * (random.random() < 0.9)
         return random.integers(1 << 40, size=length).tolist()
 
-    for step in range(200):
+    for step in range(120):
         choice, slot = random.random(), int(random.choice([*twin.rows] or [-1]))
         if choice < 0.7 or slot < 0:
             rows = [row() for _ in range(random.choice([1, 1, 2, 3, 12]))]

@@ -21,7 +21,7 @@ from tensorreplay.storages.columns import Columns, Layout, column_name, missing_
 from tensorreplay.storages.packing.codecs import DEFAULT_CODEC, check_narrower, narrowed
 from tensorreplay.storages.packing.group import Group, Links, Staged, missing_key, packed_name
 from tensorreplay.storages.packing.options import NOTE, Options, Overlap
-from tensorreplay.storages.ragged.ring import SPAN, ring_specs
+from tensorreplay.storages.ragged.ring import SPAN, Ring, ring_specs
 from tensorreplay.storages.ragged.room import Fitted, Room
 
 LARGE_LEAF = 256
@@ -84,10 +84,9 @@ class Packer:
     @functools.cached_property
     def room(self) -> Room:
         """The ragged keys' elements, once their arrays exist."""
-        return Room(self._arena, self._journal, self._rooms)
-
-    def _ring_specs(self, path: Path) -> dict[str, ArraySpec]:
-        return ring_specs(path, self._stored[path], self._rooms[path], self._layout.device)
+        arena, rooms = self._arena, self._rooms.items()
+        rings = {path: Ring(arena, path, arena.array(self.name(path)), n) for path, n in rooms}
+        return Room(self._journal, rings)
 
     def _column_specs(self) -> dict[str, ArraySpec]:
         """Return every array whose form the layout and the options fix."""
@@ -96,8 +95,8 @@ class Packer:
             del specs[column_name(path)]
             device = CPU if path in self._rooms else self._layout.device
             specs[packed_name(path)] = ArraySpec((rows, *shape), dtype, Role.ROWS, device)
-        for path in self._rooms:
-            specs |= self._ring_specs(path)
+        for path, room in self._rooms.items():
+            specs |= ring_specs(path, self._stored[path], room, self._layout.device)
         return specs
 
     def check_arrays(self) -> None:

@@ -20,7 +20,6 @@ from tensorreplay.arena import Arena, ArraySpec
 from tensorreplay.arena.dtypes import to_array
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.ragged import Ragged
-from tensorreplay.storages.packing.group import packed_name
 from tensorreplay.storages.ragged.queue import OUT, Queue
 
 SPAN = Leaf(torch.int64, (2,))
@@ -59,12 +58,11 @@ def ring_specs(path: Path, leaf: Leaf, room: int, device: torch.device) -> dict[
 class Ring:
     """It holds rows of `room` elements in all, whatever their lengths and their order."""
 
-    def __init__(self, arena: Arena, path: Path, room: int) -> None:
+    def __init__(self, arena: Arena, path: Path, spans: np.ndarray, room: int) -> None:
         values, state = _names(path)
         self.values, self._state = arena.tensor(values), arena.array(state).data
         self._held, self._gather = arena.arrays[values], kernels.run_gather(self.values.device)
-        self.spans = arena.array(packed_name(path))
-        self.lengths = self.spans[:, COUNT]
+        self.spans, self.lengths = spans, spans[:, COUNT]
         self.room, self._size, self._queue = room, len(self.values), Queue()
         self._reach = self._size - _gap(room)
         """How far behind the front a row may lie."""

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from tensorreplay import kernels
-from tensorreplay.arena import Arena
 from tensorreplay.errors import SchemaError
 from tensorreplay.journal import CLEARED, LENGTH, REMOVED, Journal
 from tensorreplay.schema import Path, show_key
@@ -30,9 +29,8 @@ class Fitted(NamedTuple):
 class Room:
     """The oldest rows go first. They are removed, and are empty under every ragged key."""
 
-    def __init__(self, arena: Arena, journal: Journal, rooms: Mapping[Path, int]) -> None:
-        self._journal, self._queue = journal, Queue()
-        self.rings = {path: Ring(arena, path, room) for path, room in rooms.items()}
+    def __init__(self, journal: Journal, rings: Mapping[Path, Ring]) -> None:
+        self._journal, self.rings, self._queue = journal, rings, Queue()
 
     def fit(
         self, given: dict[Path, Ragged], slots: np.ndarray, kept: slice | np.ndarray, new: bool
