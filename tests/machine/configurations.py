@@ -28,7 +28,7 @@ ALONE = [
     "prefetch prioritized random_hindsight",
     "atari deduplicate lz4 generations",
     "atari memmap prioritized",
-    "ragged prioritized n_step",
+    "ragged prioritized n_step normalize",
     "ragged memmap shared top_k",
     "ragged token_budget declared",
     "ragged budgeted_fifo tiny",

@@ -35,6 +35,7 @@ CHOICES = [
     (0.3, ["sequence_rows"]),
     (0.25, ["predicate", "split"]),
     (0.25, ["counted"]),
+    (0.15, ["normalize"]),
 ]
 """With each chance, a buffer takes one of these words, unless it clashes with an earlier one."""
 CLASHES = [
@@ -189,7 +190,7 @@ def _special(random, common):
 
 def _agents(random, common):
     banned = {*LISTS, "ndim2", "interleaved", "env_ids", "tensor", "prefetch", "limited"} | WINDOWS
-    banned |= {*SUBSETS, "windows"}
+    banned |= {*SUBSETS, "windows", "normalize"}
     if random.random() < 0.35:
         joint = _buffer(random, common, banned | ALWAYS | EPISODIC | PACKED)
         return _text(common | {"lockstep"}, _text(joint - common))

@@ -248,9 +248,7 @@ class Buffer(Node):
         assert found == wanted, f"length, capacity and write count are {found}, not {wanted}"
         if store.rows and self is store.buffers[0]:
             arrays, rows = arrays_of(real.storage[:]), list(store.rows)
-            for (
-                slot
-            ) in store.barred_slots():  # A removed row gives up its room when that is needed.
+            for slot in store.barred_slots():  # They give up their room when it is needed.
                 empty = {key: (0, 0) for key in store.room if not arrays[key][slot].any()}
                 rows[slot] = rows[slot] | empty
             assert_rows(arrays, rows, store.side)

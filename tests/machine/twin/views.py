@@ -136,6 +136,16 @@ class Windows:
         return shown
 
 
+class Normalize:
+    """Scores lie from 0 to 4, and have so few bits that this is exact."""
+
+    def build(self, store):
+        return tr.Normalize({"score": "range"}, {"score": {"min": 0, "max": 4}})
+
+    def apply(self, buffer, slots, rows, arrays):
+        return [row | {"score": row["score"] / 2 - 1} for row in rows]
+
+
 UNITS = {"transition": Transition, "sequence": Sequence, "subgoals": Subgoals}
 VIEWS = {
     "hindsight": lambda: Hindsight("future"),
@@ -144,5 +154,6 @@ VIEWS = {
     "random_hindsight": lambda: Hindsight("random"),
     "n_step": NStep,
     "windows": Windows,
+    "normalize": Normalize,
 }
 """In the order in which they run."""
