@@ -189,8 +189,8 @@ def prepare(
         generations = _deduced_generations(storage, slots, live, ticks)
     live[live] = storage.journal.writes[slots[live]] - 1 == generations[live]
     first = torch.from_numpy(slots[live][:1] if live.any() else np.zeros(1, np.int64))
-    columns = {path: _column(storage, path, first) for path in returned.values}
-    ragged = {path: columns.pop(path) for path in list(columns) if columns[path].is_nested}
+    ragged = [path for path in returned.values if path in storage.ragged]  # Stored yet or not.
+    columns = {p: _column(storage, p, first) for p in returned.values if p not in ragged}
     returned = returned._replace(values=_as_stored(returned.values, ragged))
     width = _width(storage, returned, columns, slots)
     steps = live.reshape(-1, width)

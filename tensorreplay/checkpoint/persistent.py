@@ -140,7 +140,7 @@ class PersistentStorage(Persistent):
         """Raise if rows name values that are not theirs. Unlike decoding, this reads none."""
 
     def shed_removed(self) -> None:
-        """Let go of the removed rows' ragged values, so that no other storage finds room for them."""
+        """Let go of the removed rows' ragged values, before the rows move to another storage."""
 
     def decode_rows(self) -> None:
         """Decode whatever is stored encoded, and raise if that cannot be done."""

@@ -110,9 +110,7 @@ def test_writers_in_other_processes_are_killed(kind):
     rb.extend(rows([0], [3]))
     for seeds in ((1, 2), (3, 4)):
         ours, theirs = FORK.Pipe()
-        writers = [
-            FORK.Process(target=keep_writing, args=(rb, n, theirs)) for n in seeds
-        ]
+        writers = [FORK.Process(target=keep_writing, args=(rb, n, theirs)) for n in seeds]
         for writer in writers:
             writer.start()
         try:

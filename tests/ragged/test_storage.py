@@ -168,6 +168,15 @@ def test_a_key_that_comes_later():
     assert 0 not in rb.sample(100)["index"]
 
 
+def test_update_brings_a_key():
+    rb = buffer(room={"ids": 9, "ref": 9}, sampler=tr.SamplerWithoutReplacement())
+    rb.extend(batch(ROWS))
+    sample = rb.sample(4)
+    assert rb.update(sample, {"ref": sample["ids"] * 2.0}).updated.all()
+    rb.add({"ids": [7]})
+    assert listed(rb[:]["ref"]) == [[2, 4, 6], [], [8], [10, 12], []]
+
+
 def test_a_sample_written_back():
     rb = buffer(4, 6, sampler=tr.SamplerWithoutReplacement())
     rb.extend(batch(ROWS))

@@ -106,9 +106,7 @@ def _rooms(ragged: Any, pooled: list[Path]) -> list[list[Any]]:
     for key, room in (ragged or {}).items():
         path = _path("ragged", key)
         if path in pooled:
-            raise ValueError(
-                f"ragged {show_key(path)} cannot be compressed or deduplicated"
-            )
+            raise ValueError(f"ragged {show_key(path)} cannot be compressed or deduplicated")
         if path in rooms:
             raise ValueError(f"ragged names {show_key(path)} twice")
         rooms[path] = row_count(f"the room of {show_key(path)}", room)
