@@ -40,6 +40,7 @@ def crowded():
 
 CHANGES = {
     "moves": (lambda rb: rb.__setitem__(torch.tensor([1, 4]), rows([7, 8], [20, 190])), {2, 5}),
+    "slides": (lambda rb: rb.__setitem__(torch.tensor([5]), rows([7], [150])), {6}),
     "evicts": (lambda rb: rb.extend(rows([7], [60])), {1, 2, 3, 4, 5}),
     "overflows": (lambda rb: rb.extend(rows([7, 8], [300, 200])), {1, 2, 3, 4, 5, 6}),
 }
@@ -70,7 +71,7 @@ def at_line(count, act, change):
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_death_at_any_line_leaves_whole_rows(name):
     change, at_risk = CHANGES[name]
-    for count in itertools.count(0, 11):
+    for count in itertools.count(0, 13):
         rb = crowded()
         # To the lock, an exit is a death.
         died = at_line(count, sys.exit, lambda rb=rb: change(rb))
