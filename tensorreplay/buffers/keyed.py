@@ -14,6 +14,7 @@ from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages.labels import END_NAMES, RESERVED
 from tensorreplay.storages.picking import Keys, Picker, choice_of, chosen, paths_in, stored_paths
 from tensorreplay.views.base import is_silent, needs_of
+from tensorreplay.views.windows import Windows, pad_path
 
 
 def metadata_of(parts: BufferParts) -> set[Path]:
@@ -26,6 +27,17 @@ def metadata_of(parts: BufferParts) -> set[Path]:
             keys += [(*as_path(truncated)[:-1], name) for name in END_NAMES] + [truncated]
         keys += filter(None, [getattr(sampler, "init_key", None)])
     return set(map(as_path, keys))
+
+
+def unasked_flags(parts: BufferParts, keys: Keys) -> set[Path]:
+    """Return the padding flags of the windows that have nothing of `keys`."""
+    windows = (view for view in parts.views if isinstance(view, Windows))
+    return {
+        pad_path(path)
+        for view in windows
+        for path in view.own_keys
+        if not any(path[: len(key)] == key[: len(path)] for key in keys)
+    }
 
 
 def makes_keys(parts: BufferParts) -> bool:

@@ -14,7 +14,7 @@ from tensorreplay.arena.locks import Held
 from tensorreplay.arena.part import share
 from tensorreplay.arena.space import Space
 from tensorreplay.buffers.gate import Gate
-from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, picking
+from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, picking, unasked_flags
 from tensorreplay.buffers.outputs import Reuse, copy_into, tensors_of
 from tensorreplay.buffers.parts import BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
@@ -106,7 +106,7 @@ class Port:
         return KeyedReads(
             self.reads if some is parts else _planned(some),
             keys,
-            metadata_of(parts) | needed | (beside(keys) if made else set()),
+            metadata_of(parts) - unasked_flags(parts, keys) | needed | beside(keys if made else ()),
             () if made else [parts],
             exact=some is not parts and not parts.views,
             made=made,

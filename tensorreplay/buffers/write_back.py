@@ -209,7 +209,9 @@ def prepare(
     return patch.prepare().then(lambda _: torch.from_numpy(live))
 
 
-def _as_stored(values: dict[Path, torch.Tensor], ragged: Container[Path]) -> dict[Path, torch.Tensor]:
+def _as_stored(
+    values: dict[Path, torch.Tensor], ragged: Container[Path]
+) -> dict[Path, torch.Tensor]:
     """Refuse padding for a ragged key. Make a member's rows of one width plain again."""
     found = dict(values)
     for path, value in values.items():
@@ -221,9 +223,7 @@ def _as_stored(values: dict[Path, torch.Tensor], ragged: Container[Path]) -> dic
         if value.is_nested and path not in ragged:
             flat, offsets = jagged.parts_of(value)
             if len(lengths := offsets.diff().unique()) > 1:
-                raise SchemaError(
-                    f"{show_key(path)} is not ragged, but its rows differ"
-                )
+                raise SchemaError(f"{show_key(path)} is not ragged, but its rows differ")
             found[path] = flat.unflatten(0, (len(offsets) - 1, int(lengths[0])))
     return found
 

@@ -105,7 +105,8 @@ class TokenBudgetSampler(Sampler):
 
     def _check_loaded(self) -> None:
         count = self._count[0]
-        if not 0 <= count <= len(self._slots) or (self._slots[:count] < 0).any():
+        whole = 0 <= count <= len(self._slots) and not count % self._unit
+        if not whole or (self._slots[:count] < 0).any():
             raise ValueError("the rows that wait for a batch are not rows")
 
     def __getattr__(self, name: str) -> Any:

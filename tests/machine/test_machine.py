@@ -50,6 +50,7 @@ RARE = {
     "diversity predicate fifo": "fill:1 remove_rows:2 set_key:1 set_key:5 extend:3 sample:4",
     "exact routed(plain, mix_in)": "fill:387 evaluate:906",
     "parts(tiny, episode_hindsight slice_epochs)": "fill:1 sample:3 sample:4",
+    "transform windows": "fill:568 sample_keys:497 sample_keys:352",
     "prefetch tiny": "fill:83 sample:189 remove_episode:389 fill:639 sample:345",
 }
 """Programs that reach what the others seldom do."""

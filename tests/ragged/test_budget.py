@@ -59,13 +59,15 @@ def test_each_row_comes_once_unless_it_is_removed_meanwhile(inner):
     assert all(sum(serial % 7 for serial in batch) <= 11 for batch in batches)
 
 
-def test_a_row_that_did_not_fit_is_not_used_up():
+def test_a_row_that_did_not_fit_is_not_used_up(tmp_path):
     sampler = tr.TokenBudgetSampler(9, "ids")
     rb, served = filled(range(10), sampler=sampler, consume_after_n_samples=1), []
     for start in range(10, 50, 2):
         served += check(rb.sample()) if len(rb) else []
         rb.extend(rows([start, start + 1]))
         assert len(rb) + len(served) == start + 2
+    rb.dumps(tmp_path)
+    rb = tr.load(tmp_path)
     assert sorted(itertools.chain(served, *map(check, rb))) == list(range(50))
 
 
@@ -104,14 +106,16 @@ def test_a_waiting_row_is_dropped_once_it_is_overwritten():
     assert [check(batch) for batch in rb] == [[6]]
 
 
-def test_whole_fresh_groups_are_served_once():
+def test_whole_fresh_groups_are_served_once(tmp_path):
     groups = tr.PromptGroupSampler(samples_per_group=4, whole_groups=True, max_staleness=1)
     sampler = tr.TokenBudgetSampler(40, "ids", groups)
     rb = tr.TensorDictReplayBuffer(storage=storage(), sampler=sampler, consume_after_n_samples=1)
     serials = torch.arange(42)
     rb.extend(rows(range(42), query=serials // 4, policy_version=(serials >= 8) * 2))
     rb.sampler.consumer_version = 3
+    rb.dumps(tmp_path)
     batches = list(rb)
+    assert list(map(check, tr.load(tmp_path))) == list(map(check, batches))
     assert sorted(itertools.chain(*map(check, batches))) == list(range(8, 40))
     for batch in batches:
         assert len(batch["ids"].values()) <= 40 and (batch["staleness"] == 1).all()

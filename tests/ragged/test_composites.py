@@ -78,6 +78,14 @@ def test_an_update_writes_jagged_values_and_refuses_padding():
         assert torch.equal(rb.storage[slot]["ids"], sign * ids_of(slot))
 
 
+def test_an_update_brings_a_ragged_key_that_no_write_has():
+    rb = tr.TensorDictReplayBuffer(storage=storage(), sampler=tr.FIFOSampler())
+    rb.extend(rows([1, 2, 4]).exclude("more"))
+    batch = rb.sample(2)
+    rb.update(batch, {("more", "points"): rows([1, 2])["more", "points"]})
+    assert check(rb[:2]) == [1, 2] and not len(rb[2]["more", "points"])
+
+
 def test_episodes_and_flat_views_keep_rows_whole():
     assert check(tr.Episodes(stepping())[1].data) == [5, 6, 7, 8, 9]
     for options in (

@@ -11,6 +11,7 @@ from tests.machine.twin.node import Drawn, Node
 from tests.machine.twin.priorities import Priorities
 from tests.machine.twin.samplers import SAMPLERS
 from tests.machine.twin.slices import SLICE_SAMPLERS
+from tests.machine.twin.store import removed_in
 from tests.machine.twin.subsets import SUBSETS
 from tests.machine.twin.views import UNITS, VIEWS
 from tests.machine.twin.writers import WRITERS
@@ -248,7 +249,9 @@ class Buffer(Node):
         assert found == wanted, f"length, capacity and write count are {found}, not {wanted}"
         if store.rows and self is store.buffers[0]:
             arrays, rows = arrays_of(real.storage[:]), list(store.rows)
-            for slot in store.barred_slots():  # They give up their room when it is needed.
+            gone = store.barred_slots()
+            assert not store.room or removed_in(real.storage) == gone, f"not just {gone} are gone"
+            for slot in gone:  # They give up their room when it is needed.
                 empty = {key: (0, 0) for key in store.room if not arrays[key][slot].any()}
                 rows[slot] = rows[slot] | empty
             assert_rows(arrays, rows, store.side)

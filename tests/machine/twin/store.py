@@ -6,6 +6,11 @@ from tests.machine.environments import ENV_IDS, Environments
 from tests.machine.storages import LISTS, SIZES
 
 
+def removed_in(storage):
+    marks = storage.journal.removed
+    return set() if marks is None else set(marks[: len(storage)].nonzero()[0].tolist())
+
+
 class Store:
     """Rows by slot. Each write begins a new *stay*, whose number tells late updates apart."""
 
@@ -84,15 +89,11 @@ class Store:
 
         The real storage says which of equally old rows those are.
         """
-        live, removed = self.drawable(), real.journal.removed
-        gone = [slot for slot in live if removed is not None and removed[slot]]
-        kept, time = [slot for slot in live if slot not in gone], self.times.__getitem__
-        assert self.fits(kept), f"the rows in {kept} are more than there is room for"
-        if gone:
-            last = max(map(time, gone))
-            assert all(time(slot) >= last for slot in kept), f"{gone} are not the oldest"
-            needed = (not self.fits([*kept, slot]) for slot in gone if time(slot) == last)
-            assert any(needed), f"not all of {gone} had to go"
+        removed, times, gone = removed_in(real), self.times, []
+        kept = sorted(self.drawable(), key=lambda slot: (times[slot], slot not in removed))
+        while not self.fits(kept):
+            gone.append(kept.pop(0))
+        gone += [s for s in kept if gone and s in removed and times[s] == times[gone[-1]]]
         self.barred |= {self.stays[slot] for slot in gone}
         return bool(gone)
 
