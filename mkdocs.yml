@@ -20,6 +20,8 @@ nav:
       - trajectories.md
       - windows.md
       - mixtures.md
+      - ragged.md
+      - language-models.md
       - writing-back.md
       - choosing-rows.md
       - watching.md
