@@ -155,12 +155,12 @@ class Buffer(Node):
         self.writer.written += count
         self.budget += SAMPLES_PER_INSERT * len(rows)
         store.environments.advance(rows)
+        self.make_room(real)
         if self.choice and PRIORITY in rows[0]:
             self.choice.learn(self, real)
         for slot, row in zip(slots, rows, strict=True):
             if self.priorities and PRIORITY in row and slot >= 0 and self.holds(store.stays[slot]):
                 self.priorities.set(store.stays[slot], row[PRIORITY])
-        self.make_room(real)
         return slots
 
     def make_room(self, real):
