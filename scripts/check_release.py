@@ -23,7 +23,6 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "tensorreplay"
 ENVIRONMENTS = ("newest", "lowest")
 CORE_TESTS = ("buffers", "indexes", "kernels", "samplers", "storages", "writers")
-SLOW_TESTS = ("kernels/test_compiling.py", "kernels/test_loading.py", "buffers/test_interrupts.py")
 TEST_TOOLS = ("pytest", "hypothesis", "scipy")
 SDIST_MUST_HOLD = ("pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE", "tests/conftest.py")
 MAKE_A_CHECKPOINT = """
@@ -129,7 +128,7 @@ def use(environment: Environment, source: object, pins: list[str], example: str)
         environment.run(PACKAGE, "inspect", "saved", within=empty)
 
 
-def run_core_tests(environment: Environment, sdist: Path, pins: list[str], brief: bool) -> None:
+def run_core_tests(environment: Environment, sdist: Path, pins: list[str]) -> None:
     """Run the sdist's tests without its source, so that they import the installed package."""
     with tarfile.open(sdist) as archive:
         archive.extractall(environment.folder, filter="data")
@@ -137,13 +136,10 @@ def run_core_tests(environment: Environment, sdist: Path, pins: list[str], brief
     shutil.rmtree(environment.folder / source / PACKAGE)
     environment.install(*TEST_TOOLS, *pins)
     tests = [f"tests/{name}" for name in (*CORE_TESTS, "test_private_api.py")]
-    tests += [f"--ignore=tests/{name}" for name in SLOW_TESTS if brief]
     environment.run("pytest", "--quiet", *tests, within=source)
 
 
-def check(
-    folder: Path, names: list[str], torch: str | None, keep: Path | None, brief: bool
-) -> None:
+def check(folder: Path, names: list[str], torch: str | None, keep: Path | None) -> None:
     example = quick_start((ROOT / "README.md").read_text(encoding="utf-8"))
     lowest = lowest_versions((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     wheel, sdist = build(folder / "build")
@@ -154,7 +150,7 @@ def check(
         for source in (f"git+{ROOT.as_uri()}", wheel):
             use(environment, source, pins, example)
         if name == "lowest":
-            run_core_tests(environment, sdist, pins, brief)
+            run_core_tests(environment, sdist, pins)
         shutil.rmtree(environment.folder)
     if keep:
         shutil.copytree(wheel.parent, keep, dirs_exist_ok=True)
@@ -166,12 +162,11 @@ def main() -> None:
     parser.add_argument("--only", choices=ENVIRONMENTS, help="try one environment")
     parser.add_argument("--torch", metavar="VERSION", help="install this torch in either one")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="put passing files here")
-    parser.add_argument("--brief", action="store_true", help="leave out the slowest core tests")
     options = parser.parse_args()
     names = [options.only] if options.only else list(ENVIRONMENTS)
     with tempfile.TemporaryDirectory(prefix="release-") as folder:
         try:
-            check(Path(folder).resolve(), names, options.torch, options.keep, options.brief)
+            check(Path(folder).resolve(), names, options.torch, options.keep)
         except Failure as failure:
             sys.exit(str(failure))
 

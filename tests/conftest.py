@@ -23,6 +23,7 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a CUDA device, and is skipped without one")
+    config.addinivalue_line("markers", "slow: starts several programs, and runs with -m slow")
 
 
 def pytest_runtest_setup(item):

@@ -30,6 +30,20 @@ jobs:
           cache: pip
       - run: .ci/run
 
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: pip install -e ".[benchmark]"
+      - run: pytest -n 2 -m slow
+
   platforms:
     strategy:
       fail-fast: false

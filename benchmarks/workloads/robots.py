@@ -7,7 +7,7 @@ equals ours.
 
 import runpy
 import tempfile
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,19 +25,16 @@ DELTAS = {key: [offset / FPS for offset in offsets] for key, offsets in OFFSETS.
 CAMERA = {"observation.image": (-1, 0)}
 
 
-@cache
-def _scratch() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory()
-
-
-@cache
 def folder(size: Size) -> Path:
+    path = Path(tempfile.gettempdir(), f"robot-{size.full}")
+    if path.exists():  # The harness removes it after each row.
+        return path
     write, random = runpy.run_path(ROOT / "examples/lerobot_writer.py"), np.random.default_rng(0)
     episodes = [
         {key: random.standard_normal((LENGTH, WIDTH), np.float32) for key in OFFSETS}
         for _ in range(size.pick(64, small=2))
     ]
-    return write["write_lerobot"](Path(_scratch().name, str(size.full)), episodes, FPS, "Stack")
+    return write["write_lerobot"](path, episodes, FPS, "Stack")
 
 
 def rows_of(size: Size, camera: bool) -> TensorDict:

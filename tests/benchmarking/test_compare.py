@@ -21,6 +21,7 @@ ROWS = [row("added"), row("removed")]
 """
 
 
+@pytest.mark.slow
 def test_each_side_runs_its_own_tree(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(compare, "ROOT", tmp_path)
     source = tmp_path / "tensorreplay" / "__init__.py"

@@ -399,3 +399,34 @@ KINDS = {
         {"seed_fn": seed_states},
     ),
 }
+
+
+def windowed(**kwargs):
+    statistics = tr.Statistics(["obs"]).update(steps(0, 9))
+    return {"views": [tr.Windows({"obs": [-1, 0]}), tr.Normalize(["obs"], statistics)], **kwargs}
+
+
+def write_tokens(rb, start, stop):
+    rb.extend({"ids": [[n] * (n % 4 + 1) for n in range(start, stop)]})
+
+
+LATER = {
+    "windows": Kind(lambda: prioritized(**windowed())),
+    "mixture": Kind(
+        lambda: tr.ReplayBufferEnsemble(
+            buffer(), buffer(), **windowed(adapters=[tr.Adapter({"next.obs": None}), None])
+        ),
+        write_members,
+    ),
+    "token_budget": Kind(
+        lambda: buffer(
+            tr.LazyTensorStorage(CAPACITY, ragged={"ids": 30}),
+            sampler=tr.TokenBudgetSampler(7, "ids"),
+            transform=tr.padded,
+        ),
+        write_tokens,
+        contents=lambda rb: rb[:] if len(rb) else None,
+        code={"transform": tr.padded},
+    ),
+}
+"""Kinds that format 1 did not have."""

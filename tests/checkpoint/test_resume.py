@@ -10,9 +10,10 @@ import torch
 import tensorreplay
 from tensorreplay import checkpoint
 from tests.checkpoint.curated import CURATED
-from tests.checkpoint.kinds import KINDS
+from tests.checkpoint.kinds import KINDS, LATER
 
-every_kind = pytest.mark.parametrize("kind", (KINDS | CURATED).values(), ids=KINDS | CURATED)
+ALL = KINDS | CURATED | LATER
+every_kind = pytest.mark.parametrize("kind", ALL.values(), ids=ALL)
 
 
 def through_torch(state):
@@ -85,7 +86,7 @@ def test_other_ways_to_open(kind, tmp_path):
 
 def test_every_public_part_has_a_recipe():
     covered = set()
-    for kind in KINDS.values():
+    for kind in ALL.values():
         covered.update(base for _, part in kind.make()._walk() for base in type(part).__mro__)
     public = (getattr(tensorreplay, name) for name in tensorreplay.__all__)
     parts = {each for each in public if isinstance(each, type) and hasattr(each, "_walk")}

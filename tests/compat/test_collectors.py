@@ -87,6 +87,7 @@ def test_other_processes(kind, make, workers):
     assert set(rb.sampler.priorities.tolist()) == {0.25, 1.0}
 
 
+@pytest.mark.slow
 def test_ray():
     pytest.importorskip("ray")
     from torchrl.collectors.distributed import RayCollector

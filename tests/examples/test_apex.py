@@ -20,6 +20,7 @@ def test_actors_fill_a_shared_buffer_while_the_learner_trains():
     assert "Ray" not in run_briefly().stderr
 
 
+@pytest.mark.slow
 def test_the_flag_moves_the_buffer_to_ray():
     pytest.importorskip("ray")
     with ray_folder():

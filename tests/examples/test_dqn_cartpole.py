@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.examples.running import run_example
 
 SUMMARY = re.compile(r"(Solved|Not solved) after (\d+) steps: mean return ([\d.]+) over 100 ")
@@ -13,6 +15,7 @@ def test_agent_learns_to_balance_the_pole():
     assert float(score) >= 195
 
 
+@pytest.mark.slow
 def test_short_budget_anneals_beta_and_reports_failure():
     process = run_example("dqn_cartpole.py", "--steps", 1_020, exit_code=1)
     outcome, steps, score = SUMMARY.search(process.stdout).groups()

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.examples.running import run_example
 
 LINE = (
@@ -8,6 +10,7 @@ LINE = (
 )
 
 
+@pytest.mark.slow
 def test_a_brief_run_cleans_splits_mixes_resumes_and_plots(tmp_path):
     figure = tmp_path / "returns.png"
     output = run_example("offline_to_online.py", "--seeds", 1, "--steps", 500, "--figure", figure)

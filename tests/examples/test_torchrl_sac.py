@@ -1,6 +1,9 @@
+import pytest
+
 from tests.examples.running import run_example
 
 
+@pytest.mark.slow
 def test_both_libraries_train_and_report():
     options = ["--frames", 100, "--random-frames", 100, "--episodes", 1, "--prioritized"]
     output = run_example("torchrl_sac.py", "--library", "torchrl", "tensorreplay", *options).stdout

@@ -80,6 +80,7 @@ def test_a_kernel_is_compiled_once_it_has_run_long_enough(tmp_path):
     assert counted(ROUND_TRIP + "for _ in range(5000): rb.sample(64)", tmp_path, **patient)[1]
 
 
+@pytest.mark.slow
 def test_the_cache_heals_and_follows_the_content_of_every_kernel_source(tmp_path):
     package, cache = tmp_path / "tensorreplay", tmp_path / "cache"
     ignored = shutil.ignore_patterns("__pycache__")
@@ -103,6 +104,7 @@ def test_the_cache_heals_and_follows_the_content_of_every_kernel_source(tmp_path
 
 
 @pytest.mark.parametrize("at_terminal", [True, False])
+@pytest.mark.slow
 def test_compiling_is_announced_once_and_only_on_a_terminal(tmp_path, at_terminal):
     reader, writer = pty.openpty() if at_terminal else os.pipe()
     environment = {**os.environ, **AT_ONCE, "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import tensorreplay
 
 ROUND_TRIP = """
@@ -39,6 +41,7 @@ def test_import_is_light_and_torch_stands_in_for_a_missing_numba():
     assert "Numba did not load" in run(program + ROUND_TRIP, TENSORREPLAY_KERNELS="numba").stderr
 
 
+@pytest.mark.slow
 def test_an_unwritable_install_and_home_fall_back_to_a_private_cache(tmp_path):
     package = tmp_path / "tensorreplay"
     ignored = shutil.ignore_patterns("__pycache__")

@@ -88,6 +88,12 @@ BUFFERS = {
     ),
     "TensorStorage": lambda: plain(tr.TensorStorage(steps(1000, CAPACITY).contiguous().clone())),
     "NStep": lambda: plain(views=[tr.NStep(n=3, gamma=0.5)]),
+    "TokenBudgetSampler": lambda: plain(
+        tr.LazyTensorStorage(CAPACITY, ragged={"state": 100}),
+        sampler=tr.TokenBudgetSampler(3, "state"),
+        transform=tr.padded,
+    ),
+    "Windows": lambda: plain(views=[tr.Windows({"state": [-1, 0, 2]})]),
     "Sequence": lambda: plain(sample_unit=tr.Sequence(2)),
     "Transition": lambda: plain(sample_unit=tr.Transition()),
     "HERReplayBuffer Hindsight": lambda: tr.HERReplayBuffer(

@@ -85,7 +85,9 @@ def test_a_death_at_any_line_leaves_whole_rows(name):
     assert count > 30
 
 
-def test_ctrl_c_cuts_no_write():
+def test_ctrl_c_cuts_no_write(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # Jobs may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     change, _ = CHANGES["moves"]
     for count in range(0, 120, 15):
         rb = crowded()

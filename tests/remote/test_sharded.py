@@ -361,6 +361,7 @@ def saved_rows(rb, shard):
         return None
 
 
+@pytest.mark.slow
 def test_a_killed_node_is_reported_left_out_and_restored(using, sharded, cluster):
     rb = using(tr.PrioritizedSampler(CAPACITY, 1.0, 0.5))
     rb.append_transform(doubling())
