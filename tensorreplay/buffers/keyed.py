@@ -14,6 +14,7 @@ from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages.labels import END_NAMES, RESERVED
 from tensorreplay.storages.picking import Keys, Picker, choice_of, chosen, paths_in, stored_paths
 from tensorreplay.views.base import is_silent, needs_of
+from tensorreplay.views.names import overlaps
 from tensorreplay.views.windows import Windows, pad_path
 
 
@@ -36,7 +37,7 @@ def unasked_flags(parts: BufferParts, keys: Keys) -> set[Path]:
         pad_path(path)
         for view in windows
         for path in view.own_keys
-        if not any(path[: len(key)] == key[: len(path)] for key in keys)
+        if not any(overlaps(path, key) for key in keys)
     }
 
 

@@ -68,10 +68,11 @@ def watch_continuity(table: _Table) -> None:
     problem = None
     with contextlib.suppress(Exception):  # Rows may hold anything, and this is only advice.
         has_ends = table.boundaries.id_keys or table.boundaries.end_keys
-        pairs = _observations(storage) if has_ends and not table.is_fixed else []
+        paths = listed_paths(storage) if has_ends and not table.is_fixed else []
+        pairs = _observations(paths)
         if not pairs or storage in _WARNED:
             progress.looks = _LOOKS
-        elif problem := _find_jump(table, pairs, 2 * written + _FEWEST_ROWS):
+        elif problem := _find_jump(table, paths, pairs, 2 * written + _FEWEST_ROWS):
             _WARNED.add(storage)
     if problem:
         warn(
@@ -86,9 +87,8 @@ def _name(path: Path) -> str:
     return "/".join(map(str, path)).lower()
 
 
-def _observations(storage: Storage) -> list[tuple[Path, Path]]:
+def _observations(paths: list[Path]) -> list[tuple[Path, Path]]:
     """Return the keys of what is stored both before and after a step, as pairs."""
-    paths = listed_paths(storage)
     if (STEPS,) in paths:  # Its next state is several steps away.
         return []
     pairs = [
@@ -100,7 +100,9 @@ def _observations(storage: Storage) -> list[tuple[Path, Path]]:
     return ([pair for pair in pairs if _OBSERVED.search(_name(pair[0]))] or pairs)[:_MOST_KEYS]
 
 
-def _find_jump(table: _Table, pairs: list[tuple[Path, Path]], count: int) -> str | None:
+def _find_jump(
+    table: _Table, paths: list[Path], pairs: list[tuple[Path, Path]], count: int
+) -> str | None:
     """Describe a jump among the newest `count` rows, if there is one."""
     storage, header = table.storage, table.storage.journal.header
     first = torch.zeros(1, dtype=torch.int64, device="cpu")
@@ -115,7 +117,7 @@ def _find_jump(table: _Table, pairs: list[tuple[Path, Path]], count: int) -> str
     if (allowed := table.allowed()) is not None:
         slots = slots[allowed[slots]]
     following = table.shift(slots, np.ones_like(slots))
-    joined = (table.locate(slots)[1] > 0) & ~_announced(storage, slots, following)
+    joined = (table.locate(slots)[1] > 0) & ~_announced(storage, paths, slots, following)
     if not joined.any():
         return None
     found = {p: _jumps(storage, *p, slots, following, joined) for p in sizes if sizes[p]}
@@ -134,9 +136,11 @@ def _find_jump(table: _Table, pairs: list[tuple[Path, Path]], count: int) -> str
     return None
 
 
-def _announced(storage: Storage, slots: np.ndarray, following: np.ndarray) -> np.ndarray:
+def _announced(
+    storage: Storage, paths: list[Path], slots: np.ndarray, following: np.ndarray
+) -> np.ndarray:
     """Tell where a flag explains a jump. A reader may have been told to pass over it."""
-    flagged, paths = np.zeros(len(slots), np.bool_), listed_paths(storage)
+    flagged = np.zeros(len(slots), np.bool_)
     for path, rows in (*(((NEXT, name), slots) for name in END_NAMES), (IS_INIT, following)):
         if path in paths:
             flagged |= copied_column(storage, path, rows).reshape(len(rows), -1).any(1)

@@ -38,3 +38,8 @@ def nearest(names: Container[str], key: Any) -> str | None:
 def branch_of(name: str, path: Path) -> Path:
     """Return the start of a path that has this name."""
     return next(path[:end] for end in range(len(path), 0, -1) if dotted(path[:end]) == name)
+
+
+def overlaps(one: Path, other: Path) -> bool:
+    """Tell whether two keys are the same, or one is a branch above the other."""
+    return one[: len(other)] == other[: len(one)]

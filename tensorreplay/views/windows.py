@@ -24,6 +24,7 @@ from tensorreplay.storages.picking import Keys, Picker, listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours, View
 from tensorreplay.views.hindsight import Hindsight
 from tensorreplay.views.n_step import NStep
+from tensorreplay.views.names import overlaps
 from tensorreplay.views.units import Info
 
 _TOLERANCE = 1e-4
@@ -114,7 +115,7 @@ class Windows(EpisodeView):
                 raise ValueError(f"list {type(view).__name__} before Windows")
         for view in parts.views[:at]:
             for key, own in product(_touched_by(view), self.own_keys):
-                if _overlap(as_path(key), own):
+                if overlaps(as_path(key), own):
                     raise ValueError(
                         f"Windows reads {show_key(own)} as it is stored, which would undo the work "
                         f"of the {type(view).__name__} before it. Give that key no window, or "
@@ -171,15 +172,15 @@ class Windows(EpisodeView):
         late = [as_path(key) for view in views if isinstance(view, NStep) for key in view.next_keys]
         groups: dict[tuple[tuple[int, ...], bool], dict[Path, list[Path]]] = {}
         for path, offsets in self._found(stored, storage).items():
-            leaves = [leaf for leaf in stored if _overlap(leaf, path)]
+            leaves = [leaf for leaf in stored if overlaps(leaf, path)]
             flag = next((leaf for leaf in leaves if leaf[-1] in (*END_NAMES, *IS_INIT)), None)
             if flag and parts and parts.sampler.draw_traits.slices:
                 raise ValueError(f"slices set {show_key(flag)}, so it cannot have a window")
             if pad_path(path) in stored:
                 raise SchemaError(f"Windows would replace the stored {show_key(pad_path(path))}")
-            leaves = [p for p in leaves if wanted is None or any(_overlap(p, w) for w in wanted)]
+            leaves = [p for p in leaves if wanted is None or any(overlaps(p, w) for w in wanted)]
             if leaves:
-                is_late = any(_overlap(path, key) for key in late)
+                is_late = any(overlaps(path, key) for key in late)
                 groups.setdefault((offsets, is_late), {})[path] = leaves
         return [
             Group((*keys,), np.array([steps]), is_late, Picker(storage, chain(*keys.values())))
@@ -213,13 +214,9 @@ def _spellings(key: Any) -> list[Path]:
     return [as_path(key), *nested]
 
 
-def _overlap(one: Path, other: Path) -> bool:
-    return one[: len(other)] == other[: len(one)]
-
-
 def _refuse_overlaps(paths: Iterable[Path]) -> None:
     for one, other in combinations(paths, 2):
-        if _overlap(one, other):
+        if overlaps(one, other):
             raise ValueError(f"{show_key(one)} and {show_key(other)} overlap: give one a window")
 
 
