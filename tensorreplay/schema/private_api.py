@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 
 __all__ = [
     "SPARSE",
+    "copy_all",
     "entries",
     "frame_of",
     "get_entry",
@@ -288,6 +289,16 @@ def tensorclass_fields(data: Any) -> Any:
     """Return the TensorDict inside a tensorclass."""
     fields = getattr(data, "_tensordict", None)
     return data.to_tensordict(retain_none=False) if fields is None else fields
+
+
+def public_copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy each of one or more sources to its target."""
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+copy_all = getattr(torch, "_foreach_copy_", public_copy_all)
+"""On a GPU, dense tensors of one dtype take one launch in all."""
 
 
 def edit_count(tensor: torch.Tensor) -> int | None:
