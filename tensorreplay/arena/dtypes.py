@@ -29,6 +29,18 @@ def carrier(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
         return carrier({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize])
 
 
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Tell whether a device computes in float64, which Apple's GPUs and some of Intel's do not."""
+    try:
+        torch.ones(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError) as error:
+        if not any(word in str(error).lower() for word in ("float64", "fp64", "double")):
+            raise
+        return False
+    return True
+
+
 def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     """Return a tensor of `dtype` over the memory of its carrier `array`."""
     tensor = torch.from_numpy(array)
