@@ -1,0 +1,152 @@
+"""Runs the stand-in's operations with the CPU's kernels, under CUDA's rules."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tests.devices.standin.timeline import TIMELINE
+
+NAME = "standin"
+
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+# CUDA waits in these: the host needs a value, or the size of the result.
+WAITING = {
+    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "histc", "isin"),
+    *("_unique", "_unique2", "unique_consecutive", "unique_dim", "unique_dim_consecutive"),
+}
+# It waits in these if the named argument is a tensor on the device, whose value it reads...
+_READ_BY_HOST = {"masked_fill_": "value", "index_fill_": "value", "normal": "std"}
+# ...and in these if it is a scalar tensor on the host, which it copies.
+_SENT_BY_HOST = {"where": ("condition", "self", "other"), **dict.fromkeys(_INDEXING, ("values",))}
+
+
+def on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == NAME
+
+
+def _on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu
+
+
+def _seen_by_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_cpu else torch.ops.standin.across.default(tensor)
+
+
+def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """Copy to, from or within the device."""
+    for tensor in (source, target):
+        if tensor.dtype is torch.float64:  # Apple's GPUs refuse it at either end.
+            torch.empty(0, dtype=tensor.dtype, device=NAME)
+    _seen_by_host(target).copy_(_seen_by_host(source))
+    if not target.numel():
+        return target
+    if on_device(source) and on_device(target):
+        TIMELINE.enqueue("launched", "copy_", [source], [target])
+        return target
+    host = source if source.is_cpu else target
+    TIMELINE.enqueue("copied", "copy_", filter(on_device, [source]), filter(on_device, [target]))
+    if not non_blocking or (host is target and not host.is_pinned()):
+        TIMELINE.wait("copy_")
+    elif host is source:
+        # Torch gathers scattered elements into a temporary, which is not pinned.
+        dense = source.is_contiguous() or source.stride() == target.stride()
+        if source.is_pinned() and dense and source.shape == target.shape:
+            TIMELINE.upload(source)
+        else:
+            TIMELINE.note("pageable", "copy_")
+    return target
+
+
+def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Check, count and compute any operation that the C++ side does not have."""
+    schema = operator._schema
+    name = schema.name.partition("::")[2]
+    if name == "record_stream":
+        return None
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    _check_devices(name, given)
+    outputs = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = [t for key in outputs for t in tree_leaves(given[key]) if on_device(t)]
+    result = _compute(operator, args, kwargs, written)
+    if TIMELINE.listeners:
+        _count(name, given, written + [t for t in tree_leaves(result) if on_device(t)])
+    return result
+
+
+def _check_devices(name: str, given: dict[str, Any]) -> None:
+    if name in _INDEXING:
+        if not on_device(given["self"]):
+            raise RuntimeError("indices should be on the cpu or on the indexed tensor's device")
+        given = {key: value for key, value in given.items() if key != "indices"}
+    for key, value in given.items():
+        for leaf in tree_leaves(value):
+            if _on_host(leaf) and (leaf.dim() or key in ("out", "index", "tensors")):
+                raise RuntimeError(
+                    f"Expected all tensors to be on the same device, but {key} of {name} is on "
+                    f"the cpu and others are on {NAME}:0"
+                )
+            if isinstance(leaf, torch.Generator) and leaf.device.type != NAME:
+                raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
+
+
+def _count(name: str, given: dict[str, Any], written: list[torch.Tensor]) -> None:
+    indices = (
+        [index for index in given["indices"] if index is not None] if name in _INDEXING else []
+    )
+    for value in (*indices, *map(given.get, _SENT_BY_HOST.get(name, ()))):
+        if _on_host(value):
+            TIMELINE.enqueue("copied", name, [], [])
+            TIMELINE.wait(name)
+    TIMELINE.enqueue("launched", name, filter(on_device, tree_leaves(given)), written)
+    if (
+        name in WAITING
+        or any(on_device(index) and index.dtype in (torch.bool, torch.uint8) for index in indices)
+        or on_device(given.get(_READ_BY_HOST.get(name, "")))
+        or (name == "repeat_interleave" and given.get("output_size") is None)
+    ):
+        TIMELINE.wait(name)
+
+
+def _compute(operator: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+    generators: list[tuple[torch.Generator, torch.Generator]] = []
+
+    def lower(value: Any) -> Any:
+        if on_device(value):
+            # An empty output is one that the kernel will size, which a borrowed view cannot be.
+            unsized = not value.numel() and any(value is tensor for tensor in written)
+            lowered = (
+                value.new_empty(value.shape, device="cpu") if unsized else _seen_by_host(value)
+            )
+            originals[id(lowered)] = value
+            return lowered
+        if isinstance(value, torch.Generator):
+            generators.append((value, torch.Generator().set_state(value.get_state())))
+            return generators[-1][1]
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def lift(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in originals:
+            if value.dtype is torch.float64:
+                torch.empty(0, dtype=value.dtype, device=NAME)
+            return torch.ops.standin.across.default(value)
+        original = originals[id(value)]
+        if original.shape != value.shape:
+            _seen_by_host(original.resize_(value.shape)).copy_(value.clone())
+        return original
+
+    args, kwargs = tree_map(lower, (args, kwargs))
+    # A number that torch had wrapped in a tensor arrives bare, which only some overloads accept.
+    bare = any(
+        isinstance(value, int | float) and str(argument.type) == "Tensor"
+        for argument, value in zip(operator._schema.arguments, args, strict=False)
+    )
+    if bare:
+        operator = getattr(torch, operator.overloadpacket.__name__, operator.overloadpacket)
+    result = operator(*args, **kwargs)
+    for generator, used in generators:
+        generator.set_state(used.get_state())
+    return tree_map(lift, result)
