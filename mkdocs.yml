@@ -9,31 +9,23 @@ theme:
 
 nav:
   - Quick start: index.md
+  - Coming from:
+      - TorchRL: migrating.md
+      - Gymnasium, SB3 or CleanRL: gymnasium.md
+      - Robot data: robots.md
+      - Language models: language-models.md
   - Guide:
       - buffers.md
-      - gymnasium.md
-      - sb3.md
-      - inputs.md
-      - reading.md
+      - rows.md
       - priorities.md
-      - ensembles.md
       - trajectories.md
-      - windows.md
-      - mixtures.md
-      - ragged.md
-      - language-models.md
-      - writing-back.md
+      - ensembles.md
       - choosing-rows.md
-      - watching.md
       - memory.md
       - devices.md
-      - migrating.md
-  - Saving and loading:
+  - Saving and importing:
       - checkpoints.md
-      - checkpoint-format.md
-      - failures.md
       - datasets.md
-      - lerobot.md
       - command-line.md
   - Many actors:
       - processes.md
@@ -45,11 +37,15 @@ nav:
   - Reference:
       - api.md
       - performance.md
+      - results.md
       - limits.md
+      - failures.md
+      - checkpoint-format.md
   - Development:
-      - architecture.md
       - extending.md
+      - architecture.md
       - contributing.md
+      - benchmarks.md
 
 validation:
   omitted_files: warn

@@ -1,4 +1,4 @@
-"""Measure the benchmark rows, and regenerate docs/performance.md and its chart.
+"""Measure the benchmark rows, and regenerate the figures in the README and the docs.
 
 Results are kept in benchmarks/results.json after every row. With -k or --missing, the new ones
 merge into those. The exit status is 1 if a row that ran failed or missed a target.
@@ -25,7 +25,6 @@ from benchmarks.harness.tables import tables
 from benchmarks.harness.timing import time_in_turns
 
 RESULTS = ROOT / "benchmarks" / "results.json"
-PAGE = ROOT / "docs" / "performance.md"
 CHART = "images/performance.png"
 PEER_MODULES = ("torchrl.data",)
 
@@ -47,14 +46,14 @@ def measure(rows: Mapping[str, Row], kept: Kept, path: Path, timeout: float) -> 
         print(f"[{count}/{len(rows)}] {name} ({seconds:.0f} s): {note or 'ok'}", flush=True)
 
 
-def write_page(kept: Kept, names: list[str], path: Path) -> None:
+def write_pages(kept: Kept, names: list[str], root: Path) -> None:
     from benchmarks.harness import chart  # Matplotlib stays out of the measured processes.
 
     results = {name: kept.results[name] for name in names if name in kept.results}
-    drawn = chart.draw(results, path.parent / CHART)
-    written = path.read_text(encoding="utf-8") if path.exists() else "# Performance\n"
-    sections = page.sections(kept, names, CHART if drawn else None)
-    path.write_text(page.fill(written, sections), encoding="utf-8")
+    drawn = chart.draw(results, (root / page.FOR_DEVELOPERS).parent / CHART)
+    for name, sections in page.sections(kept, names, CHART if drawn else None).items():
+        path = root / name
+        path.write_text(page.fill(path.read_text(encoding="utf-8"), sections), encoding="utf-8")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -78,13 +77,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             kept.continue_on(machine(), names)
             prepare_to_fork(PEER_MODULES)
         measure({name: rows[name] for name in names}, kept, RESULTS, options.timeout)
-        write_page(kept, list(rows), PAGE)
+        write_pages(kept, list(rows), ROOT)
     except ValueError as error:
         parser.error(str(error))
 
     results = {name: kept.results[name] for name in names}
     problems = [f"{name}: {each}" for name in names for each in shortfalls(results[name])]
-    print(*tables(results), "\n".join([*problems, f"Wrote {PAGE}"]), sep="\n\n")
+    print(*tables(results), "\n".join([*problems, f"Wrote the pages in {ROOT}"]), sep="\n\n")
     return int(bool(problems))
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.shard_costs [--shards 1 2 4] [--calls 1000] [--write]
 
 The figures are processor time, of all threads, as all shards here share one machine's cores.
-With --write they replace those in docs/scaling.md.
+With --write they replace those in docs/results.md.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from benchmarks.usual import ALPHA, BATCH_SIZE, BETA, batch_pool, filled
 from benchmarks.workloads.remote import LOCAL_RAY, ROWS_PER_WRITE
 from tensorreplay.remote import runtime
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "scaling.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 SHARD_ROWS = 250_000
 ESTIMATED_SHARDS = 64
 SAMPLE, UPDATE = "`sample`, `prefetch=2`", "`update_tensordict_priority`"
@@ -136,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the costs of a sharded buffer.")
     parser.add_argument("--shards", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--calls", type=int, default=1000, help="how often to make each call")
-    parser.add_argument("--write", action="store_true", help="update docs/scaling.md")
+    parser.add_argument("--write", action="store_true", help="update docs/results.md")
     args = parser.parse_args()
     if len(set(args.shards)) < 2 or min(args.shards) < 1 or args.calls < 100:
         parser.error("an estimate needs two or more numbers of shards, and at least 100 calls")

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+import tensorreplay
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 NOT_PYTHON = ("sh", "console", "text", "json", "toml", "yaml")
@@ -52,6 +54,21 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if failures := failures_of((ROOT / page).read_text(encoding="utf-8"), page):
         pytest.fail(failures, pytrace=False)
+
+
+def test_the_site_has_the_quick_start_of_the_readme():
+    readme, index = (
+        [(each.source, each.want) for each in examples_of((ROOT / page).read_text("utf-8"))]
+        for page in ("README.md", "docs/index.md")
+    )
+    assert readme and readme == index
+
+
+def test_every_public_name_is_in_a_guide():
+    lists = ("api.md", "architecture.md", "checkpoint-format.md")
+    guides = [page.read_text("utf-8") for page in ROOT.glob("docs/*.md") if page.name not in lists]
+    words = {w for text in guides for w in re.findall(r"\w+", text.split("<!-- parity -->")[0])}
+    assert not set(tensorreplay.__all__) - words
 
 
 def test_blocks_share_names_and_a_wrong_output_is_reported_with_its_line():

@@ -1,17 +1,17 @@
-"""Fill the generated sections of the performance page. All other text stays as it was written."""
+"""Fill the generated sections of the README and docs. All other text stays as it was written."""
 
 import itertools
 import re
 from collections.abc import Iterator, Mapping
 
-from benchmarks.harness import timing
+from benchmarks.harness import summary, timing
 from benchmarks.harness.discovery import describe
 from benchmarks.harness.kept import Kept
 from benchmarks.harness.results import Result, Timing, Unmeasured, shortfalls
 from benchmarks.harness.rows import Reading
-from benchmarks.harness.tables import number, table, tables
-from benchmarks.peers import LIBRARIES
+from benchmarks.harness.tables import table, tables
 
+README, FOR_USERS, FOR_DEVELOPERS = "README.md", "docs/performance.md", "docs/benchmarks.md"
 SECTION = "<!-- generated: {name} -->\n{text}\n<!-- end -->"
 METHOD = f"""\
 Each row runs in a process of its own, with one torch thread and the garbage collector on. After a
@@ -35,14 +35,26 @@ def fill(page: str, sections: Mapping[str, str]) -> str:
     return page
 
 
-def sections(kept: Kept, rows: list[str], chart: str | None) -> dict[str, str]:
-    """Return the text of each section, for the `rows` that are declared now."""
+def sections(kept: Kept, rows: list[str], chart: str | None) -> dict[str, dict[str, str]]:
+    """Return the text of each page's sections, for the `rows` that are declared now."""
     results = {name: kept.results.get(name, Unmeasured("not run yet", False)) for name in rows}
+    headlines = {
+        "programs": summary.programs(results),
+        "torchrl": summary.ranges(results, torchrl=True),
+    }
     return {
-        "chart": f"![Time per call of tensorreplay and its peers]({chart})" if chart else "",
-        "losses": "\n\n".join(losses(results)),
-        "results": "\n\n".join(groups(results)),
-        "method": f"{' '.join(METHOD.split())}\n\n{hardware(kept)}",
+        README: headlines,
+        FOR_USERS: {
+            **headlines,
+            "losses": summary.wins_of_peers(results),
+            "others": summary.ranges(results, torchrl=False),
+        },
+        FOR_DEVELOPERS: {
+            "missed": "\n\n".join(missed_targets(results)),
+            "chart": f"![Time per call of tensorreplay and its peers]({chart})" if chart else "",
+            "results": "\n\n".join(groups(results)),
+            "method": f"{' '.join(METHOD.split())}\n\n{hardware(kept)}",
+        },
     }
 
 
@@ -58,24 +70,18 @@ def hardware(kept: Kept) -> str:
     return table(["Measured on", *[""] * len(columns)], lines, names=len(columns) + 1)
 
 
-def losses(results: Mapping[str, Result]) -> Iterator[str]:
-    """List every missed target, every row that another library wins, and every gap."""
-    missed, lost, gaps = [], [], []
+def missed_targets(results: Mapping[str, Result]) -> Iterator[str]:
+    """List every missed target, and every gap."""
+    missed, gaps = [], []
     for name, result in results.items():
         missed += [f"`{name}`: {each}" for each in shortfalls(result)]
         if isinstance(result, Unmeasured) and not result.failed:
             gaps.append(f"`{name}`: {result.reason}")
         if isinstance(result, Timing):
             gaps += [f"`{name}` beside {peer}: {why}" for peer, why in result.absent.items()]
-            lost += [
-                f"`{name}`: {each.peer} is {number(1 / each.ratio)}x as fast"
-                for each in result.comparisons
-                if each.ratio < 1 and each.peer.startswith(LIBRARIES)
-            ]
     if not missed:
         yield "Every measured row meets its target."
-    titles = ("Targets missed", "Rows that another library wins", "Not measured")
-    for title, items in zip(titles, (missed, lost, gaps), strict=True):
+    for title, items in ("Targets missed", missed), ("Not measured", gaps):
         if items:
             yield f"{title}:\n\n" + "\n".join(f"- {item}" for item in items)
 

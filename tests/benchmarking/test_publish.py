@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks import publish, workloads
-from benchmarks.harness import page
+from benchmarks.harness import page, summary
 from benchmarks.harness.discovery import discover, select
 from benchmarks.harness.forking import Forked
 from benchmarks.harness.kept import Kept
@@ -26,10 +26,20 @@ def limit(value):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def pages(tmp_path):
+    """Return the README, the page for users and the one for developers, all empty."""
+    (tmp_path / "docs").mkdir()
+    paths = [tmp_path / name for name in (page.README, page.FOR_USERS, page.FOR_DEVELOPERS)]
+    for path in paths:
+        path.touch()
+    return paths
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, pages):
     """Run the command on the given rows, with its files in a temporary folder."""
     monkeypatch.setattr(publish, "RESULTS", tmp_path / "results.json")
-    monkeypatch.setattr(publish, "PAGE", tmp_path / "performance.md")
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
     monkeypatch.setattr(publish, "prepare_to_fork", lambda modules: gc.freeze())
 
     def run(rows, *arguments):
@@ -40,7 +50,7 @@ def run(tmp_path, monkeypatch):
     gc.unfreeze()
 
 
-def test_rows_that_fail_stop_no_other(run):
+def test_rows_that_fail_stop_no_other(run, pages):
     absent = Peer("cpprb", lambda size: pytest.skip("needs cpprb"))
     rows = {
         "flat.raises": Workload("", lambda size: 1 / 0, []),
@@ -58,7 +68,7 @@ def test_rows_that_fail_stop_no_other(run):
         "flat.skips": Unmeasured("needs a GPU", failed=False),
         "memory.fine": Reading(1, 2, "MB"),
     }
-    text = publish.PAGE.read_text()
+    text = pages[-1].read_text()
     assert all(name.partition(".")[2] in text for name in rows)
 
 
@@ -78,17 +88,17 @@ def test_a_row_that_hangs_is_ended_with_its_children():
             time.sleep(0.01)
 
 
-def test_some_rows_merge_into_the_kept_results(run):
+def test_some_rows_merge_into_the_kept_results(run, pages):
     def values(outcome):
         return outcome[0], {name: reading.value for name, reading in outcome[1].items()}
 
     run({"a.x": limit(1), "a.y": limit(3)})
     now = {"a.x": limit(0), "a.y": limit(2), "a.z": limit(1.5)}
     assert values(run(now, "-k", "y$")) == (0, {"a.x": 1, "a.y": 2})
-    assert "`a.z`: not run yet" in publish.PAGE.read_text()
+    assert "`a.z`: not run yet" in pages[-1].read_text()
     assert values(run(now, "--missing")) == (0, {"a.x": 1, "a.y": 2, "a.z": 1.5})
     run({"a.x": limit(0)}, "--page-only")
-    assert "`y`" not in publish.PAGE.read_text()
+    assert "`y`" not in pages[-1].read_text()
     assert values(run({"a.x": limit(0)})) == (0, {"a.x": 0})
 
 
@@ -105,8 +115,8 @@ def test_figures_from_two_machines_are_not_mixed_in_a_module(run, monkeypatch, c
     assert Kept.read(publish.RESULTS).machines == {"a": {"Cores": "2"}, "b": {"Cores": "8"}}
 
 
-def test_the_page_shows_losses_and_keeps_its_prose(tmp_path):
-    kept, path = Kept({"flat": {"Processor": "Z80"}}), tmp_path / "performance.md"
+def test_users_see_losses_and_developers_targets_and_the_prose_stays(tmp_path, pages):
+    kept, path = Kept({"flat": {"Processor": "Z80"}}), pages[1]
     peers = [
         Comparison("TorchRL", 3e-5, 3, must_reach=8),
         Comparison("cpprb", 5e-6, 0.5),
@@ -117,13 +127,25 @@ def test_the_page_shows_losses_and_keeps_its_prose(tmp_path):
     assert Kept.read(tmp_path / "kept.json") == kept
     path.write_text("Before.\n\n<!-- generated: losses -->\nStale.\n<!-- end -->\n\nAfter.\n")
 
-    publish.write_page(kept, ["flat.add"], path)
-    text = path.read_text()
-    assert text.startswith("Before.\n") and "\nAfter.\n" in text and "Stale" not in text
-    assert "3.00x the speed of TorchRL, must reach 8x" in text and "cpprb is 2x as fast" in text
-    assert "bare copy is" not in text and "| bare copy" in text and "Z80" in text
-    assert (tmp_path / publish.CHART).read_bytes().startswith(b"\x89PNG")
-    assert page.fill(text, page.sections(kept, ["flat.add"], publish.CHART)) == text
+    publish.write_pages(kept, ["flat.add"], tmp_path)
+    readme, users, developers = texts = [each.read_text() for each in pages]
+    assert users.startswith("Before.\n") and "\nAfter.\n" in users and "Stale" not in users
+    assert "3.0x" in readme and "cpprb is 2.0x as fast" in users
+    assert not any(word in (readme + users).lower() for word in ("must reach", "goal", "bare"))
+    assert "3.00x the speed of TorchRL, must reach 8x" in developers
+    assert "| bare copy" in developers and "Z80" in developers
+    assert (tmp_path / "docs" / publish.CHART).read_bytes().startswith(b"\x89PNG")
+    again = page.sections(kept, ["flat.add"], publish.CHART).values()
+    assert list(map(page.fill, texts, again)) == texts
+
+
+def test_a_range_covers_every_row_of_its_kind_and_no_row_lacks_a_kind():
+    ratios = {"ensemble.a": 11, "ensemble.b": 7.86, "ensemble.c": 26.1, "unheard_of.x": 0.475}
+    results = {name: Timing(1, [Comparison("TorchRL", r, r)]) for name, r in ratios.items()}
+    results["ensemble.d"] = Timing(1, [Comparison("one buffer", 0.5, 0.5)])
+    lines = summary.ranges(results, torchrl=True).splitlines()[2:]
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert cells == [["Ensembles", "7.9x to 26x"], ["`unheard_of`", "0.47x"]]
 
 
 def test_a_lost_end_mark_does_not_swallow_prose():
