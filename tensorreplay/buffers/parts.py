@@ -77,6 +77,8 @@ class BufferParts(NamedTuple):
     """None for draws that are not to be noted."""
     picker: Picker | None = None
     """Set in the plan of `sample(keys=...)`."""
+    on_lanes: bool = False
+    """Set by `plan_read` for views that may find episodes on the rows' device."""
 
     @property
     def source(self) -> Storage | Picker:

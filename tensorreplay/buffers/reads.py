@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch.autograd.graph import increment_version
 
+from tensorreplay.arena import CPU
 from tensorreplay.buffers import metadata
 from tensorreplay.buffers.outputs import Reuse, copy_into
 from tensorreplay.buffers.parts import SAMPLE_CALLS, SAMPLED_ROWS, BufferParts
@@ -30,6 +31,7 @@ from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT
 from tensorreplay.storages.picking import Picker
 from tensorreplay.views import View
 from tensorreplay.views.base import SERVING, RowSource, needs_of
+from tensorreplay.views.hindsight import Hindsight
 
 T = TypeVar("T")
 Sample = tuple[Any, Any]
@@ -163,6 +165,8 @@ class Steps(NamedTuple):
     """Whether all that happens under the lock is a draw and a copy of the drawn rows."""
     copies: bool
     """Whether, on top of that, nothing happens to them after it."""
+    served: BufferParts
+    """The parts as views see them."""
 
 
 def plan_read(parts: BufferParts) -> Steps:
@@ -188,6 +192,10 @@ def plan_read(parts: BufferParts) -> Steps:
         locked.append(lambda rows, info: copy_row(rows))
     if parts.collate_fn or storage.default_collate:
         (locked if views else after).append(lambda rows, info: parts.collate(rows))
+    # Lanes check no slot, and give no answer on the host.
+    away = getattr(storage, "device", CPU) != CPU
+    if away and traits.trusted and not any(isinstance(view, Hindsight) for view in views):
+        parts = parts._replace(on_lanes=True)
     locked += [
         functools.partial(_apply, view, is_overridden(view, "apply"), parts) for view in views
     ]
@@ -198,7 +206,7 @@ def plan_read(parts: BufferParts) -> Steps:
     label = None
     if copies and parts.labelled and not parts.pin_memory and traits.exact_info:
         label = set_flat_entries if traits.flat_info and storage.ndim == 1 else set_nested_entries
-    return Steps(traits, gather, locked, after, label, direct, copies)
+    return Steps(traits, gather, locked, after, label, direct, copies, parts)
 
 
 def _first_source(parts: BufferParts) -> RowSource:
@@ -283,7 +291,7 @@ class ReadPlan(Reads):
         storage, trusted = self._storage, self.traits.trusted
         for view in self.parts.views:
             with contextlib.nullcontext() if trusted else interruptible():
-                index, info = _serving(self.parts, view.expand, index, info, storage)
+                index, info = _serving(self.steps.served, view.expand, index, info, storage)
         info[INDEX] = index
         if self._watch is not None:
             self._watch.see(index)

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tensorreplay.arena import CPU
 from tensorreplay.journal import ENDED
 from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, BEGIN, END, FENCE, NUMBERED
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.schema.batches import walk_leaves
+from tensorreplay.schema.transfers import fetch_all, send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import BY_ID, DONE, END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT, NEXT
 from tensorreplay.storages.lookup import copied_column, live_numbers
@@ -28,6 +30,7 @@ _NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.uint8)
 BARE_IDS: Path = ("traj_ids",)
 """Also holds episode ids by default, except for TorchRL's slices of adjacent rows."""
 END_FLAGS: tuple[Path, ...] = tuple((NEXT, name) for name in END_NAMES)
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BEGIN, _MARK_BITS = np.array(BEGIN, np.uint8), np.array([0, END, FENCE], np.uint8)
 
 
@@ -177,6 +180,15 @@ def _stored_keys(storage: Storage) -> list[Any]:
     return [as_key(path) for path, _ in walk_leaves(storage.get(0)) if path]
 
 
+class Keys(NamedTuple):
+    """What tells the episodes of some rows apart, on their device. None if it is not in use."""
+
+    ids: torch.Tensor | None
+    labels: torch.Tensor | None
+    inits: torch.Tensor | None
+    ends: list[torch.Tensor]
+
+
 class Reader:
     """Copies what tells episodes apart out of a storage that has rows. It goes in a `Lookup`.
 
@@ -198,6 +210,9 @@ class Reader:
         self._ends = [one_per_row(storage, path) for path in source.end_keys]
         self._inits = _inits(storage) if source.inits else None
         self._journal = storage.journal if source.marks else None
+        self.reads_marks = source.marks
+        self._source, self._storage = source, storage
+        self._packs = storage.grid.device != CPU and storage.current_columns() is not None
         if self.mode == NUMBERED and self._labels is not None:
             dtype = self._labels(_FIRST_ROW).dtype
             if dtype.kind not in "iu":
@@ -208,20 +223,59 @@ class Reader:
         ids, ends, labels = _NO_NUMBERS, _NO_FLAGS, _NO_NUMBERS
         if not len(slots):
             return ids, ends, labels
-        if self._ids is not None:
-            ids = as_ids(self._ids(slots))
-        for read in self._ends:
-            flags = read(slots).astype(np.bool_, copy=False).view(np.uint8)
-            ends = flags if ends is _NO_FLAGS else ends | flags
-        if self._inits is not None:
-            flags = self._inits(slots).astype(np.bool_, copy=False).view(np.uint8) * _BEGIN
-            ends = flags if ends is _NO_FLAGS else ends | flags
+        if self._packs:
+            ids, ends, labels = self._fetch(slots)
+        else:
+            if self._ids is not None:
+                ids = as_ids(self._ids(slots))
+            for read in self._ends:
+                flags = read(slots).astype(np.bool_, copy=False).view(np.uint8)
+                ends = flags if ends is _NO_FLAGS else ends | flags
+            if self._inits is not None:
+                flags = self._inits(slots).astype(np.bool_, copy=False).view(np.uint8) * _BEGIN
+                ends = flags if ends is _NO_FLAGS else ends | flags
+            if self._labels is not None:
+                labels = as_ids(self._labels(slots))
         if self._journal is not None:
             flags = _MARK_BITS.take(self._journal.marks[ENDED][slots], mode="clip")
             ends = flags if ends is _NO_FLAGS else ends | flags
-        if self._labels is not None:
-            labels = as_ids(self._labels(slots))
         return ids, ends, labels
+
+    def _fetch(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Read stored keys from a device in one copy, which is one wait."""
+        keys = self.gather(send(slots, self._storage.grid.device))
+        used = [each for each in (*keys[:3], *keys.ends) if each is not None]
+        arrived = (each.numpy() for each in fetch_all(used))
+        ids, labels = (_NO_NUMBERS if key is None else as_ids(next(arrived)) for key in keys[:2])
+        flags = [] if keys.inits is None else [next(arrived).view(np.uint8) * _BEGIN]
+        flags += [each.view(np.uint8) for each in arrived]
+        return ids, np.bitwise_or.reduce(flags) if flags else _NO_FLAGS, labels
+
+    def gather(self, slots: torch.Tensor) -> Keys:
+        """Return the stored keys of slots on a device, in their shape and without a wait."""
+        source, flat, inits = self._source, slots.reshape(-1), None
+        read = self._storage.read_column
+        if source.inits and (flags := read(IS_INIT, flat).bool()).numel():
+            flags = flags.reshape(*slots.shape, -1)
+            inits = flags[..., 0] if flags.shape[-1] == 1 else flags.all(-1)
+        ids, labels = (
+            None if path is None else _comparable(read(path, flat)).reshape(slots.shape)
+            for path in (source.id_key, source.label_key)
+        )
+        ends = [read(path, flat).bool().reshape(slots.shape) for path in source.end_keys]
+        return Keys(ids, labels, inits, ends)
+
+    def gather_ids(self, slots: torch.Tensor) -> torch.Tensor:
+        """Return only the ids that rows are followed by."""
+        assert self._source.id_key is not None
+        return _comparable(self._storage.read_column(self._source.id_key, slots)).reshape(-1)
+
+
+def _comparable(values: torch.Tensor) -> torch.Tensor:
+    """Do for a tensor what `as_ids` does, in the signed integers that every device has."""
+    values = values + 0.0 if values.is_floating_point() else values
+    wanted = _SIGNED[values.element_size()]
+    return values if values.dtype in (wanted, torch.uint8) else values.view(wanted)
 
 
 def _lent(storage: Storage, path: Path | None) -> np.ndarray | None:
@@ -252,8 +306,8 @@ def one_per_row(storage: Storage, path: Path) -> Callable[[np.ndarray], np.ndarr
     live = live_numbers(storage, path)
     if live is not None:
         return live.__getitem__
-    first = copied_column(storage, path, _FIRST_ROW)
-    if first.size != 1:
+    first = storage.read_column(path, torch.from_numpy(_FIRST_ROW))
+    if first.numel() != 1:
         raise RuntimeError(
             f"{show_key(path)} must hold one value per row to tell episodes apart, but has shape "
             f"{list(first.shape[1:])}. If rows are whole trajectories or several environments, "

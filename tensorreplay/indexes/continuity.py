@@ -11,10 +11,13 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from tensorreplay.arena import CPU
 from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.indexes.lanes import Lanes
 from tensorreplay.journal import CLOCK, CURSOR, LENGTH
 from tensorreplay.schema import Path, show_key
+from tensorreplay.schema.transfers import fetch_all, send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import END_NAMES, ENV_IDS, IS_INIT, NEXT, STEPS
 from tensorreplay.storages.lookup import copied_column
@@ -41,8 +44,7 @@ class _Table(Protocol):
     @property
     def is_fixed(self) -> bool: ...
     def allowed(self) -> np.ndarray | None: ...
-    def locate(self, slots: np.ndarray) -> np.ndarray: ...
-    def shift(self, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray: ...
+    def window(self, slots: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 @dataclasses.dataclass
@@ -55,8 +57,11 @@ _PROGRESS: weakref.WeakKeyDictionary[_Table, _Progress] = weakref.WeakKeyDiction
 _WARNED: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
-def watch_continuity(table: _Table) -> None:
-    """Hear that a table has taken in writes. Ever more rarely, look at the newest rows."""
+def watch_continuity(table: _Table, lanes: Lanes | None = None) -> None:
+    """Hear that a table has taken in writes. Ever more rarely, look at the newest rows.
+
+    A look waits for a device, so rows there get only the first, through `lanes` if they have any.
+    """
     storage, progress = table.storage, _PROGRESS.get(table)
     if progress is None:
         progress = _PROGRESS[table] = _Progress()
@@ -65,6 +70,8 @@ def watch_continuity(table: _Table) -> None:
     if progress.looks >= _LOOKS or written < int(_GROWTH**progress.looks):
         return
     progress.looks, progress.tick = progress.looks + 1, tick
+    if storage.grid.device != CPU:
+        progress.looks = _LOOKS
     problem = None
     with contextlib.suppress(Exception):  # Rows may hold anything, and this is only advice.
         has_ends = table.boundaries.id_keys or table.boundaries.end_keys
@@ -72,7 +79,7 @@ def watch_continuity(table: _Table) -> None:
         pairs = _observations(paths)
         if not pairs or storage in _WARNED:
             progress.looks = _LOOKS
-        elif problem := _find_jump(table, paths, pairs, 2 * written + _FEWEST_ROWS):
+        elif problem := _find_jump(table, lanes, paths, pairs, 2 * written + _FEWEST_ROWS):
             _WARNED.add(storage)
     if problem:
         warn(
@@ -101,7 +108,7 @@ def _observations(paths: list[Path]) -> list[tuple[Path, Path]]:
 
 
 def _find_jump(
-    table: _Table, paths: list[Path], pairs: list[tuple[Path, Path]], count: int
+    table: _Table, lanes: Lanes | None, paths: list[Path], pairs: list[tuple[Path, Path]], count: int
 ) -> str | None:
     """Describe a jump among the newest `count` rows, if there is one."""
     storage, header = table.storage, table.storage.journal.header
@@ -116,8 +123,14 @@ def _find_jump(
     slots = np.arange(header[CURSOR] - count, header[CURSOR]) % header[LENGTH]
     if (allowed := table.allowed()) is not None:
         slots = slots[allowed[slots]]
-    following = table.shift(slots, np.ones_like(slots))
-    joined = (table.locate(slots)[1] > 0) & ~_announced(storage, paths, slots, following)
+    step = np.ones((1, 1), np.int64)
+    if lanes is None or (near := lanes.within(0, 1)) is None:
+        following, held = (each[:, 0] for each in table.window(slots, step))
+    else:
+        there = near.window(send(slots, storage.grid.device), lanes.xp.asarray(step))
+        following, held = (each.numpy()[:, 0] for each in fetch_all(there))
+    following = np.ascontiguousarray(following)
+    joined = ~held & ~_announced(storage, paths, slots, following)
     if not joined.any():
         return None
     found = {p: _jumps(storage, *p, slots, following, joined) for p in sizes if sizes[p]}

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.arena import CPU, ArraySpec, Role
+from tensorreplay.indexes import arrays
 from tensorreplay.indexes.boundaries import Boundaries, Reader, as_ids
 from tensorreplay.indexes.continuity import watch_continuity
-from tensorreplay.indexes.drawable import Drawable, Sifted
-from tensorreplay.journal import CLOCK, CURSOR, ENDED, LAST, LENGTH
+from tensorreplay.indexes.drawable import Drawable, Sifted, is_restricted
+from tensorreplay.indexes.lanes import Lanes, seams_of
+from tensorreplay.journal import CLOCK, CURSOR, ENDED, LENGTH
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes import table as layout
 from tensorreplay.kernels.episodes.editing import DONE, REORDERED
@@ -33,8 +35,9 @@ from tensorreplay.kernels.episodes.table import (
     WIDTH,
     Table,
 )
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
-from tensorreplay.storages.lookup import Lookup, on_device
+from tensorreplay.storages.lookup import Lookup
 
 Array = np.ndarray
 _CHUNK = 1 << 16
@@ -52,7 +55,7 @@ class EpisodeIndex(Sifted):
     stored keys.
     """
 
-    _caches = ("table", "_head", "_reader")
+    _caches = ("table", "_head", "_reader", "_lanes")
     table: Table
     """Only there once the storage has had rows."""
     _head: memoryview[Any]
@@ -72,6 +75,7 @@ class EpisodeIndex(Sifted):
     def _bind(self) -> None:
         super()._bind()
         self._reader: Lookup[Reader] = Lookup()
+        self._lanes: Lookup[Lanes | None] = Lookup()
         if all(name in self._arena for name in Table._fields):
             self.table = Table(*map(self._arena.array, Table._fields))
             self._head = self.table.head.data
@@ -84,7 +88,7 @@ class EpisodeIndex(Sifted):
         return self._fixed_ids is not None or self._fixed_ends is not None
 
     def _restored(self) -> None:
-        self.seen[0] = -1
+        self.seen[0], self._lanes = -1, Lookup()
 
     def catch_up(self) -> None:
         storage = self.storage
@@ -109,18 +113,25 @@ class EpisodeIndex(Sifted):
             self.seen[0] = -1
         return Reader(self.boundaries.find(storage, not self.is_fixed), storage, lend=True)
 
-    def _seams(self) -> tuple[int, int, int]:
-        """Return the seams at the cursor and after the last write, and the oldest slot."""
-        header = self.storage.journal.header
-        rows, cursor = header[LENGTH], header[CURSOR]
-        if rows < self.storage.max_size:
-            return cursor % rows, 0, 0
-        width = self._head[WIDTH]
-        return cursor, -(-header[LAST] // width) * width % rows, self.storage.oldest_slot()
+    def lanes(self) -> Lanes | None:
+        """Return these episodes as the rows' device finds them, or None if only this table can."""
+        storage = self.storage
+        if storage.grid.device == CPU or self.is_fixed or is_restricted(storage, self.subset):
+            return None
+        header, width = storage.journal.header, storage.grid.width
+        if not header[LENGTH] or header[LENGTH] % width or header[CURSOR] % width:
+            return None
+        return self._lanes.get(storage, self._find_lanes)
+
+    def _find_lanes(self, storage: Storage) -> Lanes | None:
+        lanes = Lanes.of(storage, self._reader.get(storage, self._find_keys))
+        if lanes is not None:
+            watch_continuity(self, lanes)
+        return lanes
 
     def apply(self, entries: np.ndarray) -> bool:
         head, rows = self._head, self.storage.journal.header[LENGTH]
-        seam, other, origin = self._seams()
+        seam, other, origin = seams_of(self.storage)
         if not head[ROWS] <= rows <= len(self.table.owner) or 2 * len(entries) > rows + 64:
             return False
         slots = np.empty(len(entries), np.int64)
@@ -182,7 +193,7 @@ class EpisodeIndex(Sifted):
             reader.mode == NUMBERED,
             wary and len(self.table.owner) > 1,
         )
-        head[SEAM], head[OTHER_SEAM], head[ORIGIN] = seam, other, origin = self._seams()
+        head[SEAM], head[OTHER_SEAM], head[ORIGIN] = seam, other, origin = seams_of(self.storage)
         for first, end in ((origin, rows), (0, origin)):
             for start in range(first, end, _CHUNK):
                 slots = np.arange(start, min(start + _CHUNK, end))
@@ -397,9 +408,17 @@ def flat_slots(storage: Storage, index: Any) -> Array:
     return slots.numpy(force=True).astype(np.int64, copy=False).reshape(-1)
 
 
-def as_index(storage: Storage, slots: Array) -> Any:
-    """Undo `flat_slots`."""
-    return storage.grid.index_of(on_device(slots, storage.grid.device))
+def device_slots(storage: Storage, index: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """Return the index of one of our samplers, which is in range, as slots beside the rows."""
+    slots, *others = index if isinstance(index, tuple) else (index,)
+    for coordinate, size in zip(others, storage.grid.shape[1:], strict=True):
+        slots = torch.add(coordinate, slots, alpha=size)
+    return send(slots.reshape(-1), storage.grid.device)
+
+
+def as_index(storage: Storage, slots: arrays.Array) -> Any:
+    """Undo `flat_slots`, or `device_slots`."""
+    return storage.grid.index_of(arrays.placed(slots, storage.grid.device))
 
 
 def read_rows(storage: Storage, slots: np.ndarray) -> Any:

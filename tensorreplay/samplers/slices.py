@@ -12,8 +12,10 @@ from tensordict import is_tensor_collection
 from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import warn
+from tensorreplay.indexes.arrays import Array, on_host, placed
 from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError, holds
 from tensorreplay.indexes.episodes import EpisodeIndex
+from tensorreplay.indexes.lanes import MOST_SCANNED
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, OPENS, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
@@ -34,14 +36,14 @@ Span = bool | int | tuple[bool | int, bool | int]
 class SliceInfo(dict[Any, Any]):
     """A slice sampler's metadata. It also tells views which rows belong together."""
 
-    slots: np.ndarray
-    flags: np.ndarray
-    """The drawn rows, as `EpisodeIndex.lay_out` returned them."""
+    slots: Array
+    flags: Array
+    """The drawn rows, as `EpisodeIndex.lay_out` or `Scan.draw` returned them."""
 
     @property
     def firsts(self) -> np.ndarray:
         """True at the first row of each slice."""
-        return self.flags[OPENS]
+        return on_host(self.flags[OPENS])
 
 
 class SliceMarks(Part):
@@ -105,17 +107,19 @@ class Flag:
             self._device, self._shape = first.device, tuple(first.shape[1:])
             self._column = self._column if first.dtype is torch.bool else None
 
-    def read(self, slots: np.ndarray, flags: np.ndarray) -> torch.Tensor:
+    def read(self, slots: Array, flags: Array) -> torch.Tensor:
         """Return a copy of it for the rows in `slots`."""
-        if self._column is not None:
+        if self._column is not None and type(slots) is np.ndarray:
             out = np.empty((len(slots), *self._shape), np.bool_)
             episode_kernels().read_flag(self._column, slots, flags, self._which, out)
             return on_device(out, self._device)
-        assert self._path is not None
-        stored = self._storage.read_column(self._path, torch.from_numpy(slots))
+        if self._path is None:
+            stored = torch.zeros(len(slots), 1, dtype=torch.bool, device=self._device)
+        else:
+            stored = self._storage.read_column(self._path, placed(slots, self._storage.grid.device))
         if self._which != _UNMARKED:
             marks = flags[self._which].reshape(-1, *(1,) * len(self._shape))
-            stored.logical_or_(on_device(marks, self._device))
+            stored.logical_or_(placed(marks, self._device))
         return stored
 
 
@@ -280,11 +284,38 @@ class SliceSampler(Sampler):
         length, count = self.split_batch(batch_size)
         with (storage := self._meet(storage)).mutex:
             self._require_rows(storage)
-            runs, about = self._draw_runs(length, count)
-            index, info = self._lay_out(storage, runs, length, about)
+            info, device = SliceInfo(), storage.grid.device
+            even = self._masked or (self.strict_length and not (self.span[0] or self.span[1]))
+            if device != CPU and even and (drawn := self._draw_on_device(length, count)):
+                info.slots, info.flags = drawn
+            else:
+                runs, about = self._draw_runs(length, count)
+                info.slots, info.flags = self.episode_index.lay_out(runs, length * even)
+                for key, values in about.items():
+                    info[key] = on_device(values.repeat(length if even else runs[1]), device)
+            index = self._describe(storage, info, length)
         if len(info.slots) < length * count and self._batch_dims == 1:
             self._warn_of_short_batch(len(info.slots), length * count)
         return index, info
+
+    def _draw_on_device(self, length: int, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the slots and flags of padded slices, or None if that takes the host's table."""
+        stateless = self.draw_traits.independent and self.priority_index is None
+        if not stateless or self.episode_index.storage.max_size > MOST_SCANNED:
+            return None
+        lanes, least = self.episode_index.lanes(), length if self.strict_length else 1
+        if lanes is None or not lanes.has_run(least):
+            return None
+        overhang = self._overhang(length)
+        return lanes.scan().draw(self.random_stream.seed(), count, least, length, *overhang)
+
+    def _overhang(self, length: int) -> tuple[int, int]:
+        """Return how early before its episode a slice may begin, and the fewest rows at its end."""
+        if not (self.span[0] or self.span[1]):
+            return 0, length
+        left, right = as_span(self.span, length)
+        early = length - 1 if left is True else int(left)
+        return early, 1 if right is True else right + 1 if right else length
 
     def _draw_runs(self, length: int, count: int) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         """Return the slices' [first slots, lengths], and any metadata with one value for each."""
@@ -293,11 +324,7 @@ class SliceSampler(Sampler):
         available = table.tiers.item(tier, EPISODES)
         if not available:
             raise self._too_short(length)
-        early, fewest = 0, length
-        if self.span[0] or self.span[1]:
-            left, right = as_span(self.span, length)
-            early = length - 1 if left is True else int(left)
-            fewest = 1 if right is True else right + 1 if right else length
+        early, fewest = self._overhang(length)
         ranks = self._next_episodes(available, count)
         runs = np.empty((2, count), np.int64) if ranks is None else np.stack([ranks, ranks])
         seed = self.random_stream.seed()
@@ -316,24 +343,18 @@ class SliceSampler(Sampler):
             "more, or pass strict_length=False; for interleaved episodes, fragmented=True."
         )
 
-    def _lay_out(
-        self, storage: Storage, runs: np.ndarray, length: int, about: dict[Any, np.ndarray]
-    ) -> tuple[tuple[torch.Tensor, ...], SliceInfo]:
-        """Return the index and metadata of the rows of `runs`."""
-        masked, device, info = self._masked, storage.grid.device, SliceInfo()
-        even = masked or (self.strict_length and not (self.span[0] or self.span[1]))
-        info.slots, info.flags = self.episode_index.lay_out(runs, length * even)
-        slots = on_device(info.slots, device)
-        for key, values in about.items():
-            info[key] = on_device(values.repeat(length if even else runs[1]), device)
+    def _describe(self, storage: Storage, info: SliceInfo, length: int) -> tuple[torch.Tensor, ...]:
+        """Complete the metadata of the drawn rows, and return their index."""
+        device = storage.grid.device
+        slots = placed(info.slots, device)
         self._marks.write(info, storage)
-        if masked:
-            info[MASK] = on_device(info.flags[REAL], device)
+        if self._masked:
+            info[MASK] = placed(info.flags[REAL], device)
         if self._batch_dims == 2:
-            info[self.slice_end_key] = on_device(info.flags[CLOSES].reshape(-1, 1), device)
+            info[self.slice_end_key] = placed(info.flags[CLOSES].reshape(-1, 1), device)
             slots = slots.view(-1, length)
             info.update({key: value.unflatten(0, slots.shape) for key, value in info.items()})
-        return (slots,) if storage.ndim == 1 else storage.grid.index_of(slots), info
+        return (slots,) if storage.ndim == 1 else storage.grid.index_of(slots)
 
     def shape_batch(self, batch: Any, shape: torch.Size) -> Any:
         if self._source is not None and self._source.ragged:

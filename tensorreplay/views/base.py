@@ -7,17 +7,21 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+import torch
 from tensordict import is_tensor_collection
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.checks import is_overridden
 from tensorreplay.errors import warn
+from tensorreplay.indexes.arrays import Array
 from tensorreplay.indexes.boundaries import Boundaries
-from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
+from tensorreplay.indexes.episodes import EpisodeIndex, as_index, device_slots, flat_slots, shared_table
 from tensorreplay.indexes.updates import Update
+from tensorreplay.journal import LENGTH
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema import Path, as_key, as_path
 from tensorreplay.storages import Storage
+from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.views.flags import unnamed_flags, with_flags
 from tensorreplay.writers import Writer
@@ -27,6 +31,15 @@ class RowSource(Protocol):
     """A storage, or some keys of one."""
 
     def gather_rows(self, index: Any, label: bool = True) -> Any: ...
+    def current_columns(self) -> Columns | None: ...
+
+
+class Finder(Protocol):
+    """Finds steps within episodes: the host's table, or `Nearby` for slots on a device."""
+
+    def locate(self, slots: Array) -> Array: ...
+    def shift(self, slots: Array, offsets: Array) -> Array: ...
+    def window(self, slots: Array, offsets: Array) -> tuple[Array, Array]: ...
 
 
 class Neighbours(Protocol):
@@ -44,6 +57,8 @@ class Neighbours(Protocol):
     def views(self) -> Sequence[View]: ...
     @property
     def transforms(self) -> Iterable[object]: ...
+    @property
+    def on_lanes(self) -> bool: ...
 
 
 SERVING: ContextVar[Neighbours | None] = ContextVar("serving", default=None)
@@ -179,8 +194,10 @@ class EpisodeView(View):
         parts = SERVING.get()
         return parts.source if parts is not None and parts.storage is storage else storage
 
-    def _read_rows(self, storage: Storage, slots: np.ndarray) -> Any:
+    def _read_rows(self, storage: Storage, slots: Array) -> Any:
         """Return a copy of more rows, with the keys that the batch has."""
+        if type(slots) is not np.ndarray:
+            return rows_on_lanes(self._source_of(storage), storage, slots)
         rows = self._source_of(storage).gather_rows(as_index(storage, slots), False)
         return rows if storage.default_collate is None else storage.default_collate(rows)
 
@@ -201,9 +218,29 @@ class EpisodeView(View):
             table = tables[id(storage)] = shared_table(storage, self._boundaries)
         return table
 
+    def _reach(self, storage: Storage) -> tuple[int, int]:
+        """Return how many steps before and after a drawn row this view may ask `_anchors` for."""
+        raise NotImplementedError
+
+    def _anchors(self, table: EpisodeIndex, index: Any) -> tuple[Finder, Array]:
+        """Return what finds steps, and the drawn slots for it: on their device if that can be."""
+        parts, storage = SERVING.get(), table.storage
+        if parts is not None and parts.on_lanes and parts.storage is storage:
+            lanes = table.lanes()
+            if lanes is not None and (near := lanes.within(*self._reach(storage))) is not None:
+                return near, device_slots(storage, index)
+        return table, flat_slots(storage, index)
+
     def _check_batch(self, batch: Any) -> None:
         if not is_tensor_collection(batch):
             raise TypeError(
                 f"{type(self).__name__} needs batches that are TensorDicts, "
                 f"got {type(batch).__name__}"
             )
+
+
+def rows_on_lanes(source: RowSource, storage: Storage, slots: torch.Tensor) -> Any:
+    """Return a copy of the rows in slots that `Nearby` found, as one batch of their shape."""
+    columns = source.current_columns()
+    assert columns is not None
+    return columns.gather(slots.reshape(-1), slots.shape, storage.journal.header[LENGTH])

@@ -12,14 +12,16 @@ from tensordict import LazyStackedTensorDict
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU
+from tensorreplay.indexes.arrays import placed
 from tensorreplay.indexes.boundaries import holds, missing, require
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
 from tensorreplay.kernels.episodes.reading import CLOSES
 from tensorreplay.schema import Path, as_key, as_path
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE
-from tensorreplay.storages.lookup import Lookups, on_device
+from tensorreplay.storages.lookup import Lookups
 from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import FlagEdits, Flags, completed
@@ -261,7 +263,7 @@ class Hindsight(EpisodeView):
                 values = flag.to(shown.device).reshape(-1, *shown.shape[1:])
                 if path[-1] != "terminated":
                     closes = marks[CLOSES].reshape(-1, *(1,) * (shown.ndim - 1))
-                    values = values | on_device(closes, shown.device)[rows]
+                    values = values | placed(closes, shown.device)[rows]
                 shown[rows] = values.to(shown)
 
     def _set_goals(self, batch: Any, rows: Any, goals: torch.Tensor) -> None:
@@ -282,9 +284,11 @@ class Hindsight(EpisodeView):
                 f"reward_fn must return rewards of shape {list(stored.shape)}, "
                 f"got {list(rewards.shape)}"
             )
-        cast = rewards.to(stored)
-        if not stored.is_floating_point() and not torch.equal(cast.to(rewards), rewards):
-            raise RuntimeError(f"reward_fn's rewards do not fit the stored {stored.dtype}")
+        cast = send(rewards.to(stored.dtype), stored.device)
+        if not (stored.is_floating_point() or rewards.dtype is stored.dtype):
+            back = cast.to(rewards.device).to(rewards.dtype)
+            if not torch.equal(back, rewards):
+                raise RuntimeError(f"reward_fn's rewards do not fit the stored {stored.dtype}")
         return cast.reshape(stored.shape), edits.result()
 
     def __repr__(self) -> str:

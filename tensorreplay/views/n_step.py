@@ -12,12 +12,13 @@ from tensordict import TensorDictBase
 
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
+from tensorreplay.indexes.arrays import Array, namespace, placed
 from tensorreplay.indexes.boundaries import MissingKeyError, holds, missing, require
-from tensorreplay.indexes.episodes import flat_slots, read_rows
+from tensorreplay.indexes.episodes import read_rows
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, IS_INIT, NEXT, STEPS, StandIn
-from tensorreplay.storages.lookup import Lookups, copied_column, on_device
+from tensorreplay.storages.lookup import Lookups, copied_column
 from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import Flags
@@ -54,9 +55,11 @@ class NStep(EpisodeView):
     ([1.5, 1.5, 1.0], [0.25, 0.0, 0.0])
     """
 
-    _caches = ("_settings", "_end_flags")
+    _caches = ("_settings", "_end_flags", "widest")
     follows_goals = True
     env_discount_key: Any = None
+    widest = 1
+    """No row of the batch that is being made takes more steps, whatever `n` has become."""
 
     def __init__(
         self,
@@ -147,7 +150,7 @@ class NStep(EpisodeView):
             )
         if self.env_discount_key is not None:
             require(storage, path := as_path(self.env_discount_key))
-            if copied_column(storage, path, np.zeros(1, np.int64)).size != 1:
+            if storage.read_column(path, torch.from_numpy(np.zeros(1, np.int64))).numel() != 1:
                 raise SchemaError(f"env_discount_key {show_key(path)} must hold one number a row")
         self._advise_on(paths)
         return [path for path in end_keys if holds(storage, path)], holds(storage, IS_INIT)
@@ -176,20 +179,19 @@ class NStep(EpisodeView):
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         self._check_batch(batch)
         end_flags, inits = self._end_flags.get(storage, self._find_end_flags)
-        window, steps = self._window(flat_slots(storage, index), storage, end_flags, inits)
-        slots = torch.from_numpy(window.reshape(-1))
+        window, steps = self._window(index, storage, end_flags, inits)
+        slots = placed(window.reshape(-1), storage.grid.device)
         rewards = storage.read_column(as_path(self.reward_key), slots)
         rewards, factors = rewards.view(*window.shape, *rewards.shape[1:]), None
         if self.env_discount_key is not None:
-            factors = copied_column(storage, as_path(self.env_discount_key), window.reshape(-1))
-            factors = factors.reshape(window.shape)
+            factors = _values(storage, as_path(self.env_discount_key), window)[..., 0]
             steps = _until(factors[..., None] == 0, steps)
         which = np.flatnonzero(info.pop(GOAL_SLOT).numpy() >= 0) if GOAL_SLOT in info else ()
         if len(which):
             last = self._follow_goals(batch, rewards, window, steps, np.asarray(which), storage)
             end_flags = [p for p in self._boundaries.end_keys if last.get(p, None) is not None]
         else:
-            last = self._read_rows(storage, window[np.arange(len(steps)), steps - 1])
+            last = self._read_rows(storage, _last_of(window, steps))
         self._take_outcome(batch, last, end_flags, storage)
         total, discount = _discounted(rewards, steps, self.gamma, factors)
         flags = Flags.of(last, self._boundaries.end_keys)
@@ -198,24 +200,31 @@ class NStep(EpisodeView):
             discount.masked_fill_(ended.reshape(discount.shape).to(discount.device), 0)
         batch.set(self.reward_key, total)
         batch.set(self.discount_key, discount)
-        batch.set(STEPS, on_device(steps, total.device))
+        batch.set(STEPS, placed(steps, total.device))
         self._carry_flags(flags._replace(terminated=ended), info)
         return batch
 
+    def _reach(self, storage: Storage) -> tuple[int, int]:
+        return 0, self.widest - 1
+
     def _window(
-        self, slots: np.ndarray, storage: Storage, end_flags: list[Path], inits: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, index: Any, storage: Storage, end_flags: list[Path], inits: bool
+    ) -> tuple[Array, Array]:
         """Return the slots from each one on as a row, and how many of them are steps to take."""
-        table = self._table(storage)
-        steps = np.minimum(table.locate(slots)[1] + 1, self.n)
-        window = table.shift(slots, np.arange(steps.max(initial=1))[None])
+        table, self.widest = self._table(storage), self.n
+        finder, slots = self._anchors(table, index)
+        xp = namespace(slots)
+        steps = xp.minimum(finder.locate(slots)[1] + 1, self.widest)
+        if xp is np:
+            width = steps.max(initial=1)
+        else:  # The shape must not depend on the steps.
+            width = min(self.widest, len(storage) // storage.grid.width)
+        window = finder.shift(slots, xp.arange(width)[None])
         if table.boundaries != self._boundaries:
             for path in end_flags:  # A sampler's episodes may run past them.
-                flags = copied_column(storage, path, window.reshape(-1))
-                steps = _until(flags.reshape(*window.shape, -1), steps)
-            if inits and window.shape[1] > 1:
-                flags = copied_column(storage, IS_INIT, window[:, 1:].flatten())
-                steps = _until(flags.reshape(len(window), window.shape[1] - 1, -1), steps)
+                steps = _until(_values(storage, path, window), steps)
+            if inits and width > 1:
+                steps = _until(_values(storage, IS_INIT, window[:, 1:]), steps)
         return window, steps
 
     def _follow_goals(
@@ -237,7 +246,7 @@ class NStep(EpisodeView):
             if flag is not None:
                 ends = flag.numpy(force=True).reshape(len(which), window.shape[1], -1)
                 steps[which] = _until(ends, steps[which])
-        last = self._read_rows(storage, window[np.arange(len(steps)), steps - 1])
+        last = self._read_rows(storage, _last_of(window, steps))
         view.relabel_outcomes(last, found, steps)
         return last
 
@@ -268,10 +277,20 @@ def _is_stored(storage: Storage, key: Any) -> bool:
     return any(stored[: len(path)] == path for stored in columns.schema.paths)
 
 
-def _until(flags: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _values(storage: Storage, path: Path, window: Array) -> Array:
+    """Return a key of the rows in a window, where that is, as [rows, steps, values]."""
+    if type(window) is np.ndarray:
+        return copied_column(storage, path, window.flatten()).reshape(*window.shape, -1)
+    return storage.read_column(path, window.flatten()).reshape(*window.shape, -1)
+
+
+def _last_of(window: Array, steps: Array) -> Array:
+    return window[namespace(steps).arange(len(steps)), steps - 1]
+
+
+def _until(flags: Array, steps: Array) -> Array:
     """Shorten each row's `steps` so that they go no further than the first with all its flags."""
-    ends = np.logical_and.reduce(flags, 2)
-    return np.where(ends.any(1), np.minimum(steps, ends.argmax(1) + 1), steps)
+    return namespace(steps).minimum(steps, (flags.all(2).cumsum(1) == 0).sum(1) + 1)
 
 
 def _terminal(flags: Flags, has_factors: bool) -> torch.Tensor | None:
@@ -328,16 +347,17 @@ class _OneStep:
 
 
 def _discounted(
-    rewards: torch.Tensor, steps: np.ndarray, gamma: float, factors: np.ndarray | None
+    rewards: torch.Tensor, steps: Array, gamma: float, factors: Array | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the discounted sum of the first `steps` of each row of rewards, and their discount."""
     dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
     exact: Any = np.float64 if dtype is torch.float64 else np.float32
     ahead, trailing = np.arange(rewards.shape[1] + 1), (1,) * (rewards.ndim - 2)
-    powers, taken = (gamma**ahead).astype(exact), ahead[:-1] < steps[:, None]
+    xp = namespace(steps)
+    powers, taken = xp.asarray(gamma**ahead, exact), xp.asarray(ahead[:-1]) < steps[:, None]
     weights, discount = powers[:-1] * taken, powers[steps]
     if factors is not None:
-        products = np.where(taken, factors, 1).astype(exact).cumprod(1)
+        products = xp.where(taken, xp.asarray(factors, exact), 1).cumprod(1)
         weights[:, 1:] *= products[:, :-1]
         discount *= products[:, -1]
     weights = weights.reshape(*weights.shape, *trailing)
@@ -345,9 +365,9 @@ def _discounted(
     if rewards.is_cpu and rewards.dtype in (torch.float32, torch.float64):
         terms = torch.from_numpy(np.where(weights == 0, 0, rewards.numpy(force=True)) * weights)
     else:
-        scale = on_device(weights, rewards.device)
+        scale = placed(weights, rewards.device)
         terms = rewards.masked_fill(scale == 0, 0) * scale
-    return terms.sum(1).to(dtype), on_device(discount.reshape(-1, *trailing), rewards.device)
+    return terms.sum(1).to(dtype), placed(discount.reshape(-1, *trailing), rewards.device)
 
 
 def _summed_twice() -> ValueError:

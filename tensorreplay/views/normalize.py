@@ -17,6 +17,7 @@ from tensorreplay.errors import SchemaError, warn
 from tensorreplay.indexes.boundaries import MissingKeyError
 from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.picking import as_keys, listed_paths, paths_in
 from tensorreplay.views.base import Neighbours, View
@@ -184,7 +185,7 @@ class Normalize(View, Persistent):
         known = self._terms.get((name, dtype, device))
         if known is None or known[0] != version:
             with torch.inference_mode(False):
-                terms = self._worked_out(key, dtype).to(float_of(dtype)).to(device)
+                terms = send(self._worked_out(key, dtype).to(float_of(dtype)), device)
             known = self._terms[name, dtype, device] = version, terms
         return known[1]
 

@@ -13,15 +13,16 @@ from tensordict import TensorDictBase
 
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import PriorityError
+from tensorreplay.indexes.arrays import namespace, placed
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import as_index, flat_slots
 from tensorreplay.indexes.updates import Update
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.schema import as_key
 from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, StandIn
-from tensorreplay.storages.lookup import on_device
 from tensorreplay.views.base import EpisodeView, Neighbours, View
 
 ANCHOR, VALID, STEP = "anchor_index", "validity_mask", "step_in_sequence"
@@ -61,14 +62,21 @@ class SampleUnit(View, ABC):
         anchor, validity = get_entry(sample, ANCHOR), get_entry(sample, VALID)
         if anchor is None or not len(update[0]):
             return update
-        slots, values = (part.numpy(force=True) for part in update[:2])
-        anchors = flat_slots(storage, anchor)
-        if len(anchors) % len(slots) or not len(anchors):
+        count = len(update.slots)
+        if anchor.numel() % (count * storage.ndim) or not anchor.numel():
             raise PriorityError(f"{ANCHOR!r} and 'index' differ in size")
-        anchors = anchors.reshape(len(slots), -1)[:, 0]
+        if not anchor.is_cpu:
+            given = [each for each in (anchor, validity, *update) if each is not None]
+            if {each.device for each in given} == {storage.grid.device}:
+                return _to_anchors_on_device(update, anchor, validity, storage)
+            arrived = iter(fetch_all(given))
+            anchor, validity = next(arrived), None if validity is None else next(arrived)
+            update = Update(*arrived)
+        slots, values = (part.numpy(force=True) for part in update[:2])
+        anchors = flat_slots(storage, anchor).reshape(count, -1)[:, 0]
         kept = (slots >= 0) & (anchors >= 0)
         if validity is not None:
-            kept &= validity.numpy(force=True).reshape(len(slots), -1).any(1)
+            kept &= validity.numpy(force=True).reshape(count, -1).any(1)
         slots, values = slots[kept], values[kept]
         bad = values[~(np.isfinite(values) & (values >= 0))]
         if len(bad):  # The maximum could hide it.
@@ -85,6 +93,35 @@ class SampleUnit(View, ABC):
             late = np.bincount(group, stale & judges, len(targets)) > 0
             generations = torch.from_numpy(writes.take(targets, mode="clip") - 1 - late)
         return Update(torch.from_numpy(targets), torch.from_numpy(highest), generations)
+
+
+def _to_anchors_on_device(
+    update: Update, anchor: torch.Tensor, validity: torch.Tensor | None, storage: Storage
+) -> Update:
+    """Do `redirect_update` without a wait. One entry of each anchor counts; others get slot -1."""
+    (slots, values, generations), count = update, len(update.slots)
+    anchors = storage.grid.slots_of(anchor).reshape(count, -1)[:, 0]
+    skipped = slots < 0
+    if validity is not None:
+        skipped |= ~validity.bool().reshape(count, -1).any(1)
+    anchors = anchors.masked_fill(skipped, -1)
+    values = values.masked_fill(anchors < 0, 0)
+    ranked, order = anchors.sort()
+    leader = order[torch.searchsorted(ranked, anchors)]
+
+    def highest(each: torch.Tensor) -> torch.Tensor:
+        return each.scatter_reduce(0, leader, each, "amax")
+
+    if generations is not None and (size := storage.journal.size):
+        now = storage.journal.generations(torch.stack([slots, anchors]).clamp_(0, size - 1))
+        # An anchor's own row outranks the others, which judge it only if its window skipped it.
+        verdicts = torch.add((now[0] != generations).float(), slots == anchors, alpha=2)
+        generations = now[1] - (highest(verdicts) % 2).long()
+    else:
+        generations = None
+    good = values >= 0  # A negative value or NaN stays, to be refused. The maximum keeps infinity.
+    follows = good & (leader != namespace(leader).arange(count))
+    return Update(anchors.masked_fill(follows, -1), highest(values).where(good, values), generations)
 
 
 class Transition(SampleUnit):
@@ -179,26 +216,31 @@ class Sequence(SampleUnit, EpisodeView):
                 raise ValueError(f"a Sequence cannot come after a {type(earlier).__name__}")
         super().join_buffer(parts)
 
+    def _reach(self, storage: Storage) -> tuple[int, int]:
+        ahead = (self.length + self.bootstrap - 1) * self.dilation
+        return self.burn_in * self.dilation + ahead * (self.episode_boundary == "stop"), ahead
+
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
-        anchors, total = flat_slots(storage, index), self.burn_in + self.length + self.bootstrap
+        total = self.burn_in + self.length + self.bootstrap
         steps = np.arange(total)
-        offsets = (steps[None] - self.burn_in) * self.dilation
         with storage.mutex:
-            table = self._table(storage)
-            before, after = table.locate(anchors)[:, :, None]
+            finder, anchors = self._anchors(self._table(storage), index)
+            xp = namespace(anchors)
+            offsets = xp.asarray((steps[None] - self.burn_in) * self.dilation)
             if self.episode_boundary == "stop":
-                offsets = offsets - np.clip(offsets[0, -1] - after, 0, before)
-            slots = table.shift(anchors, offsets).reshape(-1)
+                before, after = finder.locate(anchors)
+                offsets = offsets - xp.clip(offsets[0, -1] - after, 0, before)[:, None]
+            slots, held = finder.window(anchors, offsets)
         learning = (steps >= self.burn_in) & (steps < self.burn_in + self.length)
         added = {
-            "sequence_id": np.arange(len(anchors)).repeat(total),
-            STEP: np.tile(steps, len(anchors)),
-            LEARNED: np.tile(learning, len(anchors)),
-            VALID: ((offsets >= -before) & (offsets <= after)).reshape(-1),
+            "sequence_id": xp.repeat(xp.arange(len(anchors)), total),
+            STEP: xp.tile(steps, len(anchors)),
+            LEARNED: xp.tile(learning, len(anchors)),
+            VALID: ~held.reshape(-1),
         }
-        info = self._repeat_info(info, total)
-        info.update({key: on_device(v, storage.grid.device) for key, v in added.items()})
-        anchor = as_index(storage, anchors.repeat(total))
+        info, slots = self._repeat_info(info, total), slots.reshape(-1)
+        info.update({key: placed(v, storage.grid.device) for key, v in added.items()})
+        anchor = as_index(storage, xp.repeat(anchors, total))
         info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
         return as_index(storage, slots), info
 
@@ -271,8 +313,8 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
             offsets[:, 1] = noise[2] * offsets[:, 2]
             slots = table.shift(anchors, offsets - back[:, None]).reshape(-1)
         info, anchor = self._repeat_info(info, rows), as_index(storage, anchors.repeat(rows))
-        info[OFFSET] = torch.from_numpy(offsets.reshape(-1)).to(storage.grid.device)
-        info[VALID] = torch.from_numpy((reach > 0).repeat(rows)).to(storage.grid.device)
+        info[OFFSET] = placed(offsets.reshape(-1), storage.grid.device)
+        info[VALID] = placed((reach > 0).repeat(rows), storage.grid.device)
         info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
         return as_index(storage, slots), info
 

@@ -13,15 +13,16 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.errors import LimitError, SchemaError
+from tensorreplay.indexes.arrays import namespace, placed
 from tensorreplay.indexes.boundaries import MissingKeyError
-from tensorreplay.indexes.episodes import EpisodeIndex, flat_slots
+from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.schema import Path, as_key, as_path, show_key
 from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, END_NAMES, IS_INIT, STEPS, StandIn
-from tensorreplay.storages.lookup import Lookup, on_device
+from tensorreplay.storages.lookup import Lookup
 from tensorreplay.storages.picking import Keys, Picker, listed_paths
-from tensorreplay.views.base import EpisodeView, Neighbours, View
+from tensorreplay.views.base import EpisodeView, Neighbours, View, rows_on_lanes
 from tensorreplay.views.hindsight import Hindsight
 from tensorreplay.views.n_step import NStep
 from tensorreplay.views.names import overlaps
@@ -187,16 +188,27 @@ class Windows(EpisodeView):
             for (steps, is_late), keys in groups.items()
         ]
 
+    def _reach(self, storage: Storage) -> tuple[int, int]:
+        parts, back, ahead = self._neighbours(storage), 0, 0
+        taken = [view.widest for view in (parts.views if parts else ()) if isinstance(view, NStep)]
+        for group in self.groups(storage):
+            back = max(back, -int(group.offsets.min()))
+            ahead = max(ahead, int(group.offsets.max()) + (max(taken) - 1 if group.late else 0))
+        return back, ahead
+
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         self._check_batch(batch)
-        anchors, table = flat_slots(storage, index), self._table(storage)
+        finder, anchors = self._anchors(self._table(storage), index)
+        xp = namespace(anchors)
         for paths, offsets, late, picker in self.groups(storage):
+            offsets = xp.asarray(offsets)
             if late:
-                offsets = offsets + batch.get(STEPS).numpy(force=True).reshape(-1, 1) - 1
-            slots, padding = table.window(anchors, offsets)
-            rows = picker.gather_shaped(slots)
+                steps = batch.get(STEPS).reshape(-1, 1)
+                offsets = offsets + (steps.numpy(force=True) if xp is np else steps) - 1
+            slots, padding = finder.window(anchors, offsets)
+            rows = picker.gather_shaped(slots) if xp is np else rows_on_lanes(picker, storage, slots)
             for number, path in enumerate(paths):
-                flags = on_device(padding.copy() if number else padding, storage.grid.device)
+                flags = placed(xp.copy(padding) if number else padding, storage.grid.device)
                 _place(batch, path, functools.reduce(get_entry, path, rows), flags)
         return batch
 
