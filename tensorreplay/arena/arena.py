@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import origins
+from tensorreplay.arena.devices import require_device
 from tensorreplay.arena.dtypes import carrier, for_keeps, to_array, to_tensor
 from tensorreplay.arena.memory import CPU, ArraySpec, Files, Memory, Ram, Role, Settle, refuse_past
 from tensorreplay.arena.shared import Shared
@@ -234,6 +235,7 @@ class Arena:
         for spec in specs.values():
             needed[spec.device] = needed.get(spec.device, 0) + spec.nbytes
         for device, nbytes in needed.items():
+            require_device(device)
             if device == CPU:
                 self.memory.check_room(nbytes)
             elif device.type == "cuda":
@@ -265,6 +267,7 @@ class Arena:
             spec = self.specs[name]
             array = np.require(array, requirements=["C", "W"])
             if spec.dtype is not None and spec.device != CPU:
+                require_device(spec.device)
                 with for_keeps():
                     array = to_tensor(array, spec.dtype).to(spec.device)
             self.arrays[name] = array

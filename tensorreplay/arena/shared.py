@@ -23,6 +23,16 @@ Place = tuple[int, int] | tuple[str, int] | tuple[bytes, int]
 """An array's offset in the space and its size, its file and that file's inode, or its origin."""
 
 
+class OnDeviceError(UnshareableError):
+    """Processes cannot share arrays on the device that is this error's argument."""
+
+    def __str__(self) -> str:
+        return (
+            f"arrays on {self.args[0]} cannot be shared between processes. Store on the CPU, and "
+            "move samples with a transform."
+        )
+
+
 class Shared(Memory):
     """One arena's share of a space. With `files`, its larger arrays go there instead."""
 
@@ -40,10 +50,7 @@ class Shared(Memory):
                     "RayReplayBuffer."
                 )
             if spec.device != CPU:
-                raise UnshareableError(
-                    f"arrays on {spec.device} cannot be shared between processes. Store on the "
-                    "CPU, and move samples with a transform."
-                )
+                raise OnDeviceError(spec.device)
 
     def check_room(self, nbytes: int) -> None:
         if self.files is None:  # Shared pages count against a container's limit too.

@@ -1,7 +1,7 @@
 """Prepare batches ahead on threads, repeatably.
 
 Slots are always drawn on the caller's thread, so the random stream does not depend on timing.
-Only copying, collating, transforms and pinning run in the background.
+Only copying, collating, transforms and pinning run in the background, on the caller's streams.
 """
 
 from __future__ import annotations
@@ -9,13 +9,16 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from tensorreplay import interrupts
+from tensorreplay.arena import CPU
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
+from tensorreplay.buffers.streams import Streams, current_streams, hand_over, run_on
 from tensorreplay.journal import CLEARED, CLOCK, REMOVED
 from tensorreplay.storages import Storage
 
@@ -43,12 +46,19 @@ class _Queued(NamedTuple):
     marks: list[tuple[Storage, int, int]]
     """When each storage had last been emptied at the draw, and how many rows were removed."""
     ticks: Ticks
+    streams: Streams
+
+    def result(self) -> tuple[Any, Any]:
+        with interrupts.deferred:  # A future's own lock is not safe from Ctrl-C.
+            _wait_for(self.batch)
+            return hand_over(self.streams, self.batch.result())
 
 
 def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
     """Return a call that gives the result of `read` as of now. The caller holds the lock.
 
     The read happens at that call, or just before the storage's next write if that comes first.
+    On a device it is queued at once, so that a write on any stream can be ordered after it.
     """
     outcome: list[Any] = [None, RuntimeError("the read of a prefetched batch was cut short")]
 
@@ -66,7 +76,10 @@ def defer(storage: Storage, read: Callable[[], Any]) -> Callable[[], Any]:
             raise outcome[1]
         return outcome[0]
 
-    storage.before_next_write(run)
+    if storage.grid.device == CPU:
+        storage.before_next_write(run)
+    else:
+        run()
     return result
 
 
@@ -99,14 +112,20 @@ class Prefetcher:
                         claim = draw()
                     except Exception:  # The caller meets it once the queue is empty.
                         break
-                    self._push(self._pool.submit(claim.finish), claim)
-        return first.finish() if isinstance(first, Claim) else _result(first.batch)
+                    streams = current_streams()
+                    work = (
+                        functools.partial(run_on, streams, claim.finish)
+                        if streams
+                        else claim.finish
+                    )
+                    self._push(self._pool.submit(work), claim, streams)
+        return first.finish() if isinstance(first, Claim) else first.result()
 
     def ready(self) -> list[tuple[Any, Any]]:
         """Wait for the queued batches and return them. They stay queued."""
         with self._mutex:
             self._drop_outdated()
-            return [_result(queued.batch) for queued in self._queue]
+            return [queued.result() for queued in self._queue]
 
     def ticks(self, storages: Sequence[Storage]) -> list[list[int]]:
         """Return the clock of each storage at each queued draw, for a copy to drop the same."""
@@ -129,17 +148,17 @@ class Prefetcher:
             for claim in claims:
                 future: Future[tuple[Any, Any]] = Future()
                 future.set_result(claim.finish())
-                self._push(future, claim)
+                self._push(future, claim, current_streams())
 
     def stop(self) -> None:
         """Drop the queue, and prepare no more."""
         self.depth = 0
         self.refill()
 
-    def _push(self, batch: Future[tuple[Any, Any]], claim: Claim) -> None:
+    def _push(self, batch: Future[tuple[Any, Any]], claim: Claim, streams: Streams) -> None:
         marks = [(s, s.journal.header[CLEARED], s.journal.tally(REMOVED)) for s in claim.storages]
         ticks = claim.ticks or {id(s): s.journal.header[CLOCK] for s in claim.storages}
-        self._queue.append(_Queued(batch, claim.rows, claim.still_holds, marks, ticks))
+        self._queue.append(_Queued(batch, claim.rows, claim.still_holds, marks, ticks, streams))
 
     def _drop_outdated(self) -> None:
         """Drop all batches after an `empty`, and after a removal those that it may concern."""
@@ -157,9 +176,3 @@ def _wait_for(future: Future[Any]) -> None:
     interrupts.wait(
         lambda seconds: future.done() or concurrent.futures.wait([future], seconds).done
     )
-
-
-def _result(future: Future[tuple[Any, Any]]) -> tuple[Any, Any]:
-    with interrupts.deferred:  # A future's own lock is not safe from Ctrl-C.
-        _wait_for(future)
-        return future.result()

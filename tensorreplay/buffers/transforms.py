@@ -11,10 +11,11 @@ from typing import Any, Self
 import torch
 from tensordict import is_tensor_collection
 
+from tensorreplay.arena.devices import indexed
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.interrupts import interruptible
-from tensorreplay.schema.batches import map_plain, map_tensors, shallow_copy
-from tensorreplay.schema.private_api import without_dispatch
+from tensorreplay.schema.batches import sent, shallow_copy
+from tensorreplay.schema.private_api import edit_count, get_entry, is_tensordict, without_dispatch
 
 Transform = Callable[[Any], Any]
 
@@ -124,6 +125,23 @@ class Transforms:
             data = _call(step, data)
         return data
 
+    @property
+    def only_move(self) -> bool:
+        """Whether a read goes through `ToDevice` and nothing else."""
+        return set(map(type, self.reads)) == {ToDevice}
+
+    def following(self, data: Any, key: str) -> tuple[Any, bool]:
+        """Do the call, and tell whether the leaf under `key` has surely kept all its values."""
+        kept = True
+        for step in self.reads:
+            leaf = get_entry(data, key) if is_tensordict(data) else None
+            edits = edit_count(leaf) if type(leaf) is torch.Tensor else None
+            data = _call(step, data)
+            if kept and type(step) is not ToDevice:
+                same = is_tensordict(data) and get_entry(data, key) is leaf
+                kept = same and leaf is not None and edits is not None and edit_count(leaf) == edits
+        return data, kept
+
     def inv(self, data: Any) -> Any:
         """Return what to write for `data`, or None. The caller's containers are left alone."""
         data = shallow_copy(data)
@@ -202,9 +220,9 @@ def _by_position(chains: Sequence[Transforms]) -> dict[str, Any]:
 class ToDevice:
     """A transform that moves a batch to `device`, without waiting for the device.
 
-    Leaves of one dtype are packed into one page-locked block and sent in one copy, so they
-    arrive as parts of one array. Transforms after this one run on the device, and the sample's
-    metadata follows it there.
+    All leaves travel in one copy of one page-locked block, and arrive as tensors with memory of
+    their own. On a device without float64, such leaves arrive as float32. Transforms after this
+    one run on the device, and the sample's metadata follows it there.
 
     >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8), transform=ToDevice("meta"))
     >>> _ = rb.extend(TensorDict(x=torch.zeros(8, 3), batch_size=[8]))
@@ -214,41 +232,10 @@ class ToDevice:
     """
 
     def __init__(self, device: torch.device | str | int) -> None:
-        self.device = torch.empty(0, device=device).device
-        self._pinned = self.device.type not in ("cpu", "meta", "mps")
+        self.device = indexed(device)
 
     def __call__(self, batch: Any) -> Any:
-        groups: dict[torch.dtype, dict[int, torch.Tensor]] = {}
-
-        def gather(leaf: torch.Tensor) -> torch.Tensor:
-            if _is_sendable(leaf):
-                groups.setdefault(leaf.dtype, {})[id(leaf)] = leaf
-            return leaf
-
-        map_tensors(gather, batch)
-        moved: dict[int, torch.Tensor] = {}
-        for group in groups.values():
-            moved.update(zip(group, self._send(list(group.values())), strict=True))
-        return map_plain(lambda leaf: self._alone(moved.get(id(leaf), leaf)), batch, self.device)
-
-    def _alone(self, leaf: torch.Tensor) -> torch.Tensor:
-        """Move what was in no block, such as the values and offsets of a jagged leaf."""
-        return (
-            self._send([leaf])[0] if self._pinned and _is_sendable(leaf) else leaf.to(self.device)
-        )
-
-    def _send(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
-        sizes = [leaf.numel() for leaf in leaves]
-        # Torch keeps a page-locked block from being reused until the copy out of it has ended.
-        block = leaves[0].new_empty(sum(sizes), pin_memory=self._pinned)
-        torch.cat([leaf.reshape(-1) for leaf in leaves], out=block)
-        parts = block.to(self.device, non_blocking=self._pinned).split(sizes)
-        return [part.view(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        return sent(batch, self.device)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.device)!r})"
-
-
-def _is_sendable(leaf: torch.Tensor) -> bool:
-    plain = type(leaf) is torch.Tensor and leaf.layout is torch.strided
-    return plain and leaf.is_cpu and not (leaf.requires_grad or leaf.is_nested)

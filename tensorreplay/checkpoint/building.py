@@ -18,6 +18,9 @@ from tensorreplay.checkpoint.image import HEAP, Image, Record
 from tensorreplay.checkpoint.references import REFERENCE
 from tensorreplay.interrupts import interruptible
 
+_DEVICES = ("device", "sampler_device")
+"""The arguments that put a sampler's state on a device."""
+
 
 class Need(NamedTuple):
     """Code of the user's that a checkpoint was saved with."""
@@ -160,11 +163,19 @@ class Builder:
 
     def _replaced(self, kind: Any, record: Record) -> dict[str, Any]:
         if "length" not in record:
-            return {"shared": False} if self._mmap and "shared" in record["kwargs"] else {}
+            replaced: dict[str, Any] = {"shared": False} if self._mmap else {}
+            if self._decode.trust.on_cpu:
+                replaced |= {name: "cpu" for name in _DEVICES if record["kwargs"].get(name)}
+            return {name: value for name, value in replaced.items() if name in record["kwargs"]}
         accepted = inspect.signature(kind.__init__).parameters.keys() | record["kwargs"].keys()
         wanted = {"device": "cpu"} if REFERENCE in record else self._for_storages
         replaced = {name: value for name, value in wanted.items() if name in accepted}
         self.used |= replaced.keys() if REFERENCE not in record else set()
+        followed = "device" in accepted and record["kwargs"].get("device", "auto") == "auto"
+        away = any(each["device"] != "cpu" for each in record["arrays"].values())
+        if followed and away and "device" not in replaced:  # Its rows chose, and go back there.
+            device = self._decode(record["notes"]["layout"]).device
+            replaced["device"] = "auto" if device.type == "cpu" else str(device)
         if "scratch_dir" in replaced:
             replaced["existsok"] = True
         if (self._mmap or REFERENCE in record) and "shared_init" in record["kwargs"]:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from tensorreplay import interrupts
 from tensorreplay.arena import CPU, Part, Role
 from tensorreplay.arena.dtypes import for_keeps
@@ -231,7 +233,9 @@ class _Load:
             self._load_own(part, record)
 
     def _load_storage(self, storage: Any, record: Record, number: int) -> None:
-        on_cpu = self._trust.on_cpu or getattr(storage, "device", None) == CPU
+        device, saved = getattr(storage, "device", None), record["arrays"].values()
+        elsewhere = type(device) is torch.device and all(e["device"] != str(device) for e in saved)
+        on_cpu = self._trust.on_cpu or device == CPU or elsewhere
         decode = Decoder(self._decode.heap, self._trust._replace(on_cpu=on_cpu))
         layout = decode(record["notes"].get("layout"))
         specs = {name: self._image.spec(e, decode) for name, e in record["arrays"].items()}

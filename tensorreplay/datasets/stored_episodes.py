@@ -65,7 +65,7 @@ def as_column(values: Any, count: int) -> np.ndarray | None:
     """Return a tensor of `count` rows as `Columns` do."""
     if not isinstance(values, torch.Tensor) or values.is_complex():
         return None
-    wide = values.double() if values.is_floating_point() else values
+    wide = values.cpu().double() if values.is_floating_point() else values
     return wide.reshape(count, values.numel() // count).numpy(force=True)
 
 

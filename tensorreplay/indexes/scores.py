@@ -14,6 +14,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
 from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.arena.dtypes import has_float64
 from tensorreplay.indexes.drawable import Sifted
 from tensorreplay.indexes.updates import check_reduction, reduce_masked, reduce_rows
 from tensorreplay.kernels import score_kernels
@@ -139,7 +140,7 @@ class ScoreIndex(Sifted):
             return numbers.astype(object if is_wide(numbers) else np.float64)
         if not values.numel():
             return np.full(rows, -np.inf)
-        mask = None
+        mask, values = None, values if has_float64(values.device) else values.cpu()
         if self.mask_key is not None:
             mask = valid_steps(read, self.mask_key, values)
             mask = mask[..., None].expand_as(values.reshape(*mask.shape, -1)).reshape(rows, -1)

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensordict import TensorDictBase
 
 from tensorreplay.arena import CPU
+from tensorreplay.arena.devices import indexed
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import warn
@@ -26,6 +27,7 @@ from tensorreplay.integrations.sb3_draws import PlainDraws
 from tensorreplay.integrations.sb3_steps import OBSERVATION, Infos, Part, Steps
 from tensorreplay.samplers.prioritized import PrioritizedSampler
 from tensorreplay.schema import Path
+from tensorreplay.schema.batches import sent
 from tensorreplay.schema.private_api import entries
 from tensorreplay.storages import LazyTensorStorage
 from tensorreplay.storages.labels import DONE, ENV_IDS, GENERATION, INDEX, NEXT, WEIGHT
@@ -242,12 +244,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 fields[4] = torch.from_numpy(self._normalize_reward(fields[4].numpy(), env))
             else:
                 fields[4] = self._clipped_sum(batch, self._n_step, env)
+        weights = now[WEIGHT].view(-1, 1) if self._prioritized else None
         if self.device != CPU:
-            fields = [_moved(field, self.device) for field in fields]
+            fields, weights = sent((list(fields), weights), indexed(self.device))
         if not self._prioritized:
             return (DictReplayBufferSamples if self._keyed else ReplayBufferSamples)(*fields)  # type: ignore[return-value]
         samples = PrioritizedSamples(*fields)
-        samples.weights = now[WEIGHT].view(-1, 1).to(self.device)
+        samples.weights = weights
         samples.indices, samples.generations = now[INDEX], now[GENERATION]
         self._unanswered += 1
         if self._unanswered == _UNANSWERED:
@@ -315,9 +318,3 @@ def _normalised(obs: Any, env: VecNormalize) -> Any:
         return torch.from_numpy(env.normalize_obs(obs.numpy()))
     arrays: Any = env.normalize_obs({key: leaf.numpy() for key, leaf in obs.items()})
     return {key: torch.from_numpy(array) for key, array in arrays.items()}
-
-
-def _moved(field: Any, device: torch.device) -> Any:
-    if isinstance(field, dict):
-        return {key: leaf.to(device) for key, leaf in field.items()}
-    return field.to(device)

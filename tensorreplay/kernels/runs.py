@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena.dtypes import selected
+from tensorreplay.schema.transfers import send
 
 Gather = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
 
@@ -21,4 +22,4 @@ def gather(values: torch.Tensor, spans: np.ndarray) -> torch.Tensor:
     places = np.repeat(starts + lengths - lengths.cumsum(), lengths)
     places += np.arange(len(places))
     places %= max(1, len(values))
-    return selected(values, torch.from_numpy(places).to(values.device))
+    return selected(values, send(places, values.device))

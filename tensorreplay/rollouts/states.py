@@ -13,11 +13,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, Part, Ram
+from tensorreplay.arena.devices import held_as
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic
 from tensorreplay.rollouts.ledger import CURSOR_KEYS, Cursors
 from tensorreplay.schema import Leaf, Path, as_path, private_api, show_key
+from tensorreplay.schema.batches import sent
 from tensorreplay.schema.flatten import Reading, flatten
+from tensorreplay.schema.transfers import has_pinned_memory, send
 from tensorreplay.storages import Storage
 
 Leaves = dict[Path, torch.Tensor]
@@ -74,8 +77,14 @@ def _seems_finite(leaf: torch.Tensor) -> bool:
 
 def staged(leaves: Leaves, device: torch.device) -> tuple[Leaves, list[Any]]:
     """Start copying states to `device`. Return the copies, and the events that say they are in."""
-    copies = {path: v.to(device, non_blocking=True, copy=True) for path, v in leaves.items()}
-    sources = {leaf.device for leaf in leaves.values()} - {CPU}
+    if device != CPU:
+        copies = sent({path: v if v.is_cpu else v.clone() for path, v in leaves.items()}, device)
+    else:  # Torch copies into page-locked memory of its own.
+        copies = {
+            path: v.to(CPU, non_blocking=has_pinned_memory(v.device), copy=True)
+            for path, v in leaves.items()
+        }
+    sources = filter(has_pinned_memory, {leaf.device for leaf in leaves.values()})
     return copies, [torch.accelerator.current_stream(each).record_event() for each in sources]
 
 
@@ -117,7 +126,7 @@ class States(Part):
                 raise SchemaError(f"{_where(name, path)}: expected dtype {dtype}, got {leaf.dtype}")
             stored = self._dtype if self._dtype is not None and dtype.is_floating_point else dtype
             if leaf.dtype is not stored:
-                leaves[path] = leaf.to(stored)
+                leaves[path] = leaf.to(held_as(stored, leaf.device))
         return leaves
 
     def write(self, slots: np.ndarray, leaves: Leaves, rows: Collection[int] | None = None) -> None:
@@ -134,13 +143,17 @@ class States(Part):
         """Return copies of some states, in the dtypes that the seeds had."""
         storage = self.storage
         device = storage.grid.device
-        states = storage.gather_rows(slots if device == CPU else slots.to(device), False)
+        states = storage.gather_rows(slots if device == CPU else send(slots, device), False)
         states = torch.stack(states) if isinstance(states, list) else states
         if isinstance(states, torch.Tensor) and states.dtype is self._form[()][1]:
             return states
         leaves = leaves_of(states)
         return _joined(
-            {path: leaves[path].to(d) for path, (_, d) in self._form.items()}, len(slots)
+            {
+                path: leaves[path].to(held_as(d, leaves[path].device))
+                for path, (_, d) in self._form.items()
+            },
+            len(slots),
         )
 
 

@@ -12,22 +12,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, is_tensorclass
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorStack,
+    TensorDict,
+    is_tensor_collection,
+    is_tensorclass,
+)
 from tensordict.utils import is_non_tensor
 
+from tensorreplay.arena.devices import held_as, require_device
 from tensorreplay.arena.dtypes import from_numbers, selected
 from tensorreplay.errors import MAX_DEPTH, LimitError, SchemaError
 from tensorreplay.schema import jagged
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import (
     entries,
+    frame_of,
     make_tensordict,
     one_level,
     pytree,
     tensorclass_fields,
 )
 from tensorreplay.schema.schema import Schema, schema_of
-from tensorreplay.schema.tree import Node, Path, copied, filled
+from tensorreplay.schema.transfers import send_all
+from tensorreplay.schema.tree import Node, Path, copied, filled, from_tensordict, to_tensordict
 
 Rows = slice | np.ndarray | torch.Tensor
 _frame = operator.attrgetter("batch_size", "device")
@@ -207,6 +216,8 @@ def _taken(
         return data[rows] if data.ndim else data
     if type(data) is torch.Tensor and data.is_cpu:
         return selected(data, rows)
+    if type(data) is torch.Tensor:  # An index from the host would wait for the device.
+        return selected(data, send(rows, data.device))
     return data[rows.numpy() if isinstance(data, np.ndarray) else rows]
 
 
@@ -299,6 +310,33 @@ def pinned(data: Any) -> Any:
     return map_plain(lambda leaf: leaf.pin_memory() if leaf.is_cpu else leaf, data)
 
 
+def sent(data: Any, device: torch.device) -> Any:
+    """Return `data` on `device`, after one copy and no wait, in dtypes that the device has."""
+    require_device(device)
+    leaves: list[torch.Tensor] = []
+
+    def collect(leaf: torch.Tensor) -> torch.Tensor:
+        leaves.append(leaf)
+        return leaf
+
+    map_plain(collect, data)
+    for dtype in {leaf.dtype for leaf in leaves}:
+        if (held := held_as(dtype, device)) is not dtype:
+            leaves = [leaf.to(held) if leaf.dtype is dtype else leaf for leaf in leaves]
+    moved = iter(send_all(leaves, device))
+    return map_plain(lambda _: next(moved), data, device)
+
+
+def moved_to(data: Any, device: torch.device) -> Any:
+    """Like `sent`, but what is there already stays itself, and any object with a `to` is moved."""
+    if not hasattr(data, "to"):
+        return map_children(lambda child: moved_to(child, device), data)
+    ours = isinstance(data, torch.Tensor) or is_tensor_collection(data)
+    if ours and device.type != "cpu" and data.device != device:
+        return sent(data, device)
+    return data.to(device)
+
+
 def map_plain(
     function: Callable[[torch.Tensor], torch.Tensor], data: Any, device: torch.device | None = None
 ) -> Any:
@@ -346,7 +384,9 @@ def map_tensors(
         source = {key: map_tensors(function, each, device) for key, each in entries(data).items()}
         return _like(data, source, data.batch_size, device or data.device)
     if is_non_tensor(data):
-        return data if device is None else data.to(device)
+        if device is not None and type(data) is NonTensorStack:
+            return to_tensordict(from_tensordict(data), device)
+        return data if device is None else data.to(device, non_blocking=True)  # It has no tensors.
     if isinstance(data, LazyStackedTensorDict):
         members = (map_tensors(function, member, device) for member in data.tensordicts)
         name = data.names[data.stack_dim]
@@ -387,5 +427,6 @@ def flatten_batch(data: Any, lead: int, skip: Collection[str] = ()) -> tuple[Nod
 
 
 def _like(data: TensorDict, source: dict[str, Any], shape: torch.Size, device: Any) -> TensorDict:
-    names = data.names if data.batch_size and any(data.names) else None
+    size, _, names = frame_of(data)
+    names = list(names) if size and names and any(names) else None
     return make_tensordict(source, shape, device, names)

@@ -13,11 +13,15 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.schema import tree
 from tensorreplay.schema.private_api import is_zero_tensor
 from tensorreplay.schema.ragged import Ragged
+from tensorreplay.schema.transfers import send
 from tensorreplay.schema.tree import Leaf, Path, show_key
 
 
 def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device, path: Path) -> Any:
-    """Return `value` as contiguous rows of `leaf` on `device`: itself, if it already is."""
+    """Return `value` as contiguous rows of `leaf` for a column on `device`: itself, if it is.
+
+    Rows on the host stay there, to be sent along with the other leaves.
+    """
     if type(value) is Ragged:
         return _conform_ragged(value, leaf, lead, device, path)
     is_tensor = isinstance(value, torch.Tensor)
@@ -37,13 +41,14 @@ def conform(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torch.device,
         return tree.copied(value)
     if value.is_meta and device.type != "meta":
         raise SchemaError(f"{show_key(path)}: a tensor on the meta device has no values to store")
+    device = value.device if value.is_cpu else device
     if type(value) is torch.Tensor:
-        value = with_memory(value, path)
+        value = with_memory(value, path).to(device)
     else:
         value = torch.empty(shape, dtype=value.dtype, device=device).copy_(value.detach())
     if value.dtype is not leaf.dtype:
         value = _cast(value.detach(), leaf.dtype, path)
-    return value.to(device).resolve_conj().resolve_neg().contiguous()
+    return value.resolve_conj().resolve_neg().contiguous()
 
 
 def _conform_ragged(
@@ -57,7 +62,7 @@ def _conform_ragged(
             f"{show_key(path)}: expected shape {[*lead, *leaf.shape]}, got {list(rows.shape)}, "
             "where -1 is the ragged dimension"
         )
-    return rows.holding(conform(values, element, (len(values),), device, path))
+    return rows.holding(send(conform(values, element, (len(values),), device, path), device))
 
 
 def with_memory(tensor: torch.Tensor, name: Path | str) -> torch.Tensor:
@@ -74,10 +79,10 @@ def conform_optional(value: Any, leaf: Leaf, lead: tuple[int, ...], device: torc
     if leaf.dtype is None:
         fits = isinstance(value, np.ndarray) and value.shape == shape
         return tree.copied(value) if fits else tree.filled(shape, None)
-    rows = torch.zeros(shape, dtype=leaf.dtype, device=device)
-    if isinstance(value, torch.Tensor) and value.numel() == math.prod(shape):
-        rows.copy_(value.detach().reshape(shape))
-    return rows
+    if not (isinstance(value, torch.Tensor) and value.numel() == math.prod(shape)):
+        return torch.zeros(shape, dtype=leaf.dtype, device=device)
+    rows = torch.empty(shape, dtype=leaf.dtype, device=value.device if value.is_cpu else device)
+    return rows.copy_(value.detach().reshape(shape).to(rows.device))
 
 
 def _cast(value: torch.Tensor, dtype: torch.dtype, path: Path) -> torch.Tensor:

@@ -25,6 +25,7 @@ from tensorreplay.schema.tree import (
     as_path,
     leaves_of,
     show_key,
+    storable,
 )
 
 
@@ -71,11 +72,11 @@ class Declared:
             row = conform(row, leaf, (), CPU, path)
             return row.holding(row.values.clone()) if type(row) is Ragged else copy_row(row)
 
-    def require_same(self, saved: Node, optional: Collection[Path]) -> None:
-        """Refuse the rows of a checkpoint unless they are as declared."""
-        found = dict(leaves_of(saved))
+    def require_same(self, saved: Node, optional: Collection[Path], device: torch.device) -> None:
+        """Refuse the rows of a checkpoint unless they are as declared, as far as `device` goes."""
+        found, declared = dict(leaves_of(saved)), dict(leaves_of(storable(self.root, device)))
         for path in (*self.leaves, *(found.keys() - set(optional))):
-            if (own := self.leaves.get(path)) != (theirs := found.get(path)):
+            if (own := declared.get(path)) != (theirs := found.get(path)):
                 raise SchemaError(
                     f"{show_key(path)} is declared as {_shown(own)}, and was saved as "
                     f"{_shown(theirs)}"

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from tensorreplay.arena import CPU
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema.jagged import jagged, parts_of
+from tensorreplay.schema.transfers import send
 from tensorreplay.schema.tree import VARIES, Path, show_key
 
 
@@ -105,4 +107,5 @@ def offsets_on(device: torch.device, lengths: np.ndarray) -> tuple[torch.Tensor,
     offsets = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=offsets[1:])
     extremes = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
-    return torch.from_numpy(offsets).to(device), extremes
+    held = torch.from_numpy(offsets)
+    return held if device == CPU else send(held, device), extremes

@@ -23,6 +23,9 @@ MAX_BLOCK = 1 << 28
 """More bytes than this go tensor by tensor, and wait: torch never gives page-locked memory back."""
 _THREADED = 1 << 20
 """From this many bytes on, torch's threads copy faster than one `memmove`."""
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+COMMON = {*_SAME_WIDTH.values(), torch.bool, torch.half, torch.bfloat16, torch.float, torch.double}
+"""The dtypes that torch can index and copy in bulk, wherever it has them."""
 
 Forms = tuple[tuple[torch.dtype, torch.Size], ...]
 
@@ -48,11 +51,12 @@ class Packing:
         places, end = {}, 0
         for n in self.order:
             dtype, shape = forms[n]
-            strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-            places[n] = Place(dtype, shape, strides, end, shape.numel() * dtype.itemsize)
+            places[n] = Place(dtype, shape, strides_of(shape), end, shape.numel() * dtype.itemsize)
             end += places[n].nbytes
         self.places = [places[n] for n in range(len(forms))]
-        self.dtypes = {dtype for dtype, _ in forms}
+        self._groups = {
+            dtype: [n for n in self.order if forms[n][0] is dtype] for dtype, _ in forms
+        }
         self.nbytes = end + -end % 16  # So that the block can be viewed as any dtype.
 
     def send(self, tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
@@ -73,11 +77,19 @@ class Packing:
 
     def views(self, block: torch.Tensor) -> list[torch.Tensor]:
         """Return the tensors in a block, as views of it."""
-        typed = {dtype: block.view(dtype) for dtype in self.dtypes}
+        typed = {dtype: block.view(dtype) for dtype in self._groups}
         return [
             typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
             for dtype, shape, strides, start, _ in self.places
         ]
+
+    def copies(self, block: torch.Tensor) -> list[torch.Tensor]:
+        """Return the tensors in a block, each with memory of its own."""
+        parts = self.views(block)
+        copies = list(map(torch.empty_like, parts))
+        for dtype, group in self._groups.items():
+            copy_alike(dtype, [copies[n] for n in group], [parts[n] for n in group])
+        return copies
 
 
 _packing = functools.lru_cache(256)(Packing)
@@ -122,10 +134,14 @@ def send_all(
     chosen = [n for n, tensor in enumerate(tensors) if is_sendable(tensor)]
     packed = [tensors[n] for n in chosen]
     packing = packing_of(packed)
-    if len(packed) < 2 or device.type == "cpu" or not 0 < packing.nbytes <= MAX_BLOCK:
+    if device.type == "cpu" or packing.nbytes > MAX_BLOCK:
+        return [tensor.to(device) for tensor in tensors]
+    if len(packed) < 2 or not packing.nbytes:
         return [send(tensor, device) for tensor in tensors]
-    parts = packing.views(packing.send(packed, device))
-    moved = dict(zip(chosen, parts if views else _separated(parts), strict=True))
+    parts = (packing.views if views else packing.copies)(packing.send(packed, device))
+    if len(parts) == len(tensors):
+        return parts
+    moved = dict(zip(chosen, parts, strict=True))
     return [moved[n] if n in moved else tensor.to(device) for n, tensor in enumerate(tensors)]
 
 
@@ -148,6 +164,12 @@ def fetch_all(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return found
 
 
+@functools.lru_cache(1024)
+def strides_of(shape: torch.Size) -> tuple[int, ...]:
+    """Return the strides of a contiguous tensor."""
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 def is_sendable(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is on the host, and is nothing but its bytes."""
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
@@ -160,20 +182,16 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
 
 
-def _separated(parts: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Return copies that each have memory of their own."""
-    copies = [torch.empty_like(part) for part in parts]
-    groups: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-    for copy, part in zip(copies, parts, strict=True):
-        if part.dtype not in _FUSED:
-            copy, part = as_bytes(copy), as_bytes(part)
-        targets, sources = groups.setdefault(part.dtype, ([], []))
-        targets.append(copy)
-        sources.append(part)
-    for targets, sources in groups.values():
-        copy_all(targets, sources)
-    return copies
+def copy_alike(
+    dtype: torch.dtype, targets: list[torch.Tensor], sources: list[torch.Tensor]
+) -> None:
+    """Copy each source to its target: in one launch, if they are dense and on one device."""
+    if dtype not in COMMON:
+        targets, sources = list(map(as_bits, targets)), list(map(as_bits, sources))
+    copy_all(targets, sources)
 
 
-_FUSED = (torch.float32, torch.int64, torch.bool, torch.uint8)
-"""The commonest dtypes. Others are copied as bytes, as a fused copy does not know them all."""
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor of a rare dtype as integers, which every kernel of torch takes."""
+    dtype = tensor.dtype
+    return tensor if dtype in COMMON else tensor.view(_SAME_WIDTH.get(dtype.itemsize, dtype))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack
 
+from tensorreplay.arena.devices import held_as
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema.private_api import non_tensor_stack, non_tensor_values
 
@@ -111,6 +112,13 @@ def merge(stored: Node, given: Node, optional: Collection[Path], path: Path = ()
         known = children.get(key)
         children[key] = child if known is None else merge(known, child, optional, (*path, key))
     return stored._replace(keys=tuple(children), children=tuple(children.values()))
+
+
+def storable(node: Node, device: torch.device) -> Node:
+    """Return a row's description in dtypes that `device` has."""
+    if isinstance(node, Leaf):
+        return node if node.dtype is None else node._replace(dtype=held_as(node.dtype, device))
+    return node._replace(children=tuple(storable(child, device) for child in node.children))
 
 
 def _same_container(stored: Branch, given: Branch) -> bool:

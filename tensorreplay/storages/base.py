@@ -17,16 +17,16 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import Files, Part, origins
+from tensorreplay.arena import CPU, Files, Part, origins
 from tensorreplay.arena.locks import Lent, Lock, Mutex
 from tensorreplay.arena.memory import Ram
 from tensorreplay.arena.part import Arguments, share
-from tensorreplay.arena.shared import Shared
+from tensorreplay.arena.shared import OnDeviceError, Shared
 from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import CheckpointError, PersistentStorage
 from tensorreplay.checkpoint.journal import ABOUT, ARRAYS, LOG, OWN, marks_in
 from tensorreplay.checks import is_ours, is_overridden, row_count
-from tensorreplay.errors import CapacityError, UnshareableError
+from tensorreplay.errors import CapacityError, UnshareableError, warn
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
 from tensorreplay.schema import Leaf, Path, show_key
@@ -231,7 +231,9 @@ class Storage(PersistentStorage, ABC):
         if child and isinstance(self.mutex, Space):
             self.mutex.forked()
         elif child:
-            self._deferred = []
+            self._deferred, device = [], vars(self).get("device")
+            if isinstance(device, torch.device) and device != CPU:  # Most children never write.
+                self._deferred = [functools.partial(_warn_of_copy, OnDeviceError(device))]
             if self._since_fork is not None and self.journal.size:
                 if not isinstance(self.mutex, forks.Borrowed):
                     self.mutex = forks.Borrowed(self._since_fork, self._leave_files)
@@ -734,9 +736,15 @@ def lend_all(root: Part, slow_too: bool = False) -> None:
     private = [storage for storage in storages_of(root) if not storage.is_shared]
     try:
         share_all(root, lend=True)
-    except (TypeError, NotImplementedError, ValueError, CapacityError):
+    except (TypeError, NotImplementedError, ValueError, CapacityError) as error:
         for storage in private:
             storage.take_back()
+        if isinstance(error, OnDeviceError):
+            _warn_of_copy(error)
+
+
+def _warn_of_copy(error: OnDeviceError) -> None:
+    warn(f"A new process gets its own copy of this buffer, and nobody else sees its rows: {error}")
 
 
 def _journalled(method: Callable[..., Any]) -> Callable[..., Any]:

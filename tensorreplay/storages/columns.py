@@ -25,6 +25,7 @@ from tensorreplay.arena.text import CODE, TextColumn
 from tensorreplay.errors import plain
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.private_api import Guard, make_guard
+from tensorreplay.schema.transfers import send
 from tensorreplay.schema.tree import Node
 from tensorreplay.storages.indexing import last_of_each
 
@@ -90,6 +91,7 @@ class Columns:
         self._addresses = list(map(_address, self.borrowed))
         self.devices = {path: tensor.device for path, tensor in tensors.items()}
         self.mover = kernels.row_mover(list(tensors.values()), self.layout.device)
+        self._on_host = bool(tensors) and all(tensor.is_cpu for tensor in tensors.values())
         self.form = None if self._objects else hash((self.layout.root, *self.devices.values()))
         """Differs between columns whose rows cannot share one batch. None if they never can."""
         self.is_flat = self.form is not None and schema.is_compiled and not schema.root.shape
@@ -142,10 +144,15 @@ class Columns:
         """Write what `check_keys` returned. The last duplicate slot wins."""
         kept = last_of_each(slots)
         kept = np.arange(len(slots)) if kept is None else kept
+        away = [path for path in rows if self.devices.get(path, CPU) != CPU]
+        if away:
+            mover = kernels.row_mover([self._tensors[path] for path in away], self.layout.device)
+            some = kept if len(kept) < len(slots) else None
+            mover.scatter(slots[kept], [rows[path] for path in away], some)
         for path, value in rows.items():
             if path in self._objects:
                 self._objects[path].write(slots[kept], value, len(slots), kept)
-            else:
+            elif path not in away:
                 column = indexable(self._tensors[path])
                 column[slots[kept]] = indexable(value).reshape(len(slots), *column.shape[1:])[kept]
 
@@ -167,9 +174,11 @@ class Columns:
 
     def gather(self, slots: torch.Tensor, lead: tuple[int, ...], length: int) -> Any:
         """Return copies of the rows in `slots`, shaped as `lead`."""
-        leaves: list[Any] = self.mover.allocate(lead)
-        if leaves:
+        if self._on_host:  # Which spares a call.
+            leaves: list[Any] = self.mover.allocate(lead)
             self.mover.gather_into(leaves, 0, slots, length)
+        else:
+            leaves = self.mover.gather(slots, lead, length)
         for path, column in self._objects.items():
             rows = column.array[slots.numpy(force=True)].reshape((*lead, *column.array.shape[1:]))
             leaves.insert(self._places[path], _objects_in(column, rows))
@@ -189,9 +198,10 @@ class Columns:
     def gather_batches(self, slots: torch.Tensor, count: int, length: int) -> list[Any]:
         """Return copies of the rows in `slots`, as `count` equal batches."""
         lead, device = (slots.numel() // count,), self.layout.shown_device
-        leaves = self.mover.allocate((count, *lead))
-        self.mover.gather_into(leaves, 0, slots, length)
-        return list(self.schema.build_each([leaf.unbind() for leaf in leaves], lead, device))
+        leaves, sizes = self.mover.gather(slots, (slots.numel(),), length), lead * count
+        # Unlike other views, these count their own edits, so one batch's spoil no other's graph.
+        parts: list[Sequence[Any]] = [leaf.unsafe_split_with_sizes(sizes) for leaf in leaves]
+        return list(self.schema.build_each(parts, lead, device))
 
     def overlaps(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Tell whether any of these tensors lies in a column."""
@@ -232,7 +242,7 @@ class Columns:
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         """Return a copy of one leaf of the rows in `slots`."""
         column = self.column(path)
-        return selected(column, slots.to(column.device))
+        return selected(column, slots.cpu() if column.is_cpu else send(slots, column.device))
 
     def describe(self) -> str:
         """List each leaf's key, dtype and shape."""

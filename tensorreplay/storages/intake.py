@@ -16,7 +16,8 @@ from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.flatten import flatten, require_typed
 from tensorreplay.schema.leaves import as_leaf, as_ragged
 from tensorreplay.schema.ragged import Ragged
-from tensorreplay.schema.tree import Node, merge
+from tensorreplay.schema.transfers import send_all
+from tensorreplay.schema.tree import Node, merge, storable
 from tensorreplay.storages.columns import Layout
 from tensorreplay.storages.labels import RECORDED
 from tensorreplay.storages.plans import InputPlan, plan_for
@@ -86,6 +87,7 @@ class Intake:
                     f"{show_key(path)} is missing: expected {kind} of shape "
                     f"{[*lead, *leaf.shape]}, got only {[as_key(key) for key in given]}"
                 )
+        given = target.fetched(given)
         leaves = [
             target.conformed(given.get(path), path, leaf, lead, path in optional)
             for path, leaf in zip(schema.paths, schema.leaves, strict=True)
@@ -125,6 +127,7 @@ class Intake:
                 ) from None
         root, found = flatten(patch, len(lead), target.skip, target.reading)
         layout, schema = self._widened(root, ())
+        found = target.fetched(found)
         leaves = {  # Copies, as one key's rows may be a live view of another's.
             path: copy_row(target.conformed(found[path], path, leaf, lead, False))
             for path, leaf in zip(schema.paths, schema.leaves, strict=True)
@@ -138,6 +141,7 @@ class Intake:
         merged = merge(target.layout.root, root, optional)
         if merged == target.layout.root:
             return target.layout, target.schema
+        merged = storable(merged, target.layout.device)
         schema = Schema(merged)
         new = [path for path in schema.paths if path not in target.leaves]
         if not new and target.declared is not None:  # An empty dict, such as a step's info.
@@ -170,7 +174,10 @@ class Intake:
 def _stack(rows: tuple[Any, ...], path: Path) -> Any:
     if type(rows[0]) is Ragged:
         return Ragged.stacked(rows, path)
-    return np.stack(rows) if type(rows[0]) is np.ndarray else torch.stack(rows)
+    if type(rows[0]) is np.ndarray:
+        return np.stack(rows)
+    away = next((row.device for row in rows if not row.is_cpu), None)
+    return torch.stack(rows if away is None else send_all(rows, away, views=True))
 
 
 def _rows_of(data: Any) -> list[Any]:

@@ -169,7 +169,8 @@ class LazyTensorStorage(TensorStorage):
 
     def _check_loaded(self) -> None:
         if self._intake is not None and (target := self._intake.target).declared is not None:
-            target.declared.require_same(target.layout.root, (*self.optional_keys, *RECORDED))
+            optional = (*self.optional_keys, *RECORDED)
+            target.declared.require_same(target.layout.root, optional, target.layout.device)
         if self._packer is not None:
             self._packer.check_arrays()
             for group in self._packer.groups:

@@ -11,6 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from tensorreplay.arena import ArraySpec, Role
+from tensorreplay.arena.devices import indexed
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import is_overridden
@@ -18,9 +19,10 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CURSOR, LENGTH
 from tensorreplay.schema import Path, as_key, show_key
-from tensorreplay.schema.batches import map_children, split_rows, stack_rows, walk_leaves
+from tensorreplay.schema.batches import moved_to, split_rows, stack_rows, walk_leaves
 from tensorreplay.schema.copies import copy_rows, have_one_frame
 from tensorreplay.schema.private_api import entries, lazy_stack, set_entry, sparse_parts
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
 from tensorreplay.transaction import Pending
@@ -202,7 +204,7 @@ class ListStorage(Storage):
         return rows
 
     def _moved(self, value: Any) -> Any:
-        return value.to(self.device) if hasattr(value, "to") else map_children(self._moved, value)
+        return moved_to(value, indexed(self.device))
 
     def show_index(self) -> None:
         if not self.shows_index and not is_overridden(self, "get"):
@@ -282,4 +284,4 @@ def label_rows(rows: list[Any], slots: np.ndarray) -> None:
                 row.exclude(labels.GENERATION, labels.WEIGHT, inplace=True)
             shape, device = row.batch_size, row.device
             index = labels.spread(slot, 0, shape) if shape else slot
-            set_entry(row, labels.INDEX, index if device is None else index.to(device))
+            set_entry(row, labels.INDEX, index if device is None else send(index, device))

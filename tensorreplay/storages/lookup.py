@@ -12,6 +12,7 @@ import torch
 from tensorreplay.arena import CPU
 from tensorreplay.arena.dtypes import carrier
 from tensorreplay.schema import Path
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages.base import Storage
 
 T = TypeVar("T")
@@ -71,4 +72,4 @@ def copied_column(storage: Storage, path: Path, slots: np.ndarray) -> np.ndarray
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Return `values` as a tensor on `device`, without a copy on the CPU."""
     tensor = torch.from_numpy(values)
-    return tensor if device == CPU else tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor if device == CPU else send(tensor, device)

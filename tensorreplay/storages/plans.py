@@ -31,6 +31,7 @@ from tensorreplay.schema.private_api import (
     tensorclass_fields,
 )
 from tensorreplay.schema.schema import generated
+from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.target import Target
 
@@ -115,6 +116,8 @@ class _Planner:
         self._feeds: dict[Path, Feed] = {}
         self._lookups: list[str] = []
         self._stores: list[str] = []
+        self._away: dict[Path, torch.Tensor] = {}
+        """The leaves on a device whose columns are on the host."""
         self._direct = type(target.columns) is Columns and len(lead) <= 2
         """Whether `put` can ever do the whole write."""
 
@@ -123,6 +126,7 @@ class _Planner:
             self._require(f"lead[1:] == {self._name(self._lead[1:])}")
         self._checks.append("v = data")
         self._visit("v", data, (), self._target.reading.keyed and isinstance(data, dict))
+        self._fetch()
         for path, place in self._places.items():
             if place not in self._leaves:
                 self._any(f"v{place}", path, missing=True)
@@ -137,7 +141,7 @@ class _Planner:
         return InputPlan(
             self._function("data, lead", [*check, f"return {values}"]),
             self._function("values, lead", convert),
-            self._function("values, start, count", self._put(values)),
+            self._function("values, start, count", self._put(values, leaves)),
         )
 
     def _function(self, arguments: str, body: list[str]) -> Any:
@@ -156,6 +160,9 @@ class _Planner:
     def _visit(self, name: str, data: Any, path: Path, keyed: bool) -> None:
         if path in self._places:
             self._checks.append(f"v{self._places[path]} = {name}")
+            if self._target.has_to_fetch(path, data):
+                self._away[path] = data
+                return None
             return self._leaf(f"v{self._places[path]}", data, path)
         held = f"held{len(self._checks)}"
         self._checks.append(f"{held} = {name}")
@@ -186,6 +193,22 @@ class _Planner:
                 self._require(f"{self._name(key)} in {held}")
 
     # Leaves.
+
+    def _fetch(self) -> None:
+        """Bring leaves to the host in one wait, and go on as if they had been there."""
+        if not self._away:
+            return
+        names = [f"v{self._places[path]}" for path in self._away]
+        for name, value in zip(names, self._away.values(), strict=True):
+            self._require_dense(name, value)
+            self._require(f"{name}.device == {self._name(value.device)}")
+            self._require(f"{name}.ndim == {value.ndim}")
+        listed = f"[{', '.join(names)}]"
+        self._checks.append(f"{listed} = {self._name(fetch_all)}({listed})")
+        for name, (path, value) in zip(
+            names, self._target.fetched(self._away).items(), strict=True
+        ):
+            self._leaf(name, value, path)
 
     def _leaf(self, name: str, value: Any, path: Path) -> None:
         leaf = self._target.reading.leaves[path]
@@ -240,7 +263,7 @@ class _Planner:
             dims > 2
             or value.shape != (*(self._lead[::-1] if self._time else self._lead), *leaf.shape)
             or not (wide or _always_fits(value.dtype, leaf.dtype))
-            or value.device != self._target.device_of(path)
+            or not (value.is_cpu or value.device == self._target.device_of(path))
             or value.is_conj()
             or value.is_neg()
             or is_zero_tensor(value)
@@ -258,15 +281,16 @@ class _Planner:
         step = value.stride(self._time) if dims else 0
         self._feeds[path] = Feed(step * dtype.itemsize, wide)
         tidy = not dims or (dims == 1 and step == math.prod(leaf.shape))
-        made = name if tidy else f"{name}.contiguous()"
-        self._leaves[place] = self._conformed(name, path) if wide else made
+        rows = f"{name}.transpose(0, 1)" if self._time else name
+        made = rows if tidy or self._time else f"{name}.contiguous()"
+        self._leaves[place] = self._conformed(rows, path) if wide else made
         return True
 
     def _require_dense(self, name: str, value: torch.Tensor) -> None:
         """Check what it takes to convert a tensor that the guard will not see."""
         self._require(f"type({name}) is {self._name(torch.Tensor)} and not {name}.is_nested")
         self._require(f"{name}.dtype is {self._name(value.dtype)}")
-        self._require(f"{name}.untyped_storage().nbytes()")
+        self._require(f"{name}.untyped_storage().nbytes() or not {name}.numel()")
 
     def _guard(self) -> None:
         if self._tensors:
@@ -326,11 +350,8 @@ class _Planner:
             self._require(fits)
         array = f"{self._name(np.asarray)}({name}, {self._name(dtype)}).view({self._name(dtype)})"
         made = f"{self._name(from_numpy)}({array}.reshape(lead + {self._name(leaf.shape)}))"
-        device = self._target.device_of(path)
-        self._leaves[self._places[path]] = (
-            made if device == CPU else f"{made}.to({self._name(device)})"
-        )
-        self._direct &= device == CPU
+        self._leaves[self._places[path]] = made
+        self._direct &= self._target.device_of(path) == CPU
         if self._direct:
             column = self._columns.column(path).numpy()
             self._store(column if shape == leaf.shape else column[:, 0], name)
@@ -365,18 +386,24 @@ class _Planner:
             f"{rows}.reshape({name}.shape)[...] = {name}" if self._lead[1:] else f"{rows} = {name}"
         )
 
-    def _put(self, values: str) -> list[str]:
+    def _put(self, values: str, leaves: str) -> list[str]:
         """Whatever can say no comes before the first copy."""
         columns, lines = self._columns, [f"{values} = values", *self._lookups]
+        plain = type(columns) is Columns and columns.form is not None
+        if plain and columns.layout.device != CPU:
+            lanes = self._lead[1:]
+            lead = f"(count // {math.prod(lanes)}, *{self._name(lanes)})" if self._lead else "()"
+            write = f"{self._name(columns.mover.write_ring)}(start, count, {leaves})"
+            return [*lines, f"lead = {lead}", write, "return True"]
         if self._stores and self._lead:
             lines.append(f"if start + count > {columns.capacity}: return False")
         if self._feeds and self._direct:
             paths = [path for path in self._places if columns.holds(path)]
             feeder = columns.mover.feeder([self._feeds.get(path) for path in paths], 1 - self._time)
             fed = ", ".join(f"v{self._places[path]}" for path in paths if path in self._feeds)
-            lanes = math.prod(self._lead[1:])
+            width = math.prod(self._lead[1:])
             lines.append(
-                f"if not {self._name(feeder)}(start, count, {lanes}, [{fed}]): return False"
+                f"if not {self._name(feeder)}(start, count, {width}, [{fed}]): return False"
             )
             self._direct = feeder is not None
         return [*lines, *self._stores, "return True"] if self._direct else ["return False"]

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from tensorreplay.arena import CPU
 from tensorreplay.schema import Branch, Kind, Leaf, Path, Schema
 from tensorreplay.schema.conform import conform, conform_optional
 from tensorreplay.schema.declared import Declared
 from tensorreplay.schema.flatten import Reading
 from tensorreplay.schema.ragged import Ragged
+from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.schema.tree import ANY_RAGGED
 from tensorreplay.storages.columns import Columns, Layout
 
@@ -44,6 +46,16 @@ class Target:
     def device_of(self, path: Path) -> torch.device:
         """Return where a leaf's column is, or will be."""
         return self._devices.get(path, self.layout.device)
+
+    def has_to_fetch(self, path: Path, value: Any) -> bool:
+        """Tell whether a written leaf is a dense tensor on a device, for a column on the host."""
+        away = type(value) is torch.Tensor and not (value.is_cpu or value.is_meta)
+        return away and self.device_of(path) == CPU and not value.is_nested
+
+    def fetched(self, found: dict[Path, Any]) -> dict[Path, Any]:
+        """Return what `flatten` found, with such leaves brought to the host in one wait."""
+        away = {path: value for path, value in found.items() if self.has_to_fetch(path, value)}
+        return found | dict(zip(away, fetch_all(list(away.values())), strict=True))
 
     def conformed(
         self, value: Any, path: Path, leaf: Leaf, lead: tuple[int, ...], optional: bool

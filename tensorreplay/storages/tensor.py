@@ -13,9 +13,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, ArraySpec
+from tensorreplay.arena.devices import indexed, require_device
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.part import Savepoint
+from tensorreplay.arena.shared import OnDeviceError
 from tensorreplay.checkpoint.journal import ADDED, COLUMNS, PACKED, VIDEO
 from tensorreplay.checks import is_overridden, positive_int
 from tensorreplay.errors import SchemaError
@@ -23,11 +25,12 @@ from tensorreplay.interrupts import atomic, raises_at_once
 from tensorreplay.journal import CLOCK, CURSOR, LENGTH, Journal
 from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import Leaf, Path
+from tensorreplay.schema.batches import moved_to
 from tensorreplay.schema.declared import Declared
 from tensorreplay.schema.flatten import Reading, flatten, leading_shape, require_typed
 from tensorreplay.schema.private_api import set_entry
 from tensorreplay.schema.ragged import Ragged
-from tensorreplay.schema.tree import ANY_RAGGED
+from tensorreplay.schema.tree import ANY_RAGGED, storable
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
@@ -38,6 +41,7 @@ from tensorreplay.storages.columns import (
 )
 from tensorreplay.storages.indexing import Grid
 from tensorreplay.storages.intake import Intake, Write
+from tensorreplay.storages.lookup import on_device
 from tensorreplay.storages.plans import InputPlan
 from tensorreplay.storages.target import Target
 from tensorreplay.storages.video.columns import VideoColumns, refer
@@ -86,14 +90,14 @@ class TensorStorage(Storage):
         compilable: bool = False,
     ) -> None:
         self.ndim = positive_int("ndim", ndim)
-        self.device = device if device == "auto" else _indexed(device)
+        self.device = device if device == "auto" else indexed(device)
         if storage is None:
             if max_size is None:
                 raise ValueError("a TensorStorage needs either data or a max_size")
             super().__init__(max_size, compilable=compilable)
             return
         if self.device not in ("auto", CPU):
-            storage = storage.to(self.device)
+            storage = moved_to(storage, self.device)
         adopted = Adopted(storage, self.ndim, ())
         if max_size not in (None, adopted.grid[0], math.prod(adopted.grid)):
             raise ValueError(f"max_size is {max_size}, but the data has {adopted.grid[0]} rows")
@@ -266,7 +270,7 @@ class TensorStorage(Storage):
                 if all(isinstance(part, int) or (part.step or 1) > 0 for part in parts):
                     return self._view(parts, shape[0])
             slots = indexing.resolve(parts, shape, shape[0])
-            flat = torch.from_numpy(slots.reshape(-1)).to(columns.layout.device)
+            flat = torch.from_numpy(slots.reshape(-1))
             return self.with_index(columns.gather(flat, slots.shape, len(self)), slots)
 
     def _view(self, parts: tuple[Any, ...], steps: int) -> Any:
@@ -279,7 +283,8 @@ class TensorStorage(Storage):
     def with_index(self, rows: Any, slots: np.ndarray | torch.Tensor) -> Any:
         """Return rows that were copied from the columns, showing their `slots` if rows do."""
         if self._skip and isinstance(rows, TensorDictBase):
-            index = self.grid.stacked_index_of(torch.as_tensor(slots, device=self.grid.device))
+            there = on_device(slots, self.grid.device) if type(slots) is np.ndarray else slots
+            index = self.grid.stacked_index_of(torch.as_tensor(there, device=self.grid.device))
             set_entry(rows, labels.INDEX, labels.spread(index, slots.ndim, rows.batch_size))
         return rows
 
@@ -523,7 +528,8 @@ class TensorStorage(Storage):
             root = declared.read_as(keyed).root
         elif self.ragged:
             require_typed(found, self._untyped())
-        intake = self._intake_for(Layout(root, grid, device, device), None)
+        require_device(device)
+        intake = self._intake_for(Layout(storable(root, device), grid, device, device), None)
         return intake.check(data, lead, self.optional_keys if self._declared else ())
 
     def known_leaves(self) -> Mapping[Path, Leaf]:
@@ -612,7 +618,8 @@ class TensorStorage(Storage):
             raise self._fixed_capacity()
 
     def check_shareable(self) -> None:
-        pass
+        if self.device not in ("auto", CPU):
+            raise OnDeviceError(self.device)
 
     def __repr__(self) -> str:
         keys = self._columns.describe() if self._columns is not None else "unallocated"
@@ -622,12 +629,6 @@ class TensorStorage(Storage):
 
 class UnwrittenError(IndexError, RuntimeError):
     """A read from a storage without arrays: an index error, and a RuntimeError as in TorchRL."""
-
-
-def _indexed(device: Device | None) -> torch.device:
-    """Return the device as its tensors will name it: `cuda` becomes `cuda:0`."""
-    device = CPU if device is None else torch.device(device)
-    return CPU if device.type == "cpu" else torch.empty(0, device=device).device
 
 
 def _basic(part: Any) -> Any:

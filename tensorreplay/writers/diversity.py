@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tensorreplay.arena.dtypes import has_float64
 from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.scores import (
     Reader,
@@ -87,7 +88,7 @@ class Neighbourhood(NamedTuple):
 
     def _near(self, left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
         if left.dtype is not right.dtype and left.is_floating_point() and right.is_floating_point():
-            left = left.to(right.dtype)  # As it will be stored.
+            left = (left.cpu() if right.is_cpu else left).to(right.dtype)  # As it will be stored.
         if callable(self.distance):
             return self._near_by(self.distance, left.to(right.device), right)
         if left.shape[1:] != right.shape[1:]:
@@ -95,7 +96,8 @@ class Neighbourhood(NamedTuple):
                 f"{show_key(self.key)}: a p-norm cannot compare shapes {list(left.shape[1:])} and "
                 f"{list(right.shape[1:])}. For trajectories, pass final_step=True or a distance."
             )
-        if not right.is_cpu and (left.is_floating_point() or not is_wide(_flat(left))):
+        there = not right.is_cpu and has_float64(right.device)
+        if there and (left.is_floating_point() or not is_wide(_flat(left))):
             left, right = (x.to(right.device).reshape(len(x), -1).double() for x in (left, right))
             found = torch.cdist(left, right, self.distance, "donot_use_mm_for_euclid_dist")
             return (found <= self.cutoff).numpy(force=True)

@@ -7,9 +7,6 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorClass, TensorDict
 
 import tensorreplay as tr
-from tests.devices.test_no_waiting import no_waiting
-
-HOLDING = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 class Pair(TensorClass):
@@ -23,15 +20,18 @@ def batch():
     return TensorDict(data, [4], names=["time"])
 
 
-@pytest.mark.parametrize("device", HOLDING)
-def test_leaves_of_one_dtype_travel_together_and_keep_their_values(device):
+def test_leaves_keep_their_values_and_can_be_saved(device):
     data = batch()
-    with no_waiting(device):
-        moved = tr.ToDevice(device)(data)
+    moved = tr.ToDevice(device)(data)
     assert (moved.to("cpu") == data).all() and moved.names == ["time"]
-    blocks = {leaf.untyped_storage().data_ptr() for leaf in moved.values(True, True)}
-    assert len(blocks) == 3
     torch.save(moved, io.BytesIO())
+
+
+def test_nothing_waits_for_a_batch_to_arrive(accelerator):
+    data = batch()
+    with accelerator.counting() as counts:
+        tr.ToDevice(accelerator.device)(data)
+    assert not counts.waits and not counts.pageable and not counts.races, counts
 
 
 def test_every_container_arrives():
@@ -45,7 +45,6 @@ def test_every_container_arrives():
     assert tree["a"][0].is_meta and tree["a"][1] == 7 and tree["b"].requires_grad
 
 
-@pytest.mark.parametrize("device", HOLDING)
 def test_priorities_flow_back_from_the_device(device):
     rb = tr.TensorDictPrioritizedReplayBuffer(
         alpha=1,

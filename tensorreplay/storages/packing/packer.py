@@ -16,6 +16,7 @@ from tensorreplay.errors import SchemaError
 from tensorreplay.journal import LENGTH, Journal
 from tensorreplay.schema import Leaf, Path, Schema, show_key
 from tensorreplay.schema.ragged import Ragged
+from tensorreplay.schema.transfers import send
 from tensorreplay.schema.tree import Node
 from tensorreplay.storages.columns import Columns, Layout, column_name, missing_arrays
 from tensorreplay.storages.packing.codecs import DEFAULT_CODEC, check_narrower, narrowed
@@ -326,4 +327,5 @@ class PackedColumns(Columns):
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         column = super().column(path)
-        return self.packer.unpacked(path, selected(column, slots.to(column.device)))
+        index = slots.cpu() if column.is_cpu else send(slots, column.device)
+        return self.packer.unpacked(path, selected(column, index))
