@@ -11,6 +11,7 @@ import torch
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.kernels import backend_for
+from tensorreplay.schema.transfers import fetch_all, send, send_all
 
 LENGTH, CURSOR, CLOCK, FLOOR, CLEARED, APPENDED, LAST = range(7)
 """Positions in `Journal.header`, which the checkpoint format fixes.
@@ -63,6 +64,7 @@ class Journal:
 
     def _bind(self) -> None:
         self._mirror: tuple[int, torch.Tensor] | None = None
+        self._carried: tuple[int, torch.Tensor, torch.Tensor] | None = None
         if "writes" not in self._arena:
             self.size = 0
             self._writes = self._stamps = self._log = np.zeros(0, np.int64)
@@ -323,17 +325,15 @@ class Journal:
             return self._writes_tensor
         if self._mirror is None or self._mirror[1].device != device:
             with for_keeps():
-                self._mirror = (self.header[CLOCK], self._writes_tensor.to(device))
+                self._mirror = (self.header[CLOCK], send(writes, device))
         tick, mirror = self._mirror
         if tick != self.header[CLOCK]:
             changed = self.since(tick)
             if changed is None:
-                mirror.copy_(self._writes_tensor)
+                mirror.copy_(send(writes, device))
             else:
                 slots = changed[changed >= 0]
-                update = torch.from_numpy(np.stack([slots, writes[slots]]))
-                update = update.to(device, non_blocking=True)
-                mirror[update[0]] = update[1]
+                mirror.index_copy_(0, *send(np.stack([slots, writes[slots]]), device))
             self._mirror = (self.header[CLOCK], mirror)
         return mirror
 
@@ -341,7 +341,25 @@ class Journal:
         """Return the generation of the rows in `slots`."""
         if slots.is_cpu and slots.stride() == (1,) and slots.dtype is torch.int64:
             return backend_for(CPU).generations(self.writes, slots)
-        return self.writes_on(slots.device)[slots] - 1
+        carried, self._carried = self._carried, None
+        if carried is not None and carried[1] is slots and carried[0] == self.header[CLOCK]:
+            return carried[2]
+        return self.writes_on(slots.device)[slots].sub_(1)
+
+    def carry(
+        self, device: torch.device, slots: torch.Tensor, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Move a draw to its rows' device in one copy, which also answers `generations` for it."""
+        if slots.device == device:
+            return slots, weights
+        if device == CPU:
+            slots, weights = fetch_all([slots, weights])
+            return slots.clone(), weights.clone()
+        if not slots.is_cpu:
+            return slots.to(device), weights.to(device)
+        slots, weights, generations = send_all([slots, weights, self.generations(slots)], device)
+        self._carried = self.header[CLOCK], slots, generations
+        return slots, weights
 
     def _stamp(self, where: slice | np.ndarray, slots: np.ndarray) -> None:
         first = self.header[CLOCK] + 1

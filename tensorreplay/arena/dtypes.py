@@ -29,9 +29,11 @@ def carrier(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
         return carrier({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize])
 
 
-@functools.cache
 def has_float64(device: torch.device) -> bool:
-    """Tell whether a device computes in float64, which Apple's GPUs and some of Intel's do not."""
+    """Tell whether a device computes in float64, which Apple's GPUs and some of Intel's do not.
+
+    Asking is a launch, so do it when choosing where something lives.
+    """
     try:
         torch.ones(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError) as error:

@@ -29,7 +29,7 @@ class RandomStream(Part):
     so each one salts the seeds with its own number: different streams, and still repeatable.
     """
 
-    _caches = ("_scratch",)
+    _caches = ("_scratch", "_seeded")
     _renamed: ClassVar[dict[str, str]] = {"_salt": "salt"}
     _pin: Pin | None = None
     generator: torch.Generator | None = None
@@ -40,6 +40,7 @@ class RandomStream(Part):
 
     def _bind(self) -> None:
         self._scratch: torch.Tensor | None = None
+        self._seeded: dict[torch.device, torch.Generator] = {}
 
     def seed(self) -> int:
         """Return the next 63-bit seed."""
@@ -70,7 +71,11 @@ class RandomStream(Part):
         generator = self.generator
         if generator is not None and generator.device.type == device.type and not self.salt:
             return generator
-        return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(self.seed())
+        generator = self._seeded.get(device)
+        if generator is None:
+            generator = torch.Generator("cpu" if device.type == "meta" else device)
+            self._seeded[device] = generator
+        return generator.manual_seed(self.seed())
 
     def bookmark(self) -> Callable[[], object]:
         """Return what takes back the draws that are made from now on."""

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
+from tensorreplay.arena.devices import held_as
 from tensorreplay.samplers.base import Info
 from tensorreplay.samplers.slices import MASK
 from tensorreplay.schema.private_api import get_entry, is_tensordict, set_entry
+from tensorreplay.schema.transfers import send, send_all
 from tensorreplay.storages.indexing import Grid
 from tensorreplay.storages.labels import GENERATION, INDEX, PADDED, spread
 from tensorreplay.views.units import VALID
@@ -25,6 +27,7 @@ def mark_padding(info: Info) -> None:
     for key in MASKS:
         real = info.get(key)
         if isinstance(real, torch.Tensor) and real.numel() == generations.numel():
+            real = real if generations.is_cpu else send(real, generations.device)
             real = real.to(generations.device, torch.bool).reshape(generations.shape)
             info[GENERATION] = info[GENERATION].where(real, PADDED - generations)
 
@@ -41,6 +44,7 @@ def attach(
     plain = type(batch) is TensorDict
     if not plain or batch.is_locked:
         batch.unlock_()
+    away, unsent = device is not None and device.type != "cpu", {}
     for key, value in info.items():
         if type(value) is tuple:
             value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
@@ -52,8 +56,9 @@ def attach(
             value = placed(value, dims, places)
         elif shape and len(shape) != dims:
             value = spread(value, dims, shape)
-        if device is not None and value.is_cpu and device.type != "cpu":
-            value = value.to(device, non_blocking=True)
+        if away and value.is_cpu:
+            unsent[key] = value.to(held_as(value.dtype, device))
+            continue
         fits = value.shape[0] == shape[0] if shape else True
         holder, name = batch, key
         if type(key) is tuple and len(key) == 2:
@@ -64,6 +69,9 @@ def attach(
             set_entry(holder, name, value)
         else:
             batch.set(key, value)
+    if unsent:  # They have the batch's shape by now.
+        sent = dict(zip(unsent, send_all(list(unsent.values()), device), strict=True))
+        attach(batch, sent, None, len(shape))
 
 
 def attach_to_sample(batch: Any, info: Info, places: torch.Tensor | None, dims: int) -> None:
@@ -95,7 +103,7 @@ def places_in(
 
 def placed(value: torch.Tensor, dims: int, places: torch.Tensor) -> torch.Tensor:
     """Return the entries at `places` of the first `dims` dimensions, without leaving a device."""
-    value = value if places.is_cpu else value.to(places.device, non_blocking=True)
+    value = value if places.is_cpu else send(value, places.device)
     return value.flatten(0, dims - 1)[places]
 
 
@@ -128,9 +136,9 @@ def trace(drawn: torch.Tensor, carried: Any, before: torch.Size, after: torch.Si
     elif after[: order.ndim] == order.shape:
         places = spread(order, order.ndim, after)
     if isinstance(carried, torch.Tensor) and (carried.shape, carried.dtype) == (after, drawn.dtype):
-        drawn = drawn.to(carried.device, non_blocking=drawn.is_cpu)
+        drawn = send(drawn, carried.device)
         if places is not None:
-            places = places.to(carried.device, non_blocking=places.is_cpu)
+            places = send(places, carried.device)
         if places is None or not (carried.is_cpu and torch.equal(drawn[places], carried)):
             ranked, order = drawn.sort()
             found = order[torch.searchsorted(ranked, carried.contiguous()).clamp(max=count - 1)]

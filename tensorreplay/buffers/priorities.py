@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.arena import CPU
 from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.write_back import row_shape
 from tensorreplay.checks import is_overridden
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
@@ -87,6 +89,8 @@ class Priorities:
                 index = index.squeeze(1)  # As slice samplers report it.
             if _is_flat(index, values, generations):
                 return Update(index, values, generations)
+        if not values.is_cpu and self.index is not None and self.index.device is CPU:
+            index, values, generations = updates.on_host(index, values, generations)
         slots = updates.as_slots(index, storage, late=generations is not None)
         if generations is not None:
             if generations.numel() != slots.numel():
@@ -97,7 +101,7 @@ class Priorities:
                 else generations
             )
         # Rows with batch dimensions of their own, such as trajectories, repeat their index.
-        while slots.ndim > 1 and slots.shape[-1] and bool((slots == slots[..., :1]).all()):
+        while slots.ndim > 1 and slots.shape[-1] and self._repeats(slots):
             if slots.shape[-1] > 1:
                 reduction = self._reduction
             slots = slots[..., 0]
@@ -113,6 +117,16 @@ class Priorities:
             values,
             generations if generations is None else generations.contiguous(),
         )
+
+    def _repeats(self, slots: torch.Tensor) -> bool:
+        """Tell whether the last dimension holds one row. On a device, shapes say so if they can."""
+        if not slots.is_cpu:
+            if slots.shape[-1] == 1:
+                return True
+            own = row_shape(self._parts.storage)
+            if slots.ndim == 2 and self._pads and not own:
+                return False  # These are the steps of a sequence or a slice.
+        return bool((slots == slots[..., :1]).all())
 
     def apply(self, update: Update) -> None:
         """Carry out a sample's update, through a subclass's `update_priority` if there is one."""
@@ -205,10 +219,12 @@ class Priorities:
         (slots, values, generations), storage = update, self._parts.storage
         if generations is not None and len(storage):
             now = storage.generations_at(slots.clamp(0, len(storage) - 1))
-            kept = (slots < 0) | ((now == generations) & (slots < len(storage)))
+            kept = (slots < 0) | ((now == generations.to(now.device)) & (slots < len(storage)))
             if self.index is not None:
                 self.index.count_dropped(int((~kept).sum()))
-            slots, values = slots[kept], values[kept]
+            slots, values = slots[kept], values[kept.to(values.device)]
+        if self._pads and not slots.is_cpu:  # There, views mark what they would have left out.
+            slots, values = slots[slots >= 0], values[(slots >= 0).to(values.device)]
         return storage.grid.stacked_index_of(slots), values
 
 

@@ -14,9 +14,11 @@ from tensorreplay.buffers.conditional import ConditionalUpdateResult, Patch, slo
 from tensorreplay.buffers.metadata import MASKS
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.errors import SchemaError
+from tensorreplay.indexes.updates import entries_on_host
 from tensorreplay.schema import Path, as_path, jagged, show_key
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import LazyTensorStorage, ListStorage, Storage, indexing
 from tensorreplay.storages.labels import GENERATION, INDEX, RESERVED
 from tensorreplay.transaction import Pending
@@ -129,6 +131,8 @@ def returned_to(storage: Storage, sample: Any, values: Values) -> Returned:
         parts = [indexing.as_array(part) for part in index]
         array = parts[0][..., None] if len(parts) == 1 else np.stack(parts, -1)
         return Returned.of(sample, array, parts[0].shape, values)
+    if not getattr(index, "is_cpu", True):
+        (sample,), (index,) = entries_on_host([sample], (GENERATION, *MASKS), index)
     array = indexing.as_array(index)
     coordinates = storage.ndim > 1 or (array.ndim > 1 and array.shape[-1] == 1)
     return Returned.of(sample, array, array.shape[:-1] if coordinates else array.shape, values)
@@ -199,7 +203,7 @@ def prepare(
     values = {path: take_rows(returned.values[path], kept) for path in ragged}
     for path, column in columns.items():
         value = returned.values[path].reshape(len(steps), *column.shape[1:])
-        value = value if len(kept) == len(steps) else value[kept]
+        value = value if len(kept) == len(steps) else take_rows(value, kept)
         masks_of_key = [] if steps[kept].all() else [torch.from_numpy(steps[kept])]
         if parts.rules is not None and len(kept):
             masks_of_key += parts.rules.real_parts(storage, path, rows)
@@ -300,8 +304,9 @@ def _merged(
         return value
     stored = storage.read_column(path, rows)
     dtype = stored.dtype if stored.is_floating_point() else value.dtype  # Writes check integers.
-    stored, merged = stored.to(dtype), value.to(stored.device, dtype)
+    value = value.to(dtype) if value.is_cpu else value  # A device may lack the host's dtype.
+    stored, merged = stored.to(dtype), send(value, stored.device).to(dtype)
     for mask in masks:
-        flags = mask.to(stored.device).reshape(-1, 1)
+        flags = send(mask, stored.device).reshape(-1, 1)
         merged = merged.reshape(len(flags), -1).where(flags, stored.reshape(len(flags), -1))
     return merged.reshape(stored.shape)

@@ -9,16 +9,21 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
 
+from tensorreplay.arena import CPU
 from tensorreplay.buffers import metadata
 from tensorreplay.ensemble.members import Member, Needs, Roster
 from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.errors import PriorityError
+from tensorreplay.indexes.updates import on_host
 from tensorreplay.samplers.base import Info
 from tensorreplay.schema.private_api import get_entry, make_tensordict, set_entry
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT, spread
 
 BUFFER_IDS, INNER_IDS = "buffer_ids", "inner_ids"
+ADDRESS = ((INDEX, BUFFER_IDS), (INDEX, INDEX), (INDEX, INNER_IDS))
+"""The keys under which a sample says where its rows are."""
 COMMON = frozenset({INDEX, GENERATION, WEIGHT})
 """The keys that every part gets if one does. Any others stay with their sampler's own part."""
 
@@ -80,9 +85,9 @@ class Labels:
         if self.rest or not plain or batch.is_locked:
             metadata.attach(batch, self.rest, None, dims)
         if not shape:  # Packed rows have no batch size.
-            index = {key: value.to(device) for key, value in index.items()}
+            index = {key: _on(value, device) for key, value in index.items()}
         elif len(shape) != dims or (device is not None and device != ids.device):
-            index = {key: spread(value, dims, shape).to(device) for key, value in index.items()}
+            index = {key: _on(spread(value, dims, shape), device) for key, value in index.items()}
         set_entry(batch, INDEX, make_tensordict(index, shape, device))
 
     def put_each(self, copies: Sequence[TensorDict], counts: Sequence[int]) -> None:
@@ -124,6 +129,10 @@ class Labels:
         return metadata.trace(drawn, _identities(index) if intact else None, before, batch.shape)
 
 
+def _on(value: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    return value if device is None or device == value.device else send(value, device)
+
+
 def _identities(index: dict[str, torch.Tensor]) -> torch.Tensor:
     """Return one number per row that tells rows of different members and slots apart."""
     numbers = ids = index[BUFFER_IDS]
@@ -153,16 +162,17 @@ def joined(
 
     def join(values: list[Any]) -> torch.Tensor:
         if any(value.device != device for value in values):
-            values = [value.to(device) for value in values]
+            values = [send(value, device) for value in values]
         return torch.stack(values) if stacked else torch.cat(values)
 
-    def per_row(values: Sequence[float]) -> torch.Tensor:
+    def per_row(values: Sequence[float], like: torch.Tensor) -> torch.Tensor:
         rows = np.array(values).repeat(counts)
-        return torch.from_numpy(rows.reshape(len(counts), -1) if stacked else rows).to(device)
+        spread_out = torch.from_numpy(rows.reshape(len(counts), -1) if stacked else rows)
+        return spread_out if like.is_cpu else send(spread_out.to(like.dtype), device)
 
     if needs.width > 1:
         indices = [_widened(index, needs.width) for index in indices]
-    index = {BUFFER_IDS: per_row(ids), INDEX: join(indices)}
+    index = {BUFFER_IDS: per_row(ids, indices[0]), INDEX: join(indices)}
     if needs.depth:
         index[INNER_IDS] = join([_widened(_path(part), needs.depth) for part in parts])
     rest: Info = {}
@@ -171,7 +181,9 @@ def joined(
             part.rest[WEIGHT] if WEIGHT in part.rest else torch.ones(count, device=device)
             for part, count in zip(parts, counts, strict=True)
         ]
-        rest[WEIGHT] = join(weights) if scales is None else join(weights).mul_(per_row(scales))
+        rest[WEIGHT] = whole = join(weights)
+        if scales is not None:
+            whole.mul_(per_row(scales, whole))
     for key in (key for key in parts[0].rest if key != WEIGHT):
         values: list[Any] = [part.rest.get(key) for part in parts]
         per_row_in_all = all(isinstance(value, torch.Tensor) and value.ndim for value in values)
@@ -225,6 +237,8 @@ def address_of(sample: Any) -> Address:
             "an ensemble finds rows by a sample, its 'index' entry or a pair (buffer_ids, index), "
             f"but got a {type(sample).__name__}, which does not say whose rows they are"
         )
+    if not getattr(index, "is_cpu", True):
+        ids, index, inner = on_host(ids, index, inner)
     ids, index = indexing.as_array(ids), indexing.as_array(index)
     if "b" in (ids.dtype.kind, index.dtype.kind):
         raise TypeError("member ids and indices must be integers, not masks")
@@ -236,6 +250,17 @@ def address_of(sample: Any) -> Address:
         )
     index = index.astype(np.int64, copy=False)
     return Address(ids, index, None if inner is None else indexing.as_array(inner))
+
+
+def is_on_device(value: Any) -> bool:
+    """Tell whether a sample or a tensor says that it is on a device."""
+    device = getattr(value, "device", None)
+    return type(device) is torch.device and device != CPU
+
+
+def has_address(sample: Any) -> bool:
+    """Tell whether this is a sample or its info, and not a bare address."""
+    return is_container(sample) and is_container(get_entry(sample, INDEX))
 
 
 def pieces(sample: Any, values: Any) -> Iterator[tuple[Any, Any]]:

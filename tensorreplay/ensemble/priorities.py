@@ -30,7 +30,10 @@ _USUAL_KEY = "td_error"
 def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> None:
     """Do an ensemble's `update_priority`, under its lock. `key` is its own priority key, if any."""
     steps, storages, orphans = [], [], 0
-    for sample, given in _pieces(index, priority):
+    pieces = _pieces(index, priority)
+    if labels.is_on_device(index if priority is None else priority):
+        pieces = _on_host(list(pieces), roster, key)
+    for sample, given in pieces:
         piece = Piece(sample, given)
         for member, rows in labels.route(roster, piece.ids, piece.inner):
             if member is None:
@@ -42,6 +45,22 @@ def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> No
     with Held(storages):
         carry_out(steps)
     roster.orphans[0] += orphans
+
+
+def _on_host(
+    pieces: list[tuple[Any, Any]], roster: Roster, key: Any
+) -> Iterator[tuple[Any, torch.Tensor | None]]:
+    """Fetch all that an update will read of its pieces, with one wait."""
+    samples, given = [sample for sample, _ in pieces], [values for _, values in pieces]
+    if not all(map(labels.has_address, samples)):
+        return iter(pieces)
+    keys = [*labels.ADDRESS, GENERATION]
+    for leaf in roster.leaves():
+        parts = leaf.port.parts
+        keys += [name for view in parts.views + leaf.views for name in view.added_keys]
+        if given and given[0] is None:
+            keys.append(key or parts.priority_key or _USUAL_KEY)
+    return zip(*updates.entries_on_host(samples, keys, *given), strict=True)
 
 
 def _pieces(index: Any, priority: Any) -> Iterator[tuple[Any, torch.Tensor | None]]:

@@ -13,7 +13,7 @@ import torch
 from tensorreplay.arena import ArraySpec, Part
 from tensorreplay.ensemble.parts import StorageEnsemble
 from tensorreplay.ensemble.splitting import group_rows
-from tensorreplay.indexes import PriorityIndex
+from tensorreplay.indexes.priority import PriorityIndex, pool_highest
 from tensorreplay.samplers.base import Mass, traits_of
 
 EQUAL, FIXED, SAMPLEABLE, SIZE = range(4)
@@ -32,6 +32,7 @@ def checked_weights(given: Any, labels: Sequence[Label], what: str = "p") -> np.
                 raise ValueError(f"{what} has the unknown member {label!r}; they are {labels}")
         given = [given.get(label, 0.0) for label in labels]
     try:
+        given = given.cpu() if isinstance(given, torch.Tensor) else given
         weights = torch.as_tensor(given, dtype=torch.float64).numpy(force=True).copy()
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(f"{what} must be one number for each member, got {given!r}") from None
@@ -399,12 +400,7 @@ class Sources:
 
     def pool_highest(self) -> None:
         """Have a new row in any member start at the highest priority that one of them has seen."""
-        indexes = list(self.priority_indexes())
-        marks = [index.raise_highest(0.0) for index in indexes]
-        top = max(marks, default=0.0)
-        for index, mark in zip(indexes, marks, strict=True):
-            if mark < top:
-                index.raise_highest(top)
+        pool_highest(list(self.priority_indexes()))
 
     def priority_indexes(self) -> Iterator[PriorityIndex]:
         """Yield the priorities of every member that has any, however deeply it is nested."""

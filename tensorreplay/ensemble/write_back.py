@@ -13,13 +13,16 @@ from tensordict import LazyStackedTensorDict
 from tensorreplay.arena.locks import Held
 from tensorreplay.buffers import write_back
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
+from tensorreplay.buffers.metadata import MASKS
 from tensorreplay.buffers.write_back import Returned, Values
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.members import Member, Roster
+from tensorreplay.indexes.updates import entries_on_host
 from tensorreplay.schema import Path
 from tensorreplay.schema.padding import PRESENT
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
+from tensorreplay.storages.labels import GENERATION
 from tensorreplay.transaction import Pending, Step, carry_out
 
 
@@ -52,6 +55,9 @@ def _route(
         return lambda: torch.stack([outcome() for outcome in outcomes], sample.stack_dim)
     if not labels.is_container(sample):
         raise TypeError(f"update() needs a sample, or its info, got {type(sample).__name__}")
+    if labels.is_on_device(sample) and labels.has_address(sample):
+        masks = [(PRESENT, *path) for path, _ in write_back.tensors_in(values)]
+        (sample,), _ = entries_on_host([sample], (*labels.ADDRESS, GENERATION, *MASKS, *masks))
     address = labels.address_of(sample)
     whole = Returned.of(sample, address.slots, address.ids.shape, values)
     ids, _, inner = labels.flat(address)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from typing import Any, ClassVar
@@ -11,18 +12,18 @@ import torch
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, ArraySpec, RandomStream, Role
-from tensorreplay.arena.dtypes import LOW_ADDRESS
+from tensorreplay.arena.dtypes import LOW_ADDRESS, has_float64
 from tensorreplay.arena.part import Savepoint
 from tensorreplay.checks import non_negative
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes.drawable import Sifted, is_restricted
 from tensorreplay.indexes.episodes import EpisodeIndex
-from tensorreplay.indexes.updates import extremes
+from tensorreplay.indexes.updates import extremes, on_host
 from tensorreplay.journal import CLEARED, LENGTH
 from tensorreplay.kernels import contract, episode_kernels
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS, MAX_MASS
 from tensorreplay.schema.conform import with_memory
-from tensorreplay.storages.lookup import on_device
+from tensorreplay.schema.transfers import send, send_all
 
 _TREE = ("priorities", "masses", "nodes", "highest")
 _INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
@@ -61,9 +62,33 @@ class PriorityIndex(Sifted):
         self._dropped = arena.counters("dropped", 1)
         self.tree: kernels.PriorityTree | None = None
         if "priorities" in arena:
-            self._tree_device = arena.specs["priorities"].device
-            backend = kernels.backend_for(self._tree_device)
-            self.tree = backend.PriorityTree(*map(arena.tensor, _TREE), self.settings)  # type: ignore[call-arg,arg-type]
+            device = arena.specs["priorities"].device
+            self._tree_device = CPU if device == CPU else device
+            self.tree = kernels.tree_for(device)(*map(arena.tensor, _TREE), self.settings)  # type: ignore[call-arg,arg-type]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arena = state["_arena"]
+        if "priorities" in arena and (device := arena.specs["priorities"].device) != CPU:
+            # Earlier releases pickled a device's tree with the levels of the host's.
+            priorities, masses, nodes, _ = map(arena.tensor, _TREE)
+            specs = _specs(len(masses), len(nodes), device)
+            if any(arena.specs[name] != spec for name, spec in specs.items()):
+                used = np.flatnonzero(priorities.logical_or(masses).numpy(force=True))
+                del specs["highest"]
+                arena.allocate(specs)
+                arena.tensor("priorities")[: len(priorities)] = priorities
+                super().__setstate__(state)
+                assert self.tree is not None
+                return self.tree.rebuild(int(used.max(initial=-1)) + 1)
+        return super().__setstate__(state)
+
+    def _paused(self) -> contextlib.AbstractContextManager[object]:
+        """Move the device's count of late updates to the host's, which loads anywhere."""
+        if "late" in self._arena and self._tree_device.type != "meta":
+            with contextlib.nullcontext() if self.storage is None else self.storage.mutex:
+                self._dropped[0] = self.dropped
+                self._arena.tensor("late").zero_()
+        return super()._paused()
 
     def _check_loaded(self) -> None:
         """Refuse settings from a checkpoint that the constructor would have."""
@@ -83,11 +108,17 @@ class PriorityIndex(Sifted):
 
     @property
     def device(self) -> torch.device:
-        """Where the tree lives: with the storage's rows, unless another device was asked for."""
-        if self._device is not None:
-            return self._device
-        device = CPU if self.storage is None else self.storage.grid.device
-        return CPU if device.type == "mps" else device  # Apple's GPUs have no float64.
+        """Where the tree lives: with the storage's rows, unless another device was asked for.
+
+        The host stands in for a device that has no float64.
+        """
+        if self.tree is not None:
+            return self._tree_device
+        return self._chosen_device()
+
+    def _chosen_device(self) -> torch.device:
+        device = self._device or (CPU if self.storage is None else self.storage.grid.device)
+        return device if device != CPU and has_float64(device) else CPU
 
     @property
     def dropped(self) -> int:
@@ -121,10 +152,7 @@ class PriorityIndex(Sifted):
     def sums(self) -> tuple[float, float]:
         """Return the total mass, and the least that is not 0."""
         tree = self.current()
-        if tree is None:
-            return 0.0, 0.0
-        nodes, root = self._arena.arrays["nodes"], tree.levels[-2]
-        return float(nodes[0, root]), float(nodes[1, root])
+        return (0.0, 0.0) if tree is None else tree.sums()
 
     def raise_highest(self, priority: float) -> float:
         """Count `priority` as seen, if its mass fits. Return the highest, or 0 without rows."""
@@ -142,7 +170,8 @@ class PriorityIndex(Sifted):
         if tree is None or len(tree.masses) < self.storage.journal.size:
             return False
         stored = entries[(entries >= 0) & (entries < self.storage.journal.header[LENGTH])]
-        tree.renew(torch.from_numpy(stored).to(tree.masses.device, non_blocking=True))
+        device = self._tree_device
+        tree.renew(torch.from_numpy(stored) if device is CPU else send(stored, device))
         return True
 
     def rebuild(self) -> None:
@@ -156,18 +185,14 @@ class PriorityIndex(Sifted):
             tree.rebuild(0)
         elif journal.header[LENGTH] < journal.size and tree.masses[journal.header[LENGTH] :].any():
             tree.rebuild(journal.header[LENGTH])  # The storage has shrunk.
-        fresh = torch.from_numpy(journal.written_since(seen)).to(tree.masses.device)
-        tree.renew(fresh)
+        tree.renew(send(journal.written_since(seen), self._tree_device))
 
     def sift(self, slots: np.ndarray, allowed: np.ndarray) -> None:
-        tree = self.tree
+        tree, device = self.tree, self._tree_device
         assert tree is not None
-        device = tree.masses.device
         if not allowed.all():
-            tree.bar(on_device(slots[~allowed], device))
-        kept = on_device(slots[allowed], device)
-        if len(back := kept[tree.priorities[kept] < 0]):  # By an edit or a load.
-            tree.renew(back)
+            tree.bar(send(slots[~allowed], device))
+        tree.unbar(send(slots[allowed], device))  # By an edit or a load.
 
     def values(self) -> torch.Tensor:
         """Return a copy of each stored row's priority, which is `BARRED` if it may not be drawn."""
@@ -183,18 +208,10 @@ class PriorityIndex(Sifted):
         return np.where(priorities < 0, 0.0, masses)
 
     def make_room(self, slots: int) -> bool:
-        size, old, device = contract.padded(slots), self.tree, self.device
-        if size <= (0 if old is None else len(old.masses)):
+        old = self.tree
+        if slots <= (0 if old is None else len(old.masses)):
             return True
-        nodes = (3 if self.within_buffer else 2, contract.tree_levels(size)[-1])
-        self._arena.allocate(
-            {
-                "priorities": ArraySpec((size,), torch.float64, Role.ROWS, device),
-                "masses": ArraySpec((size,), torch.float64, Role.DERIVED, device),
-                "nodes": ArraySpec(nodes, torch.float64, Role.DERIVED, device),
-                "highest": ArraySpec((1,), torch.float64, Role.STATE, device),
-            }
-        )
+        self._arena.allocate(_specs(slots, 3 if self.within_buffer else 2, self._chosen_device()))
         self._bind()
         assert self.tree is not None
         if old is None:
@@ -231,22 +248,38 @@ class PriorityIndex(Sifted):
                 self._dropped[0] += int((slots >= 0).sum())
             return
         device, count = self._tree_device, slots.numel()
-        if device is not CPU and device.type != "cpu":  # What is on the host is refused at once.
-            if values.is_cpu:
-                self.validate(values)
-            if slots.is_cpu:
-                _check_slots(slots, limit)
+        if not (
+            device is CPU
+            and slots.is_cpu
+            and values.is_cpu
+            and (generations is None or generations.is_cpu)
+        ):
+            slots, values, generations = self._moved(slots, values, generations, limit)
         slots, pair = _dense(slots, count, device, _INTEGERS), None
         if generations is not None:
             pair = _dense(generations, count, device, _INTEGERS), storage.journal.writes_on(device)
         values = _dense(values, count, device, _FLOATS)
         stale = tree.update(slots, values, storage.journal.header[LENGTH], limit, pair)
-        if isinstance(stale, int) or stale.is_cpu:
-            self._dropped[0] += int(stale)
+        if isinstance(stale, int):
+            self._dropped[0] += stale
         else:  # Counted where it is, as reading it would wait for the device.
             if "late" not in self._arena:
                 self._arena.allocate({"late": ArraySpec((1,), torch.int64, Role.STATE, device)})
             self._arena.tensor("late").add_(stale)
+
+    def _moved(
+        self, slots: torch.Tensor, values: torch.Tensor, generations: Any, limit: int
+    ) -> list[Any]:
+        """Bring an update to the tree in one copy. What is on the host is refused at once."""
+        if self._tree_device is CPU:
+            return on_host(slots, values, generations)
+        if values.is_cpu:
+            self.validate(values)
+        if slots.is_cpu:
+            _check_slots(slots, limit)
+        if generations is None:
+            return [*send_all([slots, values], self._tree_device, views=True), None]
+        return send_all([slots, values, generations], self._tree_device, views=True)
 
     def draw(
         self, stream: RandomStream, count: int, dtype: torch.dtype
@@ -281,28 +314,53 @@ class PriorityIndex(Sifted):
         barred, allowed = tree.priorities[:length] < 0, self.allowed()
         assert barred.tolist() == ([False] * length if allowed is None else list(~allowed[:length]))
         masses[barred] = 0
-        total, least = tree.nodes[:2, tree.levels[-2]]
+        total, least = tree.sums()
         assert torch.allclose(tree.masses[:length], masses, rtol=1e-12, atol=0)
         assert not tree.masses[length:].any()
-        assert torch.isclose(total, masses.sum(), rtol=1e-12, atol=0)
+        assert math.isclose(total, masses.sum(), rel_tol=1e-12)
         positive = tree.masses[tree.masses > 0]
         assert least == (positive.min() if len(positive) else 0)
+
+
+def pool_highest(indexes: list[PriorityIndex]) -> None:
+    """Have each count as seen the highest priority that any has. One device needs no wait."""
+    if indexes and indexes[0].device is not CPU:
+        trees = [tree for index in indexes if (tree := index.current()) is not None]
+        if len(trees) == len(indexes) and len({index.device for index in indexes}) == 1:
+            highest = torch.cat([tree.highest for tree in trees]).max()
+            for tree in trees:
+                fits = highest <= contract.largest_priority(tree.settings)
+                tree.highest.clamp_(min=highest * fits)
+            return
+    marks = [index.raise_highest(0.0) for index in indexes]
+    top = max(marks, default=0.0)
+    for index, mark in zip(indexes, marks, strict=True):
+        if mark < top:
+            index.raise_highest(top)
+
+
+def _specs(slots: int, rows: int, device: torch.device) -> dict[str, ArraySpec]:
+    """Return the arrays of a tree whose nodes have `rows` numbers."""
+    size, levels = kernels.tree_for(device).layout(slots)
+    return {
+        "priorities": ArraySpec((size,), torch.float64, Role.ROWS, device),
+        "masses": ArraySpec((size,), torch.float64, Role.DERIVED, device),
+        "nodes": ArraySpec((rows, levels[-1]), torch.float64, Role.DERIVED, device),
+        "highest": ArraySpec((1,), torch.float64, Role.STATE, device),
+    }
 
 
 def _dense(
     vector: torch.Tensor, count: int, device: torch.device, dtypes: tuple[torch.dtype, ...]
 ) -> torch.Tensor:
-    """Return `vector` in the form that kernels read by address."""
+    """Return `vector`, which is on `device`, in the form that kernels read by address."""
     if vector.shape != (count,):
         raise PriorityError(f"expected {count} entries, got shape {list(vector.shape)}")
-    there = vector.is_cpu if device is CPU else vector.device == device
-    if there and vector.dtype in dtypes and vector.is_contiguous():
+    if vector.dtype in dtypes and vector.is_contiguous():
         if device is CPU and vector.data_ptr() < LOW_ADDRESS:
             return with_memory(vector, "an index or a priority")
         return vector.resolve_neg() if vector.is_neg() else vector
-    # From pageable memory, a non-blocking copy has read its source when it returns.
-    ahead = vector.is_cpu and device.type != "cpu" and not vector.is_pinned()
-    return vector.to(device, dtypes[0], non_blocking=ahead).resolve_neg().contiguous()
+    return vector.to(dtypes[0]).resolve_neg().contiguous()
 
 
 class SliceStarts(PriorityIndex):
@@ -347,9 +405,8 @@ class SliceStarts(PriorityIndex):
     def update(
         self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None
     ) -> None:
-        if self.storage.grid.device != CPU:
-            slots, values = _on_host(slots), _on_host(values)
-            generations = None if generations is None else _on_host(generations)
+        if not slots.is_cpu:
+            slots, values, generations = on_host(slots, values, generations)
         valid, self._synced[_VALID] = self._synced[_VALID], 0
         super().update(slots, values, generations)
         if valid:
@@ -423,8 +480,3 @@ class SliceStarts(PriorityIndex):
 def _check_slots(slots: torch.Tensor, limit: int) -> None:
     if slots.numel() and slots.max() >= limit:
         raise contract.slot_error(int(slots.max()), limit)
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy through NumPy: a lazy device can hand out CPU tensors that have no address."""
-    return torch.from_numpy(tensor.clone().numpy(force=True))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
+from tensorreplay.arena.dtypes import has_float64
 from tensorreplay.errors import PriorityError
 from tensorreplay.kernels.contract import slot_error
+from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.storages import Storage, indexing
 
 _REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -69,7 +73,7 @@ def as_values(priority: Any) -> torch.Tensor:
     """Return priorities of any form as a detached float32 or float64 tensor."""
     if type(priority) is not torch.Tensor and not isinstance(priority, torch.Tensor):
         if isinstance(priority, (list, tuple)) and any(map(torch.is_tensor, priority)):
-            return torch.stack([as_values(value).double() for value in priority])
+            return _stacked(list(map(as_values, priority)))
         array = np.asarray(priority)
         if array.dtype.kind not in "biuf":
             raise PriorityError(f"priorities must be real numbers, got {priority!r}")
@@ -82,7 +86,41 @@ def as_values(priority: Any) -> torch.Tensor:
         return priority
     if priority.is_complex():
         raise PriorityError(f"priorities must be real numbers, got {priority.dtype}")
-    return priority.double()
+    exact = not priority.is_cpu and priority.itemsize <= 2  # And a device need not have float64.
+    return priority.float() if exact else widened(priority)
+
+
+def _stacked(values: list[torch.Tensor]) -> torch.Tensor:
+    """Stack values where they are, or on the host if they are in several places."""
+    return torch.stack(values if len({each.device for each in values}) == 1 else fetch_all(values))
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """Return values as float64: on the host, if their device has none."""
+    return (values if values.is_cpu or has_float64(values.device) else values.cpu()).double()
+
+
+def on_host(*values: Any) -> list[Any]:
+    """Return `values` with the tensors among them on the host, after one copy and one wait."""
+    fetched = iter(fetch_all([each for each in values if isinstance(each, torch.Tensor)]))
+    return [next(fetched) if isinstance(each, torch.Tensor) else each for each in values]
+
+
+def entries_on_host(
+    samples: Sequence[Any], keys: Iterable[Any], *others: Any
+) -> tuple[list[TensorDict], list[Any]]:
+    """Do the same for what `samples` have under `keys`, along with `others`."""
+    parts = [TensorDict() for _ in samples]
+    found = [
+        (part, key, value)
+        for key in dict.fromkeys(keys)
+        for part, sample in zip(parts, samples, strict=True)
+        if (value := get_entry(sample, key)) is not None
+    ]
+    fetched = on_host(*others, *(value for _, _, value in found))
+    for (part, key, _), value in zip(found, fetched[len(others) :], strict=True):
+        part.set(key, value)
+    return parts, fetched[: len(others)]
 
 
 def per_row(values: torch.Tensor, rows: int, reduction: str | None) -> torch.Tensor:
@@ -97,7 +135,7 @@ def per_row(values: torch.Tensor, rows: int, reduction: str | None) -> torch.Ten
             f"expected one priority for each of {rows} rows, got shape {list(values.shape)}"
         )
     # A reduction could hide a bad value, so one takes its row's place, to be refused with it.
-    values = values.reshape(rows, -1)
+    values = widened(values.reshape(rows, -1))
     bad = ~(values.isfinite() & (values >= 0))
     first = values.gather(1, bad.byte().argmax(1, keepdim=True))[:, 0]
     return torch.where(bad.any(1), first, reduce_rows(values, rows, reduction))
@@ -114,7 +152,7 @@ def reduce_rows(values: torch.Tensor, rows: int, name: str) -> torch.Tensor:
     """Return one value for each of the `rows` equal parts of `values`."""
     if values.numel() == rows:
         return values if values.ndim == 1 else values.reshape(rows)
-    return _REDUCTIONS[name](values.reshape(rows, -1).double())
+    return _REDUCTIONS[name](widened(values.reshape(rows, -1)))
 
 
 def reduce_masked(values: torch.Tensor, mask: torch.Tensor, reduction: str) -> torch.Tensor:

@@ -15,8 +15,9 @@ import torch
 from tensorreplay.arena import CPU
 from tensorreplay.kernels import drawable, episodes, frames, portable, runs, scores
 from tensorreplay.kernels.contract import Backend, PriorityTree, RowMover
+from tensorreplay.kernels.wide_tree import WideTree
 
-__all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover"]
+__all__ = ["Backend", "PriorityTree", "RowMover", "backend_for", "row_mover", "tree_for"]
 
 
 @functools.cache
@@ -37,6 +38,11 @@ def backend_for(device: torch.device) -> Backend:
         else:
             return cpu.BACKEND
     return portable.BACKEND
+
+
+def tree_for(device: torch.device) -> type[PriorityTree]:
+    """Return the kind of priority tree that suits `device`."""
+    return backend_for(CPU).PriorityTree if device.type == "cpu" else WideTree
 
 
 def row_mover(columns: list[torch.Tensor], device: torch.device) -> RowMover:

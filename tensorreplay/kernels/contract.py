@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from tensorreplay.arena import RandomStream
 from tensorreplay.errors import PriorityError
 
 FAN_OUT = 8
-"""Children per node of a priority tree: one cache line of float64."""
+"""Children per node of a tree on the host: one cache line of float64."""
 MAX_MASS = 1e290
 """Even 2^40 rows of this mass have a finite sum."""
 SHUFFLE_ROUNDS = 6
@@ -61,6 +63,13 @@ class RowMover(ABC):
     ) -> None:
         """Copy `slots`, all below `limit`, into the leaves from `allocate`, from row `at` on."""
 
+    def gather(self, slots: torch.Tensor, lead: tuple[int, ...], limit: int) -> list[torch.Tensor]:
+        """Do both of those, for as many `slots` as fill `lead`."""
+        leaves = self.allocate(lead)
+        if leaves:
+            self.gather_into(leaves, 0, slots, limit)
+        return leaves
+
     @abstractmethod
     def scatter(
         self, slots: np.ndarray, leaves: Sequence[torch.Tensor], rows: np.ndarray | None = None
@@ -79,7 +88,7 @@ class RowMover(ABC):
 class PriorityTree(ABC):
     """Draws slots in proportion to (priority + eps) ** alpha.
 
-    `nodes` holds the levels of `tree_levels` end to end. Its rows are sums, least positive
+    `nodes` holds the levels of `layout` end to end. Its rows are sums, least positive
     masses (0 for none) and, if it has a third row, highest priorities. Parents are recomputed
     from their children, so sums cannot drift. `settings` is on the host, `highest` (one
     element) with the arrays.
@@ -95,7 +104,12 @@ class PriorityTree(ABC):
     ) -> None:
         self.priorities, self.masses, self.nodes = priorities, masses, nodes
         self.highest, self.settings = highest, settings
-        self.levels = tree_levels(len(masses))
+        self.levels = self.layout(len(masses))[1]
+
+    @staticmethod
+    def layout(slots: int) -> tuple[int, list[int]]:
+        """Return the leaves that hold `slots`, and the levels above them, as `tree_levels` does."""
+        return padded(slots), tree_levels(slots)
 
     @abstractmethod
     def update(
@@ -127,6 +141,11 @@ class PriorityTree(ABC):
     def bar(self, slots: torch.Tensor) -> None:
         """Give `slots` the priority `BARRED`."""
 
+    def unbar(self, slots: torch.Tensor) -> None:
+        """Give the default priority to those of `slots` that are barred."""
+        if len(barred := slots[self.priorities[slots] < 0]):
+            self.renew(barred)
+
     @abstractmethod
     def rebuild(self, length: int) -> None:
         """Recompute every mass and node from the first `length` priorities."""
@@ -136,6 +155,14 @@ class PriorityTree(ABC):
         self, stream: RandomStream, count: int, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return slots, and their weights (mass / least mass) ** -beta."""
+
+    def sums(self) -> tuple[float, float]:
+        """Return the total mass, and the least that is not 0. A device is waited for."""
+        return self._root[0], self._root[1]
+
+    @functools.cached_property
+    def _root(self) -> memoryview:
+        return self.nodes.numpy()[:, self.levels[-2]].data
 
     def default(self) -> torch.Tensor:
         """Return a new row's priority: the highest stored if that is tracked, else ever seen."""
@@ -150,6 +177,7 @@ class Backend(NamedTuple):
 
     RowMover: type[RowMover]
     PriorityTree: type[PriorityTree]
+    """The tree on the host."""
     uniform: Callable[[RandomStream, int, int, torch.device], torch.Tensor]
     """`uniform(stream, count, high, device)` draws slots below `high` with replacement."""
     shuffled: Callable[[int, int, int, int, torch.device], torch.Tensor]
@@ -184,6 +212,24 @@ def shuffle_radix(size: int) -> int:
     result that is not below `size`. So any stretch of an epoch costs only its own length.
     """
     return max(8, math.isqrt(size - 1) + 1)
+
+
+def largest_priority(settings: memoryview) -> float:
+    """Return the largest finite priority whose mass is no more than `MAX_MASS`."""
+    try:
+        return min(sys.float_info.max, math.pow(MAX_MASS, 1 / settings[ALPHA]) - settings[EPS])
+    except (OverflowError, ZeroDivisionError):
+        return sys.float_info.max
+
+
+def check_update(
+    largest: float, capacity: int, values: np.ndarray, slots: np.ndarray | None = None
+) -> None:
+    """Raise the error for an update that a tree refuses. `values` are float64, and not empty."""
+    if not (values.min() >= 0 and values.max() <= largest):
+        raise priority_error(float(values[~((values >= 0) & (values <= largest))][0]))
+    if slots is not None and slots.max() >= capacity:
+        raise slot_error(int(slots.max()), capacity)
 
 
 def slot_error(slot: int, limit: int) -> IndexError:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from tensorreplay.arena.dtypes import has_float64
 from tensorreplay.buffers import TensorDictReplayBuffer
 from tensorreplay.buffers.parts import Rules
 from tensorreplay.checkpoint import CheckpointError
@@ -23,6 +24,7 @@ from tensorreplay.multi_agent.units import LEARNED, MASK, VALID, Unit, owner
 from tensorreplay.samplers import PrioritizedSampler, Sampler
 from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import LazyTensorStorage, Storage, TensorStorage
 from tensorreplay.storages.picking import Keys
 
@@ -65,14 +67,20 @@ class ErrorRule(NamedTuple):
         learned = None if self.unit.kind == "timesteps" else get_entry(rows, LEARNED)
         pairs = [self._masked(values, [learned, present], lead) for values, present in found]
         values, mask = (torch.cat(each, 1) for each in zip(*pairs, strict=True))
-        if not values[mask].isfinite().all():  # A reduction could hide it.
-            raise priority_error(float(values[mask & ~values.isfinite()][0]))
+        if not (values.is_cpu or has_float64(values.device)):
+            values, mask = updates.on_host(values, mask)
+        values = values.double()
+        bad = mask & ~values.isfinite()  # A reduction could hide it.
+        if bad.is_cpu and bad.any():
+            raise priority_error(float(values[bad][0]))
         if isinstance(self.reduction, str):
             reduced = reduce_masked(values, mask, self.reduction)
         else:
             high, mean = (reduce_masked(values, mask, name) for name in ("max", "mean"))
             reduced = self.reduction * high + (1 - self.reduction) * mean
-        return reduced.masked_fill(~mask.any(1), 0.0)
+        reduced = reduced.masked_fill(~mask.any(1), 0.0)
+        # On a device it takes its row's place, to be refused there without a wait.
+        return reduced if bad.is_cpu else reduced.where(~bad.any(1), values.where(bad, 0).sum(1))
 
     def _masked(
         self, values: torch.Tensor, masks: list[Any], lead: tuple[int, ...]
@@ -90,9 +98,10 @@ class ErrorRule(NamedTuple):
                     f"expected errors of shape {list(lead)}, or of one that begins with "
                     f"{list(mask.shape)}, got {list(values.shape)}"
                 )
-            counts &= mask.to(values.device).reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
+            shape = mask.shape + (1,) * (values.ndim - mask.ndim)
+            counts &= send(mask, values.device).reshape(shape)
         rows = torch.Size(lead).numel()
-        return values.reshape(rows, -1).double(), counts.reshape(rows, -1)
+        return values.reshape(rows, -1), counts.reshape(rows, -1)
 
 
 @dataclasses.dataclass

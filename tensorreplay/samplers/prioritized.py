@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, Part
+from tensorreplay.arena.devices import indexed
 from tensorreplay.checks import non_negative, row_count
 from tensorreplay.indexes import PriorityIndex, updates
 from tensorreplay.indexes.updates import check_reduction
@@ -54,7 +55,7 @@ class PrioritizedSampler(Sampler):
             raise NotImplementedError(f"dtype must be torch.float32 or torch.float64, got {dtype}")
         self._max_capacity = row_count("max_capacity", max_capacity)
         self.dtype, self.reduction = dtype, check_reduction(reduction)
-        where = None if device is None else torch.empty(0, device=device).device
+        where = None if device is None else indexed(device)
         self.priority_index = PriorityIndex(alpha, beta, eps, max_priority_within_buffer, where)
         self._given_settings = {"alpha": self.alpha, "beta": self.beta, "eps": self.eps}
         self._early: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -135,10 +136,9 @@ class PrioritizedSampler(Sampler):
         with storage.mutex:
             self._require_rows(storage)
             slots, weights = self.priority_index.draw(self.random_stream, batch_size, self.dtype)
-        device = storage.grid.device
-        if device is not CPU or not slots.is_cpu:
-            ahead = slots.is_cpu
-            slots, weights = (each.to(device, non_blocking=ahead) for each in (slots, weights))
+            device = storage.grid.device
+            if device is not CPU or not slots.is_cpu:
+                slots, weights = storage.journal.carry(device, slots, weights)
         return storage.grid.index_of(slots), {WEIGHT: weights}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
@@ -244,5 +244,5 @@ class Masses:
 
     def scan_lower_bound(self, mass: Any) -> Any:
         """Return the first slots at which the running sum of masses reaches `mass`."""
-        wanted = torch.as_tensor(mass, dtype=torch.float64).numpy(force=True)
+        wanted = updates.as_values(mass).numpy(force=True)
         return self._like(mass, np.asarray(self._stored().cumsum().searchsorted(wanted)))

@@ -10,6 +10,7 @@ from tensorreplay.arena import Part
 from tensorreplay.indexes.scores import SoftmaxIndex
 from tensorreplay.samplers.base import DrawTraits, Info, Sampler
 from tensorreplay.schema import show_key
+from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 
 
@@ -68,8 +69,8 @@ class SoftmaxSampler(Sampler):
                 raise RuntimeError(
                     f"cannot sample: every stored row has -inf under {show_key(self._scores.key)}"
                 )
-            slots = torch.from_numpy(self._scores.draw(self.random_stream.seed(), batch_size))
-        return storage.grid.index_of(slots.to(storage.grid.device)), {}
+            slots = self._scores.draw(self.random_stream.seed(), batch_size)
+        return storage.grid.index_of(send(slots, storage.grid.device)), {}
 
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         self._meet(storage)

@@ -14,6 +14,7 @@ from tensorreplay.kernels.scores import WIDE
 from tensorreplay.samplers.base import DrawTraits, Info
 from tensorreplay.samplers.retiring import VersionedSampler
 from tensorreplay.schema import as_path
+from tensorreplay.schema.transfers import send_all
 from tensorreplay.storages import Storage
 
 _ROUNDS = 4
@@ -100,9 +101,8 @@ class StalenessAwareSampler(VersionedSampler):
             pairs = zip(places[groups].tolist(), offsets.tolist(), strict=True)
             slots = np.array([members[values[place]][offset] for place, offset in pairs], np.int64)
             self._spend(storage, slots, batch_size)
-        device = storage.grid.device
-        info = {"staleness": torch.from_numpy(staleness[groups]).to(device, torch.float32)}
-        return storage.grid.index_of(torch.from_numpy(slots).to(device)), info
+        index, ages = send_all([slots, staleness[groups].astype(np.float32)], storage.grid.device)
+        return storage.grid.index_of(index), {"staleness": ages}
 
     def _weights(self, staleness: np.ndarray) -> np.ndarray:
         if self._weight_fn is None:
@@ -110,7 +110,7 @@ class StalenessAwareSampler(VersionedSampler):
                 weights = 1 / (1 + staleness)
         else:
             weights = self._weight_fn(torch.from_numpy(staleness).float())
-            weights = torch.as_tensor(weights).double().numpy(force=True)
+            weights = torch.as_tensor(weights).cpu().double().numpy(force=True)
         usable = weights.shape == staleness.shape and (np.isfinite(weights) & (weights >= 0)).all()
         if not (usable and weights.any()):
             raise RuntimeError(
