@@ -34,7 +34,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "accelerator: runs on the device that --accelerator names")
-    config.addinivalue_line("markers", "cuda: needs a CUDA device, and is skipped without one")
     config.addinivalue_line("markers", "slow: starts several programs, and runs with -m slow")
 
 
@@ -50,11 +49,6 @@ def pytest_collection_modifyitems(session, config, items):
     if chosen and not config.getoption("accelerator"):
         child = OnTheStandIn.from_parent(session, name="standin", nodeid="standin", tests=chosen)
         items[:] = [child, *(item for item in items if not item.get_closest_marker("accelerator"))]
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.hookimpl(wrapper=True)

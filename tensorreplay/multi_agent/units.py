@@ -176,14 +176,16 @@ def check_alike(steps: Leaves, others: Leaves) -> None:
 
 
 def concatenate(chunks: list[Leaves]) -> Leaves:
-    """Join steps that have passed `check_alike`, with zeros for absent agents."""
+    """Join steps that have passed `check_alike`, on one device, with zeros for absent agents."""
     if len(chunks) == 1:
         return chunks[0]
     known = {path: leaf for chunk in reversed(chunks) for path, leaf in chunk.items()}
     return {
         path: torch.cat(
             [
-                chunk[path] if path in chunk else like.new_zeros(step_count(chunk), *like.shape[1:])
+                chunk[path].to(like.device)
+                if path in chunk
+                else like.new_zeros(step_count(chunk), *like.shape[1:])
                 for chunk in chunks
             ]
         )

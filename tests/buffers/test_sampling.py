@@ -163,9 +163,8 @@ def test_pin_memory_is_refused_without_an_accelerator():
         buffer(pin_memory=True)
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("prefetch", [None, 2])
-def test_pin_memory_pins_the_sample(prefetch):
+def test_pin_memory_pins_the_sample(accelerator, prefetch):
     sample = buffer(fill=4, pin_memory=True, batch_size=3, prefetch=prefetch).sample()
     assert sample["next", "obs"].is_pinned()
     assert serials(sample) == sample["index"].tolist()

@@ -371,9 +371,8 @@ def test_a_later_release_can_translate_names(tmp_path, monkeypatch):
     assert tr.checkpoint.contents(tmp_path).version == image.VERSION - 1
 
 
-@pytest.mark.cuda
-def test_between_devices(tmp_path):
-    rb = ranked(8, 11, storage=LazyTensorStorage(8, device="cuda"))
+def test_between_devices(accelerator, tmp_path):
+    rb = ranked(8, 11, storage=LazyTensorStorage(8, device=accelerator.device))
     rb.dumps(tmp_path)
     batch = rb.sample(4)
     assert_same(tr.load(tmp_path).sample(4), batch, ignore=())

@@ -51,7 +51,7 @@ class StandIn:
 
 
 class Hardware:
-    """A real GPU. Only the calling thread's launches are counted, and only CUDA reports all waits."""
+    """A real GPU. Only this thread's launches are counted, and only CUDA reports all waits."""
 
     real = True
 

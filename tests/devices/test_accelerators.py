@@ -60,6 +60,14 @@ def test_views_are_free_and_copies_are_not_launches(accelerator):
     assert (counts.launches, counts.copies, counts.waits) == (2, 1, 1)
 
 
+def test_dense_tensors_of_one_dtype_are_copied_in_one_launch(accelerator):
+    sources = [torch.ones(size, device=accelerator.device) for size in (2, 3)]
+    targets = list(map(torch.zeros_like, sources))
+    with accelerator.counting() as counts:
+        torch._foreach_copy_(targets, sources)
+    assert counts.launches == 1 and torch.cat(targets).all()
+
+
 def test_devices_do_not_mix(accelerator):
     x = torch.zeros(3, device=accelerator.device)
     for mixed in (

@@ -15,7 +15,9 @@ from pathlib import Path
 
 import torch
 
-from tests.machine.configurations import BRIEF
+from tests.devices.accelerators import NAMES, accelerator_named
+from tests.machine import placing
+from tests.machine.configurations import BRIEF, ON_AN_ACCELERATOR
 from tests.machine.drawing import draw_configuration
 from tests.machine.programs import draw_program
 from tests.machine.selection import FEATURES, Selection
@@ -42,13 +44,20 @@ def parser():
     found.add_argument(
         "--ray", nargs="*", choices=ON_RAY, help="run on a local Ray: these kinds, or both"
     )
+    found.add_argument("--accelerator", choices=NAMES, help="put rows and arguments on it")
+    found.add_argument("--no-float64", action="store_true", help="have it refuse float64")
     return found
 
 
 def programs(seed, selection):
+    brief, places = BRIEF, ()
+    if placing.ACCELERATOR.get():
+        brief, places = ON_AN_ACCELERATOR, ["on_device"] * 4 + ["to_device", ""]
     for number in itertools.count():
         dice = random.Random(f"{seed} {number}")
-        configuration = dice.choice(BRIEF) if dice.random() < 0.15 else draw_configuration(dice)
+        configuration = (
+            dice.choice(brief) if dice.random() < 0.15 else draw_configuration(dice, places)
+        )
         if selection.allows(configuration):
             length = 12 if re.search("huge|giant|many", configuration) else 40
             yield configuration, draw_program(dice, configuration, selection, length)
@@ -57,7 +66,8 @@ def programs(seed, selection):
 def kind_of(error):
     """Return what failures with one cause tend to share: the error, its line and the manner."""
     frames = traceback.extract_tb(error.__traceback__)
-    last = [frame for frame in frames if frame.filename.startswith(str(Path(__file__).parents[2]))]
+    ours = str(Path(__file__).parents[2])
+    last = [f for f in frames if f.filename.startswith(ours) and "standin" not in f.filename]
     where = f"{os.path.relpath(last[-1].filename)}:{last[-1].lineno}"
     step = getattr(error, "steps", [Step("build")])[-1]
     return f"{type(error).__name__} at {where}, in {step.operation} ({step.manner})"
@@ -109,7 +119,12 @@ def main(words=None):
             arguments.error("--shorten does not go with --ray")
         player = running.player()
         drawn = running.programs(options.ray or ON_RAY, options.seed, options.without)
-    with player as run:
+    place = contextlib.nullcontext()
+    if options.accelerator:
+        place = placing.using(
+            accelerator_named(options.accelerator), float64=not options.no_float64
+        )
+    with place, player as run:
         if options.replay:
             configuration, steps = options.replay[0], list(map(Step.parse, options.replay[1:]))
             run(configuration, shorten(configuration, steps) if options.shorten else steps)

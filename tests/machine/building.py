@@ -11,6 +11,7 @@ import tempfile
 import torch
 
 from tests.machine.environments import Environments, JointEnvironments
+from tests.machine.placing import PLACES
 from tests.machine.storages import LISTS, OPTIONS, SIZES, build_storage
 from tests.machine.twin.agents import Independent, Lockstep, Policy, SequencePolicy
 from tests.machine.twin.buffer import Buffer
@@ -32,9 +33,9 @@ SCHEMAS = {"declared", "text", "ragged"}
 ROUTES = {"routed", "routed_by_dim", "lazy"}
 WORDS = {
     *(*COMPOSITES, *STORAGES, *OPTIONS, *SIZES, *LAYOUTS, *SETTINGS, *ROUTES, *SCHEMAS),
-    *(*WRITERS, *SAMPLERS, *SLICE_SAMPLERS, *UNITS, *VIEWS, *SUBSETS),
+    *(*WRITERS, *SAMPLERS, *SLICE_SAMPLERS, *UNITS, *VIEWS, *SUBSETS, *PLACES),
 }
-_INHERITED = {*SIZES, "global_seed", "no_ids", "ragged"}
+_INHERITED = {*SIZES, "global_seed", "no_ids", "ragged", *PLACES}
 
 
 def twin_of(configuration, dice):

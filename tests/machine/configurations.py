@@ -54,3 +54,22 @@ COMPOSED = [
     "lockstep(dtypes prioritized)",
 ]
 BRIEF = ALONE + COMPOSED
+ON_AN_ACCELERATOR = [
+    "on_device prioritized counted text",
+    "on_device ndim2 prioritized n_step",
+    "on_device ndim2 sequence no_ids",
+    "on_device ndim2 slices windows",
+    "on_device env_ids prioritized_slices hindsight n_step split",
+    "on_device dtypes top_k softmax",
+    "on_device tensor without_replacement generations",
+    "on_device ragged prioritized normalize",
+    "on_device lazy_stack consuming",
+    "on_device prefetch prioritized transform declared",
+    "to_device prefetch deduplicate prioritized n_step",
+    "memmap ndim2 prioritized_slices",
+    "exact on_device routed(prioritized, reservoir without_replacement)",
+    "by_priority on_device(tiny prioritized, ndim2 prioritized)",
+    "offline_to_online to_device(tensor immutable, prioritized)",
+    "independent on_device(prioritized, sequence_rows prioritized)",
+]
+"""With an accelerator, even a buffer on the host is given some of its arguments there."""

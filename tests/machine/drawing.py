@@ -57,6 +57,8 @@ CLASHES = [
     ({"split"}, {*SELECTIVE, *LISTS}),
     ({"sequence_rows"}, EPISODIC | SELECTIVE | UNUSUAL | {"deduplicate", "transform", "tensor"}),
     ({"sequence_rows"}, {"interleaved", "env_ids", "limited"}),
+    ({"on_device"}, {"memmap", "consolidated", "interleave", "shared", "compressed_list", *PACKED}),
+    ({"to_device"}, {"transform", "sequence_rows"}),
 ]
 ALWAYS = {"sequence_rows"}
 LONERS = {"consuming", "transform"}
@@ -74,12 +76,13 @@ STORAGE_WORDS = {
 }
 
 
-def draw_configuration(random):
-    """Return the text of a configuration. `random` is a `random.Random`."""
+def draw_configuration(random, places=()):
+    """Return the text of a configuration, with one of the words `places`, if any are given."""
     common = random.choices(
         ["", "tiny", "atari", "many", "huge", "giant"], weights=[60, 15, 10, 4, 4, 1]
     )
     common += [word for word in ("global_seed", "no_ids") if random.random() < 0.15]
+    common += [random.choice(places)] if places else []
     drawer = random.choice(
         [_alone] * 4 + [_ensemble] * 3 + [_pair, _pair, _agents, _agents, _special]
     )
@@ -147,6 +150,7 @@ def _ensemble(random, common, outer=None):
             )
         }
         own |= {random.choice([mix, mix, mix, "shared", "prefetch"])}
+        own -= {"shared"} if "on_device" in common else set()
     elif "ndim2" in outer:
         own |= {"routed"}
     if "ragged" in common and "routed_by_dim" in own:  # A jagged tensor has one batch dimension.

@@ -19,11 +19,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorreplay
+from tests.devices import standin
 
 HANG_GUARD = float(os.environ.get("TENSORREPLAY_HANG_GUARD", 60))
 """Seconds after which a wait counts as endless. Long enough for kernels to compile."""
 _PACKAGE = os.path.dirname(tensorreplay.__file__) + os.sep
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_STANDIN = os.path.dirname(standin.__file__) + os.sep
 _SPARE = signal.SIGUSR1
 _RESUME = dis.opmap["RESUME"]
 _LOOKS_TWICE = sys.version_info < (3, 12)
@@ -126,6 +128,8 @@ class _Counter:
     def __init__(self, point):
         self.point, self.outcome, self.profiler = point, Outcome(), sys.getprofile()
         self.counting, self.in_library, self.entering = False, False, None
+        self.kernel = None
+        """The stand-in accelerator's running call. Like a real kernel, it has no points."""
 
     def start(self):
         self.counting = True
@@ -137,12 +141,15 @@ class _Counter:
         sys.setprofile(self.profiler)
 
     def on_event(self, frame, event, argument):
-        if frame is self.entering:
+        if frame is self.entering or (frame is self.kernel and event == "return"):
             _PENDING[_SPARE]
 
     def on_point(self, number, frame):
         code = frame.f_code
         if not self.counting or code is _Counter.stop.__code__:
+            return
+        if code.co_filename.startswith(_STANDIN):
+            self.kernel = frame
             return
         if code.co_filename != __file__:
             if _LOOKS_TWICE and code.co_code[frame.f_lasti] == _RESUME:

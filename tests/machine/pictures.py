@@ -22,7 +22,7 @@ def digest(value):
     if isinstance(value, torch.Tensor):
         if value.is_nested:
             return digest([value.values(), value.offsets()])
-        array = value.contiguous().numpy()
+        array = value.cpu().contiguous().numpy()
         return array.tolist() if array.size <= 12 else (array.shape, zlib.crc32(array))
     if is_non_tensor(value):
         return value.tolist()

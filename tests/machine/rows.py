@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, is_leaf_nontensor
 
+from tests.machine.placing import array_of
+
 PRIORITY = "td_error"
 DEFAULTS = {"env": 0, "next.truncated": False}
 """What a declared schema has for keys that a write lacks."""
@@ -92,12 +94,12 @@ def _leaf(key, array):
 
 def _array(key, leaf, dims):
     if key not in LONGEST:
-        return leaf.numpy() if isinstance(leaf, torch.Tensor) else np.array(leaf.tolist())
+        return array_of(leaf) if isinstance(leaf, torch.Tensor) else np.array(leaf.tolist())
     if not leaf.is_nested:  # It is one row, or an ensemble has padded it.
         room = [(0, 0)] * leaf.ndim
         room[dims] = 0, max(LONGEST.values()) - leaf.shape[dims]
-        return np.pad(leaf.numpy(), room)
-    values, offsets = leaf.values().numpy(), leaf.offsets().tolist()
+        return np.pad(array_of(leaf), room)
+    values, offsets = array_of(leaf.values()), leaf.offsets().tolist()
     assert values.all() and (offsets[0], offsets[-1]) == (0, len(values)), f"{key} is {leaf}"
     array = np.zeros((len(offsets) - 1, max(LONGEST.values()), *values.shape[1:]), values.dtype)
     for row, (start, end) in zip(array, itertools.pairwise(offsets), strict=True):

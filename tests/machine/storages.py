@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import tensorreplay as tr
+from tests.machine import placing
 from tests.machine.environments import Dice
 from tests.machine.rows import DEFAULTS, as_tensordict, path
 
@@ -43,12 +44,15 @@ LISTS = {
 def build_storage(store, workshop):
     """Return a new storage for a twin's `store`."""
     words = store.words
+    options = {"device": placing.device()} if "on_device" in words else {}
     for word in words & LISTS.keys():
-        return LISTS[word](store.capacity)
+        return LISTS[word](store.capacity, **options)
     if "tensor" in words:
         data = as_tensordict(store.first_rows, store.side)
-        return tr.TensorStorage(data)
-    options = {"ndim": 2} if store.lanes > 1 else {}
+        return tr.TensorStorage(
+            data.to(**options, non_blocking=False) if options else data, **options
+        )
+    options |= {"ndim": 2} if store.lanes > 1 else {}
     for word in sorted(words & OPTIONS.keys()):
         options |= OPTIONS[word]
     if {"deduplicate", "dtypes"} <= words:

@@ -14,8 +14,9 @@ import torch
 import tensorreplay as tr
 from tensorreplay.schema.flatten import as_tensordict
 from tests.machine import __main__ as long_run
+from tests.machine import placing
 from tests.machine.building import WORDS
-from tests.machine.configurations import BRIEF
+from tests.machine.configurations import BRIEF, ON_AN_ACCELERATOR
 from tests.machine.manners import MANNERS
 from tests.machine.operations import OPERATIONS
 from tests.machine.programs import steps_for
@@ -30,16 +31,30 @@ BACKBONE += ["extend", "sample"]
 LARGE = "atari|many|huge|giant"
 
 
-def program(configuration, selection=SELECTION):
+def program(configuration, selection=SELECTION, others=15, seed=None):
     """Return the backbone, with other operations after its first sample."""
-    dice = random.Random(configuration)
-    others = dice.sample(list(OPERATIONS), 4 if re.search(LARGE, configuration) else 15)
-    return steps_for([*BACKBONE[:3], *others, *BACKBONE[3:]], dice, configuration, selection)
+    dice = random.Random(seed or configuration)
+    names = dice.sample(list(OPERATIONS), 4 if re.search(LARGE, configuration) else others)
+    return steps_for([*BACKBONE[:3], *names, *BACKBONE[3:]], dice, configuration, selection)
 
 
 @pytest.mark.parametrize("configuration", [each for each in BRIEF if SELECTION.allows(each)])
 def test_a_buffer_agrees_with_its_twin(configuration):
     play(configuration, program(configuration))
+
+
+@pytest.mark.parametrize(
+    ("configuration", "float64"),
+    [
+        pytest.param(each, float64, id=each + ", no float64" * (not float64))
+        for each in filter(SELECTION.allows, ON_AN_ACCELERATOR)
+        for float64 in (True, False)
+        if float64 or re.search("prioritized|softmax", each)
+    ],
+)
+def test_a_buffer_agrees_with_its_twin_on_an_accelerator(accelerator, configuration, float64):
+    with placing.using(accelerator, float64=float64):
+        play(configuration, program(configuration, others=6, seed=f"{configuration} {float64}"))
 
 
 RARE = {
@@ -62,7 +77,7 @@ def test_a_buffer_agrees_with_its_twin_in_rare_programs(configuration):
 
 
 def test_the_configurations_use_every_word():
-    assert set(re.findall(r"\w+", " ".join(BRIEF))) >= WORDS - DEFAULTS
+    assert set(re.findall(r"\w+", " ".join(BRIEF + ON_AN_ACCELERATOR))) >= WORDS - DEFAULTS
 
 
 def test_the_configurations_use_every_public_part():

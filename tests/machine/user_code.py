@@ -3,6 +3,7 @@
 import re
 
 import tensorreplay as tr
+from tests.machine import placing
 
 POISON = 77
 """The action that `Shift` refuses to write."""
@@ -46,4 +47,6 @@ def load(folder, **options):
         if not wanted:
             raise
     ours = {"Shift": Shift(), "unchanged": unchanged, "reached": reached, "prompted": prompted}
+    if placing.ACCELERATOR.get():
+        ours["ToDevice"] = tr.ToDevice(placing.device())
     return tr.load(folder, **options, **{name: ours[shown] for name, shown in wanted})

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import tempfile
 import warnings
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tests.machine import placing
 from tests.machine.building import Workshop, twin_of
 from tests.machine.environments import Dice
 from tests.machine.interrupting import hang_guard
@@ -78,7 +80,8 @@ class World:
         """Carry out a step, and compare the rows with the twin's."""
         self.steps.append(step)
         self.manner, self.dice = step.manner, Dice(step.seed, self.serials)
-        with self.explaining():
+        self.aside = random.Random(step.seed)
+        with self.explaining(), placing.safely():
             with contextlib.suppress(NotDone):
                 self.operate(step.operation, self.dice)
                 self.tally["operations", step.operation] += 1
@@ -102,6 +105,11 @@ class World:
         manner, self.manner = self.manner, "plain"
         yield
         self.manner = manner
+
+    def sent(self, node, value):
+        """Return an argument for `node`, perhaps on the accelerator. A list would keep it there."""
+        moved = all(store.has_schema or "on_device" in store.words for store in node.stores())
+        return placing.sent(value, self.aside) if moved else value
 
     def pick(self, choices):
         """Return one of `choices`. If there is none, the operation does not apply."""
@@ -141,4 +149,5 @@ def play(configuration, steps, tally=None, kind=World):
 
 
 def replay_command(configuration, steps):
-    return f"python -m tests.machine --replay '{configuration}' {' '.join(map(str, steps))}"
+    words = " ".join(map(str, steps))
+    return f"python -m tests.machine --replay '{configuration}' {words}{placing.flags()}"

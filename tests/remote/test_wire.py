@@ -59,8 +59,7 @@ def test_other_containers_and_objects_travel_too():
     assert message[5]() == 7
 
 
-@pytest.mark.cuda
-def test_requests_arrive_on_the_host_and_replies_on_their_device():
-    batch = steps(3).cuda()
+def test_requests_arrive_on_the_host_and_replies_on_their_device(accelerator):
+    batch = steps(3).to(accelerator.device)
     assert unpack(pack(batch, to_host=True))["action"].is_cpu
-    assert unpack(pack(batch))["action"].is_cuda
+    assert unpack(pack(batch))["action"].device == accelerator.device

@@ -80,12 +80,11 @@ def test_a_slot_is_not_read_before_its_copy_ends(device):
     assert torch.equal(pool.storage[:], twin.storage[:])
 
 
-@pytest.mark.cuda
-def test_pinned_states_and_plans():
+def test_pinned_states_and_plans(accelerator):
     pool = pools.pool(pin_memory=True)
     plan = pool.plan(2)
     assert plan["state"].is_pinned() and pool.storage[:].is_pinned()
-    plan = plan.to("cuda", non_blocking=True)
+    plan = plan.to(accelerator.device, non_blocking=True)
     pool.commit(plan, predict(plan), non_blocking=True)
     pools.assert_true_to_cursors(pool)
 

@@ -1,20 +1,12 @@
-"""Rows on another device give the batches that rows on the CPU give.
-
-Torch's lazy device holds real values and does not mix with the CPU, so it stands in for a GPU.
-"""
-
-import functools
+"""Rows on another device give the batches that rows on the CPU give."""
 
 import pytest
 import torch
-from torch._lazy import ts_backend
 
 import tensorreplay as tr
-from tensorreplay.kernels import portable
 from tests.helpers import assert_same
 from tests.trajectories.data import episodes, in_order, reached
 
-start_lazy_device = functools.cache(ts_backend.init)
 PARTS = {
     "slices": lambda: {"sampler": tr.SliceSampler(slice_len=3, fragmented=True)},
     "padded epochs": lambda: {
@@ -33,16 +25,6 @@ PARTS = {
 }
 
 
-@pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.cuda)])
-def other_device(request, monkeypatch):
-    if request.param == "lazy":
-        start_lazy_device()
-        # Its tensors have no address, and cannot be viewed as another dtype.
-        monkeypatch.setattr(portable, "_span", lambda tensor: (0, 0))
-        monkeypatch.setattr(portable, "_bits", lambda tensor: tensor)
-    return request.param
-
-
 def train(parts, device, lanes):
     torch.manual_seed(0)
     storage = tr.LazyTensorStorage(10 * lanes, ndim=lanes, device=device)
@@ -57,9 +39,9 @@ def train(parts, device, lanes):
 
 @pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("parts", PARTS)
-def test_the_same_batches_on_the_device(parts, lanes, other_device):
+def test_the_same_batches_on_the_device(parts, lanes, accelerator):
     for ours, expected in zip(
-        train(parts, other_device, lanes), train(parts, "cpu", lanes), strict=True
+        train(parts, accelerator.device, lanes), train(parts, "cpu", lanes), strict=True
     ):
-        assert {leaf.device.type for leaf in ours.values(True, True)} == {other_device}
+        assert {leaf.device for leaf in ours.values(True, True)} == {accelerator.device}
         assert_same(ours, expected, ignore=())

@@ -33,7 +33,8 @@ def install() -> ctypes.c_bool:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(operations.run, "PrivateUse1")
     aten.impl("_copy_from", operations.copy, "PrivateUse1")
-    # Torch's default would check the indices' devices and expand masks before the stand-in saw them.
+    aten.impl("_foreach_copy_", operations.copy_each, "PrivateUse1")
+    # Torch's default would move indices and expand masks before the stand-in saw them.
     index = functools.partial(operations.run, torch.ops.aten.index.Tensor)
     aten.impl("index.Tensor", index, "PrivateUse1")
     _kept.extend([observer, everything, aten])

@@ -1,9 +1,10 @@
 """Runs the stand-in's operations with the CPU's kernels, under CUDA's rules."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.devices.standin.timeline import TIMELINE
 
@@ -27,6 +28,30 @@ def on_device(value: Any) -> bool:
 
 def _on_host(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [value]
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, each) for each in value])
+    return function(value)
+
+
+@functools.cache
+def _signature(operator: Any) -> tuple[str, list[str], list[str], list[str]]:
+    """Return an operator's name, and those of all, of the written and of the tensor arguments."""
+    arguments = operator._schema.arguments
+    return (
+        operator.overloadpacket.__name__,
+        [each.name for each in arguments],
+        [each.name for each in arguments if each.alias_info and each.alias_info.is_write],
+        [each.name for each in arguments if str(each.type) == "Tensor"],
+    )
 
 
 def _seen_by_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,19 +83,40 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
     return target
 
 
+def copy_each(
+    targets: list[torch.Tensor], sources: list[torch.Tensor], non_blocking: bool = False
+) -> None:
+    """Copy in one launch where CUDA can: within the device, from and to dense tensors alike."""
+    pairs = list(zip(targets, sources, strict=True))
+    fused = len({(t.dtype, s.dtype) for t, s in pairs}) == 1 and all(
+        on_device(t)
+        and on_device(s)
+        and t.shape == s.shape
+        and t.is_contiguous()
+        and s.is_contiguous()
+        for t, s in pairs
+    )
+    if fused:
+        return run(torch.ops.aten._foreach_copy_.default, targets, sources)
+    for target, source in pairs:
+        target.copy_(source, non_blocking)
+    return None
+
+
 def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Check, count and compute any operation that the C++ side does not have."""
-    schema = operator._schema
-    name = schema.name.partition("::")[2]
+    name, names, outputs, tensors = _signature(operator)
     if name == "record_stream":
         return None
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip(names, args, strict=False)) | kwargs
     _check_devices(name, given)
-    outputs = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    written = [t for key in outputs for t in tree_leaves(given[key]) if on_device(t)]
+    # A number that torch had wrapped in a tensor arrives bare, which only some overloads accept.
+    if any(isinstance(given[key], int | float) for key in tensors):
+        operator = getattr(torch, name, operator.overloadpacket)
+    written = [t for key in outputs for t in _leaves(given[key]) if on_device(t)]
     result = _compute(operator, args, kwargs, written)
     if TIMELINE.listeners:
-        _count(name, given, written + [t for t in tree_leaves(result) if on_device(t)])
+        _count(name, given, written + [t for t in _leaves(result) if on_device(t)])
     return result
 
 
@@ -80,7 +126,7 @@ def _check_devices(name: str, given: dict[str, Any]) -> None:
             raise RuntimeError("indices should be on the cpu or on the indexed tensor's device")
         given = {key: value for key, value in given.items() if key != "indices"}
     for key, value in given.items():
-        for leaf in tree_leaves(value):
+        for leaf in _leaves(value):
             if _on_host(leaf) and (leaf.dim() or key in ("out", "index", "tensors")):
                 raise RuntimeError(
                     f"Expected all tensors to be on the same device, but {key} of {name} is on "
@@ -98,7 +144,7 @@ def _count(name: str, given: dict[str, Any], written: list[torch.Tensor]) -> Non
         if _on_host(value):
             TIMELINE.enqueue("copied", name, [], [])
             TIMELINE.wait(name)
-    TIMELINE.enqueue("launched", name, filter(on_device, tree_leaves(given)), written)
+    TIMELINE.enqueue("launched", name, filter(on_device, _leaves(list(given.values()))), written)
     if (
         name in WAITING
         or any(on_device(index) and index.dtype in (torch.bool, torch.uint8) for index in indices)
@@ -138,15 +184,8 @@ def _compute(operator: Any, args: Any, kwargs: Any, written: list[torch.Tensor])
             _seen_by_host(original.resize_(value.shape)).copy_(value.clone())
         return original
 
-    args, kwargs = tree_map(lower, (args, kwargs))
-    # A number that torch had wrapped in a tensor arrives bare, which only some overloads accept.
-    bare = any(
-        isinstance(value, int | float) and str(argument.type) == "Tensor"
-        for argument, value in zip(operator._schema.arguments, args, strict=False)
-    )
-    if bare:
-        operator = getattr(torch, operator.overloadpacket.__name__, operator.overloadpacket)
+    args, kwargs = _map(lower, args), {key: _map(lower, value) for key, value in kwargs.items()}
     result = operator(*args, **kwargs)
     for generator, used in generators:
         generator.set_state(used.get_state())
-    return tree_map(lift, result)
+    return _map(lift, result)

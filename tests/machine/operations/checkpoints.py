@@ -134,6 +134,8 @@ def load_resized(world, dice):
 @operation("checkpoints", UNDISTURBED)
 def load_mapped(world, dice):
     """A mapped buffer reads and samples, and refuses writes. The program goes on without it."""
+    if any("on_device" in store.words for store in world.twin.stores()):
+        raise NotDone
     name = checkpoint(world)
     loaded = world.attempt(lambda bench: user_code.load(bench.folder / name, mmap=True))
     twin = copy.deepcopy(world.checkpoints[name].twin)

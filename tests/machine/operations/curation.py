@@ -50,6 +50,7 @@ def remove_rows(world, dice):
     buffer = world.pick(buffer for buffer in world.twin.buffers() if buffer.store.rows)
     store, (slots, index) = buffer.store, named(buffer, dice)
     rows = [(store, store.stays[slot]) for slot in slots]
+    index = world.sent(buffer, index)
     remove(world, lambda bench: buffer.find(bench.root).remove(index), rows)
 
 
@@ -103,7 +104,7 @@ def take_subset(world, dice):
         slots, index = named(buffer.base, dice)
         buffer.choice.stays = {store.stays[slot] for slot in slots}
     workshop.buffers[buffer.base] = world.root[0]
-    where = {"where": index} if "listed" in buffer.words else {}
+    where = {"where": world.sent(buffer, index)} if "listed" in buffer.words else {}
     world.root[1] = world.attempt(lambda bench: buffer.build(workshop, **where))
     buffer.start_afresh()
     buffer.inherit_priorities()

@@ -45,6 +45,7 @@ def assign_rows(world, dice):
     index, data = index_of(store, slots), as_tensordict(rows, store.side)
     if len(slots) == store.lanes == 1:
         index, data = slots[0] - dice.choice([0, len(store.rows)]), data[0]
+    index, data = world.sent(buffer, index), world.sent(buffer, data)
     world.attempt(lambda bench: buffer.find(bench.root).__setitem__(index, data))
     for slot, row in zip(slots, rows, strict=True):
         store.put(slot, buffer.stored(row))
@@ -56,7 +57,7 @@ def write_back(world, dice):
     """Rows that return to their own index count as edited, and keep their priorities."""
     buffer = editable(world, by_key=True)
     store, slots = buffer.store, some_slots(buffer, dice, readable=True)
-    index, scores = index_of(store, slots), [dice.score() for _ in slots]
+    index, scores = world.sent(buffer, index_of(store, slots)), [dice.score() for _ in slots]
     data = buffer.find(world.root)[index].exclude(PRIORITY)
     data["score"] = column(store, "score", scores)
     world.attempt(lambda bench: buffer.find(bench.root).__setitem__(index, data))
@@ -73,6 +74,7 @@ def set_key(world, dice):
     key = dice.choice([key for key in makers if key in store.rows[0]])
     values = [makers[key]() for _ in slots]
     index, data = index_of(store, slots, as_stored=True), column(store, key, values)
+    index, data = world.sent(buffer, index), world.sent(buffer, data)
     world.attempt(lambda bench: buffer.find(bench.root).set_at_(path(key), data, index))
     for slot, value in zip(slots, values, strict=True):
         store.edit(slot, {key: value})
@@ -89,6 +91,7 @@ def set_ragged_key(world, dice):
     store, slot = buffer.store, some_slots(buffer, dice, readable=True)[0]
     value = dice.randrange(7), store.rows[slot]["serial"]
     index, data = index_of(store, [slot]), column(store, "tokens", [value])
+    index, data = world.sent(buffer, index), world.sent(buffer, data)
     world.attempt(lambda bench: buffer.find(bench.root).set_at_("tokens", data, index))
     store.edit(slot, {"tokens": value})
     time, store.times[slot] = store.times[slot], math.inf
@@ -107,6 +110,7 @@ def assign_key(world, dice):
         if store.lanes == 1 or len(slots) < len(store.rows)
         else data.reshape(-1, store.lanes).T
     )
+    data = world.sent(buffer, data)
     world.attempt(lambda bench: buffer.find(bench.root).__setitem__("score", data))
     for slot, score in zip(slots, scores, strict=True):
         store.edit(slot, {"score": score})

@@ -99,7 +99,7 @@ def evaluate(world, dice):
 def read_rows(world, dice):
     buffer = world.pick(buffer for buffer in world.twin.buffers() if buffer.store.rows)
     store, slots = buffer.store, some_slots(buffer, dice, readable=True)
-    index = index_of(store, slots)
+    index = world.sent(buffer, index_of(store, slots))
     if store.lanes == 1 and dice.chance(0.5):
         index = slice(dice.randrange(len(buffer.visible.drawable())), None, 2)
         slots = buffer.visible.drawable()[index]

@@ -129,6 +129,7 @@ def refuse_assignment(world, dice):
     rows = [store.environments.stray(dice) | buffer.labels for _ in slots]
     rows[-1] |= {"action": 300 if "dtypes" in store.words else 0.5}
     index, data = edits.index_of(store, slots), as_tensordict(rows, store.side)
+    index, data = world.sent(buffer, index), world.sent(buffer, data)
     world.attempt(
         lambda bench: buffer.find(bench.root).__setitem__(index, data),
         refused_with=(tr.SchemaError,),
@@ -142,7 +143,14 @@ def refuse_update(world, dice):
     signed = world.twin.words & {"independent", "lockstep"}
     value = dice.choice([math.nan, math.inf] + [-1.0] * (not signed))
     values = [value if each == bad else 7.0 for each in held.drawn]
-    run = updates.update_call(node, held, values, dice.chance(0.5))
+    update = updates.update_call(world, node, held, values, dice.chance(0.5))
+
+    def run(bench):
+        update(bench)
+        for buffer in node.buffers():  # A device reports later: at the latest when it is read.
+            if buffer.priorities and "on_device" in buffer.words:
+                buffer.find(bench.root).sampler.priorities.tolist()
+
     world.attempt(run, refused_with=(tr.PriorityError,))
 
 
@@ -157,7 +165,7 @@ def refuse_patch(world, dice):
         if "dtypes" in store.words and each.stay in store.slots
     )
     actions = torch.tensor([300 if each[:2] == bad[:2] else 5 for each in held.drawn])
-    run = updates.patch_call(node, held.batch, {"action": actions})
+    run = updates.patch_call(world, node, held.batch, {"action": actions})
     world.attempt(run, refused_with=(tr.SchemaError,))
 
 

@@ -26,8 +26,8 @@ def for_each_target(drawn, make):
     return [values[d.buffer, d.target] for d in drawn]
 
 
-def update_call(node, held, values, keyed):
-    values = torch.tensor(values)
+def update_call(world, node, held, values, keyed):
+    values = world.sent(node, torch.tensor(values))
     return lambda bench: node.send_priorities(node.find(bench.root), held.batch, values, keyed)
 
 
@@ -35,7 +35,7 @@ def update_call(node, held, values, keyed):
 def update_from_sample(world, dice):
     node, held = held_sample(world, is_prioritized)
     values = for_each_target(held.drawn, lambda: dice.choice(VALUES))
-    world.attempt(update_call(node, held, values, dice.chance(0.5)))
+    world.attempt(update_call(world, node, held, values, dice.chance(0.5)))
     node.reprioritize(held.drawn, values)
 
 
@@ -46,9 +46,8 @@ def update_by_index(world, dice):
     store = buffer.visible
     slots = dice.choices(range(len(store.rows)), k=dice.randint(1, 8))
     values, index = sorted(dice.choices(VALUES, k=len(slots))), store.index_of(slots)
-    world.attempt(
-        lambda bench: buffer.find(bench.root).update_priority(index, torch.tensor(values))
-    )
+    given = [world.sent(buffer, each) for each in (index, torch.tensor(values))]
+    world.attempt(lambda bench: buffer.find(bench.root).update_priority(*given))
     for slot, value in zip(slots, values, strict=True):
         buffer.priorities.update(store, store.stays[slot], value)
 
@@ -65,7 +64,8 @@ def takes_patches(node):
     )
 
 
-def patch_call(node, batch, patch):
+def patch_call(world, node, batch, patch):
+    patch = world.sent(node, patch)
     patch = {key: value.reshape(*batch.shape, *value.shape[1:]) for key, value in patch.items()}
     where = {"index": batch["index"], "generation": batch["index_generation"]}
     return lambda bench: node.find(bench.root).update_if_present(**where, patch=patch)
@@ -77,7 +77,7 @@ def update_if_present(world, dice):
     rows = [(world.twin.named(each.buffer).store, each.stay) for each in held.drawn]
     scores = {row: dice.score() for row in rows}
     patch = {"score": column(rows[0][0], "score", [scores[row] for row in rows])}
-    result = world.attempt(patch_call(node, held.batch, patch))
+    result = world.attempt(patch_call(world, node, held.batch, patch))
     real = (held.batch["index_generation"] >= -1).flatten().tolist()
     if "validity_mask" in held.batch:
         assert real == held.batch["validity_mask"].flatten().tolist(), "other rows are padding"

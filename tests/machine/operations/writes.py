@@ -38,13 +38,14 @@ def call_of(node, data, single):
 def in_form(world, node, data, single):
     """Return a write's data in the form that the world is using."""
     stores = node.stores()
-    return forms.in_form(
+    data = forms.in_form(
         data,
         world.form,
         recast=all(s.has_schema and (s.rows or "declared" in s.words) for s in stores),
         defaults=all("declared" in store.words for store in stores),
         listed=isinstance(node, (Independent, Lockstep)) and not single,
     )
+    return world.sent(node, data)
 
 
 def write(world, node, count, single=False, again=False):

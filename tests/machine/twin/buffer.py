@@ -6,6 +6,8 @@ from collections import Counter
 import numpy as np
 
 import tensorreplay as tr
+from tests.machine import placing
+from tests.machine.placing import array_of
 from tests.machine.rows import PRIORITY, Row, arrays_of, as_tensordict, assert_rows
 from tests.machine.twin.node import Drawn, Node
 from tests.machine.twin.priorities import Priorities
@@ -93,6 +95,8 @@ class Buffer(Node):
         options |= self.options(workshop)
         if "transform" in self.words:
             options["transform"] = Shift()
+        if "to_device" in self.words:
+            options["transform"] = tr.ToDevice(placing.device())
         if "limited" in self.words:
             options["rate_limiter"] = tr.RateLimiter(2, SAMPLES_PER_INSERT, timeout=0)
         if self.words & UNITS.keys():
@@ -144,7 +148,7 @@ class Buffer(Node):
     def wrote(self, offer, receipt, real):
         slots = self.take([row for _, row in offer], real)
         found = self.store.slots_of(
-            np.asarray(-1 if receipt is None else receipt).reshape(len(slots), -1)
+            array_of(-1 if receipt is None else receipt).reshape(len(slots), -1)
         )
         assert found == slots, f"rows were said to go to {found}, not {slots}"
 
@@ -207,6 +211,9 @@ class Buffer(Node):
         return allowed and self.sampler.ready(self.visible)
 
     def check_batch(self, batch, asked):
+        if "on_device" in self.words and self.store.has_schema:
+            astray = [key for key, leaf in batch.items(True, True) if leaf.is_cpu]
+            assert not astray, f"{astray} are on the host"
         drawn = self.check_arrays(arrays_of(batch), asked)
         self.budget -= min(asked, len(drawn))
         return drawn
@@ -266,7 +273,7 @@ class Buffer(Node):
         """Check the rest."""
         store = self.visible
         assert len(real) == self.sampler.length(store), f"the length is {len(real)}"
-        found = store.slots_of(real.drawable_index().numpy())
+        found = store.slots_of(array_of(real.drawable_index()))
         assert found == store.drawable(), f"{found} may be drawn, not {store.drawable()}"
         if store.rows:
             self.sampler.audit(store, real.sampler)
@@ -275,6 +282,7 @@ class Buffer(Node):
             assert found == wanted, f"rows were drawn {found} times, not {wanted}"
         if self.priorities:
             wanted = self.priorities
-            np.testing.assert_allclose(real.sampler.priorities, wanted.of(store), rtol=1e-6)
+            found = array_of(real.sampler.priorities)
+            np.testing.assert_allclose(found, wanted.of(store), rtol=1e-6)
             assert real.sampler.default_priority == wanted.highest, f"not {wanted.highest}"
             assert real.dropped_updates == wanted.dropped, f"{wanted.dropped} updates came late"

@@ -1,7 +1,6 @@
 """Twins of the ways to choose a buffer's rows. `holds` says if a stored row is chosen."""
 
-import numpy as np
-
+from tests.machine.placing import array_of
 from tests.machine.user_code import prompted
 
 
@@ -43,7 +42,7 @@ class Side(Predicate):
 
     def learn(self, buffer, real):
         store, unknown = buffer.store, (buffer.base.visible if buffer.base else buffer.store).barred
-        found = set(store.slots_of(np.asarray(real.drawable_index())))
+        found = set(store.slots_of(array_of(real.drawable_index())))
         for run in store.episodes(apart=store.lanes == 1, flags=["next.done"], whole=True):
             before = None
             for slot in run:
