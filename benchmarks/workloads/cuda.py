@@ -1,38 +1,23 @@
 """Sampling on a GPU, and feeding one. There are no rows without CUDA."""
 
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import torch
 
-import tensorreplay
-from benchmarks.harness.rows import Call, Peer, Size, Workload, on_tensorreplay, on_torchrl
-from benchmarks.usual import BATCH_SIZE, prioritized_buffer, uniform_buffer
+from benchmarks.harness.rows import Call, Size, beside_torchrl
+from benchmarks.on_device import WORK
 
 
-def finished(call: Call) -> Call:
+def finished(work: Callable[[ModuleType, Size, str], Call], lib: ModuleType, size: Size) -> Call:
     """Charge a call for the work that it queues on the device."""
+    call = work(lib, size, "cuda")
     return lambda: (call(), torch.cuda.synchronize())
 
 
-def sample(lib: ModuleType, size: Size) -> Call:
-    return finished(uniform_buffer(lib, size.rows(), device="cuda").sample)
-
-
-def sample_and_update(lib: ModuleType, size: Size) -> Call:
-    buffer = prioritized_buffer(lib, size.rows(), device="cuda")
-    errors = torch.rand(BATCH_SIZE, device="cuda")
-    return finished(
-        lambda: buffer.update_tensordict_priority(buffer.sample().set("td_error", errors))
-    )
-
-
-def feed(lib: ModuleType, size: Size) -> Call:
-    move = lib.ToDevice("cuda") if lib is tensorreplay else lambda batch: batch.to("cuda")
-    return finished(uniform_buffer(lib, size.rows()).append_transform(move).sample)
-
-
 ROWS = [
-    Workload(setup.__name__, on_tensorreplay(setup), [Peer("TorchRL", on_torchrl(setup))])
-    for setup in (sample, sample_and_update, feed)
+    beside_torchrl(work.__name__, partial(finished, work), must_reach=1, goal=5)
+    for work in WORK
     if torch.cuda.is_available()
 ]
