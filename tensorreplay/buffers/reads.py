@@ -175,7 +175,7 @@ def plan_read(parts: BufferParts) -> Steps:
     if any(is_overridden(view, "expand") for view in views):
         traits = traits._replace(trusted=False)
     ours = traits.trusted and not is_overridden(storage, "get")
-    seen = parts.collate_fn is not None or bool(parts.transforms.reads)
+    seen = parts.collate_fn is not None or bool(parts.transforms.reads and not _only_moves(parts))
     locked: list[Stage] = []
     after: list[Stage] = []
     if ours:
@@ -209,6 +209,11 @@ def plan_read(parts: BufferParts) -> Steps:
     return Steps(traits, gather, locked, after, label, direct, copies, parts)
 
 
+def _only_moves(parts: BufferParts) -> bool:
+    """Tell whether all that is done to a batch with metadata is to send it to a device."""
+    return parts.labelled and parts.collate_fn is None and parts.transforms.only_move
+
+
 def _first_source(parts: BufferParts) -> RowSource:
     """Return what to copy drawn rows from, less the keys that a view will read by itself."""
     spared: set[Path] = set()
@@ -229,6 +234,7 @@ class ReadPlan(Reads):
         self._storage, self._sampler = parts.storage, parts.sampler
         self._reuse, self._watch, self._source = Reuse(), parts.watch, parts.source
         self._unruled = steps.traits.trusted and parts.rules is None
+        self._only_moves = _only_moves(parts)
         self._pads = bool(parts.views or steps.traits.keys) or not steps.traits.trusted
 
     def sample(self, size: int, counted: bool = True) -> Sample:
@@ -335,9 +341,15 @@ class ReadPlan(Reads):
         label = self.steps.label
         if label is not None and label(rows, info):
             return rows, info
-        batch, places = self.transformed(rows, info, self.parts.labelled)
-        if self.parts.labelled:
-            metadata.attach_to_sample(batch, info, places, self.traits.dims)
+        if self._only_moves:  # The metadata goes along in the one copy.
+            for stage in self.steps.after:
+                rows = stage(rows, info)
+            metadata.attach_to_sample(rows, info, None, self.traits.dims)
+            batch = self.parts.transforms(rows)
+        else:
+            batch, places = self.transformed(rows, info, self.parts.labelled)
+            if self.parts.labelled:
+                metadata.attach_to_sample(batch, info, places, self.traits.dims)
         return pinned((batch, info)) if self.parts.pin_memory else (batch, info)
 
     def transformed(self, rows: Any, info: Info, trace: bool) -> tuple[Any, torch.Tensor | None]:
@@ -346,9 +358,13 @@ class ReadPlan(Reads):
             rows = stage(rows, info)
         if not self.parts.transforms.reads:
             return rows, None
-        before = rows.batch_size if trace and is_tensordict(rows) else None
-        batch = self.parts.transforms(rows)
-        if before is None or not isinstance(batch, TensorDictBase):
+        if not (trace and is_tensordict(rows)):
+            return self.parts.transforms(rows), None
+        before = rows.batch_size
+        batch, kept = self.parts.transforms.following(rows, INDEX)
+        if not isinstance(batch, TensorDictBase):
+            return batch, None
+        if kept and batch.batch_size == before and self.parts.collate_fn is None:
             return batch, None
         return batch, metadata.places_in(batch, info, before, self._storage.grid, self.traits.dims)
 
@@ -389,7 +405,8 @@ class ReadPlan(Reads):
             info = self.draw(count * size)
             batches = columns.gather_batches(info[INDEX], count, len(self._storage))
             self.count(count * size, count)
-        lines = zip(*(value.view(count, size).unbind() for value in info.values()), strict=True)
+        sizes = [size] * count  # Unlike views, these parts each count their own edits.
+        lines = zip(*(each.unsafe_split_with_sizes(sizes) for each in info.values()), strict=True)
         for batch, values in zip(batches, lines, strict=True):
             _label(batch, dict(zip(info, values, strict=True)))
         return batches

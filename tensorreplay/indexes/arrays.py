@@ -68,8 +68,3 @@ def namespace(values: Array) -> Any:
 def placed(values: Array, device: torch.device) -> torch.Tensor:
     """Return values as a tensor: from the host on `device`, and else where they are."""
     return on_device(values, device) if type(values) is np.ndarray else values
-
-
-def on_host(values: Array) -> np.ndarray:
-    """Return values as a NumPy array, which waits for a device."""
-    return values if type(values) is np.ndarray else values.numpy(force=True)

@@ -108,7 +108,11 @@ def _observations(paths: list[Path]) -> list[tuple[Path, Path]]:
 
 
 def _find_jump(
-    table: _Table, lanes: Lanes | None, paths: list[Path], pairs: list[tuple[Path, Path]], count: int
+    table: _Table,
+    lanes: Lanes | None,
+    paths: list[Path],
+    pairs: list[tuple[Path, Path]],
+    count: int,
 ) -> str | None:
     """Describe a jump among the newest `count` rows, if there is one."""
     storage, header = table.storage, table.storage.journal.header

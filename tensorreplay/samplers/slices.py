@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -12,10 +13,10 @@ from tensordict import is_tensor_collection
 from tensorreplay.arena import CPU, Part
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import warn
-from tensorreplay.indexes.arrays import Array, on_host, placed
+from tensorreplay.indexes.arrays import Array, placed
 from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError, holds
 from tensorreplay.indexes.episodes import EpisodeIndex
-from tensorreplay.indexes.lanes import MOST_SCANNED
+from tensorreplay.indexes.lanes import MOST_SCANNED, Lanes
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, OPENS, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
@@ -43,7 +44,8 @@ class SliceInfo(dict[Any, Any]):
     @property
     def firsts(self) -> np.ndarray:
         """True at the first row of each slice."""
-        return on_host(self.flags[OPENS])
+        firsts = self.flags[OPENS]
+        return firsts if type(firsts) is np.ndarray else firsts.numpy(force=True)
 
 
 class SliceMarks(Part):
@@ -242,6 +244,11 @@ class SliceSampler(Sampler):
             return self.pad_output
         return not self.strict_length or any(self.span)
 
+    @property
+    def _even(self) -> bool:
+        """Whether all slices have as many rows, with their padding."""
+        return (self.strict_length and not (self.span[0] or self.span[1])) or self._masked
+
     def _parts(self) -> dict[str, Part]:
         return {**super()._parts(), "episodes": self.episode_index, "marks": self._marks}
 
@@ -275,6 +282,13 @@ class SliceSampler(Sampler):
             except MissingKeyError:
                 return 0
 
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        if (storage := self._meet(storage)).grid.device != CPU:
+            with storage.mutex, contextlib.suppress(MissingKeyError):
+                if len(storage) and self._lanes(self.split_batch(batch_size)[0]) is not None:
+                    return True
+        return super().can_sample(storage, batch_size)
+
     def _count_slices(self, length: int) -> int:
         episodes = self.episode_index
         short = 0 if self.strict_length else episodes.count() - episodes.count(length)
@@ -284,10 +298,11 @@ class SliceSampler(Sampler):
         length, count = self.split_batch(batch_size)
         with (storage := self._meet(storage)).mutex:
             self._require_rows(storage)
-            info, device = SliceInfo(), storage.grid.device
-            even = self._masked or (self.strict_length and not (self.span[0] or self.span[1]))
-            if device != CPU and even and (drawn := self._draw_on_device(length, count)):
-                info.slots, info.flags = drawn
+            info, device, even = SliceInfo(), storage.grid.device, self._even
+            if device != CPU and (lanes := self._lanes(length)) is not None:
+                lengths = length if self.strict_length else 1, length, *self._overhang(length)
+                seed = self.random_stream.seed()
+                info.slots, info.flags = lanes.scan().draw(seed, count, *lengths)
             else:
                 runs, about = self._draw_runs(length, count)
                 info.slots, info.flags = self.episode_index.lay_out(runs, length * even)
@@ -298,16 +313,13 @@ class SliceSampler(Sampler):
             self._warn_of_short_batch(len(info.slots), length * count)
         return index, info
 
-    def _draw_on_device(self, length: int, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return the slots and flags of padded slices, or None if that takes the host's table."""
+    def _lanes(self, length: int) -> Lanes | None:
+        """Return the episodes on the rows' device, if slices can be drawn there and one fits."""
         stateless = self.draw_traits.independent and self.priority_index is None
-        if not stateless or self.episode_index.storage.max_size > MOST_SCANNED:
+        if not (stateless and self._even) or self.episode_index.storage.max_size > MOST_SCANNED:
             return None
-        lanes, least = self.episode_index.lanes(), length if self.strict_length else 1
-        if lanes is None or not lanes.has_run(least):
-            return None
-        overhang = self._overhang(length)
-        return lanes.scan().draw(self.random_stream.seed(), count, least, length, *overhang)
+        lanes = self.episode_index.lanes()
+        return lanes if lanes and lanes.has_run(length if self.strict_length else 1) else None
 
     def _overhang(self, length: int) -> tuple[int, int]:
         """Return how early before its episode a slice may begin, and the fewest rows at its end."""

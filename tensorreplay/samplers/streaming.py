@@ -15,6 +15,7 @@ from tensorreplay.kernels.episodes.table import ADJACENT, MODE
 from tensorreplay.samplers.base import DrawTraits
 from tensorreplay.samplers.slices import SliceSampler, Span
 from tensorreplay.schema import as_path
+from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE
 
@@ -175,18 +176,14 @@ class StreamingSliceSampler(SliceSampler):
 
     def _firsts(self, storage: Storage, slots: np.ndarray) -> np.ndarray:
         """Tell which of some consecutive rows, apart from the first, begin an episode."""
-
-        def flagged(key: Any) -> Any:
-            if not holds(storage, as_path(key)):
-                return np.zeros(len(slots), np.bool_)
-            flags = storage.read_column(as_path(key), torch.from_numpy(slots))
-            return flags.reshape(len(slots), -1).bool().any(1).numpy(force=True)
-
         firsts: np.ndarray = self.episode_index.locate(slots)[0] == 0
-        if self.init_key is not None:
-            firsts |= flagged(self.init_key)
-        for key in self.end_keys or (self.end_key or DONE,):
-            firsts[1:] |= flagged(key)[:-1]
+        keys = [(self.init_key, 0), *((key, 1) for key in self.end_keys or (self.end_key or DONE,))]
+        keys = [
+            (as_path(k), lag) for k, lag in keys if k is not None and holds(storage, as_path(k))
+        ]
+        stored = fetch_all([storage.read_column(path, torch.from_numpy(slots)) for path, _ in keys])
+        for (_, lag), flags in zip(keys, stored, strict=True):
+            firsts[lag:] |= flags.reshape(len(slots), -1).bool().any(1).numpy()[: len(slots) - lag]
         firsts[0] = False
         return firsts
 

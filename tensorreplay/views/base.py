@@ -15,7 +15,13 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.errors import warn
 from tensorreplay.indexes.arrays import Array
 from tensorreplay.indexes.boundaries import Boundaries
-from tensorreplay.indexes.episodes import EpisodeIndex, as_index, device_slots, flat_slots, shared_table
+from tensorreplay.indexes.episodes import (
+    EpisodeIndex,
+    as_index,
+    device_slots,
+    flat_slots,
+    shared_table,
+)
 from tensorreplay.indexes.updates import Update
 from tensorreplay.journal import LENGTH
 from tensorreplay.samplers import Sampler

@@ -214,7 +214,7 @@ class Hindsight(EpisodeView):
         if len(which):
             source = self._source.get(storage, self._find_source)
             goals = storage.read_column(source, torch.from_numpy(sources[which]))
-            rows = slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
+            rows = rows_at(which)
             self._set_goals(batch, rows, goals)
             rewards, flags = self._judge(batch[rows])
             _fill(batch, self.reward_key, rows, rewards)
@@ -227,7 +227,7 @@ class Hindsight(EpisodeView):
         self, batch: Any, which: np.ndarray, window: np.ndarray, storage: Storage
     ) -> Relabelled:
         """Return what the steps in `window` are for the goals of the batch's rows `which`."""
-        goals = batch.get(self.goal_key)[torch.from_numpy(which)]
+        goals = batch.get(self.goal_key)[rows_at(which)]
         rows = self._read_rows(storage, window.reshape(-1))
         self._set_goals(rows, slice(None), goals.repeat_interleave(window.shape[1], 0))
         rewards, flags = self._judge(rows)
@@ -235,12 +235,13 @@ class Hindsight(EpisodeView):
 
     def relabel_outcomes(self, last: Any, found: Relabelled, steps: np.ndarray) -> None:
         """Relabel `last`, which has the step at which each row's window ends after `steps`."""
-        chosen, (count, width) = torch.from_numpy(found.which), found.rewards.shape[:2]
-        at = torch.from_numpy(np.arange(count) * width + steps[found.which] - 1)
+        chosen, (count, width) = rows_at(found.which), found.rewards.shape[:2]
+        at = placed(np.arange(count) * width + steps[found.which] - 1, found.rewards.device)
         self._set_goals(last, chosen, found.goals)
         _fill(last, self.reward_key, chosen, found.rewards.flatten(0, 1)[at])
         if found.flags is not None:
-            self._set_flags(last, chosen, Flags(*(f if f is None else f[at] for f in found.flags)))
+            taken = (f if f is None else f[at.to(f.device)] for f in found.flags)
+            self._set_flags(last, chosen, Flags(*taken))
 
     def _set_flags(self, batch: Any, rows: Any, flags: Flags) -> None:
         """Give some rows new flags. The others get what theirs imply for one that is not stored."""
@@ -293,6 +294,11 @@ class Hindsight(EpisodeView):
 
     def __repr__(self) -> str:
         return f"Hindsight(strategy={self.strategy.value!r}, her_ratio={self.her_ratio})"
+
+
+def rows_at(which: np.ndarray) -> slice | torch.Tensor:
+    """Return an index of some ascending rows. The first ones need none sent to a device."""
+    return slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
 
 
 def _fill(batch: Any, key: Any, rows: Any, values: torch.Tensor) -> None:

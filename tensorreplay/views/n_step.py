@@ -22,7 +22,7 @@ from tensorreplay.storages.lookup import Lookups, copied_column
 from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import Flags
-from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight
+from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight, rows_at
 from tensorreplay.views.units import Info
 
 
@@ -241,7 +241,7 @@ class NStep(EpisodeView):
         view = next(v for v in (parts.views if parts else ()) if isinstance(v, Hindsight))
         found = view.relabel_windows(batch, which, window[which], storage)
         if view.reward_key == self.reward_key:
-            rewards[torch.from_numpy(which)] = found.rewards
+            rewards[rows_at(which)] = found.rewards
         for flag in found.flags or ():
             if flag is not None:
                 ends = flag.numpy(force=True).reshape(len(which), window.shape[1], -1)

@@ -16,11 +16,10 @@ from tensorreplay.errors import PriorityError
 from tensorreplay.indexes.arrays import namespace, placed
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import as_index, flat_slots
-from tensorreplay.indexes.updates import Update
+from tensorreplay.indexes.updates import Update, on_host
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.schema import as_key
 from tensorreplay.schema.private_api import get_entry
-from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.views.base import EpisodeView, Neighbours, View
@@ -66,12 +65,11 @@ class SampleUnit(View, ABC):
         if anchor.numel() % (count * storage.ndim) or not anchor.numel():
             raise PriorityError(f"{ANCHOR!r} and 'index' differ in size")
         if not anchor.is_cpu:
-            given = [each for each in (anchor, validity, *update) if each is not None]
+            given = (each for each in (anchor, validity, *update) if each is not None)
             if {each.device for each in given} == {storage.grid.device}:
                 return _to_anchors_on_device(update, anchor, validity, storage)
-            arrived = iter(fetch_all(given))
-            anchor, validity = next(arrived), None if validity is None else next(arrived)
-            update = Update(*arrived)
+            anchor, validity, *fields = on_host(anchor, validity, *update)
+            update = Update(*fields)
         slots, values = (part.numpy(force=True) for part in update[:2])
         anchors = flat_slots(storage, anchor).reshape(count, -1)[:, 0]
         kept = (slots >= 0) & (anchors >= 0)
@@ -121,7 +119,9 @@ def _to_anchors_on_device(
         generations = None
     good = values >= 0  # A negative value or NaN stays, to be refused. The maximum keeps infinity.
     follows = good & (leader != namespace(leader).arange(count))
-    return Update(anchors.masked_fill(follows, -1), highest(values).where(good, values), generations)
+    return Update(
+        anchors.masked_fill(follows, -1), highest(values).where(good, values), generations
+    )
 
 
 class Transition(SampleUnit):

@@ -206,7 +206,9 @@ class Windows(EpisodeView):
                 steps = batch.get(STEPS).reshape(-1, 1)
                 offsets = offsets + (steps.numpy(force=True) if xp is np else steps) - 1
             slots, padding = finder.window(anchors, offsets)
-            rows = picker.gather_shaped(slots) if xp is np else rows_on_lanes(picker, storage, slots)
+            rows = (
+                picker.gather_shaped(slots) if xp is np else rows_on_lanes(picker, storage, slots)
+            )
             for number, path in enumerate(paths):
                 flags = placed(xp.copy(padding) if number else padding, storage.grid.device)
                 _place(batch, path, functools.reduce(get_entry, path, rows), flags)
