@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import torch
 
@@ -25,16 +24,11 @@ def indexed(device: torch.device | str | int | None) -> torch.device:
 
 def started_accelerator() -> str | None:
     """Return the type of accelerator that this process has begun to use, without starting one."""
-    kind, started = _built_for()
-    return kind if started() else None
-
-
-@functools.cache
-def _built_for() -> tuple[str | None, Callable[[], bool]]:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
-        return None, bool
-    return accelerator.type, getattr(torch.get_device_module(accelerator), "is_initialized", bool)
+        return None
+    started = getattr(torch.get_device_module(accelerator), "is_initialized", None)
+    return accelerator.type if started is not None and started() else None
 
 
 @functools.cache

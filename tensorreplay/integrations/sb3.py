@@ -244,13 +244,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 fields[4] = torch.from_numpy(self._normalize_reward(fields[4].numpy(), env))
             else:
                 fields[4] = self._clipped_sum(batch, self._n_step, env)
-        weights = now[WEIGHT].view(-1, 1) if self._prioritized else None
+        weights = [now[WEIGHT].view(-1, 1)] if self._prioritized else []
         if self.device != CPU:
             fields, weights = sent((list(fields), weights), indexed(self.device))
         if not self._prioritized:
             return (DictReplayBufferSamples if self._keyed else ReplayBufferSamples)(*fields)  # type: ignore[return-value]
         samples = PrioritizedSamples(*fields)
-        samples.weights = weights
+        samples.weights = weights[0]
         samples.indices, samples.generations = now[INDEX], now[GENERATION]
         self._unanswered += 1
         if self._unanswered == _UNANSWERED:

@@ -35,7 +35,7 @@ from tensorreplay.schema.private_api import (
     tensorclass_fields,
 )
 from tensorreplay.schema.schema import Schema, schema_of
-from tensorreplay.schema.transfers import send_all
+from tensorreplay.schema.transfers import send, send_all
 from tensorreplay.schema.tree import Node, Path, copied, filled, from_tensordict, to_tensordict
 
 Rows = slice | np.ndarray | torch.Tensor

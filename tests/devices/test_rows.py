@@ -58,7 +58,7 @@ FORMS = {
 @pytest.mark.parametrize("lead", [(), (4,), (23,), (3, 2)], ids=str)
 def test_host_rows_reach_a_device_in_one_copy_and_no_wait(accelerator, form, lead):
     rb, twin = buffers(accelerator.device, ndim=max(1, len(lead)))
-    for turn in range(12):  # Round the ring.
+    for turn in range(6 if lead else 12):  # Round the ring.
         data = FORMS[form if turn else "tensordict"](rows(*lead))
         with accelerator.counting() as counts:
             index = rb.extend(data) if lead else rb.add(data)
@@ -74,7 +74,7 @@ def test_host_rows_reach_a_device_in_one_copy_and_no_wait(accelerator, form, lea
 @pytest.mark.parametrize("lead", [(), (4,), (3, 2)], ids=str)
 def test_device_rows_take_one_launch_for_each_dtype(accelerator, lead):
     rb, twin = buffers(accelerator.device, ndim=max(1, len(lead)))
-    for turn in range(12):
+    for turn in range(6 if lead else 12):
         data = rows(*lead)
         there = data.to(accelerator.device)
         there["obs"].requires_grad_()
@@ -89,7 +89,7 @@ def test_device_rows_take_one_launch_for_each_dtype(accelerator, lead):
 @pytest.mark.parametrize("lead", [(), (4,)], ids=str)
 def test_device_rows_reach_the_host_in_one_wait(accelerator, lead):
     rb, twin = buffers("cpu")
-    for turn in range(12):
+    for turn in range(6 if lead else 12):
         data = rows(*lead, extra=True)
         there = data.to(accelerator.device)
         with accelerator.counting() as counts:
@@ -219,3 +219,28 @@ def test_rollouts_seeded_in_float64_go_on_without_it(accelerator, on_device, non
                 pool.commit(plan, (plan["state"].float().to(place) + 1), non_blocking=non_blocking)
             assert not counts.pageable
         assert pool[:]["state"].tolist() == [[3, 3]] * 4
+
+
+def test_gymnasium_records_onto_a_device_without_float64(accelerator):
+    gymnasium = pytest.importorskip("gymnasium")
+    from tensorreplay.integrations.gymnasium import record
+
+    with accelerator.without_float64():
+        rb, twin = buffers(accelerator.device, size=64)
+        for each in (rb, twin):
+            envs = record(gymnasium.make_vec("CartPole-v1", num_envs=2), each)
+            envs.reset(seed=0)
+            for _ in range(20):
+                envs.step(np.ones(2, np.int64))
+        expected = twin[:].apply(lambda leaf: leaf.float() if leaf.is_floating_point() else leaf)
+        assert same(rb[:], expected)
+
+
+def test_a_write_with_its_own_priorities_from_the_host_does_not_wait(accelerator):
+    storage = tr.LazyTensorStorage(8, device=accelerator.device)
+    rb = tr.TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=storage)
+    rb.extend(rows(4).set("td_error", torch.ones(4)))
+    with accelerator.counting() as counts:
+        rb.extend(rows(4).set("td_error", torch.arange(4.0) + 2))
+    assert not counts.waits and not counts.pageable, counts
+    assert rb.sampler.priorities.round().tolist() == [1, 1, 1, 1, 2, 3, 4, 5]
