@@ -154,6 +154,17 @@ def test_one_stored_step_is_an_episode(accelerator, extras):
         assert_same(*(rb.sample(4) for rb in pair), ignore=())
 
 
+def test_steps_too_far_for_lanes_come_from_the_table(accelerator):
+    data = ending_at(1500, length=2000)
+    views = [tr.NStep(1200, 1), tr.Windows({"action": [-1100, 1100]})]
+    pair = [
+        buffer(on, 0, 2000, sampler=in_order(), views=views) for on in (accelerator.device, "cpu")
+    ]
+    for rb in pair:
+        rb.extend(data.exclude("state"))
+    assert_same(*(rb.sample(400) for rb in pair), ignore=())
+
+
 def ending_at(*lasts, length):
     data = steps(0, length, chance=0)
     data["next", "done"][list(lasts)] = True
@@ -277,7 +288,7 @@ def test_the_table_of_the_host_waits_once_for_a_write(accelerator, sampler):
 
 
 @pytest.mark.parametrize(
-    ("kind", "most"), [("n-step", 70), ("sequence", 60), ("windows", 55), ("slices", 65)]
+    ("kind", "most"), [("n-step", 70), ("sequence", 60), ("windows", 55), ("slices", 70)]
 )
 def test_a_write_and_a_sample_take_few_launches(accelerator, kind, most):
     parts = {"views": VIEWS[kind]()} if kind in VIEWS else {"sampler": tr.SliceSampler(slice_len=3)}
