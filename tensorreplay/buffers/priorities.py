@@ -90,7 +90,11 @@ class Priorities:
             if _is_flat(index, values, generations):
                 return Update(index, values, generations)
         if not values.is_cpu and self.index is not None and self.index.device is CPU:
-            index, values, generations = updates.on_host(index, values, generations)
+            several = type(index) is tuple
+            values, generations, *found = updates.on_host(
+                values, generations, *(index if several else [index])
+            )
+            index = tuple(found) if several else found[0]
         slots = updates.as_slots(index, storage, late=generations is not None)
         if generations is not None:
             if generations.numel() != slots.numel():

@@ -63,6 +63,8 @@ def as_slots(index: Any, storage: Storage | None, *, late: bool = False) -> torc
 def _integers(index: Any) -> torch.Tensor:
     if isinstance(index, torch.Tensor) and index.dtype is torch.int64:
         return index.contiguous()
+    if isinstance(index, torch.Tensor) and index.dtype is torch.int32:  # Without leaving a device.
+        return index.long().contiguous()
     array = indexing.as_array(index)
     return torch.from_numpy(
         np.flatnonzero(array) if array.dtype.kind == "b" else array.astype(np.int64)

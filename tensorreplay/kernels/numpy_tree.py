@@ -27,10 +27,8 @@ class PriorityTree(contract.PriorityTree):
         """Each level's sums, the bits of its least masses, and its highest priorities."""
         masses, nodes = self.masses.numpy(), self.nodes.numpy()
         levels = [nodes[:, start:end] for start, end in itertools.pairwise(self.levels)]
-        return [
-            (rows[0], rows[1].view(np.uint64), rows[-1])
-            for rows in [(masses, masses, self.priorities.numpy()), *levels]
-        ]
+        leaves = masses, masses.view(np.uint64), self.priorities.numpy()
+        return [leaves, *((rows[0], rows[1].view(np.uint64), rows[-1]) for rows in levels)]
 
     def update(
         self,
@@ -47,10 +45,9 @@ class PriorityTree(contract.PriorityTree):
         asked = places >= 0
         live, stale = asked & (places < length), 0
         if generations is not None:
+            sampled, writes = (each.numpy() for each in generations)
             if length:
-                live &= (
-                    generations[1].numpy().take(places, mode="clip") - 1 == generations[0].numpy()
-                )
+                live &= writes.take(places, mode="clip") - 1 == sampled
             stale = int(np.count_nonzero(asked > live))
         live &= self._rows[0][2].take(places, mode="clip") >= 0
         if len(numbers := numbers[live]):
@@ -81,10 +78,8 @@ class PriorityTree(contract.PriorityTree):
         if not total > 0:
             raise contract.no_mass_error()
         top = next(level for level, rows in enumerate(self._rows) if len(rows[0]) <= _TOP)
-        generator = stream.generator_on(CPU)
-        points = torch.rand(
-            top + 1, count, dtype=torch.float64, device=CPU, generator=generator
-        ).numpy()
+        points = np.empty((top + 1, count))
+        torch.from_numpy(points).uniform_(generator=stream.generator_on(CPU))
         # Shares end at exactly 1, above every point, and only rise at a child with mass.
         sums = self._rows[top][0].cumsum()
         slots = (sums / sums[-1]).searchsorted(points[top], "right")

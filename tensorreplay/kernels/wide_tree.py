@@ -60,7 +60,7 @@ class WideTree(contract.PriorityTree):
         self._sums: tuple[float, float] | None = None
         with for_keeps():
             levels = [nodes[:, start:end] for start, end in itertools.pairwise(self.levels)]
-            below = [(masses, masses, priorities), *levels[:-1]]
+            below = [(masses, masses, priorities), *(level.unbind() for level in levels[:-1])]
             self._children = [[row.view(-1, self._width) for row in rows] for rows in below]
             self._parents = [
                 level[:, : len(children[0])].unbind()

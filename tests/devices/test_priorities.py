@@ -305,3 +305,13 @@ def test_other_samplers_need_no_float64(accelerator):
             rb.extend(data.to(device))
             batch = rb.sample(4)
             assert batch["policy_version"].tolist() == batch["index"].tolist()
+
+
+def test_an_index_of_two_dimensions_reaches_a_host_tree_in_one_copy(accelerator, host_tree):
+    storage = tr.LazyTensorStorage(20, device=accelerator.device, ndim=2)
+    rb = tr.ReplayBuffer(storage=storage, sampler=tr.PrioritizedSampler(20, 1, 1, **host_tree))
+    rb.extend(torch.full((2, 5), 3.0).to(accelerator.device))
+    errors, info = rb.sample(1, return_info=True)
+    with accelerator.counting() as counts:
+        rb.update_priority(info, errors)
+    assert counts.waits == 1 and rb.sampler.priorities.sum() == 12, counts
