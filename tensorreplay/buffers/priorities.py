@@ -23,6 +23,7 @@ from tensorreplay.schema.private_api import get_entry, is_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX, PADDED
 from tensorreplay.transaction import Pending
 from tensorreplay.views import View
+from tensorreplay.views.units import VALID
 
 Route = Callable[[], Callable[[torch.Tensor, torch.Tensor], object] | None]
 """A weak reference to the `update_priority` of a user's buffer."""
@@ -127,8 +128,9 @@ class Priorities:
         if not slots.is_cpu:
             if slots.shape[-1] == 1:
                 return True
-            own = row_shape(self._parts.storage)
-            if slots.ndim == 2 and self._pads and not own:
+            parts = self._parts
+            runs = VALID in parts.added_keys or parts.sampler.draw_traits.slices
+            if slots.ndim == 2 and runs and not row_shape(parts.storage):
                 return False  # These are the steps of a sequence or a slice.
         return bool((slots == slots[..., :1]).all())
 
