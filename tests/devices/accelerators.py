@@ -36,8 +36,8 @@ class StandIn:
         timeline.listeners = [*timeline.listeners, counts := Counts()]
         try:
             yield counts
-            timeline.observe(b"query", -1, -1)
         finally:
+            timeline.observe(b"query", -1, -1)
             timeline.listeners = [other for other in timeline.listeners if other is not counts]
 
     @contextmanager

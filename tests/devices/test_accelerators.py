@@ -128,3 +128,25 @@ def test_streams_race_unless_one_waits_for_the_other(standin, ordered):
         x + 1
     assert counts.streams == {side.stream_id: 1, 0: 1}
     assert bool(counts.races) != ordered and not counts.waits
+
+
+def test_a_download_is_wrong_until_it_is_waited_for(standin):
+    x = torch.arange(3, device=standin.device)
+    with standin.counting():
+        arriving = x.to("cpu", non_blocking=True)
+        assert arriving.tolist() != [0, 1, 2]
+        torch.accelerator.synchronize()
+        assert arriving.tolist() == [0, 1, 2]
+
+
+def test_the_stand_in_takes_a_gpus_liberties(standin):
+    values = torch.tensor([1.0, 2.0], device=standin.device)
+    twice = values.new_zeros(2, dtype=torch.int64)
+    for write in (values.index_copy, values.scatter, lambda _, i, v: values.index_put((i,), v)):
+        assert write(0, twice, values)[0] == 1
+    masses = torch.rand(500) * (torch.rand(500) < 0.5)
+    sums = masses.to(standin.device).cumsum(0).cpu()
+    torch.testing.assert_close(sums, masses.cumsum(0))
+    assert sums.diff()[masses[1:] == 0].any()
+    with pytest.raises(SystemError, match="device-side assert"):
+        values[twice + 2]

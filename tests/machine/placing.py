@@ -53,27 +53,26 @@ def sent(value, dice):
     """Return an argument on the host, on the accelerator or, if it has several tensors, on both."""
     if ACCELERATOR.get() is None:
         return value
-    share, twice = dice.choice([0, 0, 0.5, 1, 1]), {}
+    moved = {}  # One tensor under two keys stays one.
 
-    def send(value):
+    def send(value, share):
         if isinstance(value, torch.Tensor):
-            if id(value) not in twice:  # One tensor under two keys stays one.
-                possible = value.dtype != torch.float64 or ACCELERATOR.get().has_float64
-                twice[id(value)] = (
-                    value.to(device()) if possible and dice.random() < share else value
-                )
-            return twice[id(value)]
+            possible = value.dtype != torch.float64 or ACCELERATOR.get().has_float64
+            if not possible or dice.random() >= share:
+                return value
+            return moved.setdefault(id(value), value.to(device()))
         if isinstance(value, LazyStackedTensorDict):
-            return lazy_stack(send(list(value.tensordicts)), value.stack_dim)
+            return lazy_stack(send(list(value.tensordicts), share), value.stack_dim)
         if isinstance(value, TensorDict):
-            return TensorDict(send(dict(value.items())), value.batch_size)
+            return TensorDict(send(dict(value.items()), share), value.batch_size)
         if isinstance(value, dict):
-            return {key: send(each) for key, each in value.items()}
-        return type(value)(map(send, value)) if type(value) in (list, tuple) else value
+            return {key: send(each, share) for key, each in value.items()}
+        if type(value) in (list, tuple):  # Torch cannot stack rows from both sides.
+            share = dice.random() < share
+            return type(value)(send(each, share) for each in value)
+        return value
 
-    if isinstance(value, LazyStackedTensorDict | list | tuple):
-        share = round(share)  # Torch cannot stack rows, or pair indexes, from both sides.
-    return send(value)
+    return send(value, dice.choice([0, 0, 0.5, 1, 1]))
 
 
 def array_of(value):

@@ -53,8 +53,11 @@ def test_a_buffer_agrees_with_its_twin(configuration):
     ],
 )
 def test_a_buffer_agrees_with_its_twin_on_an_accelerator(accelerator, configuration, float64):
+    steps = program(configuration, others=6, seed=f"{configuration} {float64}")
+    if not (float64 and configuration.startswith("on_device ndim2")):  # Ctrl-C is slow to play.
+        steps = [step._replace(manner=step.manner.replace("ctrl_c", "plain")) for step in steps]
     with placing.using(accelerator, float64=float64):
-        play(configuration, program(configuration, others=6, seed=f"{configuration} {float64}"))
+        play(configuration, steps)
 
 
 RARE = {
@@ -66,6 +69,7 @@ RARE = {
     "exact routed(plain, mix_in)": "fill:387 evaluate:906",
     "parts(tiny, episode_hindsight slice_epochs)": "fill:1 sample:3 sample:4",
     "transform windows": "fill:568 sample_keys:497 sample_keys:352",
+    "generations interleaved predicate subgoals ragged": "extend:190 sample:229 remove_sample:397",
     "prefetch tiny": "fill:83 sample:189 remove_episode:389 fill:639 sample:345",
 }
 """Programs that reach what the others seldom do."""

@@ -1,11 +1,13 @@
 """Runs the stand-in's operations with the CPU's kernels, under CUDA's rules."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from tests.devices.standin import liberties
 from tests.devices.standin.timeline import TIMELINE
 
 NAME = "standin"
@@ -23,7 +25,7 @@ _SENT_BY_HOST = {"where": ("condition", "self", "other"), **dict.fromkeys(_INDEX
 
 
 def on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
 def _on_host(value: Any) -> bool:
@@ -73,7 +75,9 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
     TIMELINE.enqueue("copied", "copy_", filter(on_device, [source]), filter(on_device, [target]))
     if not non_blocking or (host is target and not host.is_pinned()):
         TIMELINE.wait("copy_")
-    elif host is source:
+    elif host is target:
+        TIMELINE.download(target)
+    else:
         # Torch gathers scattered elements into a temporary, which is not pinned.
         dense = source.is_contiguous() or source.stride() == target.stride()
         if source.is_pinned() and dense and source.shape == target.shape:
@@ -114,7 +118,7 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(given[key], int | float) for key in tensors):
         operator = getattr(torch, name, operator.overloadpacket)
     written = [t for key in outputs for t in _leaves(given[key]) if on_device(t)]
-    result = _compute(operator, args, kwargs, written)
+    result = _compute(operator, name, given, len(args), written)
     if TIMELINE.listeners:
         _count(name, given, written + [t for t in _leaves(result) if on_device(t)])
     return result
@@ -154,7 +158,9 @@ def _count(name: str, given: dict[str, Any], written: list[torch.Tensor]) -> Non
         TIMELINE.wait(name)
 
 
-def _compute(operator: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+def _compute(
+    operator: Any, name: str, given: dict[str, Any], positional: int, written: list[torch.Tensor]
+) -> Any:
     originals: dict[int, torch.Tensor] = {}
     generators: list[tuple[torch.Generator, torch.Generator]] = []
 
@@ -184,8 +190,20 @@ def _compute(operator: Any, args: Any, kwargs: Any, written: list[torch.Tensor])
             _seen_by_host(original.resize_(value.shape)).copy_(value.clone())
         return original
 
-    args, kwargs = _map(lower, args), {key: _map(lower, value) for key, value in kwargs.items()}
-    result = operator(*args, **kwargs)
+    lowered = {key: _map(lower, value) for key, value in given.items()}
+    scan = (
+        name in ("cumsum", "cumsum_") and given["self"].is_floating_point() and given["self"].dim()
+    )
+    terms = lowered["self"].clone() if scan else None
+    arguments = list((lowered | liberties.rearranged(name, lowered)).items())
+    try:
+        result = operator(*dict(arguments[:positional]).values(), **dict(arguments[positional:]))
+    except (IndexError, RuntimeError) as error:
+        if re.search("index.* out of (bounds|range)", str(error)):
+            raise SystemError(f"A device-side assert, which ends a CUDA process: {error}") from None
+        raise
+    if scan:
+        result.copy_(liberties.scanned(terms.to(result.dtype), given["dim"]))
     for generator, used in generators:
         generator.set_state(used.get_state())
     return _map(lift, result)

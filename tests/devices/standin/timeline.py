@@ -1,12 +1,12 @@
 """Counts the stand-in's work, and finds the uses of memory that a real device would not order.
 
-The stand-in does everything at once, so a race cannot spoil a value. It is found from vector
+The stand-in does everything at once, so a race spoils no value on it. It is found from vector
 clocks instead: each stream, each event and the host know how far every stream must have come.
 """
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,7 +28,8 @@ class Timeline:
         self._events: dict[int, Clock] = {}
         self._written: WeakKeyDictionary[torch.UntypedStorage, Clock] = WeakKeyDictionary()
         self._used: WeakKeyDictionary[torch.UntypedStorage, Clock] = WeakKeyDictionary()
-        self._uploads: list[tuple[int, int, torch.Tensor, torch.Tensor, str]] = []
+        self._copies: list[tuple[int, int, Callable[[], object]]] = []
+        """Those in flight: the stream, the place in it, and what happens when they end."""
 
     def note(self, kind: str, operation: str) -> None:
         """Add an operation to the list `kind` of all who count."""
@@ -51,7 +52,7 @@ class Timeline:
             now[stream] += 1
             read, written = ([t.untyped_storage() for t in group] for group in (reads, writes))
             before = [*map(self._written.get, read), *map(self._used.get, written)]
-            if not all(clock <= now for clock in before if clock):
+            if any(tick > now[other] for clock in before if clock for other, tick in clock.items()):
                 self.note("races", name)
             for memory in read + written:
                 self._used.setdefault(memory, Clock())[stream] = now[stream]
@@ -60,12 +61,26 @@ class Timeline:
 
     def upload(self, source: torch.Tensor) -> None:
         """Watch pinned memory, which must not change until its copy is known to have ended."""
+        if not self.listeners:
+            return
+        sent, name = _bytes(source).clone(), place("copy, whose source changed under it")
+
+        def check() -> None:
+            for counts in () if torch.equal(_bytes(source), sent) else self.listeners:
+                counts.races.append(name)
+
+        self._at_the_end(check)
+
+    def download(self, target: torch.Tensor) -> None:
+        """Keep wrong values in pinned memory until its copy is known to have ended."""
         if self.listeners:
-            with self._lock:
-                stream = _current()
-                name = place("copy, whose source changed under it")
-                tick = self._streams[stream][stream]
-                self._uploads.append((stream, tick, source, _bytes(source).clone(), name))
+            values = target.detach().clone()
+            target.data.copy_(~values if values.dtype is torch.bool else _inverted(values))
+            self._at_the_end(torch.inference_mode()(lambda: target.data.copy_(values)))
+
+    def _at_the_end(self, call: Callable[[], object]) -> None:
+        with self._lock:
+            self._copies.append((_current(), self._streams[_current()][_current()], call))
 
     def wait(self, operation: str) -> None:
         """Make the host wait for the current stream."""
@@ -91,14 +106,12 @@ class Timeline:
     def _reach(self, clocks: Iterable[Clock]) -> None:
         for clock in clocks:
             self._host |= clock
-        uploads, self._uploads = self._uploads, []
-        for upload in uploads:
-            stream, tick, source, sent, name = upload
+        copies, self._copies = self._copies, []
+        for stream, tick, end in copies:
             if tick > self._host[stream]:
-                self._uploads.append(upload)
-            elif not torch.equal(_bytes(source), sent):
-                for counts in self.listeners:
-                    counts.races.append(name)
+                self._copies.append((stream, tick, end))
+            else:
+                end()
 
 
 def _current() -> int:
@@ -107,6 +120,10 @@ def _current() -> int:
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().flatten().contiguous().view(torch.uint8)
+
+
+def _inverted(tensor: torch.Tensor) -> torch.Tensor:
+    return (~_bytes(tensor)).view(tensor.dtype).view(tensor.shape)
 
 
 TIMELINE = Timeline()

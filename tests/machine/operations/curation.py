@@ -63,7 +63,8 @@ def remove_sample(world, dice):
         return plain and all(b.priorities or "generations" in b.words for b in node.buffers())
 
     node, held = updates.held_sample(world, has_generations)
-    rows = [(world.twin.named(each.buffer).store, each.stay) for each in held.drawn]
+    real = [each for each in held.drawn if each.target is not None]
+    rows = [(world.twin.named(each.buffer).store, each.stay) for each in real]
     remove(world, lambda bench: node.find(bench.root).remove(held.batch), rows)
 
 
