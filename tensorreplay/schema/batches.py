@@ -35,7 +35,7 @@ from tensorreplay.schema.private_api import (
     tensorclass_fields,
 )
 from tensorreplay.schema.schema import Schema, schema_of
-from tensorreplay.schema.transfers import send, send_all
+from tensorreplay.schema.transfers import fetch_all, is_fetchable, send, send_all
 from tensorreplay.schema.tree import Node, Path, copied, filled, from_tensordict, to_tensordict
 
 Rows = slice | np.ndarray | torch.Tensor
@@ -313,18 +313,30 @@ def pinned(data: Any) -> Any:
 def sent(data: Any, device: torch.device) -> Any:
     """Return `data` on `device`, after one copy and no wait, in dtypes that the device has."""
     require_device(device)
+    leaves = _met_by(data, map_plain)
+    for dtype in {leaf.dtype for leaf in leaves}:
+        if (held := held_as(dtype, device)) is not dtype:
+            leaves = [leaf.to(held) if leaf.dtype is dtype else leaf for leaf in leaves]
+    moved = iter(send_all(leaves, device))
+    return map_plain(lambda _: next(moved), data, device)
+
+
+def fetched(data: Any) -> Any:
+    """Return `data` with its dense tensors on the host after one wait, as parts of one block."""
+    away = {id(leaf): leaf for leaf in _met_by(data, map_tensors) if is_fetchable(leaf)}
+    here = dict(zip(away, fetch_all(list(away.values())), strict=True))
+    return map_tensors(lambda leaf: here.get(id(leaf), leaf), data) if here else data
+
+
+def _met_by(data: Any, walk: Callable[..., Any]) -> list[torch.Tensor]:
     leaves: list[torch.Tensor] = []
 
     def collect(leaf: torch.Tensor) -> torch.Tensor:
         leaves.append(leaf)
         return leaf
 
-    map_plain(collect, data)
-    for dtype in {leaf.dtype for leaf in leaves}:
-        if (held := held_as(dtype, device)) is not dtype:
-            leaves = [leaf.to(held) if leaf.dtype is dtype else leaf for leaf in leaves]
-    moved = iter(send_all(leaves, device))
-    return map_plain(lambda _: next(moved), data, device)
+    walk(collect, data)
+    return leaves
 
 
 def moved_to(data: Any, device: torch.device) -> Any:

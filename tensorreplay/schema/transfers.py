@@ -173,7 +173,15 @@ def strides_of(shape: torch.Size) -> tuple[int, ...]:
 def is_sendable(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is on the host, and is nothing but its bytes."""
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    return plain and tensor.is_cpu and not (tensor.requires_grad or tensor.is_nested)
+    odd = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
+    return plain and tensor.is_cpu and not odd
+
+
+def is_fetchable(value: object) -> bool:
+    """Tell whether a value is a dense tensor whose numbers are on a device."""
+    if type(value) is not torch.Tensor or value.is_cpu or value.is_meta:
+        return False
+    return value.layout is torch.strided and not value.is_nested
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

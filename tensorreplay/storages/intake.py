@@ -12,7 +12,7 @@ from tensordict import LazyStackedTensorDict, TensorDict
 
 from tensorreplay.errors import SchemaError, warn
 from tensorreplay.schema import Leaf, Path, Schema, as_key, show_key
-from tensorreplay.schema.batches import copy_row
+from tensorreplay.schema.batches import copy_row, fetched
 from tensorreplay.schema.flatten import flatten, require_typed
 from tensorreplay.schema.leaves import as_leaf, as_ragged
 from tensorreplay.schema.ragged import Ragged
@@ -159,7 +159,7 @@ class Intake:
     ) -> list[Any] | None:
         """Check rows one by one, and stack their leaves. None if they have to be seen together."""
         target, each = self.target, []
-        for row in rows:
+        for row in fetched(rows) if target.has_fetched else rows:
             if (found := self.match(row, lead)) is not None:
                 each.append(found[0].leaves(found[1], lead))
                 continue

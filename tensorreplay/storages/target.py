@@ -13,7 +13,7 @@ from tensorreplay.schema.conform import conform, conform_optional
 from tensorreplay.schema.declared import Declared
 from tensorreplay.schema.flatten import Reading
 from tensorreplay.schema.ragged import Ragged
-from tensorreplay.schema.transfers import fetch_all
+from tensorreplay.schema.transfers import fetch_all, is_fetchable
 from tensorreplay.schema.tree import ANY_RAGGED
 from tensorreplay.storages.columns import Columns, Layout
 
@@ -32,6 +32,8 @@ class Target:
     ) -> None:
         self.layout, self.columns, self.skip = layout, columns, skip
         self._added = added
+        self.has_fetched = False
+        """Whether rows have come from a device to columns on the host."""
         self.schema = schema = Schema(layout.root) if columns is None else columns.schema
         root, self._devices = layout.root, {} if columns is None else columns.devices
         keyed = isinstance(root, Branch) and root.kind in (Kind.TENSORDICT, Kind.TENSORCLASS)
@@ -49,12 +51,12 @@ class Target:
 
     def has_to_fetch(self, path: Path, value: Any) -> bool:
         """Tell whether a written leaf is a dense tensor on a device, for a column on the host."""
-        away = type(value) is torch.Tensor and not (value.is_cpu or value.is_meta)
-        return away and self.device_of(path) == CPU and not value.is_nested
+        return is_fetchable(value) and self.device_of(path) == CPU
 
     def fetched(self, found: dict[Path, Any]) -> dict[Path, Any]:
         """Return what `flatten` found, with such leaves brought to the host in one wait."""
         away = {path: value for path, value in found.items() if self.has_to_fetch(path, value)}
+        self.has_fetched |= bool(away)
         return found | dict(zip(away, fetch_all(list(away.values())), strict=True))
 
     def conformed(

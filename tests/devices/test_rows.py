@@ -244,3 +244,12 @@ def test_a_write_with_its_own_priorities_from_the_host_does_not_wait(accelerator
         rb.extend(rows(4).set("td_error", torch.arange(4.0) + 2))
     assert not counts.waits and not counts.pageable, counts
     assert rb.sampler.priorities.round().tolist() == [1, 1, 1, 1, 2, 3, 4, 5]
+
+
+def test_a_list_of_device_rows_reaches_the_host_in_one_wait(accelerator):
+    rb, data = tr.ReplayBuffer(storage=tr.LazyTensorStorage(5)), rows(5)
+    listed = list(data.to(accelerator.device).unbind(0))
+    for _ in range(3):
+        with accelerator.counting() as counts:
+            rb.extend(listed)
+    assert counts.waits == 1 and same(rb[:], data), counts
