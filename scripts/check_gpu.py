@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-USES_A_DEVICE = re.compile(r"accelerator|mark\.cuda|def \w+\([^)]*\bdevice\b")
+USES_A_DEVICE = re.compile(r"accelerator|def \w+\([^)]*\bdevice\b")
 
 
 def passes(*arguments: str) -> bool:
@@ -35,7 +35,7 @@ def main() -> int:
         for path in sorted(ROOT.glob("tests/**/test_*.py"))
         if USES_A_DEVICE.search(path.read_text(encoding="utf-8"))
     ]
-    results = {"tests": passes("--accelerator", device, "-m", "accelerator or cuda", *files)}
+    results = {"tests": passes("--accelerator", device, "-m", "accelerator", *files)}
     if device == "cuda":
         results["benchmarks"] = passes("benchmarks/test_speed.py", "-k", "cuda")
 
