@@ -1,6 +1,7 @@
 """What a stretch of code asked of an accelerator."""
 
 import sys
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 # Frames in these say nothing of who asked.
 _PLUMBING = (
+    warnings.__file__,
     *(str(Path(package.__file__).parent) + "/" for package in (torch, tensordict)),
     *(str(Path(__file__).with_name(name)) for name in ("standin", "counts", "accelerators")),
 )

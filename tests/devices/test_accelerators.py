@@ -6,6 +6,8 @@ import pickle
 import pytest
 import torch
 
+from tests.devices.accelerators import Hardware
+
 WAITING = {
     "item": lambda x, i: x[0].item(),
     "truth": lambda x, i: bool(x.any()),
@@ -150,3 +152,11 @@ def test_the_stand_in_takes_a_gpus_liberties(standin):
     assert sums.diff()[masses[1:] == 0].any()
     with pytest.raises(SystemError, match="device-side assert"):
         values[twice + 2]
+
+
+@pytest.mark.parametrize("name", ["arithmetic", "index", "search", "sort", "download", "upload"])
+def test_hardware_is_counted_as_the_stand_in_is(standin, name):
+    x, i = torch.arange(6.0, device=standin.device), torch.arange(3, device=standin.device)
+    with standin.counting() as ours, Hardware(standin.device.type).counting() as its:
+        (WAITING | FLOWING)[name](x, i)
+    assert (its.launches, its.copies, its.waits) == (ours.launches, ours.copies, ours.waits)

@@ -68,8 +68,8 @@ ON_AN_ACCELERATOR = [
     "to_device prefetch deduplicate prioritized n_step",
     "memmap ndim2 prioritized_slices",
     "exact on_device routed(prioritized, reservoir without_replacement)",
-    "by_priority on_device(tiny prioritized, ndim2 prioritized)",
-    "offline_to_online to_device(tensor immutable, prioritized)",
+    "by_priority(tiny prioritized, on_device ndim2 prioritized)",
+    "offline_to_online(tensor immutable to_device, on_device prioritized)",
     "independent on_device(prioritized, sequence_rows prioritized)",
 ]
 """With an accelerator, even a buffer on the host is given some of its arguments there."""

@@ -63,7 +63,7 @@ class Timeline:
         """Watch pinned memory, which must not change until its copy is known to have ended."""
         if not self.listeners:
             return
-        sent, name = _bytes(source).clone(), place("copy, whose source changed under it")
+        sent, name = _bytes(source), place("copy, whose source changed under it")
 
         def check() -> None:
             for counts in () if torch.equal(_bytes(source), sent) else self.listeners:
@@ -119,7 +119,7 @@ def _current() -> int:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten().contiguous().view(torch.uint8)
+    return tensor.detach().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
 
 
 def _inverted(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ def draft(node, dice, count):
     joint = isinstance(node, (Independent, Lockstep)) or isinstance(node.parent, Lockstep)
     if joint or dice.chance(0.7) or not all(store.has_schema for store in node.stores()):
         return offer
-    if any("split" in b.words and len(b.store.buffers) > 1 for b in node.buffers()):
+    if any("split" in b.words for s in node.stores() if len(s.buffers) > 1 for b in s.buffers):
         return offer  # The twin would have to learn a row's side between two members' writes.
     # Whether a row that was never stored counts as the highest ever seen is left open.
     all_stay = all(b.writer.ring and len(offer) <= b.store.capacity for b in node.buffers())
