@@ -18,8 +18,8 @@ from tensorreplay import interrupts
 from tensorreplay.arena import CPU
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
-from tensorreplay.buffers.streams import Streams, current_streams, hand_over, run_on
 from tensorreplay.journal import CLEARED, CLOCK, REMOVED
+from tensorreplay.schema.streams import Streams, current_streams, hand_over, run_on
 from tensorreplay.storages import Storage
 
 Ticks = dict[int, int]

@@ -17,6 +17,7 @@ from tensorreplay.checkpoint.reading import PathLike
 from tensorreplay.checkpoint.references import referable
 from tensorreplay.checkpoint.sources import PIECE, Held, Source
 from tensorreplay.checkpoint.writing import Draft, drafting
+from tensorreplay.schema.streams import current_streams, run_on
 
 _COPIED_BYTES = 1 << 26
 """How much a snapshot copies of the arrays that it cannot freeze."""
@@ -107,10 +108,11 @@ def _detach(capture: Capture, draft: Draft, keepers: contextlib.ExitStack) -> di
 def _in_a_thread(finish: Callable[[], None], folder: Any) -> Future[None]:
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
+    streams = current_streams()
 
     def run() -> None:
         try:
-            finish()
+            run_on(streams, finish)
         except BaseException as error:
             # Logged as well, as nobody may ever look at the future.
             logging.getLogger("tensorreplay").error("the save to %s failed: %r", folder, error)

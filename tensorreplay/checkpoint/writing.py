@@ -14,6 +14,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from tensorreplay.checkpoint.reading import MANIFEST, TABLE_DTYPE
 from tensorreplay.checkpoint.sources import BYTE, Source, checksums
 from tensorreplay.errors import LimitError, explaining_descriptors
 from tensorreplay.interrupts import interruptible, poll
+from tensorreplay.schema.streams import current_streams, run_on
 
 _PIECE = 1 << 20
 _MOST_BLOCKS = 1 << 17
@@ -216,10 +218,14 @@ def _first_checksums(source: Source, block: int, count: int) -> list[int]:
         # A pool refuses work once the interpreter is exiting, when a save may still be under way.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
             sums: list[int] = []
+            streams = current_streams()
             for numbers in np.array_split(np.arange(count), 1 + count * block // _AT_ONCE):
                 poll()
                 sums += itertools.chain.from_iterable(
-                    pool.map(of, np.array_split(numbers, threads))
+                    pool.map(
+                        lambda part: run_on(streams, partial(of, part)),
+                        np.array_split(numbers, threads),
+                    )
                 )
             return sums
     return of(np.arange(count))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from tensorreplay.arena.devices import held_as
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Path, as_path, show_key
@@ -183,7 +184,7 @@ def concatenate(chunks: list[Leaves]) -> Leaves:
     return {
         path: torch.cat(
             [
-                chunk[path].to(like.device)
+                chunk[path].to(like.device, held_as(chunk[path].dtype, like.device))
                 if path in chunk
                 else like.new_zeros(step_count(chunk), *like.shape[1:])
                 for chunk in chunks

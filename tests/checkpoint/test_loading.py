@@ -396,3 +396,12 @@ def test_prefetched_slices_are_saved(tmp_path):
     rb.dumps(tmp_path)
     loaded = tr.load(tmp_path, transform=doubled)
     assert [plain(loaded.sample()) for _ in range(4)] == [plain(rb.sample()) for _ in range(4)]
+
+
+def test_a_background_save_follows_the_callers_stream(accelerator, tmp_path):
+    rb = tr.ReplayBuffer(storage=LazyTensorStorage(4, device=accelerator.device))
+    rows = torch.arange(4.0, device=accelerator.device)
+    with accelerator.counting() as counts, torch.Stream(accelerator.device):
+        rb.extend(rows)
+        rb.dumps(tmp_path, background=True).result()
+    assert not counts.races and tr.load(tmp_path)[:].tolist() == [0, 1, 2, 3]

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import tensorreplay as tr
+from tensorreplay.schema.streams import current_streams, run_on
 from tests.machine import interrupting, user_code
 from tests.machine.pictures import assert_alike, differences, digest, files, matches, picture
 
@@ -88,7 +89,8 @@ def ctrl_c(world, call):
     if not outcome.interrupted:
         return outcome.result
     world.tally["interrupts", world.steps[-1].operation] += 1
-    interrupting.on_another_thread(lambda: _take_every_lock(world))
+    streams = current_streams()
+    interrupting.on_another_thread(lambda: run_on(streams, lambda: _take_every_lock(world)))
     found = _seen(world, world.bench, call)
     if matches(found, before, after):
         raise NotDone

@@ -14,10 +14,14 @@ PLACES = {"on_device", "to_device"}
 
 @contextlib.contextmanager
 def using(accelerator, *, float64=True):
-    """Run programs with this accelerator."""
+    """Run programs with this accelerator, on a stream that the buffer's threads do not start on."""
     token = ACCELERATOR.set(accelerator)
     try:
-        with contextlib.nullcontext() if float64 else accelerator.without_float64():
+        with contextlib.ExitStack() as stack:
+            if not float64:
+                stack.enter_context(accelerator.without_float64())
+            if accelerator.device.type != "mps":  # It has one stream.
+                stack.enter_context(torch.Stream(accelerator.device))
             yield
     finally:
         ACCELERATOR.reset(token)

@@ -62,8 +62,8 @@ def _seen_by_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     """Copy to, from or within the device."""
-    for tensor in (source, target):
-        if tensor.dtype is torch.float64:  # Apple's GPUs refuse it at either end.
+    for tensor in (target, *filter(on_device, [source])):
+        if tensor.dtype is torch.float64:  # Apple's GPUs cannot widen even on the way to the host.
             torch.empty(0, dtype=tensor.dtype, device=NAME)
     _seen_by_host(target).copy_(_seen_by_host(source))
     if not target.numel():
