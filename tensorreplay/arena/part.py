@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from tensorreplay.arena import locks
 from tensorreplay.arena.arena import Arena
 from tensorreplay.arena.shared import Shared
+from tensorreplay.arena.signatures import check_keywords
 from tensorreplay.arena.space import Space
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -58,6 +59,8 @@ class Part:
     """Those that the run began with, if it was resumed with others."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if kwargs:
+            check_keywords(cls, kwargs)
         self = super().__new__(cls)
         self._arena = Arena()
         self._arguments = (args, kwargs)
