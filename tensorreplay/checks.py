@@ -33,7 +33,7 @@ def non_negative(name: str, value: Any) -> float:
     """Return `value` as a finite float of at least 0."""
     number = float(value)
     if not (math.isfinite(number) and number >= 0):
-        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+        raise ValueError(f"{name} must be greater or equal to 0, and finite, got {value!r}")
     return number
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import enum
 import functools
@@ -14,7 +13,6 @@ import re
 import secrets
 import shutil
 import tempfile
-import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -24,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tensorreplay.arena import leftovers
 from tensorreplay.arena.dtypes import carrier
 from tensorreplay.arena.limits import free_ram
 from tensorreplay.errors import CapacityError, explaining_descriptors
@@ -34,13 +33,10 @@ _HUGE_PAGE = 1 << 21
 _SMALL_FILE = 1 << 22
 """Bytes up to which a file is first written with zeros: half the cost of a fault for each page."""
 _PIECE = 1 << 16
-_SUFFIX = ".memmap"
 _SMALL = 256
 """The most bytes per row that gain from sharing cache lines."""
 _LINE = 64
 _BYTE = np.dtype(np.uint8)
-_LEFT: list[Path] = []
-"""Files, and then their folders, that could not be deleted yet."""
 
 
 class Role(enum.Enum):
@@ -104,6 +100,10 @@ class Memory(ABC):
         """Free a name. Any array that had it stays valid for whoever holds it."""
         return _needs_no_settling
 
+    def file_of(self, name: str) -> str | None:
+        """Return the file that an array is mapped from, if any."""
+        return None
+
 
 def _needs_no_settling(back: bool) -> None:
     pass
@@ -156,6 +156,8 @@ class Files(Memory):
         self._paths: set[Path] = set()
         self._moved: dict[str, str] = {}
         """The files of the arrays whose usual ones could not be renamed."""
+        if remove:  # The first write may come from another thread, which cannot.
+            leftovers.catch_termination()
 
     @property
     def folder(self) -> Path:
@@ -167,7 +169,7 @@ class Files(Memory):
             self._folder.mkdir(parents=True, exist_ok=True)
         if self._remove:
             self._remove = False
-            weakref.finalize(self, _remove_files, self._folder, self._paths, os.getpid(), temporary)
+            leftovers.remove_with(self, self._folder, self._paths, temporary)
         return self._folder
 
     def path(self, name: str) -> Path:
@@ -182,10 +184,13 @@ class Files(Memory):
         """Tell whether the array called `name` is one of these files."""
         return self.path(name) in self._paths
 
+    def file_of(self, name: str) -> str | None:
+        return str(self.path(name)) if self._paths and self.holds(name) else None
+
     def check_room(self, nbytes: int) -> None:
         folder = self.folder
         with explaining_descriptors():
-            taken = not self._existsok and _files_in(folder)
+            taken = not self._existsok and leftovers.files_in(folder)
         if taken:
             raise RuntimeError(
                 f"{folder} already holds a memory-mapped storage. "
@@ -229,7 +234,10 @@ class Files(Memory):
         if self._folder is None or not os.path.exists(os.path.join(self._folder, file)):
             return _needs_no_settling
         path = self.path(name)
-        spare, ours = path.with_name(f"{secrets.token_hex(8)}{_SUFFIX}"), path in self._paths
+        spare, ours = (
+            path.with_name(f"{secrets.token_hex(8)}{leftovers.SUFFIX}"),
+            path in self._paths,
+        )
         try:
             path.rename(spare)
         except PermissionError:  # On Windows a mapped file stays put, so the next gets the name.
@@ -240,7 +248,7 @@ class Files(Memory):
         def settle(back: bool) -> None:
             self._paths.discard(spare)
             if not back:
-                _delete(spare)
+                leftovers.delete(spare)
                 return
             if spare != path:
                 spare.rename(path)
@@ -254,9 +262,9 @@ class Files(Memory):
 
     def remove(self) -> bool:
         """Delete the files, and the folder if that empties it. Tell whether there were any."""
-        found = bool(self._paths)
+        found = any(map(os.path.exists, self._paths))
         if self._folder is not None:
-            _remove_files(self._folder, self._paths, os.getpid())
+            leftovers.remove(self._folder, self._paths, os.getpid())
         return found
 
 
@@ -265,40 +273,7 @@ def _file_name(name: str) -> str:
     """The digest keeps any two names apart on any disk."""
     hint = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
-    return f"{hint}.{digest}{_SUFFIX}"
-
-
-def _files_in(folder: Path) -> list[Path]:
-    try:
-        return [folder / name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
-    except FileNotFoundError:
-        return []
-
-
-def _remove_files(folder: Path, paths: set[Path], owner: int, whole: bool = False) -> None:
-    if os.getpid() != owner:
-        return
-    if whole:  # Other processes may have added files.
-        paths.update(_files_in(folder))
-    while paths:
-        _delete(paths.pop())
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-    if whole and folder.exists():
-        _LEFT.append(folder)
-
-
-def _delete(path: Path | None = None) -> None:
-    """Delete a file, and those that were left: Windows refuses while one is still mapped."""
-    waiting, _LEFT[:] = [*_LEFT, *([path] if path else [])], []
-    for each in waiting:
-        try:
-            each.rmdir() if each.is_dir() else each.unlink(missing_ok=True)
-        except OSError:
-            _LEFT.append(each)
-
-
-atexit.register(_delete)
+    return f"{hint}.{digest}{leftovers.SUFFIX}"
 
 
 def map_file(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

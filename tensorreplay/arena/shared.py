@@ -79,6 +79,10 @@ class Shared(Memory):
         self.places[name] = str(path), path.stat().st_ino
         return True
 
+    def file_of(self, name: str) -> str | None:
+        where = self.places[name][0] if name in self.places else None
+        return where if isinstance(where, str) else None
+
     def set_aside(self, name: str) -> Settle:
         place = self.places.pop(name, None)
 

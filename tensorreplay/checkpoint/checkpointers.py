@@ -53,7 +53,11 @@ class StorageCheckpointerBase:
         pass
 
     def register_save_hook(self, hook: Hook) -> None:
-        """Have `dumps` save `hook(rows, path=folder)` in place of the rows."""
+        """Have `dumps` save `hook(rows, path=folder)` in place of the rows.
+
+        A hook that has the attributes `shift` and `is_full` first gets in them the time step after
+        the newest row, and whether the ring is full.
+        """
         self._save_hooks = (*self._save_hooks, _checked(hook))
 
     def register_load_hook(self, hook: Hook) -> None:
@@ -68,6 +72,16 @@ class StorageCheckpointerBase:
         """Load a storage with these hooks."""
         self._through(storage, storage.loads, path)
 
+    def _set_hooks_shift_is_full(self, storage: Any) -> None:
+        oldest = storage.oldest_slot() // storage.grid.width
+        ring = {
+            "shift": oldest or storage.live_shape()[0],
+            "is_full": len(storage) >= storage.max_size,
+        }
+        for hook, (name, value) in itertools.product(self._save_hooks, ring.items()):
+            if hasattr(hook, name):
+                setattr(hook, name, value)
+
     def _through(self, storage: Any, method: Callable[[PathLike], Any], path: PathLike) -> None:
         plain = copy.copy(self)
         plain.__class__ = StorageCheckpointerBase
@@ -79,10 +93,33 @@ class StorageCheckpointerBase:
 
 
 class TensorStorageCheckpointer(StorageCheckpointerBase):
-    """The checkpointer that a storage has unless it is given another.
+    """The checkpointer that a tensor storage has unless it is given another.
 
     >>> type(LazyTensorStorage(8).checkpointer).__name__
     'TensorStorageCheckpointer'
+    """
+
+
+class ListStorageCheckpointer(StorageCheckpointerBase):
+    """A list storage's checkpointer. Its rows are saved like any other's.
+
+    >>> rb = ReplayBuffer(storage=ListStorage(8), checkpointer=ListStorageCheckpointer())
+    """
+
+
+class CompressedListStorageCheckpointer(StorageCheckpointerBase):
+    """A `CompressedListStorage`'s checkpointer, which saves its rows as they are.
+
+    >>> storage = CompressedListStorage(8)
+    >>> storage.checkpointer = CompressedListStorageCheckpointer()
+    """
+
+
+class StorageEnsembleCheckpointer(StorageCheckpointerBase):
+    """A `StorageEnsemble`'s checkpointer, which saves each storage with that one's own.
+
+    >>> storages = StorageEnsemble(LazyTensorStorage(8))
+    >>> storages.checkpointer = StorageEnsembleCheckpointer()
     """
 
 
@@ -104,9 +141,7 @@ def _checked(hook: Any) -> Any:
 
 
 def checked_checkpointer(given: Any) -> StorageCheckpointerBase:
-    """Return what was given as a storage's checkpointer, or the default for None."""
-    if given is None:
-        return TensorStorageCheckpointer()
+    """Return what was given as a storage's checkpointer, or refuse it."""
     if not isinstance(given, StorageCheckpointerBase):
         raise TypeError(
             "checkpointer must be a tensorreplay StorageCheckpointerBase, got "
@@ -141,6 +176,8 @@ def has_own_files(storage: Any, method: str) -> bool:
 def on_save(storage: Any, folder: Path) -> Any:
     """Return what the hooks make of the rows, or None if that is the rows themselves."""
     hooks = list(hooks_of(storage, saving=True))
+    if storage.checkpointer._save_hooks:
+        storage.checkpointer._set_hooks_shift_is_full(storage)  # noqa: SLF001
     if not hooks or not len(storage):
         return None
     rows = data = storage.live_rows()

@@ -13,6 +13,7 @@ from tensorreplay.checkpoint.capture import Capture, standing_still
 from tensorreplay.checkpoint.checkpointers import (
     Hook,
     StorageCheckpointerBase,
+    TensorStorageCheckpointer,
     checked_checkpointer,
     is_covered,
     require_columns,
@@ -130,6 +131,7 @@ class PersistentStorage(Persistent):
     """A storage as checkpoints see it, with its checkpointer and hooks."""
 
     _part_kind = "storage"
+    _default_checkpointer: type[StorageCheckpointerBase] = TensorStorageCheckpointer
 
     @property
     def keeps_rows_as(self) -> str:
@@ -157,7 +159,8 @@ class PersistentStorage(Persistent):
 
     @checkpointer.setter
     def checkpointer(self, checkpointer: StorageCheckpointerBase | None) -> None:
-        self._checkpointer = checked_checkpointer(checkpointer)
+        given = self._default_checkpointer() if checkpointer is None else checkpointer
+        self._checkpointer = checked_checkpointer(given)
 
     def register_save_hook(self, hook: Hook) -> None:
         """Have `dumps` save `hook(rows, path=folder)` in place of the stored rows."""

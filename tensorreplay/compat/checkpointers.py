@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorreplay.checkpoint.checkpointers import (
     Compacting,
-    StorageCheckpointerBase,
     TensorStorageCheckpointer,
 )
 
@@ -17,29 +16,6 @@ _NO_HDF5 = (
     "{} writes no HDF5 file: one cannot be checksummed, patched and replaced as a part of a "
     "checkpoint is. It saves as FlatStorageCheckpointer does; export_minari writes HDF5."
 )
-
-
-class ListStorageCheckpointer(StorageCheckpointerBase):
-    """The same as the default: a `ListStorage` is saved like any other.
-
-    >>> rb = ReplayBuffer(storage=ListStorage(8), checkpointer=ListStorageCheckpointer())
-    """
-
-
-class CompressedListStorageCheckpointer(StorageCheckpointerBase):
-    """The same as the default, which saves compressed rows as they are.
-
-    >>> storage = CompressedListStorage(8)
-    >>> storage.checkpointer = CompressedListStorageCheckpointer()
-    """
-
-
-class StorageEnsembleCheckpointer(StorageCheckpointerBase):
-    """The same as the default, which saves each member's storage with that one's checkpointer.
-
-    >>> storages = StorageEnsemble(LazyTensorStorage(8))
-    >>> storages.checkpointer = StorageEnsembleCheckpointer()
-    """
 
 
 class _StepHook(Compacting):
@@ -69,6 +45,9 @@ class TED2Flat(_StepHook):
 
     >>> ReplayBuffer(storage=LazyTensorStorage(8)).register_save_hook(TED2Flat())
     """
+
+    shift: int | None = None
+    is_full: bool | None = None
 
     def __init__(
         self,

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Mapping
 
 from tensorreplay.arena import ArraySpec, Role
-from tensorreplay.compat import foreign
+from tensorreplay.checkpoint import checkpointers as own_checkpointers
+from tensorreplay.compat import checkpointers, foreign
 from tensorreplay.ensemble import dense
 from tensorreplay.ensemble.contract import dense_batch
 from tensorreplay.ensemble.offline_to_online import OfflineShare
@@ -91,3 +92,5 @@ def keep_former_modules() -> None:
         module = importlib.import_module(f"tensorreplay.{present}")
         sys.modules.update({f"tensorreplay.{name}": module for name in former.split()})
     vars(dense).setdefault("dense_batch", dense_batch)
+    for kind in ("ListStorage", "CompressedListStorage", "StorageEnsemble"):
+        setattr(checkpointers, name := f"{kind}Checkpointer", getattr(own_checkpointers, name))

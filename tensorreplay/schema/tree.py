@@ -15,6 +15,8 @@ from tensorreplay.arena.devices import held_as
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema.private_api import non_tensor_stack, non_tensor_values
 
+NestedKey = str | Sequence["NestedKey"]
+"""A key as users give it: a name, or names in a tuple or a list."""
 Path = tuple[Any, ...]
 """The keys from a row's root down to a leaf. A bare tensor's path is empty."""
 _IMMUTABLE = frozenset({str, bytes, int, float, complex, bool, type(None)})

@@ -14,6 +14,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
+from tensorreplay.checkpoint.checkpointers import CompressedListStorageCheckpointer
 from tensorreplay.schema.batches import copy_row, map_children
 from tensorreplay.schema.private_api import make_tensordict, one_level, tensorclass_fields
 from tensorreplay.storages import labels
@@ -57,6 +58,8 @@ class CompressedListStorage(ListStorage):
     >>> rb[1].sum(), rb.storage.bytes() < 100
     (tensor(2000.), True)
     """
+
+    _default_checkpointer = CompressedListStorageCheckpointer
 
     def __init__(
         self,

@@ -16,6 +16,14 @@ Index = torch.Tensor | tuple[torch.Tensor, ...]
 """Rows as samplers report them: slots, or with `ndim` above 1 one tensor for each dimension."""
 
 
+class RangeError(IndexError, RuntimeError):
+    """An index error that is a RuntimeError in TorchRL."""
+
+
+class IndexTypeError(TypeError, IndexError):
+    """An index of the wrong type: a TypeError to a list, and an IndexError to a tensor."""
+
+
 class Grid:
     """A storage's capacity along each dimension, and the device that samplers put slots on.
 
@@ -74,7 +82,9 @@ def as_array(index: Any) -> np.ndarray:
     if array.dtype.kind == "O" and all(type(value) is int for value in array.flat):
         raise IndexError("an index is too large for any storage")
     if array.dtype.kind not in "biu":
-        raise TypeError(f"an index must be made of integers, slices or booleans, got {index!r}")
+        raise IndexTypeError(
+            f"an index must be made of integers, slices or booleans, got {index!r}"
+        )
     return array
 
 
@@ -107,7 +117,7 @@ def resolve(index: Any, shape: tuple[int, ...], limit: int) -> np.ndarray:
     if len(parts) == len(shape) == 1:
         return positions(parts[0], shape[0], limit)
     if not parts or len(parts) > len(shape):
-        raise IndexError(f"expected 1 to {len(shape)} indices, got {len(parts)}")
+        raise RangeError(f"got {len(parts)} indices for a storage with ndim={len(shape)}")
     if any(part is Ellipsis or part is None for part in parts) or _is_mask(parts[0]):
         grid = np.arange(np.prod(shape, dtype=np.int64)).reshape(shape)
         return np.asarray(grid[tuple(map(_for_numpy, parts))])

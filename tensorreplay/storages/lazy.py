@@ -17,8 +17,9 @@ from tensorreplay.journal import CLEARED, Journal
 from tensorreplay.schema import Path
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.declared import Declared
+from tensorreplay.schema.flatten import flatten
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout
+from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout, column_name
 from tensorreplay.storages.labels import RECORDED
 from tensorreplay.storages.packing.options import NOTE, Options, describe, rooms_in
 from tensorreplay.storages.packing.packer import PackedColumns, Packer, check_device
@@ -121,6 +122,14 @@ class LazyTensorStorage(TensorStorage):
                 check_device(Options.from_note(note), self.device)
             self._arena.note(NOTE, note)
             self._bind()
+
+    def _init(self, data: Any) -> None:
+        """Allocate for rows like `data` and store none, as programs written for TorchRL ask."""
+        with self.mutex:
+            if self.initialized:
+                raise RuntimeError("this storage is allocated already")
+            self.set(0, data)
+            self._empty()
 
     def _bind(self) -> None:
         super()._bind()
@@ -241,8 +250,9 @@ class LazyMemmapStorage(LazyTensorStorage):
 
     The files go in `scratch_dir`, or in a temporary folder. They are working space, not a
     checkpoint. `auto_cleanup`, the default for a temporary folder, deletes them with the
-    storage. `existsok` allows a folder that another storage has used. `schema`, `defaults`,
-    `deduplicate`, `compress`, `dtypes` and `ragged` are those of `LazyTensorStorage`.
+    storage, at exit or on SIGTERM. `existsok` allows a folder that another storage has used.
+    `schema`, `defaults`, `deduplicate`, `compress`, `dtypes` and `ragged` are those of
+    `LazyTensorStorage`.
 
     >>> rb = ReplayBuffer(storage=LazyMemmapStorage(8))
     >>> rb.extend(torch.arange(3.0))
@@ -285,6 +295,7 @@ class LazyMemmapStorage(LazyTensorStorage):
             ndim=ndim,
             compilable=compilable,
             shared_init=shared_init,
+            cleanup_memmap=False,
             deduplicate=deduplicate,
             compress=compress,
             dtypes=dtypes,
@@ -298,6 +309,16 @@ class LazyMemmapStorage(LazyTensorStorage):
         if not child and not self.is_shared and self._columns is not None:
             self.share_if_possible()
         super()._forked(child)
+
+    @property
+    def _storage(self) -> Any:
+        """As in TorchRL, each tensor tells its `filename`."""
+        with self.mutex:
+            whole, memory = super()._storage, self._arena.memory
+            for path, leaf in () if whole is None else flatten(whole, self.ndim)[1].items():
+                if isinstance(leaf, torch.Tensor):
+                    vars(leaf)["filename"] = memory.file_of(column_name(path))
+            return whole
 
     def cleanup(self) -> bool:
         """Delete this storage's files, and tell whether there were any. Rows stay readable."""

@@ -14,6 +14,7 @@ from tensorreplay.arena import ArraySpec, Role
 from tensorreplay.arena.devices import indexed
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.part import Savepoint
+from tensorreplay.checkpoint.checkpointers import ListStorageCheckpointer, StorageCheckpointerBase
 from tensorreplay.checks import is_overridden
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import interruptible
@@ -26,6 +27,10 @@ from tensorreplay.schema.transfers import send
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.base import Storage
 from tensorreplay.transaction import Pending
+
+
+class RowCountError(SchemaError, ValueError):
+    """More or fewer rows than indices, which is a ValueError in TorchRL."""
 
 
 class ListStorage(Storage):
@@ -43,6 +48,7 @@ class ListStorage(Storage):
     """
 
     default_collate = staticmethod(stack_rows)
+    _default_checkpointer: type[StorageCheckpointerBase] = ListStorageCheckpointer
     copies = True
     _caches = ("_items",)
     _items: np.ndarray = np.empty(0, object)
@@ -111,16 +117,21 @@ class ListStorage(Storage):
         if open_slice:
             data = self._own_rows(data, True)
         extent = min(self.max_size, length + len(data)) if open_slice else length
-        slots = indexing.resolve(cursor, (extent,), self.max_size)
+        try:
+            slots = indexing.resolve(cursor, (extent,), self.max_size)
+        except indexing.IndexTypeError:
+            raise
+        except IndexError as error:
+            raise indexing.RangeError(*error.args) from None
         if slots.ndim > 1:
             raise IndexError(f"{type(self).__name__} is written along one dimension")
         rows = data if open_slice else self._own_rows(data, slots.ndim > 0)
         slots = slots.reshape(-1)
         if len(rows) != len(slots):
-            raise SchemaError(f"expected {len(slots)} rows, got {len(rows)}")
+            raise RowCountError(f"expected {len(slots)} rows, got {len(rows)}")
         beyond = np.unique(slots[slots >= length])
         if len(beyond) and (not set_cursor or beyond[-1] != length + len(beyond) - 1):
-            raise IndexError(f"index {beyond[-1]} is out of range for {length} rows")
+            raise indexing.RangeError(f"index {beyond[-1]} is out of range for {length} rows")
         kept, edits = indexing.last_of_each(slots), None
         chosen = slice(None) if kept is None else kept
         if self.shows_index:

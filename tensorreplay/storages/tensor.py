@@ -257,11 +257,13 @@ class TensorStorage(Storage):
         """Read rows: live views for ints and slices, copies for any other index."""
         with self.mutex:
             parts = index if isinstance(index, tuple) else (index,)
-            if self._columns is None and not isinstance(parts[0], slice):
-                raise UnwrittenError("the index is out of range: the storage is empty")
+            if self._columns is None:
+                raise indexing.RangeError(
+                    "cannot read from a storage that has never been written to"
+                )
             columns, shape = self._current(), self.live_shape()
             parts = tuple(map(_basic, parts))
-            if len(parts) > self.ndim or isinstance(parts[0], str):
+            if not 0 < len(parts) <= self.ndim or index is None or isinstance(parts[0], str):
                 return self._view((), shape[0])[index]
             if all(isinstance(part, (int, slice)) for part in parts):
                 for part, size in zip(parts, shape, strict=False):
@@ -321,8 +323,10 @@ class TensorStorage(Storage):
             single = indexing.positions(parts[0], 0, self.max_size).ndim == 0
             grid = self._first_grid(self._lead_of(data, self.ndim - single)[1 - single :])
         shape = (len(self) // math.prod(grid[1:]), *grid[1:])
-        if set_cursor and isinstance(parts[0], slice):
-            shape = grid
+        if isinstance(span := parts[0], slice):
+            past = not shape[0] or (span.stop or 0) > shape[0]
+            if set_cursor or (past and self._lead_of(data, 1)[0] > len(range(shape[0])[span])):
+                shape = grid  # As with an int, rows past the length are written but not counted.
         slots = indexing.resolve(parts, shape, grid[0])
         if not slots.size:
             return Pending(lambda: None)
@@ -625,10 +629,6 @@ class TensorStorage(Storage):
         keys = self._columns.describe() if self._columns is not None else "unallocated"
         head = super().__repr__()[:-1]
         return f"{head}, device={self.device}, rows={keys})"
-
-
-class UnwrittenError(IndexError, RuntimeError):
-    """A read from a storage without arrays: an index error, and a RuntimeError as in TorchRL."""
 
 
 def _basic(part: Any) -> Any:

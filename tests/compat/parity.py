@@ -20,7 +20,6 @@ from tensorreplay.compat.utilities import DOWNLOADERS, LEFT_OUT
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "migrating.md"
 TABLES = re.compile(r"(?<=<!-- parity -->\n).*(?=<!-- end of parity -->)", re.DOTALL)
 
-_WORKING_STATE = "TorchRL's checkpointer sets it during a save, and ours needs no such state"
 GAPS = {
     **{name: why for name, why in LEFT_OUT.items() if "SegmentTree" not in name},
     "*SegmentTreeFp*": LEFT_OUT["SumSegmentTreeFp32"],
@@ -32,10 +31,6 @@ GAPS = {
     "issubclass(RayReplayBuffer, ReplayBuffer)": "it is a handle with the same methods, and no "
     "subclass: test service_backend instead",
     "RayReplayBuffer.as_remote": "it is in an actor already",
-    "TED2*.is_full": _WORKING_STATE,
-    "TED2*.shift": _WORKING_STATE,
-    "H5Split.is_full": _WORKING_STATE,
-    "H5Split.shift": _WORKING_STATE,
 }
 """Patterns for the differences that `differences` finds, each with its reason."""
 

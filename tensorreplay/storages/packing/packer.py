@@ -257,7 +257,7 @@ def check_device(options: Options, device: torch.device) -> None:
     if options.pooled and device != CPU:
         raise ValueError(
             f"deduplicated and compressed rows are kept on the CPU, not on {device}. "
-            "Move samples with rb.append_transform(lambda batch: batch.to(device))."
+            "Move samples with rb.append_transform(ToDevice(device))."
         )
 
 
