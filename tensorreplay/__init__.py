@@ -2,7 +2,7 @@
 
 import gc
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 # Defining this many classes would set off a full collection, which spends longer on torch's own
 # objects than the whole import takes, and frees none of them.
@@ -22,21 +22,21 @@ try:
     from tensorreplay.buffers.transforms import ToDevice
     from tensorreplay.checkpoint import CheckpointError, load
     from tensorreplay.checkpoint.checkpointers import (
+        CompressedListStorageCheckpointer,
+        ListStorageCheckpointer,
         StorageCheckpointerBase,
+        StorageEnsembleCheckpointer,
         TensorStorageCheckpointer,
     )
     from tensorreplay.compat import released as _released
     from tensorreplay.compat.checkpointers import (
-        CompressedListStorageCheckpointer,
         Flat2TED,
         FlatStorageCheckpointer,
         H5Combine,
         H5Split,
         H5StorageCheckpointer,
-        ListStorageCheckpointer,
         Nested2TED,
         NestedStorageCheckpointer,
-        StorageEnsembleCheckpointer,
         TED2Flat,
         TED2Nested,
     )
@@ -250,8 +250,12 @@ _registry.SAVED_CLASSES.update(_released.saved_classes(globals()))
 _released.keep_former_modules()
 _register_with_torchrl(globals())
 
+if TYPE_CHECKING:  # A checker that saw `__getattr__` would take any typo for a name.
+    from tensorreplay import integrations as integrations
+    from tensorreplay import replay_buffers as replay_buffers
+else:
 
-def __getattr__(name: str) -> Any:
-    if name in ("integrations", "replay_buffers"):  # The second imports every name above.
-        return importlib.import_module(f"{__name__}.{name}")
-    raise _explain_missing(__name__, name)
+    def __getattr__(name: str) -> object:
+        if name in ("integrations", "replay_buffers"):  # The second imports every name above.
+            return importlib.import_module(f"{__name__}.{name}")
+        raise _explain_missing(__name__, name)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from tensordict import TensorDictBase
 
-from tensorreplay.buffers.latest import newest_among, newest_steps
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.selection import counted_slots, require_drawable
 from tensorreplay.indexes.drawable import Drawable, is_restricted
-from tensorreplay.schema import as_path
+from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.batches import copy_row, pinned, transposed
+from tensorreplay.storages import Storage
 from tensorreplay.storages.indexing import Index, is_single
 
 
@@ -30,14 +32,37 @@ def latest(parts: BufferParts, count: int) -> Any:
     storage = parts.storage
     with storage.mutex:
         if (drawable := parts.sampler.drawable(storage)) is None:
-            index, swap = torch.from_numpy(newest_steps(parts, count)), parts.dim_extend
+            index, swap = torch.from_numpy(_newest_steps(parts, count)), parts.dim_extend
         else:
-            slots = torch.from_numpy(newest_among(parts, drawable, count))
+            slots = torch.from_numpy(_newest_among(parts, drawable, count))
             index, swap = storage.grid.index_of(slots), 0
         rows = storage[index]
         if storage.current_columns() is None:  # They may be the stored objects themselves.
             rows = copy_row(rows)
     return _finished(parts, transposed(rows, swap), False)
+
+
+def _newest_steps(parts: BufferParts, count: int) -> np.ndarray:
+    """Return the places along the first dimension of the last `count` steps, oldest first."""
+    storage = parts.storage
+    width, length = storage.grid.width, storage.live_shape()[0]
+    count = min(count, length)
+    if parts.in_ring or not count:
+        return (storage.oldest_slot() // width + np.arange(length - count, length)) % max(length, 1)
+    stamps = storage.journal.stamps[: length * width].reshape(length, width).max(1)
+    steps = np.flatnonzero(stamps >= np.partition(stamps, length - count)[length - count])
+    return steps[np.argsort(stamps[steps], kind="stable")][-count:]
+
+
+def _newest_among(parts: BufferParts, drawable: Drawable, count: int) -> np.ndarray:
+    """Return the slots of each lane's last `count` rows that may be drawn, oldest first."""
+    width, reach = parts.storage.grid.width, count
+    while True:
+        slots = _newest_steps(parts, reach)[:, None] * width + np.arange(width)
+        flags = drawable.flags[slots].astype(bool)
+        if len(slots) < reach or flags.sum(0).min() >= count:
+            return slots[flags & (flags[::-1].cumsum(0)[::-1] <= count)]
+        reach *= 8
 
 
 def _read_among(parts: BufferParts, drawable: Drawable, index: Any) -> Any:
@@ -60,6 +85,13 @@ def index_among(parts: BufferParts, drawable: Drawable, index: Any) -> Index | N
     partial = isinstance(index, slice) and index != slice(None) and parts.storage.ndim > 1
     slots = None if partial else counted_slots(parts, drawable, index)
     return None if slots is None else parts.storage.grid.index_of(torch.from_numpy(slots))
+
+
+def edit(parts: BufferParts, values: dict[Path, Any], index: Any) -> None:
+    """Overwrite some keys of the rows at an index in the storage's own layout."""
+    with parts.storage.mutex:
+        among = written_index(parts, index)
+        parts.storage.prepare_edit(values, index if among is None else among).commit()
 
 
 def written_index(parts: BufferParts, index: Any) -> Index | None:
@@ -107,6 +139,14 @@ def storage_index(index: Any, dim: int, ndim: int) -> tuple[Any, int]:
     ends = (parts[0], parts[dim])
     kept = not any(map(is_single, ends)) and any(isinstance(end, slice) for end in ends)
     return tuple(parts), sum(not is_single(part) for part in parts[:dim]) if kept else 0
+
+
+def laid_out(rows: Any, swap: int, storage: Storage, index: Any) -> Any:
+    """Swap written rows as `storage_index` says. One environment's steps go to each."""
+    if swap == 1 and isinstance(rows, TensorDictBase) and rows.ndim == 1:
+        steps, lanes, *more = storage.stored_slots(index).shape
+        rows = rows.expand(lanes, steps) if len(rows) == steps and not more else rows
+    return transposed(rows, swap)
 
 
 def is_key(index: Any) -> bool:

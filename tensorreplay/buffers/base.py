@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from multiprocessing.context import get_spawning_popen
 from types import FunctionType
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, Unpack, overload
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
@@ -19,11 +19,23 @@ from tensorreplay import registry
 from tensorreplay.arena import Part, RandomStream, Role
 from tensorreplay.arena.locks import Lent
 from tensorreplay.arena.part import Arguments
+from tensorreplay.arena.signatures import takes_options
 from tensorreplay.buffers import access, subsets, write_back
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
 from tensorreplay.buffers.dataset import ReplayBufferDataset, exported_rows
 from tensorreplay.buffers.gate import Event
-from tensorreplay.buffers.keyed import KeyedReads
+from tensorreplay.buffers.options import (
+    AnySampler,
+    AnyStorage,
+    AnyWriter,
+    Batch,
+    ForeignUnit,
+    Int,
+    SamplerLike,
+    StorageLike,
+    SubsetOptions,
+    WriterLike,
+)
 from tensorreplay.buffers.parts import (
     SAMPLE_CALLS,
     SAMPLED_ROWS,
@@ -35,14 +47,15 @@ from tensorreplay.buffers.parts import (
     made,
 )
 from tensorreplay.buffers.port import Port
-from tensorreplay.buffers.prefetch import Claim, Prefetcher
-from tensorreplay.buffers.reads import Reads, Sample
+from tensorreplay.buffers.prefetch import Prefetcher
+from tensorreplay.buffers.reads import Sample
 from tensorreplay.buffers.selection import named_slots
 from tensorreplay.buffers.transforms import (
     Inverted,
     Transform,
     Transforms,
     bare,
+    check_shareable,
     load_states,
     saved_states,
 )
@@ -51,21 +64,23 @@ from tensorreplay.checkpoint import CheckpointError, Persistent
 from tensorreplay.checkpoint.resizing import resize
 from tensorreplay.checks import is_ours, is_overridden, positive_int, row_count
 from tensorreplay.episodes import ending
-from tensorreplay.episodes.predicates import Predicate, query
-from tensorreplay.episodes.trajectory import Trajectory
+from tensorreplay.episodes.predicates import Predicate
+from tensorreplay.episodes.search import query
+from tensorreplay.episodes.trajectory import Key, Trajectory
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.journal import LENGTH
 from tensorreplay.rate_limiter import RateLimiter, check_timeout
 from tensorreplay.samplers import RandomSampler, Sampler
+from tensorreplay.samplers.base import Info
 from tensorreplay.schema import as_path
-from tensorreplay.schema.batches import pinned, transposed
+from tensorreplay.schema.batches import transposed
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.storages.base import lend_all, share_all, storages_of
-from tensorreplay.storages.labels import DONE, INDEX
+from tensorreplay.storages.labels import DONE
 from tensorreplay.storages.lending import reclaiming
 from tensorreplay.views import View
 from tensorreplay.writers import RoundRobinWriter, Writer
@@ -75,7 +90,7 @@ _SWAPPED = {"_storage": "set_storage", "_sampler": "set_sampler", "_writer": "se
 _PLANNED = ("_collate_fn", "_dim_extend", "_transform", "_pin_memory", "priority_key")
 
 
-class ReplayBuffer(Persistent):
+class ReplayBuffer(Persistent, Generic[Batch]):
     """A replay buffer for tensors, TensorDicts, tensorclasses, pytrees or any objects.
 
     Args:
@@ -141,16 +156,16 @@ class ReplayBuffer(Persistent):
     def __init__(
         self,
         *,
-        storage: Storage | Callable[[], Storage] | None = None,
-        sampler: Sampler | Callable[[], Sampler] | None = None,
-        sample_unit: View | None = None,
-        writer: Writer | Callable[[], Writer] | None = None,
+        storage: StorageLike | None = None,
+        sampler: SamplerLike | None = None,
+        sample_unit: View | ForeignUnit | None = None,
+        writer: WriterLike | None = None,
         collate_fn: Collate | None = None,
         pin_memory: bool = False,
-        prefetch: int | None = None,
+        prefetch: Int | None = None,
         transform: Transform | None = None,
         transform_factory: Callable[[], Transform] | None = None,
-        batch_size: int | None = None,
+        batch_size: Int | None = None,
         dim_extend: int | None = None,
         checkpointer: Any = None,
         generator: torch.Generator | None = None,
@@ -171,7 +186,10 @@ class ReplayBuffer(Persistent):
         if prefetch and batch_size is None:
             raise ValueError("prefetch needs a batch_size, given to the buffer's constructor")
         if prefetch and shared:
-            raise ValueError("a shared buffer cannot prefetch: pass prefetch=0 or shared=False")
+            raise ValueError(
+                "Cannot share prefetched replay buffers from the start, as in TorchRL: leave out "
+                "shared=True, and call share(). Each process then prefetches for itself."
+            )
         if dim_extend is not None and dim_extend < 0:
             raise ValueError(f"dim_extend must not be negative, got {dim_extend}")
         if pin_memory and not torch.accelerator.is_available():
@@ -191,7 +209,7 @@ class ReplayBuffer(Persistent):
         self._views = (*(() if sample_unit is None else (sample_unit,)), *views)
         for view in self._views:
             if not isinstance(view, View):
-                raise TypeError(f"expected a sample unit or a View, got {type(view).__name__}")
+                raise TypeError(f"a sample_unit or view must be a View, got {type(view).__name__}")
         self._sample_unit = sample_unit
         self._batch_size = None if batch_size is None else positive_int("batch_size", batch_size)
         self._prefetch = positive_int("prefetch", int(prefetch)) if prefetch else 0
@@ -235,7 +253,7 @@ class ReplayBuffer(Persistent):
             self._sampler = consuming_sampler(self._sampler, self._consume_after_n_samples)
         self._writer = made(writer, Writer, self._default_writer)
         if self._batch_size is None and getattr(self._sampler, "drop_last", False):
-            raise ValueError("drop_last=True needs a batch_size, given to the buffer's constructor")
+            raise ValueError("Samplers with drop_last=True need the buffer to have a batch_size")
         factory, dim = rest["transform_factory"], rest["dim_extend"]
         self._transform = Transforms(transform if factory is None else factory())
         self._collate_fn = rest["collate_fn"]
@@ -248,23 +266,25 @@ class ReplayBuffer(Persistent):
     def _default_sampler(self) -> Sampler:
         return RandomSampler()
 
-    def __getattr__(self, name: str) -> Any:
-        if vars(self).get("_pending") is None or name.startswith("__"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        self._init()
-        return getattr(self, name)
+    if not TYPE_CHECKING:  # A checker that saw these would take any typo for an attribute.
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Take an assignment over a private part as a swap, as programs for TorchRL make them."""
-        built = "_own_port" in vars(self)
-        if built and name in _SWAPPED:
-            getattr(self, _SWAPPED[name])(value, *[self._collate_fn] * (name == "_storage"))
-            return
-        if name == "_transform" and not isinstance(value, Transforms):
-            value = Transforms(value)
-        object.__setattr__(self, name, value)
-        if built and name in _PLANNED:
-            self._changed()
+        def __getattr__(self, name: str) -> Any:
+            if vars(self).get("_pending") is None or name.startswith("__"):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            self._init()
+            return getattr(self, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            """Take an assignment over a private part as a swap, as TorchRL's users make them."""
+            built = "_own_port" in vars(self)
+            if built and name in _SWAPPED:
+                getattr(self, _SWAPPED[name])(value, *[self._collate_fn] * (name == "_storage"))
+                return
+            if name == "_transform" and not isinstance(value, Transforms):
+                value = Transforms(value)
+            object.__setattr__(self, name, value)
+            if built and name in _PLANNED:
+                self._changed()
 
     # Planning.
 
@@ -275,6 +295,8 @@ class ReplayBuffer(Persistent):
             raise ValueError("Prefetching is not supported with a ConsumingSampler")
         if self._subset_index is None:
             self._writer.refill_from(sampler.consumption_index)
+        if sampler.draw_traits.slices and not getattr(sampler, "fragmented", False):
+            self._writer.check_order(type(sampler).__name__)
         with storage.mutex:
             for other in (each for each in storage.listeners if each.buffer is not self):
                 if (
@@ -298,7 +320,14 @@ class ReplayBuffer(Persistent):
             if self._rng is not None:
                 self.set_rng(self._rng)
         if self.shared or storage.is_shared or storage.shared_init:
-            share_all(self, lend or not self.shared)
+            self._share(lend or not self.shared)
+
+    def _share(self, lend: bool) -> None:
+        for storage in () if lend else storages_of(self):
+            for listener in storage.listeners:
+                for chain in listener.buffer._chains():  # noqa: SLF001
+                    check_shareable(chain)
+        share_all(self, lend)
 
     def _bind(self) -> None:
         if self._pending is None:
@@ -341,6 +370,8 @@ class ReplayBuffer(Persistent):
 
     def _changed(self) -> None:
         """Replan after a change that the prefetched batches do not show."""
+        if self.shared:
+            self._transform.share_memory_()
         self._replan()
         self._queue_batches(())
 
@@ -364,19 +395,19 @@ class ReplayBuffer(Persistent):
         return self._pending is None
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> AnyStorage:
         """The part that holds the rows."""
-        return self._storage
+        return self._storage  # type: ignore[return-value]
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> AnySampler:
         """The part that chooses rows to read."""
-        return self._sampler
+        return self._sampler  # type: ignore[return-value]
 
     @property
-    def writer(self) -> Writer:
+    def writer(self) -> AnyWriter:
         """The part that chooses slots to write."""
-        return self._writer
+        return self._writer  # type: ignore[return-value]
 
     @functools.cached_property  # Which leaves the name free for a subclass to set.
     def views(self) -> tuple[View, ...]:
@@ -409,16 +440,16 @@ class ReplayBuffer(Persistent):
         if self._subset_index is None:  # Else the other two are its parent's.
             self._writer._rng = self._storage._rng = generator
 
-    def set_storage(self, storage: Storage, collate_fn: Collate | None = None) -> Any:
+    def set_storage(self, storage: StorageLike, collate_fn: Collate | None = None) -> AnyStorage:
         """Use another storage, and return the old one."""
         new = made(storage, Storage)
         return reclaiming([self._storage], lambda: self._swap(_storage=new, _collate_fn=collate_fn))
 
-    def set_sampler(self, sampler: Sampler) -> Any:
+    def set_sampler(self, sampler: SamplerLike) -> AnySampler:
         """Use another sampler, and return the old one."""
         return self._swap(_sampler=made(sampler, Sampler))
 
-    def set_writer(self, writer: Writer) -> Any:
+    def set_writer(self, writer: WriterLike) -> AnyWriter:
         """Use another writer, and return the old one."""
         return self._swap(_writer=made(writer, Writer))
 
@@ -441,6 +472,8 @@ class ReplayBuffer(Persistent):
 
     def insert_transform(self, index: int, transform: Transform, *, invert: bool = False) -> Self:
         """Add a transform before position `index`. With `invert`, its call runs on write."""
+        if self.shared and not any(storage.is_lent for storage in storages_of(self)):
+            check_shareable(transform)
         self._transform.insert(index, transform, invert=invert)
         return self
 
@@ -451,8 +484,8 @@ class ReplayBuffer(Persistent):
         """How many rows have been written through this buffer."""
         return self._writer._write_count
 
-    def add(self, data: Any) -> Any:
-        """Write one row, and return its index."""
+    def add(self, data: Any) -> int:
+        """Write one row, and return its index: with `ndim=2`, a tensor of each lane's."""
         return self._own_port.writes.write(data, False)
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> torch.Tensor:
@@ -478,35 +511,33 @@ class ReplayBuffer(Persistent):
         if value is not None or not self._transform.writes:
             index, swap = access.storage_index(index, self._dim_extend, self._storage.ndim)
             index, swap = (index, swap) if among is None else (among, 0)
-            rows = transposed(value, swap)
+            rows = access.laid_out(value, swap, self._storage, index)
             reclaiming([self._storage], lambda: self._own_port.writes.overwrite(index, rows))
 
-    def set_(self, key: Any, value: Any) -> Self:
+    def set_(self, key: Key, value: Any) -> Self:
         """Overwrite one key of all rows, given in the storage's own layout."""
         return self.set_at_(key, value, slice(None))
 
-    def set_at_(self, key: Any, value: Any, index: Any) -> Self:
+    def set_at_(self, key: Key, value: Any, index: Any) -> Self:
         """Overwrite one key of the rows at `index`, given in the storage's own layout."""
-        self._edit({as_path(key): value}, index)
-        return self
+        return self._edit({as_path(key): value}, index)
 
     def update_(
-        self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Any = None
+        self,
+        input_dict_or_td: Any,
+        clone: bool = False,
+        *,
+        keys_to_update: Iterable[Key] | None = None,
     ) -> Self:
         """Overwrite some keys of all rows. Values are always copied, whatever `clone` says."""
         data = input_dict_or_td
         if keys_to_update is None:
             keys_to_update = data.keys(True, True) if isinstance(data, TensorDictBase) else data
-        self._edit({as_path(key): data[key] for key in keys_to_update}, slice(None))
+        return self._edit({as_path(key): data[key] for key in keys_to_update}, slice(None))
+
+    def _edit(self, values: dict[Any, Any], index: Any) -> Self:
+        reclaiming([self._storage], lambda: access.edit(self._own_port.parts, values, index))
         return self
-
-    def _edit(self, values: dict[Any, Any], index: Any) -> None:
-        def edit() -> None:
-            with self._storage.mutex:
-                among = access.written_index(self._own_port.parts, index)
-                self._storage.prepare_edit(values, index if among is None else among).commit()
-
-        reclaiming([self._storage], edit)
 
     def update(self, sample: Any, values: write_back.Values) -> ConditionalUpdateResult:
         """Write `values`, shaped like a sample or its info, to the rows that it came from.
@@ -530,7 +561,7 @@ class ReplayBuffer(Persistent):
         index: torch.Tensor,
         generation: torch.Tensor,
         patch: Mapping[Any, torch.Tensor] | TensorDictBase,
-        version_key: Any = None,
+        version_key: Key | None = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
         add_keys: bool = False,
@@ -573,7 +604,7 @@ class ReplayBuffer(Persistent):
         index: torch.Tensor,
         generation: torch.Tensor,
         patch: Mapping[Any, torch.Tensor] | TensorDictBase,
-        version_key: Any = None,
+        version_key: Key | None = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
         add_keys: bool = False,
@@ -616,7 +647,7 @@ class ReplayBuffer(Persistent):
             if storage.journal.header[LENGTH]:  # A user's `_empty` that does not call ours.
                 storage.journal.clear()
 
-    def resize(self, max_size: int) -> None:
+    def resize(self, max_size: Int | float) -> None:
         """Change the capacity. The newest rows stay, oldest first, with their priorities.
 
         They get new indices, in every buffer on the storage. Late updates are dropped.
@@ -678,7 +709,8 @@ class ReplayBuffer(Persistent):
             slots = named_slots(self._own_port.parts, slice(None))
             return storage.grid.stacked_index_of(torch.from_numpy(slots))
 
-    def subset(self, where: Any, **options: Any) -> ReplayBuffer:
+    @takes_options()
+    def subset(self, where: Any, **options: Unpack[SubsetOptions]) -> ReplayBuffer[Batch]:
         """Return a buffer over some of these rows, without copying any.
 
         `where` is what `remove` takes, or a predicate from a batch of stored rows to a mask,
@@ -691,19 +723,19 @@ class ReplayBuffer(Persistent):
         >>> len(wins), wins.sample(2)["index"]
         (1, tensor([1, 1]))
         """
-        subsets.check_options(options)
         with self._storage.mutex:
             return self._over(subsets.chosen_by(self._own_port.parts, where), options)
 
+    @takes_options()
     def split_episodes(
         self,
         fractions: Sequence[float],
         *,
         seed: int = 0,
-        end_key: Any = DONE,
-        traj_key: Any = None,
-        **options: Any,
-    ) -> list[ReplayBuffer]:
+        end_key: Key | None = DONE,
+        traj_key: Key | None = None,
+        **options: Unpack[SubsetOptions],
+    ) -> list[ReplayBuffer[Batch]]:
         """Return subsets that get these fractions of the episodes, stored and to come.
 
         The storage remembers each episode's side, so the same call finds it again after a load.
@@ -716,31 +748,17 @@ class ReplayBuffer(Persistent):
         >>> len(train), len(valid)
         (27, 3)
         """
-        subsets.check_options(options)
         with self._storage.mutex:
             sides = subsets.sides_of(self._own_port.parts, fractions, seed, end_key, traj_key)
             if isinstance(given := options.get("sampler"), Sampler):
                 options["sampler"] = functools.partial(subsets.fresh_like, given)
             return [self._over(side, options) for side in sides]
 
-    def _over(self, rows: Drawable, options: dict[str, Any]) -> ReplayBuffer:
+    def _over(self, rows: Drawable, options: Mapping[str, Any]) -> ReplayBuffer:
         """Return a buffer like this one, on the rows of a subset's index."""
-        own = {} if {"views", "sample_unit"} & options.keys() else {"views": self._views}
-        inherited: dict[str, Any] = {
-            "sampler": functools.partial(subsets.fresh_like, self._sampler),
-            "collate_fn": self._collate_fn,
-            "transform": self._transform or None,
-            "batch_size": self._batch_size,
-            "prefetch": self._prefetch,
-            "pin_memory": self._pin_memory,
-            "dim_extend": self._dim_extend,
-            "generator": self._rng,
-            "count_draws": self.count_draws,
-        }
-        if self._limiter is not None and self._limiter.tolerance is not None:
-            inherited["rate_limiter"] = self._limiter  # Or writers would wait for it in vain.
-        given = {"storage": self._storage, "writer": self._writer, "delayed_init": True}
-        buffer = self._plain_like(**(inherited | own | options | given))
+        own = {"batch_size": self._batch_size, "prefetch": self._prefetch, "generator": self._rng}
+        given = {**own, "count_draws": self.count_draws, **options}
+        buffer = self._plain_like(**subsets.arguments(self._own_port.parts, given))
         buffer._narrow(rows)  # noqa: SLF001
         subsets.inherit_priorities(self._own_port.parts, buffer._own_port.parts)
         return buffer
@@ -762,7 +780,7 @@ class ReplayBuffer(Persistent):
         """Return rows, transformed, or one key of all rows. Ints and slices give live views."""
         return access.read(self._own_port.parts, index)
 
-    def latest(self, n: int) -> Any:
+    def latest(self, n: Int) -> Batch:
         """Return copies of the newest `n` rows, or of all if there are fewer, oldest first.
 
         They are transformed as with `[]`. With `ndim=2` they are each environment's last steps.
@@ -774,15 +792,42 @@ class ReplayBuffer(Persistent):
         """
         return access.latest(self._own_port.parts, positive_int("n", n))
 
-    def can_sample(self, batch_size: int | None = None) -> bool:
+    def can_sample(self, batch_size: Int | None = None) -> bool:
         """Tell whether `sample` would succeed."""
         port, size = self._own_port, self._size_of(batch_size)
         with self._storage.mutex:
             return port.gate.allows(size)
 
+    @overload
     def sample(
         self,
-        batch_size: int | None = None,
+        batch_size: Int | None = None,
+        return_info: Literal[False] = False,
+        include_info: bool | None = None,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Event | None = None,
+        out: Any = None,
+        keys: Iterable[Key] | None = None,
+    ) -> Batch: ...
+    @overload
+    def sample(
+        self,
+        batch_size: Int | None = None,
+        return_info: Literal[True] = True,
+        include_info: bool | None = None,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Event | None = None,
+        out: Any = None,
+        keys: Iterable[Key] | None = None,
+    ) -> tuple[Batch, Info]: ...
+    @overload
+    def sample(
+        self,
+        batch_size: Int | None = None,
         return_info: bool = False,
         include_info: bool | None = None,
         *,
@@ -790,7 +835,19 @@ class ReplayBuffer(Persistent):
         timeout: float | None = None,
         cancel_event: Event | None = None,
         out: Any = None,
-        keys: Iterable[Any] | None = None,
+        keys: Iterable[Key] | None = None,
+    ) -> Any: ...
+    def sample(
+        self,
+        batch_size: Int | None = None,
+        return_info: bool = False,
+        include_info: bool | None = None,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Event | None = None,
+        out: Any = None,
+        keys: Iterable[Key] | None = None,
     ) -> Any:
         """Return a batch that is the caller's own, and with `return_info` its metadata.
 
@@ -814,7 +871,8 @@ class ReplayBuffer(Persistent):
                 self._warn_of_batch_size(size)
         reads = port.reads if keys is None else port.keyed(keys)
         if wait or self._limiter is not None or self._closed[0] or port.prefetcher is not None:
-            take = functools.partial(self._queued_sample, reads, size, wait, timeout, cancel_event)
+            turn = size == self._batch_size, wait, timeout, cancel_event
+            take = functools.partial(port.queued_sample, reads, size, *turn)
             drawn = take() if out is None else port.copy_sample(out, take)
         elif out is None:
             drawn = reads.sample(size)
@@ -826,27 +884,11 @@ class ReplayBuffer(Persistent):
             drawn = port.reads.without_info(drawn[0]), drawn[1]
         return drawn if return_info else drawn[0]
 
-    def _queued_sample(
-        self, reads: Reads, size: int, wait: bool, timeout: float | None, cancel: Event | None
-    ) -> Sample:
-        """Return a batch that has to wait its turn: for rows, the limiter or the prefetcher."""
-        port = self._own_port
-        port.gate.refuse_if_closed()
-        if self._limiter is not None or (wait and not port.prefetcher):
-            timeout = check_timeout(timeout)
-            return port.gate.sample(reads, size, self.can_sample, wait, timeout, cancel)
-        if size != self._batch_size:
-            return reads.sample(size)
-        if not isinstance(reads, KeyedReads):
-            return port.next_batch(size)
-        reads.check()  # Batches that were drawn ahead come first.
-        return reads.trimmed(port.next_batch(size)) if port.prefetcher else reads.sample(size)
-
     def _sample(self, batch_size: int) -> Sample:
         """Return a batch and its info. As in TorchRL, a subclass may override this."""
         return self._own_port.own_reads.sample(batch_size, False)
 
-    def sample_many(self, count: int, batch_size: int | None = None) -> list[Any]:
+    def sample_many(self, count: Int, batch_size: Int | None = None) -> list[Batch]:
         """Return `count` batches, as that many calls of `sample` in a row would.
 
         Uniform and prioritized batches without transforms are drawn and copied in one go, so
@@ -858,9 +900,33 @@ class ReplayBuffer(Persistent):
         batches = None if apart else port.reads.sample_together(count, size)
         return batches or [self.sample(batch_size) for _ in range(count)]
 
+    @overload
     def evaluation_sample(
         self,
-        batch_size: int | None = None,
+        batch_size: Int | None = None,
+        return_info: Literal[False] = False,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> Batch: ...
+    @overload
+    def evaluation_sample(
+        self,
+        batch_size: Int | None = None,
+        return_info: Literal[True] = True,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Batch, Info]: ...
+    @overload
+    def evaluation_sample(
+        self,
+        batch_size: Int | None = None,
+        return_info: bool = False,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> Any: ...
+    def evaluation_sample(
+        self,
+        batch_size: Int | None = None,
         return_info: bool = False,
         *,
         generator: torch.Generator | None = None,
@@ -889,16 +955,19 @@ class ReplayBuffer(Persistent):
         stream.salt = 0 if generator else self._sampler.random_stream.salt
         return stream
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         """Yield batches until the sampler's epoch ends, or for ever if it has none."""
         if self._batch_size is None and not self._sampler.draw_traits.most_rows:
-            raise RuntimeError("iteration needs a batch_size, given to the buffer's constructor")
+            raise RuntimeError(
+                "Cannot iterate over the replay buffer. Batch_size was not specified: give one to "
+                "the constructor."
+            )
         if self._sampler.ran_out and not self._own_port.prefetcher:
             self._sampler.ran_out = False  # type: ignore[misc]
         while not self._sampler.ran_out or self._own_port.prefetcher:
             yield self.sample()
 
-    def _size_of(self, batch_size: int | None) -> int:
+    def _size_of(self, batch_size: Any) -> int:
         if batch_size is not None:
             return (
                 batch_size
@@ -923,7 +992,7 @@ class ReplayBuffer(Persistent):
 
     def synchronize(self) -> None:
         """Wait for prefetched batches, and raise any error from them or a submitted update."""
-        self._prefetched()
+        self._queued()
         error = vars(self).pop("_failed_update", None)
         if error is not None:
             raise error
@@ -933,7 +1002,7 @@ class ReplayBuffer(Persistent):
         return ReplayBufferDataset(self, num_batches=num_batches)
 
     def query(
-        self, predicate: Predicate | None = None, *, trajectory_key: Any = None
+        self, predicate: Predicate | None = None, *, trajectory_key: Key | None = None
     ) -> list[Trajectory]:
         """Return copies of the stored episodes, transformed, that pass `predicate`, oldest first.
 
@@ -944,15 +1013,12 @@ class ReplayBuffer(Persistent):
         [tensor([1., 2.])]
         """
         with self._storage.mutex:
-            return query(
-                self._storage,
-                self._subset_index,
-                self._transform if self._transform.reads else None,
-                predicate,
-                trajectory_key,
-            )
+            chain, subset = self._transform, self._subset_index
+            return query(self._storage, subset, chain, chain.reads, predicate, trajectory_key)
 
-    def export(self, exporter: Any, /, *, trajectory_key: Any = None, step_key: Any = None) -> Any:
+    def export(
+        self, exporter: Any, /, *, trajectory_key: Key | None = None, step_key: Key | None = None
+    ) -> Any:
         """Return `exporter.to_external(dataset)` of the stored rows, while no write can happen.
 
         Rows are not transformed. With the two keys, they come by episode and then by step.
@@ -1075,7 +1141,7 @@ class ReplayBuffer(Persistent):
             if self.shared:
                 raise ValueError("sharing cannot be undone; copy.deepcopy gives a private buffer")
             return self
-        share_all(self)
+        self._share(False)
         return self
 
     @property
@@ -1112,7 +1178,7 @@ class ReplayBuffer(Persistent):
 
     def wait_until_sampleable(
         self,
-        min_items: int | None = None,
+        min_items: Int | None = None,
         timeout: float | None = None,
         cancel_event: Event | None = None,
     ) -> bool:
@@ -1182,12 +1248,10 @@ class ReplayBuffer(Persistent):
         return [self._transform]
 
     def _saved_state(self) -> dict[str, Any] | None:
-        transforms = saved_states(self._chains())
-        batches = [
-            (b, dict(info) if isinstance(info, dict) else info) for b, info in self._prefetched()
-        ]
+        transforms, (queued, ticks) = saved_states(self._chains()), self._queued()
+        batches = [(b, dict(info) if isinstance(info, dict) else info) for b, info in queued]
         state = {"transforms": transforms, "batches": batches}
-        return state | {"ticks": self._queued_ticks()} if batches else state if transforms else None
+        return state | {"ticks": ticks} if batches else state if transforms else None
 
     def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
         load_states(self._chains(), state["transforms"], on_failure)
@@ -1202,35 +1266,19 @@ class ReplayBuffer(Persistent):
         batches = vars(self).pop("_loaded_batches", ())
         self._queue_batches(batches if exact else ())
 
-    def _prefetched(self) -> list[Sample]:
-        port = vars(self).get("_own_port")
-        return [] if port is None or port.prefetcher is None else port.prefetcher.ready()
-
-    def _queued_ticks(self) -> list[list[int]]:
-        prefetcher = self._own_port.prefetcher
-        return [] if prefetcher is None else prefetcher.ticks(storages_of(self))
+    def _queued(self) -> tuple[list[Sample], list[list[int]]]:
+        return self._own_port.queued() if self._prefetch and self.initialized else ([], [])
 
     def _queue_batches(self, batches: Sequence[Sample]) -> None:
-        port, saved = self._own_port, vars(self).pop("_loaded_ticks", None)
-        if port.prefetcher is not None:
-            storages, claims = storages_of(self), []
-            finish = pinned if self._pin_memory else _unchanged
-            for place, batch in enumerate(batches):
-                ticks = dict(zip(map(id, storages), saved[place], strict=True)) if saved else None
-                holds = port.own_reads.holding(batch[1][INDEX], ticks)
-                rows, ready = port.reads.rows_in(batch[1]), functools.partial(finish, batch)
-                claims.append(Claim(ready, rows, storages, holds, ticks))
-            port.prefetcher.refill(claims)
+        self._own_port.requeue(batches, vars(self).pop("_loaded_ticks", None))
 
     def __getstate__(self) -> dict[str, Any]:
         if self._shared_but_delayed:
             self._init()
         if get_spawning_popen() is not None and self.initialized and not self.shared:
             lend_all(self)  # As with TorchRL, a new process sees the same rows where it can.
-        state, batches = super().__getstate__(), self._prefetched()
-        if batches:
-            state = {**state, "_loaded_batches": batches, "_loaded_ticks": self._queued_ticks()}
-        return state
+        state, (batches, ticks) = super().__getstate__(), self._queued()
+        return {**state, "_loaded_batches": batches, "_loaded_ticks": ticks} if batches else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -1260,7 +1308,7 @@ class ReplayBuffer(Persistent):
 
     # What TorchRL's own code, and programs written for it, also use.
 
-    def next(self) -> Any:
+    def next(self) -> Batch | None:
         """Return the next batch of an iteration that the buffer keeps, or None when it ends."""
         iterator, self._iterator = self._iterator or iter(self), None
         batch: Any = next(iterator, None)
@@ -1268,7 +1316,7 @@ class ReplayBuffer(Persistent):
             self._iterator = iterator
         return batch.clear_device_() if is_tensor_collection(batch) else batch
 
-    def read_all_in_order(self, end: int | None = None) -> Any:
+    def read_all_in_order(self, end: int | None = None) -> Batch:
         """Return `rb[:end]`: the rows in the order of their slots."""
         return self[:end]
 

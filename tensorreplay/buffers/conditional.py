@@ -123,7 +123,7 @@ def check_patch(
     given = {as_path(key): _as_tensor(storage, as_path(key), value) for key, value in entries}
     if version_key is not None:
         if isinstance(version_key, str) and "." in version_key:
-            raise ValueError(f"give version_key as a tuple, not as the dotted {version_key!r}")
+            raise ValueError(f"Dotted-string keys are ambiguous: give {version_key!r} as a tuple")
         version_key = as_path(version_key)
         if version_key in given:
             raise ValueError(f"the version_key, {show_key(version_key)}, may not appear in patch")

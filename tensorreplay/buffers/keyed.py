@@ -15,7 +15,6 @@ from tensorreplay.storages.labels import END_NAMES, RESERVED
 from tensorreplay.storages.picking import Keys, Picker, choice_of, chosen, paths_in, stored_paths
 from tensorreplay.views.base import is_silent, needs_of
 from tensorreplay.views.names import overlaps
-from tensorreplay.views.windows import Windows, pad_path
 
 
 def metadata_of(parts: BufferParts) -> set[Path]:
@@ -32,13 +31,8 @@ def metadata_of(parts: BufferParts) -> set[Path]:
 
 def unasked_flags(parts: BufferParts, keys: Keys) -> set[Path]:
     """Return the padding flags of the windows that have nothing of `keys`."""
-    windows = (view for view in parts.views if isinstance(view, Windows))
-    return {
-        pad_path(path)
-        for view in windows
-        for path in view.own_keys
-        if not any(overlaps(path, key) for key in keys)
-    }
+    flags = (pair for view in parts.views for pair in view.flags_of_keys().items())
+    return {flag for path, flag in flags if not any(overlaps(path, key) for key in keys)}
 
 
 def makes_keys(parts: BufferParts) -> bool:

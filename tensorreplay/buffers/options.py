@@ -10,6 +10,7 @@ import torch
 
 from tensorreplay.buffers.parts import Collate
 from tensorreplay.buffers.transforms import Transform
+from tensorreplay.episodes.trajectory import Key
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import Sampler
 from tensorreplay.storages import Storage
@@ -17,6 +18,11 @@ from tensorreplay.views import View
 from tensorreplay.writers import Writer
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Batch = TypeVar("Batch", covariant=True, default=Any)
+    """What a buffer's `sample` returns."""
+
     # A buffer's own parts have the members of their base class, and any others.
     class AnyStorage(Storage, Any): ...
 
@@ -24,27 +30,37 @@ if TYPE_CHECKING:
 
     class AnyWriter(Writer, Any): ...
 else:
+    from typing import TypeVar
+
+    Batch = TypeVar("Batch", covariant=True)
     AnyStorage, AnySampler, AnyWriter = Storage, Sampler, Writer
 
 
-class ForeignPart(Protocol):
-    """A storage, sampler or writer of TorchRL's."""
-
+# TorchRL's parts, each known by one member, as TorchRL may not be installed.
+class TheirStorage(Protocol):
     @property
-    def _empty(self) -> Callable[..., object]: ...
+    def max_size(self) -> object: ...
+
+
+class TheirSampler(Protocol):
+    @property
+    def ran_out(self) -> object: ...
+
+
+class TheirWriter(Protocol):
+    @property
+    def register_storage(self) -> object: ...
 
 
 class ForeignUnit(Protocol):
-    """A sample unit of TorchRL's."""
-
     @property
-    def expand(self) -> Callable[..., object]: ...
+    def expand(self) -> object: ...
 
 
 Int: TypeAlias = int | np.integer
-StorageLike: TypeAlias = Storage | ForeignPart | Callable[[], Storage | ForeignPart]
-SamplerLike: TypeAlias = Sampler | ForeignPart | Callable[[], Sampler | ForeignPart]
-WriterLike: TypeAlias = Writer | ForeignPart | Callable[[], Writer | ForeignPart]
+StorageLike: TypeAlias = Storage | TheirStorage | Callable[[], Storage | TheirStorage]
+SamplerLike: TypeAlias = Sampler | TheirSampler | Callable[[], Sampler | TheirSampler]
+WriterLike: TypeAlias = Writer | TheirWriter | Callable[[], Writer | TheirWriter]
 
 
 class ReadOptions(TypedDict, total=False):
@@ -55,7 +71,6 @@ class ReadOptions(TypedDict, total=False):
     views: Sequence[View]
     collate_fn: Collate | None
     transform: Transform | None
-    transform_factory: Callable[[], Transform] | None
     pin_memory: bool
     prefetch: Int | None
     dim_extend: int | None
@@ -68,6 +83,7 @@ class CommonOptions(ReadOptions, total=False):
 
     storage: StorageLike | None
     writer: WriterLike | None
+    transform_factory: Callable[[], Transform] | None
     checkpointer: Any
     consume_after_n_samples: int | None
     shared: bool
@@ -89,3 +105,11 @@ class LimiterOption(TypedDict, total=False):
 
 class BufferOptions(CommonOptions, SamplerOption, LimiterOption):
     """All arguments of `ReplayBuffer`."""
+
+
+class SubsetOptions(ReadOptions, SamplerOption, total=False):
+    """The arguments of a buffer in which a subset may differ from it."""
+
+    priority_key: Key
+    consume_after_n_samples: int | None
+    compilable: bool | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from tensorreplay.arena import Part, RandomStream
 from tensorreplay.arena.locks import Held
 from tensorreplay.arena.part import share
 from tensorreplay.arena.space import Space
-from tensorreplay.buffers.gate import Gate
+from tensorreplay.buffers.gate import Event, Gate
 from tensorreplay.buffers.keyed import KeyedReads, makes_keys, metadata_of, picking, unasked_flags
 from tensorreplay.buffers.outputs import Reuse, copy_into, tensors_of
 from tensorreplay.buffers.parts import BufferParts, Collate
-from tensorreplay.buffers.prefetch import Prefetcher
+from tensorreplay.buffers.prefetch import Claim, Prefetcher
 from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.buffers.reads import ReadPlan, Reads, Sample, UserReads, plan_read
 from tensorreplay.buffers.shared import SharedReadPlan, SharedWritePath
@@ -27,8 +27,12 @@ from tensorreplay.checks import is_overridden
 from tensorreplay.indexes import updates
 from tensorreplay.interrupts import atomic
 from tensorreplay.kernels.contract import slot_error
+from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.schema import as_path
+from tensorreplay.schema.batches import pinned
 from tensorreplay.schema.padding import beside
+from tensorreplay.storages.base import storages_of
+from tensorreplay.storages.labels import INDEX
 from tensorreplay.storages.picking import Keys, Picker, as_keys
 from tensorreplay.views import View
 
@@ -112,6 +116,30 @@ class Port:
             made=made,
         )
 
+    def queued_sample(
+        self,
+        reads: Reads,
+        size: int,
+        usual: bool,
+        wait: bool,
+        timeout: float | None,
+        cancel: Event | None,
+    ) -> Sample:
+        """Return a batch that has to wait its turn: for rows, the limiter or the prefetcher.
+
+        Only those of the `usual` size are prefetched.
+        """
+        self.gate.refuse_if_closed()
+        if self.parts.limiter is not None or (wait and not self.prefetcher):
+            ready = self._buffer().can_sample  # type: ignore[union-attr]
+            return self.gate.sample(reads, size, ready, wait, check_timeout(timeout), cancel)
+        if not usual:
+            return reads.sample(size)
+        if not isinstance(reads, KeyedReads):
+            return self.next_batch(size)
+        reads.check()  # Batches that were drawn ahead come first.
+        return reads.trimmed(self.next_batch(size)) if self.prefetcher else reads.sample(size)
+
     def next_batch(self, size: int) -> Sample:
         """Return the prefetcher's next batch, where prefetching pays."""
         prefetcher, reads, sampler = self.prefetcher, self.reads, self.parts.sampler
@@ -122,6 +150,24 @@ class Port:
         return prefetcher.take(
             lambda: reads.claim(size, True), lambda: not sampler.ran_out, self._count
         )
+
+    def requeue(self, batches: Sequence[Sample], clocks: list[list[int]] | None) -> None:
+        """Have the prefetcher hold just these, which were drawn at `clocks` of the storages."""
+        if self.prefetcher is None:
+            return
+        storages, claims = storages_of(self.buffer), []
+        for place, batch in enumerate(batches):
+            ticks = dict(zip(map(id, storages), clocks[place], strict=True)) if clocks else None
+            holds = self.own_reads.holding(batch[1][INDEX], ticks)
+            ready = functools.partial(pinned if self.parts.pin_memory else tuple, batch)
+            claims.append(Claim(ready, self.reads.rows_in(batch[1]), storages, holds, ticks))
+        self.prefetcher.refill(claims)
+
+    def queued(self) -> tuple[list[Sample], list[list[int]]]:
+        """Wait for the prefetched batches, and return the arguments of `requeue`."""
+        if self.prefetcher is None:
+            return [], []
+        return self.prefetcher.ready(), self.prefetcher.ticks(storages_of(self.buffer))
 
     def copy_sample(self, out: Any, take: Callable[[], Sample]) -> Sample:
         """Return what `take` does, with the batch copied into `out`."""
@@ -228,9 +274,8 @@ class Port:
         with space:
             parts: list[Part] = [part for _, part in buffer._walk()]
             share(parts, space)
-            for transform in self.parts.transforms:
-                if callable(getattr(transform, "share_memory_", None)):
-                    transform.share_memory_()
+            for chain in buffer._chains():  # noqa: SLF001
+                chain.share_memory_()
             buffer.shared = True
 
 

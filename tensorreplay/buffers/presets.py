@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
+from tensorreplay.arena.signatures import takes_options
 from tensorreplay.buffers.base import ReplayBuffer
+from tensorreplay.buffers.options import BufferOptions, CommonOptions, LimiterOption, SamplerOption
+from tensorreplay.episodes.trajectory import Key
 from tensorreplay.errors import MAX_ROWS
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import PrioritizedSampler, Sampler
 from tensorreplay.schema import as_key
 from tensorreplay.schema.private_api import is_tensordict
-from tensorreplay.views import View
 from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
 from tensorreplay.writers import TensorDictRoundRobinWriter
 
 
-class TensorDictReplayBuffer(ReplayBuffer):
+class _AllButSampler(CommonOptions, LimiterOption): ...
+
+
+class _AllButLimiter(CommonOptions, SamplerOption): ...
+
+
+class TensorDictReplayBuffer(ReplayBuffer[TensorDict]):
     """A `ReplayBuffer` of TensorDicts, whose samples carry `index` and the sampler's metadata.
 
     A written row's value under `priority_key` becomes its priority.
@@ -34,9 +42,10 @@ class TensorDictReplayBuffer(ReplayBuffer):
     _is_tensordict = True
     _default_writer = TensorDictRoundRobinWriter
 
-    def __init__(self, *, priority_key: Any = "td_error", **kwargs: Any) -> None:
+    @takes_options(ReplayBuffer.__init__)
+    def __init__(self, *, priority_key: Key = "td_error", **options: Unpack[BufferOptions]) -> None:
         self.priority_key = as_key(priority_key)
-        super().__init__(**kwargs)
+        super().__init__(**options)
 
     def _plain_like(self, **options: Any) -> ReplayBuffer:
         return TensorDictReplayBuffer(**{"priority_key": self.priority_key, **options})
@@ -67,9 +76,14 @@ class _WithPriorities(ReplayBuffer):
         return PrioritizedSampler(min(self._storage.max_size, MAX_ROWS), **self._sampler_options)
 
     @property
-    def prioritized_sampler(self) -> Sampler:
+    def prioritized_sampler(self) -> PrioritizedSampler:
         """The same as `sampler`."""
-        return self._sampler
+        return self.sampler
+
+    if TYPE_CHECKING:
+
+        @property
+        def sampler(self) -> PrioritizedSampler: ...  # type: ignore[override]
 
 
 class PrioritizedReplayBuffer(_WithPriorities):
@@ -85,6 +99,7 @@ class PrioritizedReplayBuffer(_WithPriorities):
     >>> rb.update_priority(info, [0.5, 2.0])
     """
 
+    @takes_options(ReplayBuffer.__init__)
     def __init__(
         self,
         *,
@@ -94,9 +109,9 @@ class PrioritizedReplayBuffer(_WithPriorities):
         dtype: torch.dtype = torch.float,
         sampler_device: torch.device | str | None = None,
         sync: bool = True,
-        **kwargs: Any,
+        **options: Unpack[BufferOptions],
     ) -> None:
-        if sampler_device is not None and kwargs.get("sampler") is not None:
+        if sampler_device is not None and options.get("sampler") is not None:
             raise TypeError("sampler_device cannot be given along with a sampler")
         self._sampler_options = {
             "alpha": alpha,
@@ -105,7 +120,7 @@ class PrioritizedReplayBuffer(_WithPriorities):
             "dtype": dtype,
             "device": sampler_device,
         }
-        super().__init__(**kwargs)
+        super().__init__(**options)
 
 
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, _WithPriorities):
@@ -121,22 +136,19 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, _WithPriorities)
     [2.5]
     """
 
+    @takes_options(ReplayBuffer.__init__)
     def __init__(
         self,
         *,
         alpha: float,
         beta: float,
-        priority_key: Any = "td_error",
+        priority_key: Key = "td_error",
         eps: float = 1e-8,
         sampler_device: torch.device | str | None = None,
         sync: bool = True,
         reduction: str = "max",
-        **kwargs: Any,
+        **options: Unpack[_AllButSampler],
     ) -> None:
-        if "sampler" in kwargs:
-            raise TypeError(
-                "this buffer makes its own sampler; give yours to TensorDictReplayBuffer"
-            )
         self._sampler_options = {
             "alpha": alpha,
             "beta": beta,
@@ -144,7 +156,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, _WithPriorities)
             "reduction": reduction,
             "device": sampler_device,
         }
-        super().__init__(priority_key=priority_key, **kwargs)
+        super().__init__(priority_key=priority_key, **options)
 
 
 class RateLimitedReplayBuffer(ReplayBuffer):
@@ -160,6 +172,7 @@ class RateLimitedReplayBuffer(ReplayBuffer):
 
     _limiter: RateLimiter
 
+    @takes_options(ReplayBuffer.__init__)
     def __init__(
         self,
         *,
@@ -167,13 +180,13 @@ class RateLimitedReplayBuffer(ReplayBuffer):
         min_size: int = 1,
         tolerance: float | None = None,
         timeout: float | None = None,
-        **kwargs: Any,
+        **options: Unpack[_AllButLimiter],
     ) -> None:
         if samples_per_insert is None:
             raise TypeError("samples_per_insert must be a number, got None")
         limiter = RateLimiter(min_size, samples_per_insert, tolerance, timeout)
         limiter.always_waits = False
-        super().__init__(rate_limiter=limiter, **kwargs)
+        super().__init__(rate_limiter=limiter, **options)
 
     @property
     def samples_per_insert(self) -> float | None:
@@ -213,22 +226,23 @@ class HERReplayBuffer(TensorDictReplayBuffer):
     goal_key, achieved_goal_key = _of_view("goal_key", False), _of_view("achieved_goal_key", False)
     reward_key, end_key = _of_view("reward_key", False), _of_view("end_key", False)
 
+    @takes_options(ReplayBuffer.__init__)
     def __init__(
         self,
         reward_fn: Callable[[Any], torch.Tensor],
         *,
         her_ratio: float = 0.8,
         strategy: HindsightStrategy | str = "future",
-        goal_key: Any = "desired_goal",
-        achieved_goal_key: Any = "achieved_goal",
-        reward_key: Any = ("next", "reward"),
-        end_key: Any = ("next", "done"),
-        terminated_key: Any = None,
-        truncated_key: Any = None,
-        traj_key: Any = None,
+        goal_key: Key = "desired_goal",
+        achieved_goal_key: Key = "achieved_goal",
+        reward_key: Key = ("next", "reward"),
+        end_key: Key = ("next", "done"),
+        terminated_key: Key | None = None,
+        truncated_key: Key | None = None,
+        traj_key: Key | None = None,
         fragmented: bool | None = None,
-        views: Sequence[View] = (),
-        **kwargs: Any,
+        priority_key: Key = "td_error",
+        **options: Unpack[BufferOptions],
     ) -> None:
         self._hindsight = Hindsight(
             reward_fn,
@@ -243,4 +257,5 @@ class HERReplayBuffer(TensorDictReplayBuffer):
             traj_key=traj_key,
             fragmented=fragmented,
         )
-        super().__init__(views=(self._hindsight, *views), **kwargs)
+        options["views"] = (self._hindsight, *options.get("views", ()))
+        super().__init__(priority_key=priority_key, **options)

@@ -31,7 +31,6 @@ from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT
 from tensorreplay.storages.picking import Picker
 from tensorreplay.views import View
 from tensorreplay.views.base import SERVING, RowSource, needs_of
-from tensorreplay.views.hindsight import Hindsight
 
 T = TypeVar("T")
 Sample = tuple[Any, Any]
@@ -194,7 +193,7 @@ def plan_read(parts: BufferParts) -> Steps:
         (locked if views else after).append(lambda rows, info: parts.collate(rows))
     # Lanes check no slot, and give no answer on the host.
     away = getattr(storage, "device", CPU) != CPU
-    if away and traits.trusted and not any(isinstance(view, Hindsight) for view in views):
+    if away and traits.trusted and all(view.on_lanes for view in views):
         parts = parts._replace(on_lanes=True)
     locked += [
         functools.partial(_apply, view, is_overridden(view, "apply"), parts) for view in views

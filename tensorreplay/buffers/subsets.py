@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +17,6 @@ from tensorreplay.indexes.chosen import Chosen
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.splits import Side, checked_fractions
 from tensorreplay.samplers import Sampler
-
-_INHERITED = ("storage", "writer", "shared", "delayed_init", "transform_factory", "rate_limiter")
 
 
 def chosen_by(parts: BufferParts, where: Any) -> Chosen:
@@ -62,11 +61,22 @@ def sides_of(
     return sides
 
 
-def check_options(options: dict[str, Any]) -> None:
-    """Refuse the arguments of a buffer that a subset cannot be given."""
-    for name in _INHERITED:
-        if name in options:
-            raise TypeError(f"a subset takes no {name}: it is on the rows of its buffer")
+def arguments(parts: BufferParts, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a subset's arguments: its `options`, and else what these parts say."""
+    paced = parts.limiter is not None and parts.limiter.tolerance is not None
+    return {
+        "sampler": functools.partial(fresh_like, parts.sampler),
+        "views": () if "sample_unit" in options else parts.views,
+        "collate_fn": parts.collate_fn,
+        "transform": parts.transforms or None,
+        "pin_memory": parts.pin_memory,
+        "dim_extend": parts.dim_extend,
+        "rate_limiter": parts.limiter if paced else None,  # Or writers would wait for it in vain.
+        **options,
+        "storage": parts.storage,
+        "writer": parts.writer,
+        "delayed_init": True,
+    }
 
 
 def fresh_like(sampler: Sampler) -> Sampler:

@@ -95,6 +95,13 @@ class Transforms:
         """The same as `train(False)`."""
         return self.train(False)
 
+    def share_memory_(self) -> Self:
+        """Move the state of each transform that can into shared memory."""
+        for step in _single(self):
+            if callable(getattr(step, "share_memory_", None)):
+                step.share_memory_()
+        return self
+
     def watch(self, method: Callable[[], None]) -> None:
         """Call a bound method after every edit, for as long as its object lives."""
         others = (each for each in self._watchers if each() not in (None, method))
@@ -171,6 +178,28 @@ class TransformTypeError(TypeError, RuntimeError):
 def _is_compose(transform: Any) -> bool:
     kind = type(transform)
     return kind.__name__ == "Compose" and kind.__module__.startswith("torchrl.")
+
+
+def _single(transform: Any) -> Iterator[Any]:
+    """Yield the transforms that a chain is made of, however deep."""
+    transform = bare(transform)
+    if isinstance(transform, Transforms) or _is_compose(transform):
+        for step in transform.transforms:
+            yield from _single(step)
+    else:
+        yield transform
+
+
+def check_shareable(transform: Transform) -> None:
+    """Refuse a transform that says that writers must share its state, but cannot share it."""
+    for step in _single(transform):
+        if getattr(step, "requires_shared_write_state", False) and not callable(
+            getattr(step, "share_memory_", None)
+        ):
+            raise RuntimeError(
+                f"a {type(step).__name__} keeps write state, of which each process would get its "
+                "own, as it has no share_memory_(). Give it one, or use a RayReplayBuffer."
+            )
 
 
 def bare(step: Any) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +20,8 @@ from tensorreplay.buffers.gate import Gate
 from tensorreplay.buffers.parts import BufferParts
 from tensorreplay.buffers.priorities import Priorities
 from tensorreplay.checks import is_overridden
+from tensorreplay.errors import warn
+from tensorreplay.journal import LENGTH
 from tensorreplay.schema.batches import join_rows, transposed
 from tensorreplay.schema.flatten import as_tensordict, leading_shape
 from tensorreplay.schema.tree import ANY_RAGGED
@@ -52,9 +55,11 @@ class WritePath:
             if is_overridden(parts.writer, "add", "extend")
             else parts.writer.prepare_rows
         )
-        self._bare = (
+        self._can_be_bare = (
             self.as_given and self._unheard and not (parts.limiter or parts.storage.is_shared)
         )
+        self._is_first = not (parts.labelled or parts.storage.journal.header[LENGTH])
+        self._bare = self._can_be_bare and not self._is_first
         lanes = parts.dim_extend == 1 and parts.storage.ndim == 2
         plain = columns and self._unheard and not (parts.transforms.writes or parts.limiter)
         self._turning = (
@@ -70,6 +75,8 @@ class WritePath:
         """Do a buffer's `extend`, or without `batched` its `add`."""
         if self._bare and not (self.priorities.active and self.priorities.are_in(data)):
             return self.parts.writer.extend(data) if batched else self.parts.writer.add(data)
+        if self._is_first:
+            self._see_first(data, batched)
         if self._turning and batched and type(data) in (TensorDict, dict):
             index = None if self.priorities.are_in(data) else self._turning.extend_turned(data)
             if index is not None:
@@ -85,6 +92,16 @@ class WritePath:
             if not self.parts.storage.take_back():
                 raise
         return self.gate.current_port.writes._store_in_turn(rows, batched, with_priorities)  # noqa: SLF001
+
+    def _see_first(self, data: Any, batched: bool) -> None:
+        """Warn, as TorchRL's plain buffers do, of an `add` that looks like an `extend`."""
+        self._is_first, self._bare = False, self._can_be_bare
+        many = not batched and is_tensor_collection(data) and data.ndim >= self.parts.storage.ndim
+        if many and os.environ.get("RL_WARNINGS", "1").lower() not in ("0", "false"):
+            warn(
+                f"Using `add()` with a TensorDict that has batch_size={list(data.shape)} stores it "
+                "as one row, where `extend()` would store several. RL_WARNINGS=0 hides this."
+            )
 
     def _store_in_turn(self, rows: Any, batched: bool, with_priorities: bool) -> Any:
         with interrupts.deferred, self.gate.admitting(self.count(rows, batched)):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tensorreplay.episodes.predicates import check_predicate
-from tensorreplay.episodes.trajectory import Trajectory
+from tensorreplay.episodes.trajectory import Key, Trajectory
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.journal import CLOCK, CURSOR
@@ -46,8 +46,8 @@ class Episodes:
         self,
         buffer: Any,
         *,
-        end_key: Any = DONE,
-        traj_key: Any = None,
+        end_key: Key | None = DONE,
+        traj_key: Key | None = None,
         fragmented: bool | None = None,
     ) -> None:
         if getattr(buffer, "_part_kind", None) != "buffer" or buffer.storage.member_storages:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from fractions import Fraction
@@ -10,20 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 
-from tensorreplay.episodes.trajectory import Trajectory, boundaries_of, iter_trajectories, places_of
-from tensorreplay.indexes.boundaries import holds, holds_one
-from tensorreplay.indexes.drawable import Drawable
-from tensorreplay.indexes.episodes import EpisodeIndex, as_index
-from tensorreplay.interrupts import poll
+from tensorreplay.episodes.trajectory import (
+    Key,
+    Trajectory,
+    iter_trajectories,
+)
 from tensorreplay.kernels.scores import WIDE
-from tensorreplay.schema import Path, as_path
-from tensorreplay.schema.batches import copy_row
-from tensorreplay.storages import Storage
+from tensorreplay.schema import as_path
 
 Keys = frozenset[Any] | None
-Predicate = Callable[[Trajectory], bool]
+Predicate = Callable[[Trajectory], object]
 
 
 class TrajectoryPredicate:
@@ -172,7 +169,7 @@ class _Episode:
     def total_reward(self) -> Any:
         return self["reward"].sum()
 
-    def __getitem__(self, key: Any) -> _Column:
+    def __getitem__(self, key: Key) -> _Column:
         def read(episode: Trajectory) -> Any:
             value = episode.get(key)
             if value is None:
@@ -207,7 +204,7 @@ def check_predicate(predicate: Any) -> None:
 
 
 def filter_trajectories(
-    data: TensorDictBase, predicate: Predicate | None = None, *, trajectory_key: Any = None
+    data: TensorDictBase, predicate: Predicate | None = None, *, trajectory_key: Key | None = None
 ) -> list[Trajectory]:
     """Return the episodes of a flat batch that pass `predicate`.
 
@@ -219,65 +216,3 @@ def filter_trajectories(
         check_predicate(predicate)
     episodes = iter_trajectories(data, trajectory_key)
     return [episode for episode in episodes if predicate is None or predicate(episode)]
-
-
-def query(
-    storage: Storage,
-    subset: Drawable | None,
-    transform: Callable[[Any], Any] | None,
-    predicate: Predicate | None,
-    trajectory_key: Any,
-) -> list[Trajectory]:
-    """Return copies of the stored episodes that pass, under the storage's lock."""
-    if predicate is not None:
-        check_predicate(predicate)
-    if not len(storage):
-        return []
-    _read(storage, np.zeros(1, np.int64))  # Refuses rows that are not single TensorDict steps.
-    paths = None if transform else _paths_read_by(predicate, storage)
-    found = []
-    for slots in _episodes(storage, subset, trajectory_key):
-        poll()
-        if predicate is not None and paths is not None:
-            columns = {path: storage.read_column(path, torch.from_numpy(slots)) for path in paths}
-            if not predicate(Trajectory(TensorDict(columns, batch_size=[len(slots)]))):
-                continue
-        rows = _read(storage, slots)
-        episode = Trajectory(transform(rows) if transform else rows)
-        if predicate is None or paths is not None or predicate(episode):
-            found.append(episode)
-    return found
-
-
-def _episodes(storage: Storage, subset: Drawable | None, trajectory_key: Any) -> list[np.ndarray]:
-    """Return each episode's slots: lane by lane, and in a lane from the oldest on."""
-    index = EpisodeIndex(boundaries_of(functools.partial(holds_one, storage), trajectory_key))
-    index.follow(storage)
-    index.narrow(subset)
-    runs = index.in_time_order()
-    lanes = runs[0] % storage.grid.width
-    runs = np.ascontiguousarray(runs[:, lanes.argsort(kind="stable")])
-    return np.split(index.lay_out(runs)[0], runs[1].cumsum())[:-1]
-
-
-def _paths_read_by(predicate: Any, storage: Storage) -> list[Path] | None:
-    """Return the stored tensors that are enough to decide `predicate`, if that is known."""
-    keys = predicate.required_keys() if hasattr(predicate, "required_keys") else None
-    if keys is None:
-        return None
-    held = [[path for path in places_of(key) if holds(storage, path)] for key in keys]
-    return [paths[0] for paths in held] if all(held) else None
-
-
-def _read(storage: Storage, slots: np.ndarray) -> Any:
-    rows = storage.get(as_index(storage, slots))
-    if isinstance(rows, list) and all(map(is_tensor_collection, rows)):
-        rows = LazyStackedTensorDict.maybe_dense_stack([copy_row(row) for row in rows])
-    elif isinstance(rows, LazyStackedTensorDict):
-        rows = rows.clone()
-    if not is_tensor_collection(rows):
-        kind = type(rows[0] if isinstance(rows, list) else rows).__name__
-        raise TypeError(f"query needs a tensordict-backed storage, but this one holds a {kind}")
-    if rows.ndim != 1:
-        raise TypeError("query needs a storage whose rows are single transitions")
-    return rows

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorClass, TensorDictBase
 
+from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import BARE_IDS, END_FLAGS, Boundaries
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.storages.labels import END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT
 
+Key: TypeAlias = str | Sequence[Any]
+"""A name, or the names on the way to a nested entry."""
 Record: Any = TensorClass["nocast"]
 """The base of tensorclasses that keep their fields as they are given."""
 DEFAULT_DONE_KEYS = (END_NAMES[0], *END_NAMES[:0:-1])
@@ -49,14 +51,21 @@ class Trajectory(Record):
         """The sum of the rewards."""
         return self.reward.sum()
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: Key, default: Any = None) -> Any:
         """Return the value under `key`, or for a plain name else under `("next", key)`."""
         found = (self.data.get(path, None) for path in places_of(key))
         return next((value for value in found if value is not None), default)
 
-    def keys(self, *args: Any, **kwargs: Any) -> Any:
+    def keys(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: Callable[[type], bool] | None = None,
+        *,
+        sort: bool = False,
+    ) -> Any:
         """The keys of `data`."""
-        return self.data.keys(*args, **kwargs)
+        return self.data.keys(include_nested, leaves_only, is_leaf, sort=sort)
 
 
 def _forward_keys(cls: Any) -> None:
@@ -67,16 +76,22 @@ def _forward_keys(cls: Any) -> None:
         try:
             return field(self, name)
         except AttributeError:
-            value = None if name.startswith("_") else self.get(name)
-            if value is None:
+            if name.startswith("_"):
                 raise
-            return value
+        if (value := self.get(name)) is None:
+            keys = list(self.data.keys(True, True))
+            raise AttributeError(f"the trajectory has no entry {name!r}. Its keys are {keys}")
+        return value
 
     def item(self: Trajectory, index: Any) -> Any:
         named = all(isinstance(part, str) for part in as_path(index) or (0,))
         return self.data[index] if named else rows(self, index)
 
-    cls.__getattr__, cls.__getitem__ = attribute, item
+    def shown(self: Trajectory) -> str:
+        size = f"length={self.length}" if self.ndim == 1 else f"batch_size={tuple(self.shape)}"
+        return f"Trajectory({size}, keys={sorted(self.data.keys())})"
+
+    cls.__getattr__, cls.__getitem__, cls.__repr__ = attribute, item, shown
 
 
 _forward_keys(Trajectory)
@@ -99,10 +114,9 @@ def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundar
     for parent in (("next",), ()):
         ends = tuple(filter(holds, [(*parent, name) for name in DEFAULT_DONE_KEYS]))
         if ends:
-            warnings.warn(
-                f"No trajectory id is stored, so rows are split on the flags {ends}. An episode "
-                "that stops without one is joined to the next. Pass trajectory_key to be sure.",
-                stacklevel=3,
+            warn(
+                f"No trajectory id is stored, so rows split on the end-of-episode flags {ends}. "
+                "An episode that stops without one is joined to the next. Pass trajectory_key."
             )
             return Boundaries(end_keys=ends)
     raise KeyError(
@@ -111,7 +125,9 @@ def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundar
     )
 
 
-def iter_trajectories(data: TensorDictBase, trajectory_key: Any = None) -> Iterator[Trajectory]:
+def iter_trajectories(
+    data: TensorDictBase, trajectory_key: Key | None = None
+) -> Iterator[Trajectory]:
     """Yield views of the episodes in a flat batch, split where ids change and on flags.
 
     Rows with `("collector", "env_ids")` are sorted by environment first, which copies them.

@@ -3,8 +3,8 @@
 import importlib
 import sys
 
+import tensorreplay
 from tensorreplay import *  # noqa: F403
-from tensorreplay import __all__, __getattr__  # noqa: F401
 
 _MODULES = {
     **dict.fromkeys(("checkpointers", "dataloader", "her", "offline_to_online", "query"), ""),
@@ -18,8 +18,11 @@ _MODULES = {
 }
 """Each module, and those inside it where TorchRL has a package. They all stand for it."""
 
+_SHARED = {name: vars(tensorreplay)[name] for name in ("__all__", "__getattr__")}
+globals().update(_SHARED)
 for _name, _inner_names in _MODULES.items():
     _module = importlib.import_module(f"{__name__}.{_name}")
+    vars(_module).update(_SHARED)
     for _inner in _inner_names.split():
         sys.modules[f"{_module.__name__}.{_inner}"] = _module
         setattr(_module, _inner, _module)

@@ -55,7 +55,7 @@ def test_a_subset_has_its_own_priorities_which_start_as_its_buffers():
     "call, error, cause",
     [
         (lambda rb: rb.subset(lambda rows: rows["serial"]), TypeError, "one bool for each"),
-        (lambda rb: rb.subset([0], storage=None), TypeError, "takes no storage"),
+        (lambda rb: rb.subset([0], storage=None), TypeError, "argument 'storage'"),
         (lambda rb: rb.subset([0], sampler=rb.sampler), ValueError, "sampler of its own"),
         (lambda rb: rb.subset([0]).empty(), RuntimeError, "subset"),
         (lambda rb: rb.subset([0]).resize(3), RuntimeError, "subset"),
