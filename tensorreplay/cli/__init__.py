@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +17,7 @@ from tensorreplay.cli.text import in_flags, one_line
 from tensorreplay.datasets import DatasetWarning
 from tensorreplay.datasets.tables.roles import CHOICES, ROLES
 
+Run = Callable[[argparse.Namespace], str]
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 _EXPECTED = (OSError, ValueError, RuntimeError, ImportError, MemoryError)
 _SOURCE = (
@@ -122,7 +123,7 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _bare_command(commands: Any, name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+def _bare_command(commands: Any, name: str, run: Run, summary: str) -> argparse.ArgumentParser:
     command: argparse.ArgumentParser = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
@@ -131,7 +132,7 @@ def _bare_command(commands: Any, name: str, run: Any, summary: str) -> argparse.
     return command
 
 
-def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+def _command(commands: Any, name: str, run: Run, summary: str) -> argparse.ArgumentParser:
     """Add a command that reads a source."""
     command = _bare_command(commands, name, run, summary)
     command.add_argument("source", help=_SOURCE)
@@ -159,11 +160,15 @@ def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.Argum
     add("--max-episode-steps", type=int, metavar="N", help="the time limit, if it is not recorded")
     add(
         "--ends",
-        choices=("auto", "flags", "jumps"),
+        choices=CHOICES["ends"],
         default="auto",
         help="whether a jump between observations ends an episode",
     )
-    add("--final-step", choices=("drop", "keep"), help="for a last step without a next observation")
+    add(
+        "--final-step",
+        choices=CHOICES["final_step"][1:],
+        help="for a last step without a next observation",
+    )
     add("--time-dim", type=int, choices=(0, 1), help="0 for [time, envs], 1 for [episodes, time]")
     add("--dtype", choices=("float16", "bfloat16", "float32", "float64"), help="for all floats")
     add("--layout", choices=CHOICES["layout"][1:], help="how rows line up, if a file does not show")

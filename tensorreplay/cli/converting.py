@@ -7,21 +7,21 @@ import functools
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from tensorreplay import checkpoint
 from tensorreplay.arena import Files
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
-from tensorreplay.cli.source import Source, buffers_in, source_of
-from tensorreplay.cli.text import plain
+from tensorreplay.cli.source import Source, source_of
 from tensorreplay.datasets import export_minari, torchrl_import
-from tensorreplay.datasets.importing import write_frames, write_steps
-from tensorreplay.datasets.lerobot.frames import Frames
+from tensorreplay.datasets.importing import write
 from tensorreplay.datasets.minari_export import appearing, declare_namespaces, folder_for
 from tensorreplay.datasets.torchrl_dump import open_dump
+from tensorreplay.errors import plain
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.storages import LazyTensorStorage, Storage
 
+Chosen = TypeVar("Chosen")
 _FOR_MINARI = ("storage", "env", "observation_key", "action_key")
 
 
@@ -44,17 +44,13 @@ def _to_checkpoint(source: Source, options: argparse.Namespace) -> tuple[Path, i
     with appearing(folder) as draft:
         buffer = _staged(source, draft.parent)
         buffer.dumps(draft)
-        return folder, _rows_in(buffer)
+        return folder, int(buffer.stats()["size"])
 
 
 def _is_vacant(folder: Path) -> bool:
     """Tell whether a path is an empty folder that another can be renamed to."""
     pinned = folder.is_symlink() or folder.is_mount() or folder.samefile(os.curdir)
     return not pinned and folder.is_dir() and not any(folder.iterdir())
-
-
-def _rows_in(buffer: ReplayBuffer) -> int:
-    return int(buffer.stats()["size"])
 
 
 def _to_minari(source: Source, options: argparse.Namespace) -> tuple[Path, int]:
@@ -90,7 +86,7 @@ def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:
         }
         return _chosen(storages, name, source)
     if source.format == "torchrl":
-        dump = _chosen(dict(buffers_in(open_dump(source.path, source.reading))), name, source)
+        dump = _chosen(source.dumps(), name, source)
         return torchrl_import.build(
             dump, functools.partial(_on_disk, scratch), progress=source.reading.progress
         ).storage
@@ -98,10 +94,10 @@ def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:
     return _staged(source, scratch).storage
 
 
-def _chosen(choices: dict[str, Any], name: str | None, source: Source) -> Any:
+def _chosen(choices: dict[str, Chosen], name: str | None, source: Source) -> Chosen:
     if name is None and len(choices) == 1:
         return next(iter(choices.values()))
-    if name not in choices:
+    if name is None or name not in choices:
         raise ValueError(f"{source.path} holds {list(choices)}: choose one with --storage NAME")
     return choices[name]
 
@@ -114,10 +110,7 @@ def _staged(source: Source, scratch: Path) -> ReplayBuffer:
         )
     with source.steps() as steps:
         buffer = TensorDictReplayBuffer(storage=on_disk(steps.rows))
-        if isinstance(steps, Frames):
-            write_frames(steps, buffer, progress)
-        else:
-            write_steps(steps, buffer, progress)
+        write(steps, buffer, progress)
     return buffer
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from tensorreplay import checkpoint
 from tensorreplay.cli import plotting
-from tensorreplay.cli.source import FORMAT_NAMES, Source, buffers_in, source_of
+from tensorreplay.cli.source import Source, source_of
 from tensorreplay.cli.summary import stores_in, summarize
-from tensorreplay.cli.text import plain, size
+from tensorreplay.cli.text import size
 from tensorreplay.datasets.importing import read_through
+from tensorreplay.datasets.sources import FORMATS
 from tensorreplay.datasets.tables.arrays import progress_bar
-from tensorreplay.datasets.torchrl_dump import open_dump
+from tensorreplay.errors import plain
 
 _MEASURES = ("min", "median", "mean", "max", "std")
 _MOST_TASKS = 5
@@ -50,7 +51,7 @@ def inspect(options: argparse.Namespace) -> str:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     version = f", format {report['version']}" if "version" in report else ""
-    yield f"{report['path']}: {FORMAT_NAMES[report['format']]}{version}, {size(report['bytes'])}"
+    yield f"{report['path']}: {FORMATS[report['format']]}{version}, {size(report['bytes'])}"
     parts = report.get("parts", {})
     shown = [kind for path, kind in parts.items() if path in ("", "storage", "sampler", "writer")]
     if shown:
@@ -113,15 +114,13 @@ def verify(options: argparse.Namespace) -> str:
         with source.steps() as steps:
             read_through(steps, options.progress)
     checked = {"checkpoint": _ALL_MATCH, "npz": "the checksum of every array that was read matches"}
-    what = f"{FORMAT_NAMES[source.format]}, {size(source.nbytes)}"
+    what = f"{FORMATS[source.format]}, {size(source.nbytes)}"
     return plain(f"{source.path}: OK: {what}; {checked.get(source.format, _READABLE)}")
 
 
 def _read_dump(source: Source) -> None:
-    dumps = [dump for _, dump in buffers_in(open_dump(source.path, source.reading)) if dump.rows]
-    with progress_bar(
-        sum(dump.steps for dump in dumps), "checking", source.reading.progress
-    ) as bar:
+    dumps = [dump for dump in source.dumps().values() if dump.rows]
+    with progress_bar(sum(d.steps for d in dumps), "checking", source.reading.progress) as bar:
         for dump in dumps:
             for start, stop, _ in dump.chunks(0, dump.steps):
                 bar.update(stop - start)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tensorreplay.cli.summary import Summary
-from tensorreplay.cli.text import plain
 from tensorreplay.datasets.errors import optional_module, warn
+from tensorreplay.errors import plain
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_ROWS, _MAX_POINTS, _BINS = 16, 2000, 40

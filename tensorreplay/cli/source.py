@@ -12,26 +12,14 @@ import torch
 
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.datasets import sources
-from tensorreplay.datasets.lerobot.folder import is_lerobot
 from tensorreplay.datasets.lerobot.frames import Choice, Frames
 from tensorreplay.datasets.tables.roles import Reading
 from tensorreplay.datasets.tables.steps import Steps
-from tensorreplay.datasets.torchrl_dump import Dump
-
-FORMAT_NAMES = {
-    "checkpoint": "tensorreplay checkpoint",
-    "torchrl": "TorchRL folder",
-    "minari": "Minari dataset",
-    "hdf5": "HDF5 dataset",
-    "npz": "NumPy .npz dataset",
-    "zarr": "zarr store",
-    "files": "folder of files",
-    "lerobot": "LeRobot dataset",
-}
+from tensorreplay.datasets.torchrl_dump import Dump, open_dump
 
 
 class Source(NamedTuple):
-    """`format` is a key of `FORMAT_NAMES`."""
+    """`format` is a key of `sources.FORMATS`."""
 
     path: Path
     format: str
@@ -40,14 +28,13 @@ class Source(NamedTuple):
     """Where the datasets that a checkpoint refers to have moved."""
     choice: Choice
 
-    @contextlib.contextmanager
-    def steps(self) -> Iterator[Steps | Frames]:
+    def steps(self) -> contextlib.AbstractContextManager[Steps | Frames]:
         """Open a dataset: anything but a checkpoint or a TorchRL folder."""
-        if self.format == "lerobot":
-            yield Frames(self.path, self.reading, self.choice)
-        else:
-            with sources.open_steps(self.path, self.reading) as steps:
-                yield steps
+        return sources.open_steps(self.path, self.reading, self.choice)
+
+    def dumps(self) -> dict[str, Dump]:
+        """Open a TorchRL folder's buffers, by the names that a checkpoint gives storages."""
+        return dict(_buffers_in(open_dump(self.path, self.reading), ""))
 
     @property
     def nbytes(self) -> int:
@@ -75,10 +62,8 @@ def source_of(options: argparse.Namespace) -> Source:
     )
     path = sources.locate(options.source)
     choice = Choice(options.episodes, options.image_size, getattr(options, "video", "decode"))
-    if is_lerobot(path):
-        kind = "lerobot"
-    else:
-        kind = "checkpoint" if _shards(path) else sources.format_of(path)
+    kind = "checkpoint" if _shards(path) else sources.format_of(path)
+    if kind != "lerobot":
         choice.refuse()
     if kind == "checkpoint" and reading != Reading():
         raise ValueError(f"{path} is a checkpoint, which takes no options for reading datasets")
@@ -96,9 +81,8 @@ def _shards(path: Path) -> list[Path]:
     return [path / f"shard-{number}-of-{total}" for number in range(int(total))]
 
 
-def buffers_in(dump: Dump, prefix: str = "") -> Iterator[tuple[str, Dump]]:
-    """Yield the buffers of a TorchRL folder, by the names that a checkpoint gives storages."""
+def _buffers_in(dump: Dump, prefix: str) -> Iterator[tuple[str, Dump]]:
     for number, member in enumerate(dump.members):
-        yield from buffers_in(member, f"{prefix}member{number}/")
+        yield from _buffers_in(member, f"{prefix}member{number}/")
     if not dump.members:
         yield f"{prefix}storage", dump

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorreplay import checkpoint
-from tensorreplay.cli.source import Source, buffers_in
+from tensorreplay.cli.source import Source
 from tensorreplay.datasets import stored_episodes as stored
 from tensorreplay.datasets.lerobot.frames import Frames
 from tensorreplay.datasets.stored_episodes import Numbering, bytes_of
 from tensorreplay.datasets.tables.arrays import Key, progress_bar, show, spans
 from tensorreplay.datasets.tables.steps import REWARD, Steps
-from tensorreplay.datasets.torchrl_dump import Dump, open_dump
+from tensorreplay.datasets.torchrl_dump import Dump
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.schema import Leaf
 from tensorreplay.schema.tree import VARIES
-from tensorreplay.storages.labels import BY_ID, END_NAMES, RESERVED
+from tensorreplay.storages.labels import BY_ID, END_NAMES, EPISODE_IDS, RESERVED
 
 _BINS, _STRIP = 40, 8
 _FLAGS = tuple(("next", name) for name in END_NAMES)
@@ -59,7 +59,7 @@ def stores_in(source: Source, details: dict[str, Any], verify: bool) -> Iterator
             found = checkpoint.contents(folder, verify=verify, datasets=source.datasets)
             yield from _of_checkpoint(prefix, found, details)
     elif source.format == "torchrl":
-        for name, dump in buffers_in(open_dump(source.path, source.reading)):
+        for name, dump in source.dumps().items():
             yield _of_dump(name, dump)
     else:
         with source.steps() as steps:
@@ -85,7 +85,8 @@ def _of_checkpoint(
 
 
 def _of_storage(name: str, storage: Any, priorities: Any) -> Store:
-    leaves = _own(stored.leaves_in(stored.first_row(storage), 0)) if len(storage) else {}
+    first = 0 if storage.ndim == 1 else (0,) * storage.ndim
+    leaves = _own(stored.leaves_in(storage.get(first), 0)) if len(storage) else {}
     ragged = {
         key: (int(storage.read_lengths(key, np.arange(len(storage))).sum()), room)
         for key, room in storage.ragged.items()
@@ -110,7 +111,7 @@ def _of_dump(name: str, dump: Dump) -> Store:
     leaves = _own(stored.leaves_in(dump.rows.read(0, 1), lead)) if dump.rows else {}
 
     def pieces(reward: Key | None) -> Iterator[tuple[int, stored.Columns]]:
-        light = dump.only([*stored.MARK_KEYS, *([reward] if reward else [])])
+        light = dump.only([*EPISODE_IDS, *_FLAGS, *([reward] if reward else [])])
         for run in ((dump.cursor, dump.steps), (0, dump.cursor)):
             for start, stop, rows in light.chunks(*run):
                 count = (stop - start) * lanes

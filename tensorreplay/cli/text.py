@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 
-from tensorreplay.errors import plain as plain
+from tensorreplay.errors import plain
 
 _FLAGS = [
     (r"keys=\{'(\w+)': None\}", r"--key \1="),
     (r"keys=\{'(\w+)': (NAME|'[^']*')\}", r"--key \1=\2"),
     (r"(?:import_dataset and )?exclude=\[(NAME|'[^']*')\]", r"--exclude \1"),
     (r"datasets=\[its folder\]", "--dataset FOLDER"),
+    (r"\b(episodes|video|exclude|dtype)=(?=[ .]|$)", r"--\1"),
+    (r"\bimage_size=(?=[ .]|$)", "--image-size"),
 ]
 _OPTION = re.compile(
-    r"\b(max_episode_steps|ends|final_step|time_dim|observation_key|action_key)='?(\w+)'?"
+    r"\b(max_episode_steps|ends|final_step|time_dim|layout|observation_key|action_key)='?(\w+)'?"
 )
 
 

@@ -3,35 +3,46 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
+from typing_extensions import TypeVar
 
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.checkpoint.journal import COLUMNS
 from tensorreplay.datasets import sources, torchrl_import
 from tensorreplay.datasets.errors import DatasetError, warn
-from tensorreplay.datasets.lerobot.folder import is_lerobot
 from tensorreplay.datasets.lerobot.frames import Choice, Frames
 from tensorreplay.datasets.stored_episodes import column
 from tensorreplay.datasets.tables.arrays import progress_bar, spans
 from tensorreplay.datasets.tables.roles import Reading
 from tensorreplay.datasets.tables.steps import EPISODE, Steps
-from tensorreplay.datasets.torchrl_dump import open_dump
-from tensorreplay.datasets.torchrl_import import restore
+from tensorreplay.datasets.torchrl_dump import members_of, open_dump
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.storages import LazyTensorStorage
 from tensorreplay.storages.labels import BY_ID
 
-_ONE_MEMBER = "a dataset's steps go into one member of an ensemble: pass rb[i]"
+
+class Target(Protocol):
+    """A buffer of any kind: local, or on Ray."""
+
+    @property
+    def write_count(self) -> int: ...
+    def __len__(self) -> int: ...
+    def extend(self, data: Any, /) -> object: ...
+    def empty(self) -> object: ...
+
+
+Buffer = TypeVar("Buffer", bound=Target, default=TensorDictReplayBuffer)
 
 
 def import_dataset(
-    source: Any,
-    buffer: Any = None,
+    source: str | os.PathLike[str] | Iterable[Any] | Mapping[Any, Any] | TensorDictBase,
+    buffer: Buffer | Callable[[int], Buffer] | None = None,
     *,
     keys: Mapping[str, str | Sequence[str] | None] | None = None,
     exclude: Sequence[str] = (),
@@ -41,11 +52,11 @@ def import_dataset(
     time_dim: Literal[0, 1] | None = None,
     dtype: torch.dtype | None = None,
     progress: bool | None = None,
-    layout: str | None = None,
+    layout: Literal["plain", "dreamer", "dreamer3", "rlds", "ogbench", "autoreset"] | None = None,
     episodes: Iterable[int] | None = None,
     image_size: int | Sequence[int] | None = None,
     video: Literal["decode", "on_demand"] = "decode",
-) -> Any:
+) -> Buffer:
     """Stream a dataset into a buffer, as steps in TorchRL's layout, and return the buffer.
 
     Args:
@@ -89,24 +100,28 @@ def import_dataset(
     choice = Choice(episodes, image_size, video)
     if isinstance(source, (str, os.PathLike)):
         source = sources.locate(source)
-        if is_lerobot(source):
-            frames = Frames(source, reading, choice)
-            made = _made(_in_ram if buffer is None else buffer, frames.rows)
-            return write_frames(frames, made, progress)
-    choice.refuse()
-    if isinstance(source, Path) and sources.format_of(source) == "torchrl":
-        return _from_torchrl(source, buffer, reading)
-    with sources.open_steps(source, reading) as steps:
-        return write_steps(
-            steps, _made(_in_ram if buffer is None else buffer, steps.rows), progress
-        )
+        if sources.format_of(source) == "torchrl":
+            choice.refuse()
+            return cast(Buffer, _from_torchrl(source, buffer, reading))
+    with sources.open_steps(source, reading, choice) as steps:
+        made = _made(buffer, steps.rows)
+        write(steps, made, progress)
+    return cast(Buffer, made)
 
 
-def write_frames(frames: Frames, buffer: Any, progress: bool | None) -> Any:
-    """Extend a buffer by a LeRobot dataset, and give its storage the dataset's facts."""
+def write(steps: Steps | Frames, buffer: Target, progress: bool | None) -> None:
+    """Extend a buffer by all steps. If the file turns out to be damaged, by none."""
+    if isinstance(buffer, ReplayBufferEnsemble):
+        raise TypeError("a dataset's steps go into one member of an ensemble: pass rb[i]")
+    if isinstance(steps, Frames):
+        _write_frames(steps, buffer, progress)
+    else:
+        _write_steps(steps, buffer, progress)
+
+
+def _write_frames(frames: Frames, buffer: Target, progress: bool | None) -> None:
+    """Also give the storage the dataset's facts, and its videos."""
     storage: Any = buffer.storage if isinstance(buffer, ReplayBuffer) else None
-    if storage is not None and storage.member_storages:
-        raise TypeError(_ONE_MEMBER)
     refers = frames.on_demand and bool(frames.sizes)
     plain = isinstance(storage, LazyTensorStorage) and storage.keeps_rows_as == COLUMNS
     if refers and not (plain and storage.current_columns() is None):
@@ -115,7 +130,7 @@ def write_frames(frames: Frames, buffer: Any, progress: bool | None) -> Any:
             "deduplicate, compress or dtypes. To mix datasets, make each a member of an ensemble."
         )
     if storage is None:
-        return write_steps(frames, buffer, progress)
+        return _write_steps(frames, buffer, progress)
     before, about = storage.about, frames.about
     if len(storage):
         unlike = [name for name in about if name != BY_ID and before.get(name) != about[name]]
@@ -129,7 +144,7 @@ def write_frames(frames: Frames, buffer: Any, progress: bool | None) -> Any:
         about = {name: fact for name, fact in before.items() if name != BY_ID} | about
     storage.about = about
     try:
-        write_steps(frames, buffer, progress)
+        _write_steps(frames, buffer, progress)
         if refers:
             storage.refer_to(frames.videos, frames.sizes)
     except BaseException:
@@ -137,13 +152,9 @@ def write_frames(frames: Frames, buffer: Any, progress: bool | None) -> Any:
         if refers:  # Its rows would pass references for frames.
             buffer.empty()
         raise
-    return buffer
 
 
-def write_steps(steps: Steps | Frames, buffer: Any, progress: bool | None) -> Any:
-    """Extend a buffer by all steps. If the file turns out to be damaged, by none."""
-    if isinstance(buffer, ReplayBufferEnsemble):
-        raise TypeError(_ONE_MEMBER)
+def _write_steps(steps: Steps | Frames, buffer: Target, progress: bool | None) -> None:
     if isinstance(buffer, ReplayBuffer):
         if buffer.storage.ndim > 1:
             raise ValueError("a dataset's steps need a one-dimensional storage")
@@ -161,7 +172,6 @@ def write_steps(steps: Steps | Frames, buffer: Any, progress: bool | None) -> An
             if fresh:
                 buffer.empty()
             raise
-    return buffer
 
 
 def read_through(steps: Steps | Frames, progress: bool | None) -> None:
@@ -171,32 +181,30 @@ def read_through(steps: Steps | Frames, progress: bool | None) -> None:
             bar.update(len(chunk))
 
 
-def _in_ram(rows: int) -> ReplayBuffer:
-    return TensorDictReplayBuffer(storage=LazyTensorStorage(rows))
-
-
-def _made(buffer: Any, rows: int) -> Any:
-    made = buffer if hasattr(buffer, "extend") else buffer(rows)
+def _made(buffer: Target | Callable[[int], Target] | None, rows: int) -> Target:
+    if buffer is None:
+        return TensorDictReplayBuffer(storage=LazyTensorStorage(rows))
+    made = buffer(rows) if callable(buffer) else buffer
     if not (hasattr(made, "extend") and hasattr(made, "write_count")):
         raise TypeError(f"expected a buffer, got {type(made).__name__}")
     return made
 
 
-def _from_torchrl(path: Path, buffer: Any, reading: Reading) -> Any:
+def _from_torchrl(path: Path, buffer: Any, reading: Reading) -> Target:
     dump = open_dump(path, reading, buffer)
     if buffer is None:
         return torchrl_import.build(dump, progress=reading.progress)
     buffer = _made(buffer, dump.capacity)
-    if any(len(member) for member in getattr(buffer, "_rbs", [buffer])):
+    if any(len(member) for member in members_of(buffer) or [buffer]):
         raise ValueError("a TorchRL folder replaces a buffer's rows: to do that, use buffer.loads")
-    restore(buffer, dump, reading.progress)
+    torchrl_import.restore(buffer, dump, reading.progress)
     return buffer
 
 
-def _unused_episode(buffer: Any) -> int:
+def _unused_episode(buffer: Target) -> int:
     """Return an episode number above every stored one, so that two imports stay apart."""
     if not isinstance(buffer, ReplayBuffer):  # Its rows are elsewhere. No episode is empty.
-        return int(buffer.write_count)
+        return buffer.write_count
     storage, highest = buffer.storage, -1
     with storage.mutex:
         for start, stop in spans(0, len(storage), 1 << 12):
@@ -207,7 +215,7 @@ def _unused_episode(buffer: Any) -> int:
     return highest + 1
 
 
-def open_named(name: str, **options: Any) -> Any:
+def open_named(name: str, **options: Any) -> Target:
     """Import the dataset that a path, or one of TorchRL's ids such as "minari:ID", names."""
     if name.startswith("d4rl:"):
         raise DatasetError(

@@ -8,28 +8,31 @@ import itertools
 import os
 import string
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from tensordict.utils import is_non_tensor
+from tensordict.utils import NestedKey, is_non_tensor
 
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.datasets import stored_episodes as stored
-from tensorreplay.datasets.errors import DatasetError, optional_module, warn
+from tensorreplay.datasets.errors import DatasetError, warn
 from tensorreplay.datasets.minari_import import DATASET_ID, datasets_root
+from tensorreplay.datasets.minari_spaces import fitted, library, unbounded
 from tensorreplay.datasets.tables.arrays import differ, progress_bar, show, spans
-from tensorreplay.datasets.tables.steps import FLAGS, REWARD
+from tensorreplay.datasets.tables.steps import REWARD
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.schema import as_path
 from tensorreplay.storages import Storage
-from tensorreplay.storages.labels import RESERVED
+from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS, RESERVED
 
-_PURPOSE = "writing a Minari dataset"
+if TYPE_CHECKING:
+    from gymnasium import Env, Space
+
 _TEXTS = ("algorithm_name", "code_permalink", "description")
 
 
@@ -38,11 +41,11 @@ def export_minari(
     dataset_id: str,
     *,
     root: str | os.PathLike[str] | None = None,
-    env: Any = None,
-    observation_space: Any = None,
-    action_space: Any = None,
-    observation_key: Any = "observation",
-    action_key: Any = "action",
+    env: Env[Any, Any] | str | None = None,
+    observation_space: Space[Any] | None = None,
+    action_space: Space[Any] | None = None,
+    observation_key: NestedKey | Sequence[NestedKey] = "observation",
+    action_key: NestedKey = "action",
     metadata: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Path:
@@ -62,12 +65,12 @@ def export_minari(
     tensor([1., 2.], dtype=torch.float64)
     """
     folder = folder_for(dataset_id, root)
-    storages = optional_module("minari.dataset.minari_storage", _PURPOSE, "minari")
-    build = optional_module("minari.data_collector", _PURPOSE, "minari").EpisodeBuffer
+    storages = library("minari.dataset.minari_storage")
+    build = library("minari.data_collector").EpisodeBuffer
     storage, described = _storage_of(buffer), _described(dataset_id, metadata or {})
     if isinstance(env, str):
-        env = optional_module("gymnasium", _PURPOSE, "minari").make(env)
-        env.close()
+        env = made = library("gymnasium").make(env)
+        made.close()
     given = {"observation": observation_space, "action": action_space}
     spaces = {n: getattr(env, f"{n}_space", None) if s is None else s for n, s in given.items()}
     with storage.mutex:
@@ -100,7 +103,7 @@ def export_minari(
 def _check_opens(draft: Path) -> None:
     """Let Minari judge the metadata and the environment's description."""
     try:
-        optional_module("minari", _PURPOSE, "minari").MinariDataset(draft / "data")
+        library("minari").MinariDataset(draft / "data")
     except Exception as error:
         raise DatasetError(
             f"Minari could not open a dataset with this metadata and environment: {error!r}"
@@ -113,7 +116,7 @@ def _groups(folder: Path, dataset_id: str) -> list[Path]:
 
 def declare_namespaces(folder: Path, dataset_id: str) -> None:
     """Make each group in a dataset's id a namespace. Minari's own call takes no other root."""
-    name = optional_module("minari.namespace", _PURPOSE, "minari").NAMESPACE_METADATA_FILENAME
+    name = library("minari.namespace").NAMESPACE_METADATA_FILENAME
     for group in _groups(folder, dataset_id):
         with contextlib.suppress(FileExistsError), (group / name).open("x") as file:
             file.write("{}")
@@ -146,7 +149,7 @@ def appearing(folder: Path) -> Iterator[Path]:
         draft.rename(folder)
 
 
-def _storage_of(buffer: Any) -> Storage:
+def _storage_of(buffer: object) -> Storage:
     if isinstance(buffer, ReplayBufferEnsemble):
         raise DatasetError("an ensemble is exported member by member: pass rb[i]")
     if not isinstance(buffer, (ReplayBuffer, Storage)):
@@ -157,7 +160,7 @@ def _storage_of(buffer: Any) -> Storage:
 def _described(dataset_id: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
     own = {
         "dataset_id": dataset_id,
-        "minari_version": optional_module("minari", _PURPOSE, "minari").__version__,
+        "minari_version": library("minari").__version__,
     }
     described = dict(metadata)
     for name, value in metadata.items():
@@ -213,8 +216,10 @@ class EpisodePieces:
             raise DatasetError("Minari takes one reward per step, but steps have several")
         if stored.Numbering()(lambda key: stored.as_column(first.get(key, None), 1)) is None:
             raise DatasetError("each step needs one ('next', 'done') flag or episode id")
-        used = [*needed, *self._infos, *(("next", *key) for key in self._infos), *stored.ID_KEYS]
-        used += [(*at, name) for at in ((), ("next",)) for name in (*FLAGS, "reward", "is_init")]
+        used = [*needed, *self._infos, *(("next", *key) for key in self._infos), *EPISODE_IDS]
+        used += [
+            (*at, name) for at in ((), ("next",)) for name in (*END_NAMES, "reward", "is_init")
+        ]
         used += [(name,) for name in RESERVED]
         rest = [show(key) for key in keys if not any(key[: len(u)] == u for u in used)]
         if rest:
@@ -243,7 +248,7 @@ class EpisodePieces:
                 for text in set(_strings(part)):
                     characters.update(text)
                     longest = max(longest, len(text))
-        spaces = optional_module("gymnasium.spaces", _PURPOSE, "minari")
+        spaces = library("gymnasium.spaces")
         return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)))
 
     def read(self, scratch: Path, bar: Any) -> Iterator[dict[str, Any]]:
@@ -274,7 +279,7 @@ class EpisodePieces:
 
     def _fields(self, rows: TensorDictBase, closing: bool) -> dict[str, Any]:
         after = rows["next"]
-        flag = {name: bool(after.get(name)[-1].any()) for name in FLAGS if name in after}
+        flag = {name: bool(after.get(name)[-1].any()) for name in END_NAMES if name in after}
         cut = flag.get("truncated", False)
         ended = flag.get("terminated", flag.get("done", False) and not cut)
         last = (np.arange(len(rows)) == len(rows) - 1) & closing
@@ -359,77 +364,3 @@ def _jumps(now: Any, then: Any) -> np.ndarray:
     if isinstance(now, dict):
         return np.any([_jumps(now[key], then[key]) for key in now], axis=0)
     return differ(np.asarray(now)[1:], np.asarray(then)[:-1])
-
-
-def unbounded(rows: Any, text: Callable[[], Any]) -> Any:
-    """Return the widest space for rows of arrays, strings, or dicts of those."""
-    spaces = optional_module("gymnasium.spaces", _PURPOSE, "minari")
-    if isinstance(rows, dict):
-        inner = {key: unbounded(item, text) for key, item in rows.items()}
-        numbered = list(inner) == list(map(str, range(len(inner))))
-        return spaces.Tuple(inner.values()) if numbered else spaces.Dict(inner)
-    if isinstance(rows, list):
-        return text()
-    if rows.dtype.kind == "c":
-        raise DatasetError("no space holds complex numbers")
-    low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(rows.dtype.kind) or (
-        np.iinfo(rows.dtype).min,
-        np.iinfo(rows.dtype).max,
-    )
-    return spaces.Box(low, high, rows.shape[1:], rows.dtype)
-
-
-def fitted(rows: Any, space: Any, name: str) -> Any:
-    """Give rows their space's form. TorchRL stores a discrete value one-hot, or in a column."""
-    inner = getattr(space, "spaces", None)
-    if inner is not None:
-        named = inner if isinstance(inner, Mapping) else {str(n): s for n, s in enumerate(inner)}
-        if not isinstance(rows, dict) or rows.keys() != named.keys():
-            raise DatasetError(f"the stored {name} does not have the keys of {space}")
-        parts = {key: fitted(rows[key], named[key], f"{name}/{key}") for key in named}
-        return parts if isinstance(inner, Mapping) else tuple(parts.values())
-    if isinstance(rows, list) and space.shape is None:
-        for text in set(rows):
-            if text not in space:
-                raise _outside(text[:80], space, name)
-        return rows
-    if isinstance(rows, np.ndarray):
-        if {rows.shape[1:], space.shape} == {(), (1,)}:
-            rows = rows.reshape(len(rows), *space.shape)
-        if rows.shape[1:] == space.shape:
-            return _cast(rows, space, name)
-        one_hot = space.shape == () and rows.shape[1:] == (getattr(space, "n", None),)
-        if one_hot and ((rows == 1).sum(1) == 1).all() and ((rows != 0).sum(1) == 1).all():
-            return _cast(rows.argmax(1) + space.start, space, name)
-    raise DatasetError(f"the stored {name} does not have the shape of {space}")
-
-
-def _cast(rows: np.ndarray, space: Any, name: str) -> np.ndarray:
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = rows.astype(space.dtype, copy=False)
-    if cast is not rows:
-        lost = np.isinf(cast) != np.isinf(rows) if cast.dtype.kind == "f" else cast != rows
-        if lost.any():
-            raise _outside(rows[lost][0].item(), space, name)
-    (low, high), extremes = _bounds(space), np.stack([cast.min(0), cast.max(0)])
-    inside = (extremes >= low) & (extremes <= high)
-    if not inside.all():
-        raise _outside(extremes[~inside][0].item(), space, name)
-    return cast
-
-
-def _bounds(space: Any) -> tuple[Any, Any]:
-    """Return a space's least and greatest values. Its own `contains` takes one row at a time."""
-    if hasattr(space, "low"):
-        return space.low, space.high
-    if hasattr(space, "start"):
-        return space.start, space.start + ((space.nvec if hasattr(space, "nvec") else space.n) - 1)
-    return 0, 1
-
-
-def _outside(value: object, space: Any, name: str) -> DatasetError:
-    way_out = f"Pass a wider {name.partition('/')[0]}_space."
-    return DatasetError(
-        f"the stored {name} has values that {' '.join(str(space).split())} cannot hold, such as "
-        f"{value!r}. {way_out if value == value else 'No space holds NaN.'}"
-    )

@@ -21,6 +21,8 @@ from tensorreplay.datasets import hdf5, minari_import, zarr
 from tensorreplay.datasets.errors import DatasetError, has_gaps
 from tensorreplay.datasets.files import Files, files_in
 from tensorreplay.datasets.layouts import d3rlpy, record
+from tensorreplay.datasets.lerobot.folder import LFS_POINTER, is_lerobot
+from tensorreplay.datasets.lerobot.frames import Choice, Frames
 from tensorreplay.datasets.npz import open_npz
 from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, faulty, show, with_fields
 from tensorreplay.datasets.tables.episodes import Episodes, Listed
@@ -29,12 +31,22 @@ from tensorreplay.datasets.tables.steps import Steps
 from tensorreplay.datasets.torchrl_dump import is_dump
 from tensorreplay.errors import MAX_DEPTH, plain
 
+FORMATS = {
+    "checkpoint": "tensorreplay checkpoint",
+    "torchrl": "TorchRL folder",
+    "minari": "Minari dataset",
+    "hdf5": "HDF5 dataset",
+    "npz": "NumPy .npz dataset",
+    "zarr": "zarr store",
+    "files": "folder of files",
+    "lerobot": "LeRobot dataset",
+}
 _LOOKALIKES = {
     b"\x80": "It seems to be a pickle, which is never read. If you trust it, load it yourself "
     "and pass the arrays to import_dataset.",
     b"\x93NUMPY": "It is a single array. Put it in one file with the others, by numpy.savez.",
     b"\x1f\x8b": "It is compressed with gzip: unpack it first.",
-    b"version https://git-lfs": "It is a Git LFS pointer: fetch the file with git lfs pull.",
+    LFS_POINTER: "It is a Git LFS pointer: fetch the file with git lfs pull.",
 }
 
 
@@ -54,7 +66,9 @@ def locate(source: str | os.PathLike[str]) -> Path:
 
 
 def format_of(path: Path) -> str:
-    """Return "checkpoint", "torchrl", "minari", "zarr", "files", "hdf5" or "npz", or refuse."""
+    """Return a key of `FORMATS`, or refuse."""
+    if is_lerobot(path):
+        return "lerobot"
     if (path / MANIFEST).exists():
         return "checkpoint"
     if is_dump(path):
@@ -91,8 +105,12 @@ def _folder_format(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_steps(source: Any, reading: Reading) -> Iterator[Steps]:
+def open_steps(source: object, reading: Reading, choice: Choice) -> Iterator[Steps | Frames]:
     """Open anything but a TorchRL folder that `import_dataset` takes. Check all but its bulk."""
+    if isinstance(source, Path) and is_lerobot(source):
+        yield Frames(source, reading, choice)
+        return
+    choice.refuse()
     with contextlib.ExitStack() as stack:
         paths = _files_of(source)
         if paths is None:

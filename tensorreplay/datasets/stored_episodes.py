@@ -14,16 +14,13 @@ import numpy as np
 import torch
 
 from tensorreplay.datasets.tables.arrays import OBJECT_BYTES, Key, spans
-from tensorreplay.datasets.tables.steps import EPISODE, FLAGS
 from tensorreplay.indexes.numbering import EpisodeNumbers
 from tensorreplay.journal import CURSOR
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.tree import leaves_of
 from tensorreplay.storages import Storage, TensorStorage
-
-ID_KEYS: tuple[Key, ...] = (("collector", "traj_ids"), EPISODE)
-MARK_KEYS = (*ID_KEYS, *(("next", name) for name in FLAGS))
+from tensorreplay.storages.labels import END_NAMES, EPISODE_IDS
 
 Columns = Callable[[Key], np.ndarray | None]
 """Returns one key of some rows as [rows, values], or None if they have no such tensor."""
@@ -46,8 +43,10 @@ class Numbering:
     def __call__(self, columns: Columns) -> Numbered | None:
         """Take the next rows. Return None if they are not steps, with an id or an end flag."""
         single = functools.partial(_single, columns)
-        flags = {name: flag != 0 for name in FLAGS if (flag := single(("next", name))) is not None}
-        ids = next((ids for ids in map(single, ID_KEYS) if ids is not None), None)
+        flags = {
+            name: flag != 0 for name in END_NAMES if (flag := single(("next", name))) is not None
+        }
+        ids = next((ids for ids in map(single, EPISODE_IDS) if ids is not None), None)
         if ids is None and not flags:
             return None
         count = len(ids) if ids is not None else len(next(iter(flags.values())))
@@ -92,11 +91,6 @@ def bytes_of(leaves: dict[Path, Leaf], object_bytes: int = OBJECT_BYTES) -> int:
         for dtype, shape in leaves.values()
     )
     return sum(sizes)
-
-
-def first_row(storage: Storage) -> Any:
-    """Return the row in slot 0."""
-    return storage.get(0 if storage.ndim == 1 else (0,) * storage.ndim)
 
 
 def in_time_order(storage: Storage, row_bytes: int) -> Iterator[tuple[np.ndarray, Columns]]:

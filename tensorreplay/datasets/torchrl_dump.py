@@ -1,7 +1,7 @@
 """What a folder from TorchRL's `dumps` holds, checked and ready to read.
 
-All three hold the same arrays. Each environment's steps follow each other, oldest first. An
-array that `next` also has, such as the observation, has one more row after each episode's end.
+The flat, nested and H5 checkpointers save the same arrays. Each environment's steps follow each
+other, oldest first. An array that `next` also has gets one more row after each episode's end.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +17,17 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.datasets import hdf5, memmaps
 from tensorreplay.datasets.errors import DatasetError, blaming, warn
 from tensorreplay.datasets.memmaps import Keep, Stored, file_of, raw_array, read_json
 from tensorreplay.datasets.tables.arrays import Key, Lazy, Table, spans
 from tensorreplay.datasets.tables.episodes import joined
 from tensorreplay.datasets.tables.roles import Reading
-from tensorreplay.datasets.tables.steps import FLAGS
+from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.errors import MAX_DEPTH
 from tensorreplay.kernels.contract import MAX_MASS
+from tensorreplay.storages.labels import END_NAMES
 
 _NOTES = ("_storage_shape", "shift", "is_full")
 _SETTINGS, _DESCRIPTION = "buffer_metadata.json", "storage_metadata.json"
@@ -137,7 +139,7 @@ def _unflattened(
             elif places:
                 values = array.read(start, stop)
                 for place in places:
-                    is_stale = place == key and key[0] in FLAGS
+                    is_stale = place == key and key[0] in END_NAMES
                     rows[place] = torch.zeros_like(values) if is_stale else values
         return rows
 
@@ -153,7 +155,7 @@ def _places(key: Key, has_finals: bool) -> list[Key]:
     """Return where in a step an array's values go."""
     if key == ("reward",):
         return [("next", *key)]
-    return [key, ("next", *key)] if has_finals or key[0] in FLAGS else [key]
+    return [key, ("next", *key)] if has_finals or key[0] in END_NAMES else [key]
 
 
 def is_dump(path: Path) -> bool:
@@ -161,7 +163,12 @@ def is_dump(path: Path) -> bool:
     return (path / _SETTINGS).is_file() or (path / _DESCRIPTION).is_file()
 
 
-def open_dump(path: Path, reading: Reading, target: Any = None) -> Dump:
+def members_of(buffer: object) -> list[ReplayBuffer]:
+    """Return an ensemble's members. Anything else has none."""
+    return list(buffer.members.values()) if isinstance(buffer, ReplayBufferEnsemble) else []
+
+
+def open_dump(path: Path, reading: Reading, target: object = None) -> Dump:
     """Open and check the whole folder. A `target` buffer settles an `ndim` that is in doubt."""
     if reading != Reading(exclude=reading.exclude):
         raise DatasetError(
@@ -196,7 +203,7 @@ def _generator(folder: Path) -> torch.Generator | None:
         return None
     with blaming(folder):
         entry = meta["rng_state"]
-        state = memmaps.raw_array(folder / "rng_state.memmap", entry["shape"], entry["dtype"])
+        state = raw_array(folder / "rng_state.memmap", entry["shape"], entry["dtype"])
         return torch.Generator().set_state(state.read(0, state.shape[0]))
 
 
@@ -214,7 +221,7 @@ class Dump:
     """
 
     def __init__(
-        self, storage: Path, sampler: Path, writer: Path, keep: Keep, target: Any, depth: int = 0
+        self, storage: Path, sampler: Path, writer: Path, keep: Keep, target: object, depth: int = 0
     ) -> None:
         self.path, self.folder, self.sampler_folder = storage, storage, sampler
         self._keep, self._target = keep, target
@@ -268,7 +275,7 @@ class Dump:
         missing = (set(range(len(present))) | written) - present
         if missing:
             raise DatasetError(f"{storage / str(min(missing))} is missing")
-        targets = dict(enumerate(getattr(self._target, "_rbs", ())))
+        targets = dict(enumerate(members_of(self._target)))
         for number in range(len(present)):
             name = str(number)
             # A member that has been emptied may have left an earlier save's rows behind.
@@ -284,7 +291,7 @@ class Dump:
             if "write_count" in self.writer:
                 self.write_count = _count(self.writer, "write_count", path)
 
-    def open_rows(self, keep: Callable[[Key], bool]) -> None:
+    def open_rows(self, keep: Keep) -> None:
         """Find the saved arrays, with the keys that pass `keep`."""
         path = self.folder / _DESCRIPTION
         if not path.exists():
@@ -355,7 +362,7 @@ class Dump:
         self._check_priorities(torch.tensor([1.0, self.highest], dtype=torch.float64), path)
         if self.steps and self.sampler["alpha"]:
             file = self.sampler_folder / "sumtree.memmap"
-            self.masses = memmaps.raw_array(file, [self.steps, *self.lanes], "float64")
+            self.masses = raw_array(file, [self.steps, *self.lanes], "float64")
             for start, stop in spans(0, self.steps, self.masses.row_bytes):
                 self._check_priorities(self.priorities(start, stop), file)
 

@@ -20,16 +20,21 @@ from tensorreplay.datasets import memmaps
 from tensorreplay.datasets.errors import DatasetError, blaming, warn
 from tensorreplay.datasets.tables.arrays import progress_bar, spans
 from tensorreplay.datasets.tables.roles import Reading
-from tensorreplay.datasets.torchrl_dump import Dump, is_dump, open_dump
+from tensorreplay.datasets.torchrl_dump import Dump, is_dump, members_of, open_dump
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.indexes.priority import PriorityIndex
 from tensorreplay.interrupts import poll
 from tensorreplay.journal import CURSOR, LAST, LENGTH
 from tensorreplay.kernels.contract import ALPHA, BETA, EPS
-from tensorreplay.samplers import PrioritizedSampler, SamplerWithoutReplacement
+from tensorreplay.samplers import PrioritizedSampler, Sampler, SamplerWithoutReplacement
 from tensorreplay.storages import LazyMemmapStorage, LazyTensorStorage, Storage, TensorStorage
 from tensorreplay.storages.labels import INDEX, RESERVED
-from tensorreplay.writers import ImmutableDatasetWriter, RoundRobinWriter, TensorDictMaxValueWriter
+from tensorreplay.writers import (
+    ImmutableDatasetWriter,
+    RoundRobinWriter,
+    TensorDictMaxValueWriter,
+    Writer,
+)
 
 _UNKNOWN_CAPACITY = 1000
 _YOURSELF = "build the buffer and call its loads"
@@ -124,7 +129,7 @@ def _single(
     return (TensorDictReplayBuffer if labelled else ReplayBuffer)(**given)
 
 
-def _sampler(dump: Dump, capacity: int) -> Any:
+def _sampler(dump: Dump, capacity: int) -> Sampler | None:
     if dump.sampler:
         return PrioritizedSampler(capacity, **dump.sampler)
     drop_last = dump.sampler_folder / "drop_last.memmap"
@@ -133,7 +138,7 @@ def _sampler(dump: Dump, capacity: int) -> Any:
     return None
 
 
-def _writer(dump: Dump, first: Any) -> Any:
+def _writer(dump: Dump, first: Any) -> Writer | None:
     if "rank_key" not in dump.writer:
         return (
             RoundRobinWriter(track_generations=True) if "generation_shape" in dump.writer else None
@@ -158,7 +163,7 @@ def _mapped(dump: Dump, labelled: bool) -> TensorStorage:
     return storage
 
 
-def restore(buffer: Any, dump: Dump, progress: bool | None, *, mapped: bool = False) -> None:
+def restore(buffer: object, dump: Dump, progress: bool | None, *, mapped: bool = False) -> None:
     """Replace the buffer's contents, or on an error change nothing.
 
     A `mapped` buffer has its rows already.
@@ -188,7 +193,7 @@ def restore(buffer: Any, dump: Dump, progress: bool | None, *, mapped: bool = Fa
 
 
 def _pairs(buffer: ReplayBuffer, dump: Dump) -> list[_Pair]:
-    members = getattr(buffer, "_rbs", ())
+    members = members_of(buffer)
     if len(members) != len(dump.members):
         saved, here = (
             f"an ensemble of {len(parts)}" if parts else "one buffer"
@@ -218,7 +223,7 @@ def _check(buffer: ReplayBuffer, dump: Dump) -> None:
             f"{dump.folder} has {list(lanes)} environments, but this storage has "
             f"{list(storage.grid.shape[1:])}"
         )
-    if dump.sampler and not isinstance(buffer.sampler, PrioritizedSampler):
+    if dump.sampler and buffer.sampler.priority_index is None:
         warn(f"{dump.sampler_folder} holds priorities, which this buffer's sampler does not use.")
     elif not dump.sampler and any(dump.sampler_folder.glob("*")):
         warn(f"The sampler's progress in {dump.sampler_folder} is not restored; it starts afresh.")

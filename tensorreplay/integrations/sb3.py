@@ -206,11 +206,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def add(
         self,
-        obs: Observations,
-        next_obs: Observations,
-        action: np.ndarray,
-        reward: np.ndarray,
-        done: np.ndarray,
+        obs: ArrayLike | Mapping[str, ArrayLike],
+        next_obs: ArrayLike | Mapping[str, ArrayLike],
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
         infos: Infos,
     ) -> None:
         """Store a step of each environment. `infos` is SB3's list, or Gymnasium's dict."""
@@ -227,8 +227,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if steps.count == steps.room:
             self._buffer.extend(steps.take())
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
-        """Draw transitions, normalised by `env`. With priorities they are `PrioritizedSamples`."""
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> PrioritizedSamples:
+        """Draw transitions, normalised by `env`. Without priorities they are SB3's own tuples."""
         fields = None if self._n_step else self._plain.sample(batch_size, self._steps)
         if fields is None:
             batch = self.buffer.sample(batch_size)
@@ -291,15 +291,14 @@ def _parts(
         if isinstance(frame_stack, Mapping):
             raise TypeError("frame_stack takes a number, as these observations are not dicts")
         return [_part(None, space, frame_stack, dim)]
-    stacks = dict.fromkeys(space, frame_stack)  # VecFrameStack stacks every key.
-    if isinstance(frame_stack, Mapping):
-        if unknown := [key for key in frame_stack if key not in stacks]:
-            raise KeyError(f"frame_stack names {unknown}, but observations have {list(stacks)}")
-        stacks = dict(frame_stack)
-    return [_part(key, space[key], stacks.get(key), dim) for key in space]
+    if not isinstance(frame_stack, Mapping):  # VecFrameStack stacks every key.
+        return [_part(key, space[key], frame_stack, dim) for key in space]
+    if unknown := [key for key in frame_stack if key not in space.spaces]:
+        raise KeyError(f"frame_stack names {unknown}, but observations have {list(space)}")
+    return [_part(key, space[key], frame_stack.get(key), dim) for key in space]
 
 
-def _part(key: str | None, space: spaces.Space, frames: Any, dim: int) -> Part:
+def _part(key: str | None, space: spaces.Space, frames: int | None, dim: int) -> Part:
     shape, name = get_obs_shape(space), repr(key or OBSERVATION)
     if isinstance(shape, dict):
         raise NotImplementedError(f"{name} is a nested Dict space: flatten it")

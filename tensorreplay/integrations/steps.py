@@ -22,14 +22,14 @@ class Writable(Protocol):
 
     @property
     def storage(self) -> Any: ...
-    def add(self, data: Any) -> Any: ...
-    def extend(self, data: Any) -> Any: ...
-    def remove(self, index: Any) -> int: ...
+    def add(self, data: Any, /) -> Any: ...
+    def extend(self, data: Any, /) -> Any: ...
+    def remove(self, index: Any, /) -> int: ...
 
 
 def add_steps(
     rb: Writable, steps: Steps, *, mask: ArrayLike | None = None, ids: ArrayLike | None = None
-) -> Any:
+) -> torch.Tensor:
     """Write one step for each of some environments, and return the rows' indices.
 
     In a flat storage, each row gets its environment's id under `("collector", "env_ids")`, which
@@ -64,7 +64,9 @@ def add_steps(
     return rb.add(steps)
 
 
-def extend_streams(rb: Writable, steps: Steps, ids: np.ndarray, mask: np.ndarray | None) -> Any:
+def extend_streams(
+    rb: Writable, steps: Steps, ids: np.ndarray, mask: np.ndarray | None
+) -> torch.Tensor:
     """Do `add_steps` for a flat storage and checked arguments."""
     if isinstance(steps, dict):
         group, name = ENV_IDS

@@ -17,6 +17,7 @@ from tensordict import TensorDict
 
 import tensorreplay as tr
 from tensorreplay.cli import main
+from tensorreplay.cli.text import in_flags
 from tensorreplay.datasets.stored_episodes import Numbering
 from tests.datasets.tables import expected, found, table, without, write
 from tests.helpers import assert_priorities, buffer, prioritized, serials
@@ -227,6 +228,8 @@ def test_messages_name_the_commands_options(tmp_path, run, fails):
     assert "--final-step drop" in run("convert", path, "new", *options)[1]
     assert tr.load(tmp_path / "new")["observation"].dtype == torch.float64
     assert not run("verify", path, *options, "--final-step", "drop")[1]
+    assert "--episodes is only for LeRobot" in fails("verify", path, "--episodes", 0)
+    assert in_flags("Pass layout='plain'.") == "Pass --layout plain."
 
 
 @pytest.mark.parametrize("kind", FORMATS)

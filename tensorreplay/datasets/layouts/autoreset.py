@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorreplay.datasets.errors import warn
-from tensorreplay.datasets.tables.arrays import NO_ROWS, among, rows_at
+from tensorreplay.datasets.tables.arrays import NO_ROWS, among, any_in_rows, rows_at
 from tensorreplay.datasets.tables.ends import continued
 from tensorreplay.datasets.tables.recording import Recording
 from tensorreplay.datasets.tables.roles import FLAG_ROLES
@@ -45,8 +45,7 @@ def _are_fillers(recording: Recording, rows: np.ndarray) -> bool:
     if reward is None or rows_at(reward, rows).any():
         return False
     firsts = np.setdiff1d(rows, recording.last_rows()) + 1
-    rewards = rows_at(reward, firsts)
-    rewarded = int(rewards.any(axis=tuple(range(1, rewards.ndim))).sum())
+    rewarded = int(any_in_rows(rows_at(reward, firsts)).sum())
     is_dense, has_next = 2 * rewarded > len(firsts), "next_observation" in roles.groups
     if not is_dense and recording.reading.time_dim is None:
         return False

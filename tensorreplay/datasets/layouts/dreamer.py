@@ -13,6 +13,7 @@ from tensorreplay.datasets.tables.arrays import (
     Lazy,
     Table,
     among,
+    any_in_rows,
     rows_at,
     skipping,
     spans,
@@ -106,12 +107,8 @@ def _stopped(recording: Recording) -> np.ndarray:
     array, found = _discount(recording), [NO_ROWS]
     if array is not None and "terminated" not in recording.marked:
         for start, stop in spans(0, array.rows, array.row_bytes):
-            found.append(start + np.flatnonzero(_is_zero(array.read(start, stop))))
+            found.append(start + np.flatnonzero(~any_in_rows(array.read(start, stop))))
     return np.concatenate(found)
-
-
-def _is_zero(values: np.ndarray) -> np.ndarray:
-    return np.asarray((values == 0).all(axis=tuple(range(1, values.ndim))))
 
 
 def _guess(recording: Recording, flagged: bool) -> str | None:
@@ -120,7 +117,7 @@ def _guess(recording: Recording, flagged: bool) -> str | None:
 
     def is_padding(role: str, rows: np.ndarray) -> bool:
         arrays = recording.roles.groups.get(role, {}).values()
-        return all(_is_zero(rows_at(a, rows[:_ENOUGH_EPISODES])).all() for a in arrays)
+        return not any(rows_at(a, rows[:_ENOUGH_EPISODES]).any() for a in arrays)
 
     actions = recording.roles.groups.get("action", {}).values()
     on_arrival = is_padding("reward", firsts)

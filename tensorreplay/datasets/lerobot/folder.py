@@ -17,7 +17,7 @@ from tensorreplay.datasets.errors import DatasetError, blaming, optional_module
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
-_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 Stats = dict[str, dict[str, Any]]
 
 
@@ -74,7 +74,7 @@ class Folder:
         if not path.is_file():
             raise DatasetError(f"{path} is missing")
         with path.open("rb") as file:
-            if file.read(len(_POINTER)) == _POINTER:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise DatasetError(f"{path} is a Git LFS pointer: fetch it with git lfs pull")
         return path
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from tensorreplay.arena.limits import free_ram
 from tensorreplay.arena.memory import refuse_past
 from tensorreplay.datasets.errors import DatasetError
 from tensorreplay.schema import tree
+
+if TYPE_CHECKING:
+    from tqdm.std import tqdm
 
 Key = tuple[str, ...]
 TEXT = np.dtype(str)
@@ -139,7 +142,12 @@ def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         unequal = (first != second) & ~(np.isnan(first) & np.isnan(second))
     else:
         unequal = first != second
-    return np.asarray(unequal.any(axis=tuple(range(1, unequal.ndim))))
+    return any_in_rows(unequal)
+
+
+def any_in_rows(values: np.ndarray) -> np.ndarray:
+    """Tell which rows hold anything but zeros."""
+    return np.asarray(values.any(axis=tuple(range(1, values.ndim))))
 
 
 def as_rows(columns: dict[Key, np.ndarray], count: int, floats: torch.dtype | None) -> TensorDict:
@@ -176,7 +184,7 @@ def spans(start: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def progress_bar(total: int, task: str, progress: bool | None, unit: str = "row") -> Any:
+def progress_bar(total: int, task: str, progress: bool | None, unit: str = "row") -> tqdm[Any]:
     """Return a bar on stderr. With `progress=None`, only a terminal shows it."""
     from tqdm.auto import tqdm
 

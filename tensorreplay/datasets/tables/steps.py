@@ -20,13 +20,12 @@ from tensorreplay.datasets.tables.arrays import (
 )
 from tensorreplay.datasets.tables.ends import find_ends
 from tensorreplay.datasets.tables.recording import Recording
-from tensorreplay.storages.labels import RESERVED
+from tensorreplay.storages.labels import END_NAMES, RESERVED
 
-FLAGS = ("done", "terminated", "truncated")
 REWARD, EPISODE = ("next", "reward"), ("episode",)
 _PLACES = {"action": ("action",), "reward": REWARD, "next_observation": ("next", "observation")}
 _TAKEN = (
-    *((*side, name) for side in ((), ("next",)) for name in ("observation", *FLAGS)),
+    *((*side, name) for side in ((), ("next",)) for name in ("observation", *END_NAMES)),
     *((name,) for name in ("action", *RESERVED)),
     REWARD,
     EPISODE,
@@ -86,7 +85,7 @@ class Steps:
             k[0] == "metadata" and a.rows != self._count for k, a in roles.others.items()
         )
         for key, array in roles.others.items():
-            restated = show(key) in FLAGS and roles.names.get(key[0], "").startswith("next")
+            restated = show(key) in END_NAMES and roles.names.get(key[0], "").startswith("next")
             if restated or (described and key[0] == "metadata"):
                 continue
             place = ("info", *key[1:]) if key[0] == "infos" else key
@@ -164,7 +163,9 @@ class Steps:
         terminated = last & ends.terminated[episode]
         truncated = np.where(last, ends.truncated[episode], among(rows + 1, self._dropped))
         columns: dict[Key, np.ndarray] = {}
-        for name, flag in zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True):
+        for name, flag in zip(
+            END_NAMES, (terminated | truncated, terminated, truncated), strict=True
+        ):
             columns[(name,)] = np.zeros((len(rows), 1), bool)
             columns["next", name] = flag[:, None]
         columns[EPISODE] = first_episode + episode - np.searchsorted(self._vanished, rows)
