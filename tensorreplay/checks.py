@@ -5,7 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from tensorreplay.errors import MAX_ROWS, LimitError
+
+Count = int | float | np.integer
+"""A whole number, as `positive_int` takes it."""
 
 
 def positive_int(name: str, value: Any) -> int:

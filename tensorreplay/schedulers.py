@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
+
+import numpy as np
+import torch
 
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checks import positive_int
@@ -43,6 +47,11 @@ class ParameterScheduler(ABC):
         value = getattr(self.sampler, param_name)
         self.initial_val = value.clone() if hasattr(value, "clone") else value
         self._step_cnt = 0
+
+    @property
+    def backend(self) -> ModuleType:
+        """Torch if the setting is a tensor and else NumPy, for a subclass's arithmetic."""
+        return torch if isinstance(self.initial_val, torch.Tensor) else np
 
     @abstractmethod
     def _step(self) -> Any:
@@ -164,8 +173,9 @@ class SchedulerList:
     """
 
     def __init__(self, schedulers: ParameterScheduler | Iterable[ParameterScheduler]) -> None:
-        single = isinstance(schedulers, ParameterScheduler)
-        self.schedulers: list[Any] = [schedulers] if single else list(schedulers)  # type: ignore[arg-type]
+        if isinstance(schedulers, ParameterScheduler):
+            schedulers = [schedulers]
+        self.schedulers = list(schedulers)
 
     def append(self, scheduler: ParameterScheduler) -> None:
         """Add a scheduler."""

@@ -11,10 +11,11 @@ import torch
 
 from tensorreplay.arena import ArraySpec, Part, Role
 from tensorreplay.interrupts import atomic
-from tensorreplay.journal import CLOCK, LENGTH
+from tensorreplay.journal import CLEARED, CLOCK, FLOOR, LENGTH
 from tensorreplay.storages import Storage
 
 _PIECE = 1 << 16
+_AWAITS_ROWS, _FOUND_NONE = 1, 2
 
 
 class Index(Part, ABC):
@@ -46,11 +47,14 @@ class Index(Part, ABC):
         if self.storage is not None and self.storage is not storage:
             self.seen[0], self._early[0] = -1, False
         self.storage = storage
+        if self._early[0] and not len(storage):
+            self._early[0] = _FOUND_NONE
 
     def await_rows(self, tick: int) -> None:
         """Hear that the state was loaded before its storage's rows, which it saw up to `tick`."""
         self.seen[0] = max(tick, -2 - tick)  # Release 0.1.0 stored -2 - tick for such a state.
-        self._early[0] = self.seen[0] >= 0
+        early = _AWAITS_ROWS if self.storage is None else _FOUND_NONE
+        self._early[0] = early * (self.seen[0] >= 0)
 
     @property
     def awaits_rows(self) -> bool:
@@ -60,6 +64,14 @@ class Index(Part, ABC):
     def make_room(self, slots: int) -> bool:
         """Allocate the `carried` arrays without a storage, and tell whether that is possible."""
         return False
+
+    def _meet_rows(self) -> None:
+        """Fit a state that came first to the rows that are there now."""
+        self._restored()
+
+    def _array(self, name: str, dtype: type[np.generic]) -> np.ndarray:
+        """Return one of the arena's arrays, which is empty until it is allocated."""
+        return self._arena.array(name) if name in self._arena else np.zeros(0, dtype)
 
     def _grow(self, name: str, slots: int, dtype: torch.dtype) -> None:
         """Give an array with one number a slot at least `slots` of them, keeping its values."""
@@ -79,8 +91,11 @@ class Index(Part, ABC):
             if self._early[0]:
                 if not len(self.storage):
                     return
-                self.seen[0], self._early[0] = min(self.seen[0], clock), False
-                self._restored()
+                # Rows that came by writes, and not by a load, are news to the state.
+                written = self._early[0] == _FOUND_NONE and journal.header[FLOOR] < self.seen[0]
+                self.seen[0] = journal.header[CLEARED] if written else min(self.seen[0], clock)
+                self._early[0] = False
+                self._meet_rows()
             allowed, entries = self.allowed(), journal.since(self.seen[0])
             if entries is None or not self.apply(entries):
                 entries = None

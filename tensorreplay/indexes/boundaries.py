@@ -8,7 +8,7 @@ or another episode id itself.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 from tensorreplay.arena import CPU
 from tensorreplay.journal import ENDED
 from tensorreplay.kernels.episodes.table import ADJACENT, ARRIVAL, BEGIN, END, FENCE, NUMBERED
-from tensorreplay.schema import Path, as_key, as_path, show_key
+from tensorreplay.schema import NestedKey, Path, as_key, as_path, show_key
 from tensorreplay.schema.batches import walk_leaves
 from tensorreplay.schema.transfers import fetch_all, send
 from tensorreplay.storages import Storage
@@ -63,32 +63,39 @@ class Boundaries(NamedTuple):
     """Orders the rows of a fragmented episode if it is stored. Else they go as written."""
     endless: bool = False
     """Whether not even `end_episodes` counts."""
+    spare_ids: tuple[Path, ...] = ()
+    """The `id_keys` of rows that have none of `end_keys`."""
 
     @classmethod
     def of_slices(
         cls,
-        traj_key: Any = None,
-        end_key: Any = None,
-        end_keys: Any = None,
+        traj_key: NestedKey | None = None,
+        end_key: NestedKey | None = None,
+        end_keys: Sequence[NestedKey] | None = None,
         fragmented: bool = False,
-        step_key: Any = STEP,
+        step_key: NestedKey | None = STEP,
     ) -> Boundaries:
-        """Ids if there are any, and else end flags."""
+        """Ids if there are any, and else end flags. A key that is named alone has to be there."""
         step = as_path(step_key) if fragmented and step_key is not None else None
         named = () if step is None or step == STEP else (step,)
-        if traj_key is not None:
-            path = as_path(traj_key)
-            return cls((path,), (), False, (path, *named), fragmented, step)
-        if end_key is None and end_keys is None:
-            return cls(EPISODE_IDS, (DONE,), False, named, fragmented, step)
-        ends = (as_path(end_key),) if end_keys is None else tuple(map(as_path, end_keys))
-        if not ends:
+        ends: tuple[Path, ...] = () if end_key is None else (as_path(end_key),)
+        if end_keys is not None and not (ends := tuple(map(as_path, end_keys))):
             raise ValueError("end_keys must name at least one key")
-        return cls((), ends, False, named, fragmented, step)
+        if traj_key is not None:
+            ids = (as_path(traj_key),)
+            return cls(ids, ends, False, named if ends else ids + named, fragmented, step)
+        if not ends:
+            return cls(EPISODE_IDS, (DONE,), False, named, fragmented, step)
+        spare = () if end_keys is None else EPISODE_IDS
+        return cls((), ends, False, named, fragmented, step, spare_ids=spare)
 
     @classmethod
     def of_views(
-        cls, traj_key: Any, done_key: Any, fragmented: bool | None, siblings: bool = True
+        cls,
+        traj_key: NestedKey | None,
+        done_key: NestedKey,
+        fragmented: bool | None,
+        siblings: bool = True,
     ) -> Boundaries:
         """Ids and end flags together. `siblings` adds `terminated` and `truncated`."""
         ids = EPISODE_IDS if traj_key is None else (as_path(traj_key),)
@@ -101,6 +108,8 @@ class Boundaries(NamedTuple):
         """Look the keys up in a storage that has rows. `streams` follows environment ids."""
         for path in self.required:
             require(storage, path)
+        if self.spare_ids and not any(holds(storage, path) for path in self.end_keys):
+            return self._replace(id_keys=self.spare_ids, spare_ids=()).find(storage, streams)
         streams = streams and has_streams(storage)
         keyed, marks = bool(self.id_keys or self.end_keys), ENDED in storage.journal.marks
         id_key = next((path for path in self.id_keys if holds(storage, path)), None)
@@ -140,10 +149,19 @@ class MissingKeyError(KeyError, RuntimeError):
         return str(self.args[0])
 
 
+class KeylessError(MissingKeyError, TypeError):
+    """Rows have no keys at all, for which TorchRL raises a TypeError too."""
+
+
+def first_of(storage: Storage, path: Path) -> torch.Tensor:
+    """Return a key of the first row, which shows its form."""
+    return storage.read_column(path, torch.from_numpy(_FIRST_ROW))
+
+
 def holds(storage: Storage, path: Path) -> bool:
     """Tell whether the rows of a storage, which has some, have a tensor under `path`."""
     try:
-        storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+        first_of(storage, path)
     except (KeyError, TypeError, IndexError):
         return False
     return True
@@ -153,7 +171,7 @@ def holds_one(storage: Storage, path: Path) -> bool:
     """Tell whether that tensor is there, and has one value in each row."""
     if not holds(storage, path):
         return False
-    first = storage.read_column(path, torch.from_numpy(_FIRST_ROW))
+    first = first_of(storage, path)
     return isinstance(first, torch.Tensor) and first.numel() == 1
 
 
@@ -162,18 +180,19 @@ def has_streams(storage: Storage) -> bool:
     return storage.ndim == 1 and holds_one(storage, ENV_IDS)
 
 
-def require(storage: Storage, path: Path) -> None:
+def require(storage: Storage, path: Path, option: str = "") -> None:
     """Refuse a storage whose rows have no tensor under `path`."""
     if not holds(storage, path):
-        raise missing(storage, path)
+        raise missing(storage, path, option=option)
 
 
-def missing(storage: Storage, *paths: Path) -> MissingKeyError:
-    """Return the error for rows that have none of `paths`."""
-    wanted = " or ".join(map(show_key, paths))
-    return MissingKeyError(
-        f"the rows have no tensor under {wanted}. The stored keys are {_stored_keys(storage)}"
-    )
+def missing(storage: Storage, *paths: Path, option: str = "") -> MissingKeyError:
+    """Return the error for rows that have none of `paths`, which the argument `option` names."""
+    wanted = " or ".join(map(show_key, paths)) + f", the {option}" * bool(option)
+    problem = f"the rows have no tensor under {wanted}"
+    if not (stored := _stored_keys(storage)):
+        return KeylessError(f"{problem}, nor any key: store TensorDicts, as in a LazyTensorStorage")
+    return MissingKeyError(f"{problem}. The stored keys are {stored}")
 
 
 def _stored_keys(storage: Storage) -> list[Any]:
@@ -306,12 +325,13 @@ def one_per_row(storage: Storage, path: Path) -> Callable[[np.ndarray], np.ndarr
     live = live_numbers(storage, path)
     if live is not None:
         return live.__getitem__
-    first = storage.read_column(path, torch.from_numpy(_FIRST_ROW))
+    first = first_of(storage, path)
     if first.numel() != 1:
         raise RuntimeError(
-            f"{show_key(path)} must hold one value per row to tell episodes apart, but has shape "
-            f"{list(first.shape[1:])}. If rows are whole trajectories or several environments, "
-            "give the storage a matching ndim."
+            f"Expected the end-of-trajectory signal to be {storage.ndim}-dimensional: "
+            f"{show_key(path)} must hold one value per row, but has shape {list(first.shape[1:])}. "
+            "If rows are whole trajectories or several environments, give the storage a matching "
+            "ndim."
         )
     return lambda slots: copied_column(storage, path, slots).ravel()
 

@@ -30,8 +30,7 @@ class Chosen(Drawable):
 
     def _bind(self) -> None:
         super()._bind()
-        known = "chosen" in self._arena
-        self._chosen = self._arena.array("chosen") if known else np.zeros(0, np.bool_)
+        self._chosen = self._array("chosen", np.bool_)
 
     @property
     def lineage(self) -> str:

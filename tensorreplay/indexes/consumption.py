@@ -27,16 +27,14 @@ class ConsumptionIndex(Sifted):
 
     def _bind(self) -> None:
         super()._bind()
-        arena = self._arena
-        self._state = arena.counters("state", 3)
-        self._uses, self._places, self._pool, self._queue = (
-            arena.array(name) if name in arena else np.zeros(0, np.int64) for name in _ARRAYS
-        )
+        self._state = self._arena.counters("state", 3)
+        arrays = (self._array(name, np.int64) for name in _ARRAYS)
+        self._uses, self._places, self._pool, self._queue = arrays
 
     def live(self) -> int:
         """Return how many rows may be drawn."""
         self.catch_up()
-        return self._state[_LIVE]
+        return 0 if self._early[0] else self._state[_LIVE]
 
     def draws_of_live_rows(self) -> int:
         """Return how often the rows that may be drawn have been already, in all."""
@@ -73,6 +71,8 @@ class ConsumptionIndex(Sifted):
         """Return up to `count` spent slots, oldest first. They stay spent until written."""
         self.catch_up()
         state, reach = self._state, count
+        if self._early[0]:
+            return np.zeros(0, np.int64)
         while True:
             end = min(state[_TAIL], state[_HEAD] + reach)
             found = self._queued(state[_HEAD], end)
@@ -94,13 +94,13 @@ class ConsumptionIndex(Sifted):
         self._state[_LIVE] += len(joining)
 
     def apply(self, entries: np.ndarray) -> bool:
-        self._allocate()
+        self._allocate(self.storage.journal.size)
         self.revive(entries)
         return True
 
     def rebuild(self) -> None:
         journal, seen = self.storage.journal, self.seen[0]
-        self._allocate()
+        self._allocate(self.storage.journal.size)
         if seen < journal.header[CLEARED]:
             self._places[:] = self._arena.array("state")[:] = 0
             seen = -1
@@ -120,8 +120,28 @@ class ConsumptionIndex(Sifted):
         slots = np.unique(slots[self._places[slots] > 0])
         self._retire(slots, self._places[slots] - 1)
 
-    def _allocate(self) -> None:
-        size = self.storage.journal.size
+    def _restored(self) -> None:
+        """The state may be that of more rows or fewer, if it was loaded without them."""
+        if self.seen[0] >= 0:
+            length = len(self.storage)
+            self._allocate(self.storage.journal.size)
+            gone = length + np.flatnonzero(self._places[length:])
+            self._retire_live(gone)
+            self._places[gone] = 0
+            self.revive(np.flatnonzero(self._places[:length] == 0))
+
+    def _after_load(self, exact: bool) -> None:
+        super()._after_load(exact)
+        if not (exact or self.awaits_rows):
+            self.catch_up()  # Rows that were removed before the load come before later ones.
+
+    def make_room(self, slots: int) -> bool:
+        """Without rows, `slots` is the length of the longest saved array, which is the queue."""
+        if early := self.storage is None or not len(self.storage):
+            self._allocate(slots // 2)
+        return early
+
+    def _allocate(self, size: int) -> None:
         if size > len(self._uses):
             old = self._uses, self._places, self._pool, self._queue
             rows = ArraySpec((size,), torch.int64, Role.ROWS)

@@ -13,7 +13,7 @@ import torch
 
 from tensorreplay.arena import CPU
 from tensorreplay.errors import warn
-from tensorreplay.indexes.boundaries import Boundaries
+from tensorreplay.indexes.boundaries import Boundaries, first_of
 from tensorreplay.indexes.lanes import Lanes
 from tensorreplay.journal import CLOCK, CURSOR, LENGTH
 from tensorreplay.schema import Path, show_key
@@ -116,11 +116,10 @@ def _find_jump(
 ) -> str | None:
     """Describe a jump among the newest `count` rows, if there is one."""
     storage, header = table.storage, table.storage.journal.header
-    first = torch.zeros(1, dtype=torch.int64, device="cpu")
     sizes = {}
     for pair in pairs:
         with contextlib.suppress(KeyError, TypeError, AttributeError):  # Text, or an object.
-            size, other = (storage.read_column(path, first).numel() for path in pair)
+            size, other = (first_of(storage, path).numel() for path in pair)
             sizes[pair] = size * (size == other)
     most = _MOST_ROWS if storage.current_columns() is not None else 4 * _FEWEST_ROWS
     count = min(count, most, header[LENGTH], max(4, _MOST_NUMBERS // (sum(sizes.values()) or 1)))

@@ -30,10 +30,11 @@ class Drawable(Index):
 
     def _bind(self) -> None:
         super()._bind()
-        arena, known = self._arena, "flags" in self._arena
-        self.flags = arena.array("flags") if known else np.zeros(0, np.bool_)
+        self.flags = self._array("flags", np.bool_)
         """By slot."""
-        self._counts = arena.array("counts") if known else np.zeros(1, np.int64)
+        self._counts = (
+            self._arena.array("counts") if "counts" in self._arena else np.zeros(1, np.int64)
+        )
         self.tables: dict[object, Index] = {}
         """Indexes of these rows that this process's readers share, by what defines each."""
 

@@ -21,8 +21,7 @@ class DrawCounts(Index):
 
     def _bind(self) -> None:
         super()._bind()
-        known = "draws" in self._arena
-        self._draws = self._arena.array("draws") if known else np.zeros(0, np.int32)
+        self._draws = self._array("draws", np.int32)
 
     def add(self, slots: np.ndarray) -> None:
         """Count a draw of each of some flat slots."""

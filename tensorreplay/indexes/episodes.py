@@ -35,6 +35,7 @@ from tensorreplay.kernels.episodes.table import (
     WIDTH,
     Table,
 )
+from tensorreplay.schema import Path
 from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.lookup import Lookup
@@ -59,6 +60,8 @@ class EpisodeIndex(Sifted):
     table: Table
     """Only there once the storage has had rows."""
     _head: memoryview[Any]
+    id_key: Path | None = None
+    """Where the episode ids were last found, if there were any."""
 
     def __init__(
         self,
@@ -111,7 +114,18 @@ class EpisodeIndex(Sifted):
         """A write may have brought a better key, and a load other rows."""
         if self._reader.was_used:
             self.seen[0] = -1
-        return Reader(self.boundaries.find(storage, not self.is_fixed), storage, lend=True)
+        source, known = self.boundaries.find(storage, not self.is_fixed), self.boundaries
+        ids = known.id_keys + known.spare_ids
+        self.id_key = next(
+            (path for path in (source.id_key, source.label_key) if path in ids), None
+        )
+        return Reader(source, storage, lend=True)
+
+    def redefine(self, boundaries: Boundaries) -> None:
+        """Go by other keys from now on."""
+        self.boundaries = boundaries
+        self._bind()
+        self._restored()
 
     def lanes(self) -> Lanes | None:
         """Return these episodes as the rows' device finds them, or None if only this table can."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ _TREE = ("priorities", "masses", "nodes", "highest")
 _INTEGERS, _FLOATS = (torch.int64,), (torch.float64, torch.float32)
 _VALID, _TICK, _LEAST, _HEADS = range(4)
 _CHUNK = 1 << 16
+_ALL_SEEN = 1 << 60
+"""The tick of priorities that were set before their storage came, which they are all for."""
 
 _LOG_MAX_MASS = math.log(MAX_MASS)
 
@@ -43,9 +45,9 @@ class PriorityIndex(Sifted):
 
     def __init__(
         self,
-        alpha: float,
-        beta: float,
-        eps: float,
+        alpha: SupportsFloat,
+        beta: SupportsFloat,
+        eps: SupportsFloat,
         within_buffer: bool = False,
         device: torch.device | None = None,
     ) -> None:
@@ -98,13 +100,28 @@ class PriorityIndex(Sifted):
     def _restored(self) -> None:
         if self.tree is not None:
             self.tree.highest.clamp_(min=1.0)
-            self.tree.rebuild(self.storage.journal.header[LENGTH])
+            self.tree.rebuild(self._length(self.tree))
+
+    def _length(self, tree: kernels.PriorityTree) -> int:
+        """Return how many slots count. Without a storage all do, and unused ones are barred."""
+        size = len(tree.masses)
+        return size if self.storage is None else min(size, self.storage.journal.header[LENGTH])
 
     def _after_load(self, exact: bool) -> None:
         super()._after_load(exact)
         tree = self.tree
-        if not (tree is None or self.awaits_rows or is_restricted(self.storage, self.subset)):
+        if self.storage is None:
+            self._restored()
+        elif not (tree is None or self.awaits_rows or is_restricted(self.storage, self.subset)):
             tree.renew((tree.priorities < 0).nonzero()[:, 0])
+
+    def _meet_rows(self) -> None:
+        known = 0 if self.tree is None else len(self.tree.masses)
+        moves = bool(known) and self._chosen_device() != self._tree_device
+        self.make_room(max(self.storage.journal.size, known + moves))
+        self._arena.tensor("priorities")[known:] = contract.BARRED
+        self._restored()
+        self._after_load(True)
 
     @property
     def device(self) -> torch.device:
@@ -129,7 +146,7 @@ class PriorityIndex(Sifted):
     def current(self) -> kernels.PriorityTree | None:
         """Return the tree, caught up, or None if the storage has never held a row."""
         if self.storage is None:
-            return None
+            return self.tree if self.seen[0] >= 0 else None
         self.catch_up()
         return self.tree
 
@@ -200,6 +217,9 @@ class PriorityIndex(Sifted):
         if tree is None:
             return torch.zeros(0, dtype=torch.float64)
         tree.settle()
+        if self.storage is None:
+            used = np.flatnonzero(tree.priorities.numpy(force=True) >= 0)
+            return tree.priorities[: used.max(initial=-1) + 1].clone()
         return tree.priorities[: len(self.storage)].clone()
 
     def masses_of(self, priorities: np.ndarray) -> np.ndarray:
@@ -214,12 +234,14 @@ class PriorityIndex(Sifted):
         self._arena.allocate(_specs(slots, 3 if self.within_buffer else 2, self._chosen_device()))
         self._bind()
         assert self.tree is not None
+        if self.storage is None:
+            self.tree.priorities.fill_(contract.BARRED)
         if old is None:
             self.tree.highest.fill_(1.0)
         else:
             self.tree.highest.copy_(old.highest)
             self.tree.priorities[: len(old.priorities)] = old.priorities
-            self.tree.rebuild(min(len(old.priorities), self.storage.journal.header[LENGTH]))
+            self.tree.rebuild(self._length(old))
         return True
 
     def validate(self, values: torch.Tensor) -> None:
@@ -267,6 +289,26 @@ class PriorityIndex(Sifted):
                 self._arena.allocate({"late": ArraySpec((1,), torch.int64, Role.STATE, device)})
             self._arena.tensor("late").add_(stale)
 
+    def update_early(self, slots: torch.Tensor, values: torch.Tensor, limit: int) -> None:
+        """Do `update` before there is a storage, for the rows that it will come with."""
+        slots, values = on_host(slots, values)
+        self.validate(values)
+        _check_slots(slots, limit)
+        slots, values = slots[slots >= 0], values[slots >= 0]
+        if not len(slots):
+            return
+        self.make_room(min(limit, 1 << int(slots.max()).bit_length()))
+        tree = self.tree
+        assert tree is not None
+        if self.seen[0] < 0:
+            tree.priorities.fill_(contract.BARRED)
+            tree.highest.fill_(1.0)
+            self._restored()
+            self.await_rows(_ALL_SEEN)
+        slots, values = send_all([slots, values.double()], self._tree_device)
+        tree.unbar(slots)
+        tree.update(slots, values, len(tree.masses), limit)
+
     def _moved(
         self, slots: torch.Tensor, values: torch.Tensor, generations: Any, limit: int
     ) -> list[Any]:
@@ -294,7 +336,7 @@ class PriorityIndex(Sifted):
         tree = self.current()
         return 1.0 if tree is None else float(tree.default())
 
-    def set_alpha(self, alpha: float) -> None:
+    def set_alpha(self, alpha: SupportsFloat) -> None:
         """Change alpha, which reweights every stored row."""
         alpha = non_negative("alpha", alpha)
         if alpha == self.settings[ALPHA]:
@@ -379,7 +421,9 @@ class SliceStarts(PriorityIndex):
         "_nodes",
     )
 
-    def __init__(self, alpha: float, beta: float, eps: float, within_buffer: bool) -> None:
+    def __init__(
+        self, alpha: SupportsFloat, beta: SupportsFloat, eps: SupportsFloat, within_buffer: bool
+    ) -> None:
         super().__init__(alpha, beta, eps, within_buffer, CPU)
 
     def _bind(self) -> None:
@@ -401,6 +445,10 @@ class SliceStarts(PriorityIndex):
     def _restored(self) -> None:
         self._synced[_VALID] = 0
         super()._restored()
+
+    def _after_load(self, exact: bool) -> None:
+        self._synced[_VALID] = 0
+        super()._after_load(exact)
 
     def update(
         self, slots: torch.Tensor, values: torch.Tensor, generations: torch.Tensor | None = None

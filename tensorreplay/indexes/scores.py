@@ -20,7 +20,7 @@ from tensorreplay.indexes.updates import check_reduction, reduce_masked, reduce_
 from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels import scores as trees
 from tensorreplay.kernels.scores import FAN_OUT, SHARE, TOP, WIDE, is_wide
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema import NestedKey, Path, as_path, show_key
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import ListStorage, Storage
@@ -105,7 +105,7 @@ class ScoreIndex(Sifted):
     _caches: ClassVar[tuple[str, ...]] = ("_tree", "_starts", "_slots")
     _tree_rows: tuple[int, ...] = ()
 
-    def __init__(self, key: Any, reduction: str, mask_key: Any = None) -> None:
+    def __init__(self, key: NestedKey, reduction: str, mask_key: NestedKey | None = None) -> None:
         self.key, self.reduction = as_path(key), check_reduction(reduction)
         self.mask_key = None if mask_key is None else as_path(mask_key)
         super().__init__()
@@ -287,7 +287,9 @@ class SoftmaxIndex(ScoreIndex):
     _caches = ("_heat",)
     _tree_rows = (3,)
 
-    def __init__(self, key: Any, reduction: str, mask_key: Any, temperature: float) -> None:
+    def __init__(
+        self, key: NestedKey, reduction: str, mask_key: NestedKey | None, temperature: float
+    ) -> None:
         super().__init__(key, reduction, mask_key)
         self.temperature = temperature
 

@@ -26,12 +26,9 @@ class UnseenIndex(Sifted):
 
     def _bind(self) -> None:
         super()._bind()
-        arena = self._arena
-        self._ends = arena.counters("ends", 3, role=Role.DERIVED)
-        known = "waiting" in arena
-        self._waiting = arena.array("waiting") if known else np.zeros(0, bool)
-        self._held = arena.array("held") if "held" in arena else np.zeros(0, bool)
-        self._queue = arena.array("queue") if known else np.zeros((0, 2), np.int64)
+        self._ends = self._arena.counters("ends", 3, role=Role.DERIVED)
+        self._waiting, self._held = self._array("waiting", np.bool_), self._array("held", np.bool_)
+        self._queue = self._array("queue", np.int64).reshape(-1, 2)
 
     def _restored(self) -> None:
         self._requeue(self.seen[0])
@@ -39,7 +36,7 @@ class UnseenIndex(Sifted):
     def count(self) -> int:
         """Return how many rows are unseen."""
         self.catch_up()
-        return self._ends[_COUNT]
+        return 0 if self._early[0] else self._ends[_COUNT]
 
     def take(self, count: int, newest: bool) -> np.ndarray:
         """Mark as seen, and return, up to `count` of the oldest or newest unseen slots."""
@@ -88,21 +85,23 @@ class UnseenIndex(Sifted):
             ends[_TAIL] += len(slots)
         return True
 
-    def rebuild(self) -> None:
-        journal, old = self.storage.journal, self._waiting
-        if len(old) < journal.size:
+    def make_room(self, slots: int) -> bool:
+        if early := self.storage is None or not len(self.storage):
+            self._allocate(slots)
+        return early
+
+    def _allocate(self, size: int) -> None:
+        if len(self._waiting) < size:
             # The spare quarter spreads the cost of `_requeue` over that many writes.
-            room = journal.size + journal.size // 4 + 64
-            self._arena.allocate(
-                {
-                    "waiting": ArraySpec((journal.size,), torch.bool, Role.ROWS),
-                    "queue": ArraySpec((room, 2), torch.int64, Role.DERIVED),
-                }
-            )
-            self._bind()
-            self._waiting[: len(old)] = old
+            queue = ArraySpec((size + size // 4 + 64, 2), torch.int64, Role.DERIVED)
+            self._arena.allocate({"queue": queue})
+            self._grow("waiting", size, torch.bool)
         if self.subset is not None:
             self._make_held()
+
+    def rebuild(self) -> None:
+        journal = self.storage.journal
+        self._allocate(journal.size)
         if self.seen[0] < journal.header[CLEARED]:
             self._waiting[:] = self._held[:] = False
         self._waiting[journal.written_since(self.seen[0])] = True

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 import os
-import warnings
 
 import torch
 
 from tensorreplay.arena import CPU
+from tensorreplay.errors import warn
 from tensorreplay.kernels import drawable, episodes, frames, portable, runs, scores
 from tensorreplay.kernels.contract import Backend, PriorityTree, RowMover
 from tensorreplay.kernels.wide_tree import WideTree
@@ -34,7 +34,7 @@ def backend_for(device: torch.device) -> Backend:
                 return portable.BACKEND
             from tensorreplay.kernels import cpu
         except (ImportError, OSError) as error:
-            warnings.warn(f"Numba did not load ({error}); using slower kernels.", stacklevel=2)
+            warn(f"Numba did not load ({error}); using slower kernels.")
         else:
             return cpu.BACKEND
     return portable.BACKEND

@@ -105,6 +105,10 @@ class PriorityTree(ABC):
         self.priorities, self.masses, self.nodes = priorities, masses, nodes
         self.highest, self.settings = highest, settings
         self.levels = self.layout(len(masses))[1]
+        self._prepare()
+
+    def _prepare(self) -> None:  # noqa: B027
+        """Make a back end's own views of the arrays."""
 
     @staticmethod
     def layout(slots: int) -> tuple[int, list[int]]:

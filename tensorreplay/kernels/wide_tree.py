@@ -47,15 +47,8 @@ class WideTree(contract.PriorityTree):
     A node without mass has 0 or infinity for its least one.
     """
 
-    def __init__(
-        self,
-        priorities: torch.Tensor,
-        masses: torch.Tensor,
-        nodes: torch.Tensor,
-        highest: torch.Tensor,
-        settings: memoryview,
-    ) -> None:
-        super().__init__(priorities, masses, nodes, highest, settings)
+    def _prepare(self) -> None:
+        priorities, masses, nodes = self.priorities, self.masses, self.nodes
         self._verdicts, self._width = Verdicts(), _shape(len(masses))[1]
         self._sums: tuple[float, float] | None = None
         with for_keeps():

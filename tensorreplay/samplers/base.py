@@ -6,7 +6,7 @@ import contextlib
 import sys
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import torch
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_ours, is_overridden
+from tensorreplay.errors import warn
 from tensorreplay.indexes import Index, PriorityIndex, updates
 from tensorreplay.indexes.consumption import ConsumptionIndex
 from tensorreplay.indexes.drawable import Drawable, Sifted, drawable_of
@@ -84,13 +85,24 @@ class Mass(NamedTuple):
 class SamplerMeta(ABCMeta):
     """Makes `SomeSampler(replacement=False)` build that sampler's without-replacement twin."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.pop("replacement", True):
-            twin = WITHOUT_REPLACEMENT.get(cls)
-            if twin is None:
-                raise TypeError(f"{cls.__name__} has no variant without replacement")
-            return twin(*args, **kwargs)
-        return super().__call__(*args, **kwargs)
+    if not TYPE_CHECKING:  # Checkers go by the constructors.
+
+        def __call__(cls, *args, **kwargs):
+            if not kwargs.pop("replacement", True):
+                twin = WITHOUT_REPLACEMENT.get(cls)
+                if twin is None:
+                    raise TypeError(f"{cls.__name__} has no without-replacement variant")
+                return twin(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
+
+
+def refuse_epochs(sampler: Sampler, replacement: bool, drop_last: bool, shuffle: bool) -> None:
+    """Refuse the arguments of such a twin where they have reached the sampler itself."""
+    if not replacement or drop_last or not shuffle:
+        raise TypeError(
+            f"{type(sampler).__name__}() draws with replacement. drop_last and shuffle go with "
+            "replacement=False, which RandomSampler and SliceSampler take, but no subclass."
+        )
 
 
 class Sampler(Persistent, metaclass=SamplerMeta):
@@ -122,10 +134,12 @@ class Sampler(Persistent, metaclass=SamplerMeta):
     _steady_kind: ClassVar[type[Sampler] | None] = None
     """For one whose draws change its state, the class that draws from the same rows without."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls, *args, **kwargs)
-        self.random_stream = RandomStream()
-        return self
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args, **kwargs):
+            self = super().__new__(cls, *args, **kwargs)
+            self.random_stream = RandomStream()
+            return self
 
     def _parts(self) -> dict[str, Part]:
         return {"stream": self.random_stream}
@@ -277,7 +291,8 @@ class Sampler(Persistent, metaclass=SamplerMeta):
             self._meet_marked(index, storage)
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> Any:
-        """Set priorities. A sampler that has none ignores them."""
+        """Set priorities. A sampler that has none ignores them, with a warning."""
+        warn(f"update_priority() changes nothing: a {type(self).__name__} is not prioritized")
 
     @property
     def default_priority(self) -> float:
@@ -291,6 +306,9 @@ class Sampler(Persistent, metaclass=SamplerMeta):
 
     def _empty(self) -> None:
         """Hear that the buffer was emptied."""
+        for part in self._parts().values():
+            if isinstance(part, Index) and part.awaits_rows:
+                part.await_rows(-1)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, SupportsInt
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from tensorreplay.samplers.prompt_groups import PromptGroupSampler
 from tensorreplay.samplers.retiring import VersionedSampler
 from tensorreplay.samplers.softmax import SoftmaxSampler
 from tensorreplay.samplers.uniform import RandomSampler
-from tensorreplay.schema import as_path, show_key
+from tensorreplay.schema import NestedKey, as_path, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
 
@@ -56,8 +56,8 @@ class TokenBudgetSampler(Sampler):
 
     def __init__(
         self,
-        budget: int,
-        keys: Any,
+        budget: SupportsInt,
+        keys: NestedKey,
         sampler: Sampler | None = None,
         *,
         padded: bool = False,
@@ -109,14 +109,27 @@ class TokenBudgetSampler(Sampler):
         if not whole or (self._slots[:count] < 0).any():
             raise ValueError("the rows that wait for a batch are not rows")
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _OF_INNER:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.sampler, name)
+    if TYPE_CHECKING:  # The inner sampler's members, where it has them.
+        alpha: float
+        beta: float
+        eps: float
+        reduction: str
+        priorities: torch.Tensor
+        temperature: float
+        consumer_version: int
+        max_staleness: int
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Let a scheduler reach the inner sampler's settings."""
-        object.__setattr__(self.sampler if name in _OF_INNER else self, name, value)
+        def increment_consumer_version(self) -> None: ...
+    else:
+
+        def __getattr__(self, name):
+            if name not in _OF_INNER:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return getattr(self.sampler, name)
+
+        def __setattr__(self, name, value):
+            """Let a scheduler reach the inner sampler's settings."""
+            object.__setattr__(self.sampler if name in _OF_INNER else self, name, value)
 
     @property
     def draw_traits(self) -> DrawTraits:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat, SupportsInt
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from tensorreplay.arena.devices import indexed
 from tensorreplay.checks import non_negative, row_count
 from tensorreplay.indexes import PriorityIndex, updates
 from tensorreplay.indexes.updates import check_reduction
-from tensorreplay.kernels.contract import ALPHA, BETA, EPS, slot_error
+from tensorreplay.kernels.contract import ALPHA, BETA, EPS
 from tensorreplay.samplers.base import DrawTraits, Info, Mass, Sampler
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
@@ -42,10 +42,10 @@ class PrioritizedSampler(Sampler):
 
     def __init__(
         self,
-        max_capacity: int,
-        alpha: float,
-        beta: float,
-        eps: float = 1e-8,
+        max_capacity: SupportsInt,
+        alpha: SupportsFloat,
+        beta: SupportsFloat,
+        eps: SupportsFloat = 1e-8,
         dtype: torch.dtype = torch.float,
         reduction: str = "max",
         max_priority_within_buffer: bool = False,
@@ -58,7 +58,6 @@ class PrioritizedSampler(Sampler):
         where = None if device is None else indexed(device)
         self.priority_index = PriorityIndex(alpha, beta, eps, max_priority_within_buffer, where)
         self._given_settings = {"alpha": self.alpha, "beta": self.beta, "eps": self.eps}
-        self._early: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
     def draw_traits(self) -> DrawTraits:
@@ -77,8 +76,7 @@ class PrioritizedSampler(Sampler):
 
     def use_storage(self, storage: Storage) -> None:
         super().use_storage(storage)
-        early, self._early = self._early, []
-        for slots, values in early:
+        for slots, values in vars(self).pop("_early", ()):  # From a pickle of release 0.1.0.
             self.priority_index.update(slots, values)
 
     @property
@@ -97,7 +95,7 @@ class PrioritizedSampler(Sampler):
         return self.priority_index.settings[ALPHA]
 
     @alpha.setter
-    def alpha(self, value: float) -> None:
+    def alpha(self, value: SupportsFloat) -> None:
         with self._locked():
             self.priority_index.set_alpha(value)
 
@@ -107,7 +105,7 @@ class PrioritizedSampler(Sampler):
         return self.priority_index.settings[BETA]
 
     @beta.setter
-    def beta(self, value: float) -> None:
+    def beta(self, value: SupportsFloat) -> None:
         self.priority_index.settings[BETA] = non_negative("beta", value)
 
     @property
@@ -150,10 +148,7 @@ class PrioritizedSampler(Sampler):
             values = updates.per_row(updates.as_values(priority), len(slots), None)
             if self._source is not None:
                 return self.priority_index.update(slots, values)
-        self.priority_index.validate(values)
-        if len(slots) and slots.max() >= self._max_capacity:
-            raise slot_error(int(slots.max()), self._max_capacity)
-        self._early.append((slots.clone(), values.clone()))
+        self.priority_index.update_early(slots, values, self._max_capacity)
 
     def mark_update(self, index: int | torch.Tensor, *, storage: Storage | None = None) -> None:
         """Give rows the default priority."""

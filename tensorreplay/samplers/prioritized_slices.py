@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any
+from typing import Any, SupportsFloat, SupportsInt, Unpack
 
 import numpy as np
 import torch
 
+from tensorreplay.arena.signatures import takes_options
+from tensorreplay.errors import warn
 from tensorreplay.indexes.priority import SliceStarts
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.contract import no_mass_error
 from tensorreplay.samplers.base import Mass
 from tensorreplay.samplers.prioritized import PrioritizedSampler
-from tensorreplay.samplers.slices import SliceSampler, as_span
+from tensorreplay.samplers.slices import SliceOptions, SliceSampler, as_span
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import WEIGHT
 
@@ -36,26 +37,26 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     requires_shared_state = True
     priority_index: SliceStarts
 
+    @takes_options(SliceSampler.__init__)
     def __init__(
         self,
-        max_capacity: int,
-        alpha: float,
-        beta: float,
-        eps: float = 1e-8,
+        max_capacity: SupportsInt,
+        alpha: SupportsFloat,
+        beta: SupportsFloat,
+        eps: SupportsFloat = 1e-8,
         dtype: torch.dtype = torch.float,
         reduction: str = "max",
         *,
         max_priority_within_buffer: bool = False,
-        **options: Any,
+        **options: Unpack[SliceOptions],
     ) -> None:
         SliceSampler.__init__(self, **options)
         PrioritizedSampler.__init__(self, max_capacity, alpha, beta, eps, dtype, reduction)
         self.priority_index = SliceStarts(alpha, beta, eps, max_priority_within_buffer)
         if self.span[0]:
-            warnings.warn(
+            warn(
                 "Left spanning is disabled for PrioritizedSliceSampler: a slice that began before "
-                "its episode would have no first row to take a priority from.",
-                stacklevel=3,
+                "its episode would have no first row to take a priority from."
             )
             self.span = (0, self.span[1])
 

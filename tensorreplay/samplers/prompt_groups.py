@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from fractions import Fraction
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.checks import positive_int
+from tensorreplay.errors import warn
 from tensorreplay.indexes.groups import GroupIndex, row_values
 from tensorreplay.kernels.scores import WIDE
 from tensorreplay.samplers.base import DrawTraits, Info
 from tensorreplay.samplers.retiring import VersionedSampler
-from tensorreplay.schema import as_key, as_path, show_key
+from tensorreplay.schema import NestedKey, as_key, as_path, show_key
 from tensorreplay.storages import Storage
 
 _STRATEGIES = ("random", "recency", "reward", "variance")
@@ -48,15 +48,15 @@ class PromptGroupSampler(VersionedSampler):
     def __init__(
         self,
         *,
-        num_groups: int | None = None,
-        samples_per_group: int | None = None,
-        group_key: Any = "query",
+        num_groups: SupportsInt | None = None,
+        samples_per_group: SupportsInt | None = None,
+        group_key: NestedKey = "query",
         strategy: str = "random",
-        reward_key: Any = ("next", "reward"),
+        reward_key: NestedKey = ("next", "reward"),
         cache_groups: bool = True,
         whole_groups: bool = False,
         max_staleness: int | None = None,
-        version_key: Any = "policy_version",
+        version_key: NestedKey = "policy_version",
         max_sample_count: int | None = None,
     ) -> None:
         if (num_groups is None) == (samples_per_group is None):
@@ -189,7 +189,8 @@ class PromptGroupSampler(VersionedSampler):
                     scores = np.array(list(map(_exact_mean, rewards)), object)
             except TypeError:
                 raise TypeError(
-                    f"the {self.strategy!r} strategy needs numbers, none NaN, under {show_key(key)}"
+                    f"the {self.strategy!r} strategy requires reward_key, {show_key(key)}, to hold "
+                    "numbers, none NaN"
                 ) from None
         return np.split(scores, np.cumsum([len(group) for group in groups[:-1]], dtype=np.int64))
 
@@ -211,10 +212,9 @@ class PromptGroupSampler(VersionedSampler):
             return distinct
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 "There are too few groups, or too few rows in one, so the batch is completed "
-                "with replacement.",
-                stacklevel=2,
+                "with replacement."
             )
         return np.concatenate([distinct, rng.choice(distinct, count - len(distinct))])
 

@@ -71,7 +71,9 @@ class RetiringSampler(Sampler):
         consumption = self.consumption_index
         if consumption is None:
             return super().mark_update(index, storage=storage)
-        storage = consumption.storage if storage is None else self._meet(storage)
+        storage = self._source if storage is None else self._meet(storage)
+        if storage is None:
+            return None
         with storage.mutex:
             consumption.catch_up()
             slots = updates.as_slots(index, storage).reshape(-1).numpy(force=True)
@@ -93,6 +95,7 @@ class RetiringSampler(Sampler):
             self._ran_out[0] = self.draw_traits.unit * bool(value)
 
     def _empty(self) -> None:
+        super()._empty()
         self.ran_out = False
 
 

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, SupportsInt, TypedDict, Unpack
 
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
 from tensorreplay.arena import CPU, Part
-from tensorreplay.checks import positive_int
+from tensorreplay.arena.signatures import takes_options
+from tensorreplay.checks import is_ours, positive_int
 from tensorreplay.errors import warn
 from tensorreplay.indexes.arrays import Array, placed
-from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError, holds
+from tensorreplay.indexes.boundaries import Boundaries, MissingKeyError, first_of, holds
 from tensorreplay.indexes.episodes import EpisodeIndex
 from tensorreplay.indexes.lanes import MOST_SCANNED, Lanes
 from tensorreplay.kernels import episode_kernels
 from tensorreplay.kernels.episodes.reading import CLOSES, OPENS, REAL
 from tensorreplay.kernels.episodes.table import EPISODES
-from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler
+from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler, refuse_epochs
 from tensorreplay.samplers.uniform import SamplerWithoutReplacement
-from tensorreplay.schema import Path, as_key, as_path
+from tensorreplay.schema import NestedKey, Path, as_key, as_path
 from tensorreplay.schema.batches import jagged_in, map_tensors
 from tensorreplay.schema.ragged import flat_only
 from tensorreplay.storages import Storage
@@ -31,7 +32,37 @@ from tensorreplay.storages.lookup import Lookup, live_numbers, on_device
 
 MASK = ("collector", "mask")
 _UNMARKED = -1
-Span = bool | int | tuple[bool | int, bool | int]
+Span = bool | int | Sequence[bool | int]
+
+
+class StreamOptions(TypedDict, total=False):
+    """The arguments of `SliceSampler` that all its kinds take."""
+
+    end_key: NestedKey | None
+    end_keys: Sequence[NestedKey] | None
+    traj_key: NestedKey | None
+    cache_values: bool
+    truncated_key: NestedKey | None
+    init_key: NestedKey | None
+    strict_length: bool
+    pad_output: bool
+    compile: bool | dict[str, Any]
+    span: Span
+    use_gpu: torch.device | bool
+
+
+class SliceOptions(StreamOptions, total=False):
+    """Those, and the ones that a streaming sampler lacks."""
+
+    num_slices: SupportsInt | None
+    slice_len: SupportsInt | None
+    step_key: NestedKey | None
+    fragmented: bool
+    ends: torch.Tensor | None
+    trajectories: torch.Tensor | None
+    output_layout: Literal["flat", "batch_time"]
+    slice_end_key: NestedKey
+    time_dim_name: str | None
 
 
 class SliceInfo(dict[Any, Any]):
@@ -53,7 +84,7 @@ class SliceMarks(Part):
 
     _caches = ("_flags", "_added")
 
-    def __init__(self, truncated_key: Any, init_key: Any) -> None:
+    def __init__(self, truncated_key: NestedKey | None, init_key: NestedKey | None) -> None:
         self._keys: dict[str, Any] = {}
         if truncated_key is not None:
             *parents, last = as_path(truncated_key)
@@ -105,7 +136,7 @@ class Flag:
         self._device = storage.grid.device
         self._shape: tuple[int, ...] = (1,)
         if path is not None:
-            first = storage.read_column(path, torch.zeros(1, dtype=torch.int64, device="cpu"))
+            first = first_of(storage, path)
             self._device, self._shape = first.device, tuple(first.shape[1:])
             self._column = self._column if first.dtype is torch.bool else None
 
@@ -133,7 +164,8 @@ class SliceSampler(Sampler):
         slice_len: Rows per slice.
         traj_key: Holds episode ids. Without it or an end key, the first that is stored is used of
             `("collector", "traj_ids")`, `"episode"` and `("next", "done")`.
-        end_key: Holds a flag on each episode's last row. `end_keys` names several.
+        end_key: Holds a flag on each episode's last row. `end_keys` names several. Beside
+            `traj_key`, they count only if that is not stored.
         fragmented: Follows ids through interleaved rows, in the order of `step_key`. If that is
             None, or is the default and not stored, rows go in the order of writing.
         ends, trajectories: Fixed flags or ids, one for each slot, in place of stored keys.
@@ -148,6 +180,7 @@ class SliceSampler(Sampler):
             `span + 1` at the end.
         cache_values, compile, use_gpu: Ask for a faster search for episodes. Any value gets the
             same: a compiled table that is kept current, with no search.
+        replacement: False makes a `SliceSamplerWithoutReplacement`, with `drop_last` and `shuffle`.
 
     >>> rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=SliceSampler(slice_len=3))
     >>> _ = rb.extend(TensorDict(episode=torch.tensor([0, 0, 1, 1, 1]), batch_size=[5]))
@@ -159,33 +192,40 @@ class SliceSampler(Sampler):
     requires_shared_state = False
     _batch_size_multiplier: int | None = 1
     _warned_short_batch = False
-    _renamed: ClassVar[dict[str, str]] = {"_episodes": "episode_index"}
+    _renamed: ClassVar[dict[str, str]] = {
+        "_episodes": "episode_index",
+        "traj_key": "given_traj_key",
+    }
     episode_index: EpisodeIndex
 
     def __init__(
         self,
         *,
-        num_slices: int | None = None,
-        slice_len: int | None = None,
-        end_key: Any = None,
-        end_keys: Sequence[Any] | None = None,
-        traj_key: Any = None,
-        step_key: Any = "step_count",
+        num_slices: SupportsInt | None = None,
+        slice_len: SupportsInt | None = None,
+        end_key: NestedKey | None = None,
+        end_keys: Sequence[NestedKey] | None = None,
+        traj_key: NestedKey | None = None,
+        step_key: NestedKey | None = "step_count",
         fragmented: bool = False,
         ends: torch.Tensor | None = None,
         trajectories: torch.Tensor | None = None,
         cache_values: bool = False,
-        truncated_key: Any = ("next", "truncated"),
-        init_key: Any = "is_init",
+        truncated_key: NestedKey | None = ("next", "truncated"),
+        init_key: NestedKey | None = "is_init",
         strict_length: bool = True,
         pad_output: bool = False,
         output_layout: Literal["flat", "batch_time"] = "flat",
-        slice_end_key: Any = ("collector", "slice_end"),
+        slice_end_key: NestedKey = ("collector", "slice_end"),
         time_dim_name: str | None = "time",
         compile: bool | dict[str, Any] = False,
         span: Span = False,
         use_gpu: torch.device | bool = False,
+        replacement: bool = True,
+        drop_last: bool = False,
+        shuffle: bool = True,
     ) -> None:
+        refuse_epochs(self, replacement, drop_last, shuffle)
         if (num_slices is None) == (slice_len is None):
             raise TypeError(
                 "Either num_slices or slice_len must be given, and not both: "
@@ -208,7 +248,7 @@ class SliceSampler(Sampler):
         self.episode_index = _table(
             traj_key, end_key, end_keys, fragmented, step_key, ends, trajectories
         )
-        self.traj_key, self.step_key, self.fragmented = traj_key, step_key, fragmented
+        self.given_traj_key, self.step_key, self.fragmented = traj_key, step_key, fragmented
         self.end_key = DONE if end_key is None and end_keys is None else end_key
         self.end_keys, self.truncated_key, self.init_key = end_keys, truncated_key, init_key
         self.strict_length, self.pad_output = strict_length, pad_output
@@ -218,6 +258,23 @@ class SliceSampler(Sampler):
         flat = output_layout == "flat"
         self._batch_dims = 1 if flat else 2
         self._marks = SliceMarks(truncated_key if flat else None, init_key)
+
+    @property
+    def traj_key(self) -> Any:
+        """The key of episode ids: the given one, or after a draw the one that was found."""
+        return self.given_traj_key or as_key(self.episode_index.id_key)
+
+    @traj_key.setter
+    def traj_key(self, key: NestedKey | None) -> None:
+        key = as_key(key)
+        if is_ours(type(self)):  # So that a load makes it with this key.
+            self._arguments[1]["traj_key"] = key
+        if self.episode_index is not None and key != self.given_traj_key:
+            ends = self._arguments[1].get("end_key"), self.end_keys
+            with self._locked():
+                found = Boundaries.of_slices(key, *ends, self.fragmented, self.step_key)
+                self.episode_index.redefine(found)
+        self.given_traj_key = key
 
     @property
     def draw_traits(self) -> DrawTraits:
@@ -351,8 +408,7 @@ class SliceSampler(Sampler):
         return RuntimeError(
             "Did not find a single trajectory with sufficient length: slices need "
             f"{length} rows, and the longest stored has {self.episode_index.select()[1].max()}. "
-            "Write "
-            "more, or pass strict_length=False; for interleaved episodes, fragmented=True."
+            "Write more, or pass strict_length=False; for interleaved episodes, fragmented=True."
         )
 
     def _describe(self, storage: Storage, info: SliceInfo, length: int) -> tuple[torch.Tensor, ...]:
@@ -406,7 +462,13 @@ def as_span(span: Any, length: int | None) -> tuple[bool | int, bool | int]:
 
 
 def _table(
-    traj_key: Any, end_key: Any, end_keys: Any, fragmented: bool, step_key: Any, ends: Any, ids: Any
+    traj_key: NestedKey | None,
+    end_key: NestedKey | None,
+    end_keys: Sequence[NestedKey] | None,
+    fragmented: bool,
+    step_key: NestedKey | None,
+    ends: torch.Tensor | None,
+    ids: torch.Tensor | None,
 ) -> EpisodeIndex:
     if end_key is not None and end_keys is not None:
         raise RuntimeError("end_key and end_keys are exclusive arguments")
@@ -436,7 +498,10 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
     requires_shared_state = True
     _steady_kind = SliceSampler
 
-    def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **options: Any) -> None:
+    @takes_options(SliceSampler.__init__)
+    def __init__(
+        self, *, drop_last: bool = False, shuffle: bool = True, **options: Unpack[SliceOptions]
+    ) -> None:
         SliceSampler.__init__(self, **options)
         SamplerWithoutReplacement.__init__(self, drop_last=drop_last, shuffle=shuffle)
 

@@ -9,7 +9,7 @@ import torch
 from tensorreplay.arena import Part
 from tensorreplay.indexes.scores import SoftmaxIndex
 from tensorreplay.samplers.base import DrawTraits, Info, Sampler
-from tensorreplay.schema import show_key
+from tensorreplay.schema import NestedKey, show_key
 from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 
@@ -32,11 +32,11 @@ class SoftmaxSampler(Sampler):
 
     def __init__(
         self,
-        rank_key: Any,
+        rank_key: NestedKey,
         temperature: float = 1.0,
         *,
         reduction: str = "sum",
-        mask_key: Any = None,
+        mask_key: NestedKey | None = None,
     ) -> None:
         self._scores = SoftmaxIndex(rank_key, reduction, mask_key, temperature)
         self._given_settings = {"temperature": self.temperature}

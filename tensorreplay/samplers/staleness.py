@@ -13,7 +13,7 @@ from tensorreplay.indexes.groups import GroupIndex
 from tensorreplay.kernels.scores import WIDE
 from tensorreplay.samplers.base import DrawTraits, Info
 from tensorreplay.samplers.retiring import VersionedSampler
-from tensorreplay.schema import as_path
+from tensorreplay.schema import NestedKey, as_path
 from tensorreplay.schema.transfers import send_all
 from tensorreplay.storages import Storage
 
@@ -45,7 +45,7 @@ class StalenessAwareSampler(VersionedSampler):
         self,
         max_staleness: int = -1,
         staleness_weight_fn: Callable[[torch.Tensor], torch.Tensor] | None = None,
-        version_key: Any = "policy_version",
+        version_key: NestedKey = "policy_version",
         *,
         max_sample_count: int | None = None,
     ) -> None:

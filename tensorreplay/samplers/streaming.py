@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsInt, Unpack
 
 import numpy as np
 import torch
 
 from tensorreplay.arena import ArraySpec
+from tensorreplay.arena.signatures import takes_options
 from tensorreplay.indexes.boundaries import holds
 from tensorreplay.journal import APPENDED, CURSOR
 from tensorreplay.kernels.episodes.table import ADJACENT, MODE
 from tensorreplay.samplers.base import DrawTraits
-from tensorreplay.samplers.slices import SliceSampler, Span
+from tensorreplay.samplers.slices import SliceSampler, StreamOptions
 from tensorreplay.schema import as_path
 from tensorreplay.schema.transfers import fetch_all
 from tensorreplay.storages import Storage
@@ -38,36 +38,9 @@ class StreamingSliceSampler(SliceSampler):
     requires_shared_state = True
     _steady_kind = SliceSampler
 
-    def __init__(
-        self,
-        *,
-        slice_len: int,
-        end_key: Any = None,
-        end_keys: Sequence[Any] | None = None,
-        traj_key: Any = None,
-        cache_values: bool = False,
-        truncated_key: Any = ("next", "truncated"),
-        init_key: Any = "is_init",
-        strict_length: bool = True,
-        pad_output: bool = False,
-        compile: bool | dict[str, Any] = False,
-        span: Span = False,
-        use_gpu: torch.device | bool = False,
-    ) -> None:
-        super().__init__(
-            slice_len=slice_len,
-            end_key=end_key,
-            end_keys=end_keys,
-            traj_key=traj_key,
-            cache_values=cache_values,
-            truncated_key=truncated_key,
-            init_key=init_key,
-            strict_length=strict_length,
-            pad_output=pad_output,
-            compile=compile,
-            span=span,
-            use_gpu=use_gpu,
-        )
+    @takes_options(SliceSampler.__init__)
+    def __init__(self, *, slice_len: SupportsInt, **options: Unpack[StreamOptions]) -> None:
+        super().__init__(slice_len=slice_len, **options)
         self._bind()
 
     @property
@@ -177,10 +150,8 @@ class StreamingSliceSampler(SliceSampler):
     def _firsts(self, storage: Storage, slots: np.ndarray) -> np.ndarray:
         """Tell which of some consecutive rows, apart from the first, begin an episode."""
         firsts: np.ndarray = self.episode_index.locate(slots)[0] == 0
-        keys = [(self.init_key, 0), *((key, 1) for key in self.end_keys or (self.end_key or DONE,))]
-        keys = [
-            (as_path(k), lag) for k, lag in keys if k is not None and holds(storage, as_path(k))
-        ]
+        lags = [(self.init_key, 0), *((key, 1) for key in self.end_keys or (self.end_key or DONE,))]
+        keys = [(as_path(key), lag) for key, lag in lags if key and holds(storage, as_path(key))]
         stored = fetch_all([storage.read_column(path, torch.from_numpy(slots)) for path, _ in keys])
         for (_, lag), flags in zip(keys, stored, strict=True):
             firsts[lag:] |= flags.reshape(len(slots), -1).bool().any(1).numpy()[: len(slots) - lag]
@@ -189,4 +160,4 @@ class StreamingSliceSampler(SliceSampler):
 
     def _empty(self) -> None:
         super()._empty()
-        self._next[0] = self.episode_index.storage.journal.header[APPENDED]
+        self._next[0] = 0 if self._source is None else self._source.journal.header[APPENDED]

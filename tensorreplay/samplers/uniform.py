@@ -11,7 +11,7 @@ import torch
 
 from tensorreplay import kernels
 from tensorreplay.arena import CPU, Part, RandomStream
-from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler
+from tensorreplay.samplers.base import WITHOUT_REPLACEMENT, DrawTraits, Info, Sampler, refuse_epochs
 from tensorreplay.storages import Storage
 from tensorreplay.storages.foreign import as_storage
 from tensorreplay.storages.lookup import on_device
@@ -65,6 +65,11 @@ class Epoch(Part):
     def left(self) -> int:
         """How many numbers this pass has yet to serve."""
         return self._state[_SIZE] - self._state[_POSITION]
+
+    def rest(self, stream: RandomStream, shuffle: bool) -> torch.Tensor | None:
+        """Return those numbers in order, or None if the pass has not begun."""
+        start = self._state[_POSITION]
+        return self._stretch(stream, start, self.size, CPU, shuffle) if start else None
 
     def restart(self, size: int = 0) -> None:
         """Begin a new pass."""
@@ -149,13 +154,15 @@ class Epoch(Part):
 
 def _too_few(count: int, available: int) -> ValueError:
     return ValueError(
-        f"the batch size ({count}) is greater than the {available} available, and drop_last "
-        "forbids a shorter batch"
+        f"The batch size ({count}) is greater than the storage capacity in use ({available}), and "
+        "drop_last forbids a shorter batch"
     )
 
 
 class RandomSampler(Sampler):
     """Draws uniformly, with replacement. This is the default sampler.
+
+    `replacement=False` makes a `SamplerWithoutReplacement`, whose arguments the others are.
 
     >>> rb = ReplayBuffer(sampler=RandomSampler())
     >>> _ = rb.add(torch.tensor(7))
@@ -164,6 +171,11 @@ class RandomSampler(Sampler):
     """
 
     requires_shared_state = False
+
+    def __init__(
+        self, *, replacement: bool = True, drop_last: bool = False, shuffle: bool = True
+    ) -> None:
+        refuse_epochs(self, replacement, drop_last, shuffle)
 
     @property
     def draw_traits(self) -> DrawTraits:
@@ -234,6 +246,7 @@ class SamplerWithoutReplacement(Sampler):
         self._epoch.ran_out = value
 
     def _empty(self) -> None:
+        super()._empty()
         self._epoch.restart()
 
     def __repr__(self) -> str:
@@ -243,6 +256,11 @@ class SamplerWithoutReplacement(Sampler):
     def len_storage(self) -> int:
         """How many rows, or episodes, the current epoch goes over."""
         return self._epoch.size
+
+    @property
+    def _sample_list(self) -> torch.Tensor | None:
+        """TorchRL's name for what is left of the epoch."""
+        return self._epoch.rest(self.random_stream, self.shuffle)
 
     @property
     def _remaining_batches(self) -> int:  # type: ignore[override]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat, SupportsInt
 
 import numpy as np
 import torch
@@ -87,10 +87,9 @@ class _MixIn(_ServesUnseen):
 
     _caches = ("_owed",)
 
-    def __init__(self, replay_ratio: float, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, replay_ratio: float) -> None:
         if not 0 <= replay_ratio <= 1:
             raise ValueError(f"replay_ratio must be from 0 to 1, got {replay_ratio!r}")
-        super().__init__(*args, **kwargs)
         self._ratio, self._unseen = float(replay_ratio), UnseenIndex()
         self._bind()
 
@@ -182,9 +181,6 @@ class MixInSampler(_MixIn, RandomSampler):
     ([[1, 1, 0, 0, 0, 0, 0, 0], [1, 0, 0, 0]], False)
     """
 
-    def __init__(self, replay_ratio: float) -> None:
-        super().__init__(replay_ratio)
-
 
 class PrioritizedMixInSampler(_MixIn, PrioritizedSampler):
     """A `MixInSampler` that replays by priority. A new row's `priority_weight` is 1.
@@ -197,6 +193,22 @@ class PrioritizedMixInSampler(_MixIn, PrioritizedSampler):
     >>> rb.sample(4)
     tensor([6, 5, 5, 5])
     """
+
+    def __init__(
+        self,
+        replay_ratio: float,
+        max_capacity: SupportsInt,
+        alpha: SupportsFloat,
+        beta: SupportsFloat,
+        eps: SupportsFloat = 1e-8,
+        dtype: torch.dtype = torch.float,
+        reduction: str = "max",
+        max_priority_within_buffer: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        settings = max_capacity, alpha, beta, eps, dtype, reduction
+        PrioritizedSampler.__init__(self, *settings, max_priority_within_buffer, device)
+        super().__init__(replay_ratio)
 
 
 class ConsumingSampler(RetiringSampler):

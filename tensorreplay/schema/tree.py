@@ -67,7 +67,7 @@ class Branch(NamedTuple):
 
 Node = Branch | Leaf
 _TEXT = frozenset({str})
-_KEYED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
+KEYED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
 
 
 def as_path(key: Any) -> Path:
@@ -124,7 +124,7 @@ def storable(node: Node, device: torch.device) -> Node:
 
 
 def _same_container(stored: Branch, given: Branch) -> bool:
-    if stored.kind in _KEYED and given.kind in _KEYED:
+    if stored.kind in KEYED and given.kind in KEYED:
         return stored.kind is not Kind.TENSORCLASS or given.detail in (None, stored.detail)
     return (stored.kind, stored.keys, stored.detail) == (given.kind, given.keys, given.detail)
 

@@ -25,7 +25,8 @@ from tensorreplay.indexes.episodes import (
 from tensorreplay.indexes.updates import Update
 from tensorreplay.journal import LENGTH
 from tensorreplay.samplers import Sampler
-from tensorreplay.schema import Path, as_key, as_path
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema import NestedKey, Path, as_key, as_path
 from tensorreplay.storages import Storage
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.labels import DONE, StandIn
@@ -89,6 +90,10 @@ class View(Part):
     """Keys that `apply` reads from the storage and sets anew. The batch may come without them."""
     follows_goals = False
     """Whether it needs to know where a `Hindsight` before it took each goal from."""
+    reads_stored: ClassVar[bool] = False
+    """Whether it computes with stored values, so that no view before it may change their form."""
+    on_lanes: ClassVar[bool] = True
+    """Whether it can work with steps that `indexes/lanes.py` finds, which stay on a device."""
     _renamed: ClassVar[dict[str, str]] = {"_metadata_keys": "added_keys"}
 
     @property
@@ -99,23 +104,34 @@ class View(Part):
         """
         return {}
 
-    def needed_keys(self) -> Iterable[Any] | None:
+    def needed_keys(self) -> Iterable[NestedKey] | None:
         """Return the keys that `apply` reads in a batch, or None if that could be any.
 
         `sample(keys=...)` copies these too. Without this method, an own `apply` gets every key.
         """
         return ()
 
+    def touched_keys(self) -> Iterable[NestedKey]:
+        """Return the keys that it may change in a batch, which no later view should read anew."""
+        return *self.own_keys, *(self.needed_keys() or ())
+
+    def flags_of_keys(self) -> Mapping[Path, Path]:
+        """Return the flag that it adds beside each of some keys, and that goes where that goes."""
+        return {}
+
+    def _views_around(self, parts: Neighbours) -> tuple[Sequence[View], Sequence[View]]:
+        """Return the buffer's views before this one, and those after it."""
+        at = [view is self for view in parts.views].index(True)
+        return parts.views[:at], parts.views[at + 1 :]
+
     def join_buffer(self, parts: Neighbours) -> None:
         """Learn of the buffer's other parts. Refuse here one that cannot work."""
 
-    def expand(
-        self, index: Any, info: dict[Any, Any], storage: Storage
-    ) -> tuple[Any, dict[Any, Any]]:
+    def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
         """Return the index to read in place of the drawn one, and metadata for each of its rows."""
         return index, info
 
-    def apply(self, batch: Any, index: Any, info: dict[Any, Any], storage: Storage) -> Any:
+    def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         """Return the batch to hand on. `batch` is a copy, which may be edited."""
         return batch
 
@@ -157,11 +173,11 @@ class EpisodeView(View):
 
     def _find_episodes_by(
         self,
-        traj_key: Any,
-        done_key: Any,
+        traj_key: NestedKey | None,
+        done_key: NestedKey,
         fragmented: bool | None,
-        terminated_key: Any = None,
-        truncated_key: Any = None,
+        terminated_key: NestedKey | None = None,
+        truncated_key: NestedKey | None = None,
     ) -> None:
         found = Boundaries.of_views(as_key(traj_key), as_key(done_key), fragmented)
         self._boundaries = with_flags(found, terminated_key, truncated_key)
@@ -195,6 +211,11 @@ class EpisodeView(View):
             return serving
         found = (listener.parts for listener in storage.listeners)
         return next((parts for parts in found if any(v is self for v in parts.views)), None)
+
+    def _views_with(self, storage: Storage) -> Sequence[View]:
+        """Return all views of that buffer."""
+        parts = self._neighbours(storage)
+        return () if parts is None else parts.views
 
     def _source_of(self, storage: Storage) -> RowSource:
         parts = SERVING.get()

@@ -17,7 +17,8 @@ from tensorreplay.indexes.boundaries import holds, missing, require
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
 from tensorreplay.kernels.episodes.reading import CLOSES
-from tensorreplay.schema import Path, as_key, as_path
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema import NestedKey, Path, as_key, as_path
 from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE
@@ -25,7 +26,7 @@ from tensorreplay.storages.lookup import Lookups
 from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import FlagEdits, Flags, completed
-from tensorreplay.views.units import STEP, Info
+from tensorreplay.views.units import STEP
 
 GOAL_SLOT = "hindsight_goal_slot"
 """Metadata from `expand` for the views' own use: the row that gives each new goal, or -1."""
@@ -86,6 +87,8 @@ class Hindsight(EpisodeView):
     """
 
     _caches = ("_settings", "_source")
+    reads_stored = True
+    on_lanes = False
     reward_inputs: tuple[Any, ...] | None = None
 
     def __init__(
@@ -94,15 +97,15 @@ class Hindsight(EpisodeView):
         *,
         her_ratio: float = 0.8,
         strategy: HindsightStrategy | str = "future",
-        goal_key: Any = "desired_goal",
-        achieved_goal_key: Any = "achieved_goal",
-        reward_key: Any = ("next", "reward"),
-        end_key: Any = DONE,
-        terminated_key: Any = None,
-        truncated_key: Any = None,
-        traj_key: Any = None,
+        goal_key: NestedKey = "desired_goal",
+        achieved_goal_key: NestedKey = "achieved_goal",
+        reward_key: NestedKey = ("next", "reward"),
+        end_key: NestedKey = DONE,
+        terminated_key: NestedKey | None = None,
+        truncated_key: NestedKey | None = None,
+        traj_key: NestedKey | None = None,
         fragmented: bool | None = None,
-        reward_inputs: Iterable[Any] | None = None,
+        reward_inputs: Iterable[NestedKey] | None = None,
     ) -> None:
         if isinstance(reward_inputs, str):
             raise TypeError(f"reward_inputs takes a list of keys, such as [{reward_inputs!r}]")
@@ -140,12 +143,15 @@ class Hindsight(EpisodeView):
     def strategy(self, value: HindsightStrategy | str) -> None:
         self._settings[1] = list(HindsightStrategy).index(HindsightStrategy(value))
 
-    def needed_keys(self) -> Iterable[Any] | None:
+    def needed_keys(self) -> Iterable[NestedKey] | None:
         if self.reward_inputs is None:
             return None
         goals = (self.goal_key, self.achieved_goal_key)
         outcome = (*(("next", key) for key in goals), self.reward_key, *self._boundaries.end_keys)
         return (*goals, *outcome, *self.reward_inputs)
+
+    def touched_keys(self) -> Iterable[NestedKey]:
+        return self.goal_key, ("next", self.goal_key), self.reward_key
 
     def join_buffer(self, parts: Neighbours) -> None:
         if sum(isinstance(view, Hindsight) for view in parts.views) > 1:
@@ -159,14 +165,14 @@ class Hindsight(EpisodeView):
 
     def _find_source(self, storage: Storage) -> Path:
         """Check the keys, and return the one that goals come from."""
-        require(storage, as_path(self.goal_key))
-        require(storage, as_path(self.reward_key))
+        require(storage, as_path(self.goal_key), "goal_key")
+        require(storage, as_path(self.reward_key), "reward_key")
         self._advise_of_flags(listed_paths(storage), "end_key", only_ends=True)
         achieved = as_path(self.achieved_goal_key)
         for path in (("next", *achieved), achieved):
             if holds(storage, path):
                 return path
-        raise missing(storage, achieved)
+        raise missing(storage, achieved, option="achieved_goal_key")
 
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
         self._source.get(storage, self._find_source)
@@ -207,8 +213,7 @@ class Hindsight(EpisodeView):
 
     def apply(self, batch: Any, index: Any, info: Info, storage: Storage) -> Any:
         self._check_batch(batch)
-        parts = self._neighbours(storage)
-        needed_later = parts is not None and any(view.follows_goals for view in parts.views)
+        needed_later = any(view.follows_goals for view in self._views_with(storage))
         sources = (info[GOAL_SLOT] if needed_later else info.pop(GOAL_SLOT)).numpy()
         which = np.flatnonzero(sources >= 0)
         if len(which):
@@ -301,7 +306,7 @@ def rows_at(which: np.ndarray) -> slice | torch.Tensor:
     return slice(len(which)) if which[-1] < len(which) else torch.from_numpy(which)
 
 
-def _fill(batch: Any, key: Any, rows: Any, values: torch.Tensor) -> None:
+def _fill(batch: Any, key: NestedKey, rows: Any, values: torch.Tensor) -> None:
     leaf = batch.get(key)
     if leaf.shape[1:] != values.shape[1:]:
         raise RuntimeError(

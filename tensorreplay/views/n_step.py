@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from tensordict import TensorDictBase
 from tensorreplay.checks import positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.arrays import Array, namespace, placed
-from tensorreplay.indexes.boundaries import MissingKeyError, holds, missing, require
+from tensorreplay.indexes.boundaries import MissingKeyError, holds, holds_one, missing, require
 from tensorreplay.indexes.episodes import read_rows
-from tensorreplay.schema import Path, as_key, as_path, show_key
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema import NestedKey, Path, as_key, as_path, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, IS_INIT, NEXT, STEPS, StandIn
 from tensorreplay.storages.lookup import Lookups, copied_column
@@ -23,7 +24,6 @@ from tensorreplay.storages.picking import listed_paths
 from tensorreplay.views.base import EpisodeView, Neighbours
 from tensorreplay.views.flags import Flags
 from tensorreplay.views.hindsight import GOAL_SLOT, Hindsight, rows_at
-from tensorreplay.views.units import Info
 
 
 class NStep(EpisodeView):
@@ -56,24 +56,24 @@ class NStep(EpisodeView):
     """
 
     _caches = ("_settings", "_end_flags", "widest")
-    follows_goals = True
+    follows_goals = reads_stored = True
     env_discount_key: Any = None
     widest = 1
     """No row of the batch that is being made takes more steps, whatever `n` has become."""
 
     def __init__(
         self,
-        n: int,
+        n: SupportsInt,
         gamma: float,
         *,
-        reward_key: Any = ("next", "reward"),
-        next_keys: Iterable[Any] = ("next",),
-        done_key: Any = DONE,
-        terminated_key: Any = None,
-        truncated_key: Any = None,
-        discount_key: Any = "discount",
-        env_discount_key: Any = None,
-        traj_key: Any = None,
+        reward_key: NestedKey = ("next", "reward"),
+        next_keys: Iterable[NestedKey] = ("next",),
+        done_key: NestedKey = DONE,
+        terminated_key: NestedKey | None = None,
+        truncated_key: NestedKey | None = None,
+        discount_key: NestedKey = "discount",
+        env_discount_key: NestedKey | None = None,
+        traj_key: NestedKey | None = None,
         fragmented: bool | None = None,
     ) -> None:
         if isinstance(next_keys, str):
@@ -97,7 +97,7 @@ class NStep(EpisodeView):
         return int(self._settings[0])
 
     @n.setter
-    def n(self, value: int) -> None:
+    def n(self, value: SupportsInt) -> None:
         self._settings[0] = positive_int("n", value)
 
     @property
@@ -120,13 +120,12 @@ class NStep(EpisodeView):
             self.discount_key: _OneStep(self.gamma, *keys, self._advise_on),
         }
 
-    def needed_keys(self) -> Iterable[Any]:
+    def needed_keys(self) -> Iterable[NestedKey]:
         factor = () if self.env_discount_key is None else (self.env_discount_key,)
         return (self.reward_key, *self._boundaries.end_keys, *factor)
 
     def join_buffer(self, parts: Neighbours) -> None:
-        views = parts.views
-        for later in views[[view is self for view in views].index(True) + 1 :]:
+        for later in self._views_around(parts)[1]:
             if isinstance(later, Hindsight):
                 raise ValueError("list Hindsight before NStep, which sums the relabelled rewards")
             if isinstance(later, NStep):
@@ -137,7 +136,7 @@ class NStep(EpisodeView):
 
     def _find_end_flags(self, storage: Storage) -> tuple[list[Path], bool]:
         """Check the keys, and return the end flags that are stored, and whether `is_init` is."""
-        require(storage, reward := as_path(self.reward_key))
+        require(storage, reward := as_path(self.reward_key), "reward_key")
         if reward in storage.ragged:
             raise SchemaError(f"NStep cannot add up {show_key(reward)}, as it is ragged")
         paths, end_keys = listed_paths(storage), self._boundaries.end_keys
@@ -150,7 +149,7 @@ class NStep(EpisodeView):
             )
         if self.env_discount_key is not None:
             require(storage, path := as_path(self.env_discount_key))
-            if storage.read_column(path, torch.from_numpy(np.zeros(1, np.int64))).numel() != 1:
+            if not holds_one(storage, path):
                 raise SchemaError(f"env_discount_key {show_key(path)} must hold one number a row")
         self._advise_on(paths)
         return [path for path in end_keys if holds(storage, path)], holds(storage, IS_INIT)
@@ -237,8 +236,7 @@ class NStep(EpisodeView):
         storage: Storage,
     ) -> Any:
         """Bring `rewards` and `steps` in line with the new goals, and return the last steps."""
-        parts = self._neighbours(storage)
-        view = next(v for v in (parts.views if parts else ()) if isinstance(v, Hindsight))
+        view = next(v for v in self._views_with(storage) if isinstance(v, Hindsight))
         found = view.relabel_windows(batch, which, window[which], storage)
         if view.reward_key == self.reward_key:
             rewards[rows_at(which)] = found.rewards
@@ -270,7 +268,7 @@ class NStep(EpisodeView):
         return f"NStep(n={self.n}, gamma={self.gamma})"
 
 
-def _is_stored(storage: Storage, key: Any) -> bool:
+def _is_stored(storage: Storage, key: NestedKey) -> bool:
     columns, path = storage.current_columns(), as_path(key)
     if columns is None:
         return read_rows(storage, np.zeros(1, np.int64)).get(key, None) is not None

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
-from tensorreplay.schema import Path, as_path
+from tensorreplay.schema import NestedKey, Path, as_path
 
 T = TypeVar("T")
 
 
-def dotted(key: Any) -> str:
+def dotted(key: NestedKey) -> str:
     """Return a key's name."""
     return ".".join(map(str, as_path(key)))
 
@@ -25,12 +25,18 @@ def by_name(option: str, given: Mapping[Any, T] | None) -> dict[str, T]:
     return named
 
 
-def nearest(names: Container[str], key: Any) -> str | None:
-    """Return the longest of `names` that is a key or a branch above it.
+def spellings(key: NestedKey) -> list[Path]:
+    """Return the paths that a key may mean, the most nested last.
 
     Only a bare string is split at its dots: `("a", "b.c")` may lie beside a leaf `("a", "b")`.
     """
-    path = key.split(".") if isinstance(key, str) else as_path(key)
+    nested = [tuple(key.split("."))] if isinstance(key, str) and "." in key else []
+    return [as_path(key), *nested]
+
+
+def nearest(names: Container[str], key: NestedKey) -> str | None:
+    """Return the longest of `names` that is a key or a branch above it."""
+    path = spellings(key)[-1]
     above = (dotted(path[:end]) for end in range(len(path), 0, -1))
     return next((name for name in above if name in names), None)
 

@@ -15,17 +15,15 @@ from tensorreplay.arena import Part
 from tensorreplay.checkpoint.persistent import Persistent
 from tensorreplay.errors import SchemaError, warn
 from tensorreplay.indexes.boundaries import MissingKeyError
-from tensorreplay.schema import Path
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema import NestedKey, Path
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.schema.transfers import send
 from tensorreplay.storages import Storage
 from tensorreplay.storages.picking import as_keys, listed_paths, paths_in
 from tensorreplay.views.base import Neighbours, View
-from tensorreplay.views.hindsight import Hindsight
-from tensorreplay.views.n_step import NStep
 from tensorreplay.views.names import by_name, dotted, nearest
 from tensorreplay.views.statistics import Statistics, is_in_bytes
-from tensorreplay.views.units import Info
 
 Mode = str | tuple[float, float]
 Exempt = Mapping[Any, Iterable[int]]
@@ -67,7 +65,7 @@ class Normalize(View, Persistent):
 
     def __init__(
         self,
-        keys: Iterable[Any] | Mapping[Any, Mode],
+        keys: Iterable[NestedKey] | Mapping[Any, Mode],
         statistics: Given | None = None,
         *,
         exempt: Exempt | None = None,
@@ -93,15 +91,14 @@ class Normalize(View, Persistent):
     def _parts(self) -> dict[str, Part]:
         return {"statistics": self.statistics}
 
-    def needed_keys(self) -> Iterable[Any]:
+    def needed_keys(self) -> Iterable[NestedKey]:
         return ()
 
     def join_buffer(self, parts: Neighbours) -> None:
-        at = [view is self for view in parts.views].index(True)
-        for view in parts.views[at + 1 :]:
+        for view in self._views_around(parts)[1]:
             pairs = itertools.product(self.modes, map(dotted, view.own_keys))
             overlap = any(nearest([a], b) or nearest([b], a) for a, b in pairs)
-            if overlap or isinstance(view, NStep | Hindsight):
+            if overlap or view.reads_stored:
                 raise ValueError(
                     f"list Normalize after {type(view).__name__}, which reads stored values. If "
                     "that is an ensemble's view, give Normalize to the ensemble too."
@@ -130,7 +127,7 @@ class Normalize(View, Persistent):
         """Return what the other methods call a stored key."""
         return self.aliases.get(path, path)
 
-    def covers(self, key: Any, dtype: torch.dtype | None) -> bool:
+    def covers(self, key: NestedKey, dtype: torch.dtype | None) -> bool:
         """Tell whether a leaf is normalised. A branch's flags and text are not."""
         listed = nearest(self.modes, key)
         return listed == dotted(key) or (listed is not None and dtype not in (None, torch.bool))
@@ -158,11 +155,11 @@ class Normalize(View, Persistent):
                     names = list(map(dotted, stored))
                     raise MissingKeyError(f"Normalize finds no key {name!r} among {names}")
 
-    def normalize(self, key: Any, value: torch.Tensor) -> torch.Tensor:
+    def normalize(self, key: NestedKey, value: torch.Tensor) -> torch.Tensor:
         """Return values of one key, such as a live observation, as a sample would have them."""
         return self._scaled(key, torch.as_tensor(value), 0)
 
-    def invert(self, key: Any, value: torch.Tensor) -> torch.Tensor:
+    def invert(self, key: NestedKey, value: torch.Tensor) -> torch.Tensor:
         """Return normalised values on their own scale again, less any padding of their width."""
         value = torch.as_tensor(value)
         low, gain, shift = terms = self.terms(key, float_of(value.dtype), value.device)
@@ -171,7 +168,7 @@ class Normalize(View, Persistent):
         _require_fit(dotted(key), terms, value, 0)
         return ((value.to(low.dtype) - shift) / gain + low).reshape(value.shape)
 
-    def _scaled(self, key: Any, value: torch.Tensor, dims: int) -> torch.Tensor:
+    def _scaled(self, key: NestedKey, value: torch.Tensor, dims: int) -> torch.Tensor:
         name = dotted(key)
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"key {name!r} holds no numbers, so it cannot be normalised")
@@ -179,7 +176,7 @@ class Normalize(View, Persistent):
         _require_fit(name, terms, value, dims)
         return (value.to(low.dtype) - low).mul_(gain).add_(shift).reshape(value.shape)
 
-    def terms(self, key: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    def terms(self, key: NestedKey, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Return `low`, `gain` and `shift`, where values become `(x - low) * gain + shift`."""
         name, version = dotted(key), self.statistics.version
         known = self._terms.get((name, dtype, device))
@@ -189,7 +186,7 @@ class Normalize(View, Persistent):
             known = self._terms[name, dtype, device] = version, terms
         return known[1]
 
-    def _worked_out(self, key: Any, dtype: torch.dtype) -> torch.Tensor:
+    def _worked_out(self, key: NestedKey, dtype: torch.dtype) -> torch.Tensor:
         name = dotted(key)
         if (listed := nearest(self.modes, key)) is None:
             raise MissingKeyError(f"key {name!r} is not normalised; only {list(self.modes)} are")

@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,9 +17,11 @@ from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.shared import Shared
 from tensorreplay.checkpoint.persistent import Persistent
 from tensorreplay.indexes.boundaries import MissingKeyError
-from tensorreplay.schema import Path
+from tensorreplay.samplers import Sampler
+from tensorreplay.schema import NestedKey, Path
 from tensorreplay.schema.batches import flatten_batch
 from tensorreplay.schema.jagged import is_jagged, parts_of
+from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.storages.picking import Picker, as_keys, stored_paths
 from tensorreplay.views.names import by_name, dotted, nearest
@@ -41,6 +43,13 @@ class Summary(NamedTuple):
     std: torch.Tensor
     min: torch.Tensor
     max: torch.Tensor
+
+
+class _Buffer(Protocol):
+    @property
+    def storage(self) -> Storage: ...
+    @property
+    def sampler(self) -> Sampler: ...
 
 
 class _Seen(NamedTuple):
@@ -72,7 +81,7 @@ class Statistics(Persistent):
 
     def __init__(
         self,
-        keys: Iterable[Any] | None = None,
+        keys: Iterable[NestedKey] | None = None,
         *,
         shapes: Mapping[Any, Sequence[int]] | None = None,
         quantiles: bool = True,
@@ -100,9 +109,16 @@ class Statistics(Persistent):
         return self._clock[0]
 
     @classmethod
-    def of(cls, buffer: Any, keys: Iterable[Any] | None = None, **options: Any) -> Self:
+    def of(
+        cls,
+        buffer: _Buffer,
+        keys: Iterable[NestedKey] | None = None,
+        *,
+        shapes: Mapping[Any, Sequence[int]] | None = None,
+        quantiles: bool = True,
+    ) -> Self:
         """Return those of a buffer's drawable rows as they are stored, read a few at a time."""
-        self, storage = cls(keys, **options), buffer.storage
+        self, storage = cls(keys, shapes=shapes, quantiles=quantiles), buffer.storage
         if storage.member_storages:
             raise TypeError("an ensemble has no rows of its own: merge its members' statistics")
         with storage.mutex:
@@ -201,7 +217,7 @@ class Statistics(Persistent):
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
-    def __getitem__(self, key: Any) -> Summary:
+    def __getitem__(self, key: NestedKey) -> Summary:
         name = dotted(key)
         with self._locked():
             if f"count[{name}]" not in self._arena:
@@ -210,7 +226,7 @@ class Statistics(Persistent):
             rows = self._arena.array(f"count[{name}]").item()
         return Summary(rows, mean, variance.sqrt(), least, most)
 
-    def quantile(self, key: Any, q: float) -> torch.Tensor:
+    def quantile(self, key: NestedKey, q: float) -> torch.Tensor:
         """Return a quantile: exact up to 8,192 values, and then within about 0.002 of `q`."""
         name, arena = dotted(key), self._arena
         if not 0 <= q <= 1:

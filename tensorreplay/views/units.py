@@ -18,14 +18,14 @@ from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import as_index, flat_slots
 from tensorreplay.indexes.updates import Update, on_host
 from tensorreplay.kernels.contract import priority_error
-from tensorreplay.schema import as_key
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema import NestedKey, as_key
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, StandIn
 from tensorreplay.views.base import EpisodeView, Neighbours, View
 
 ANCHOR, VALID, STEP = "anchor_index", "validity_mask", "step_in_sequence"
-Info = dict[Any, Any]
 LEARNED, OFFSET = "learning_mask", "step_offset"
 
 
@@ -168,12 +168,12 @@ class Sequence(SampleUnit, EpisodeView):
         self,
         length: int,
         episode_boundary: Literal["pad", "stop", "include_reset"] = "pad",
-        done_key: Any = DONE,
+        done_key: NestedKey | None = DONE,
         burn_in: int = 0,
         bootstrap: int = 0,
         dilation: int = 1,
         *,
-        traj_key: Any = None,
+        traj_key: NestedKey | None = None,
         fragmented: bool = False,
     ) -> None:
         if episode_boundary not in ("pad", "stop", "include_reset"):
@@ -210,8 +210,7 @@ class Sequence(SampleUnit, EpisodeView):
                 f"a {type(parts.sampler).__name__} already draws runs of steps, and a Sequence "
                 "would make another of each row. Use one of the two."
             )
-        views = parts.views
-        for earlier in views[: [view is self for view in views].index(True)]:
+        for earlier in self._views_around(parts)[0]:
             if isinstance(earlier, EpisodeView):
                 raise ValueError(f"a Sequence cannot come after a {type(earlier).__name__}")
         super().join_buffer(parts)
@@ -238,10 +237,9 @@ class Sequence(SampleUnit, EpisodeView):
             LEARNED: xp.tile(learning, len(anchors)),
             VALID: ~held.reshape(-1),
         }
-        info, slots = self._repeat_info(info, total), slots.reshape(-1)
-        info.update({key: placed(v, storage.grid.device) for key, v in added.items()})
-        anchor = as_index(storage, xp.repeat(anchors, total))
-        info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
+        info, slots, grid = self._repeat_info(info, total), slots.reshape(-1), storage.grid
+        info.update({key: placed(v, grid.device) for key, v in added.items()})
+        info[ANCHOR] = grid.stacked_index_of(placed(xp.repeat(anchors, total), grid.device))
         return as_index(storage, slots), info
 
     def __repr__(self) -> str:
@@ -287,7 +285,7 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
         *,
         goal_discount: float | None = 0.99,
         policy_goal_discount: float | None = None,
-        done_key: Any = DONE,
+        done_key: NestedKey = DONE,
     ) -> None:
         self.goal_discount = _discount("goal_discount", goal_discount)
         self.policy_goal_discount = _discount("policy_goal_discount", policy_goal_discount)
@@ -312,10 +310,10 @@ class SubgoalTriplet(SampleUnit, EpisodeView):
             offsets[:, 3] = _distances(noise[1], reach, self.policy_goal_discount)
             offsets[:, 1] = noise[2] * offsets[:, 2]
             slots = table.shift(anchors, offsets - back[:, None]).reshape(-1)
-        info, anchor = self._repeat_info(info, rows), as_index(storage, anchors.repeat(rows))
-        info[OFFSET] = placed(offsets.reshape(-1), storage.grid.device)
-        info[VALID] = placed((reach > 0).repeat(rows), storage.grid.device)
-        info[ANCHOR] = torch.stack(anchor, -1) if isinstance(anchor, tuple) else anchor
+        info, grid = self._repeat_info(info, rows), storage.grid
+        info[OFFSET] = placed(offsets.reshape(-1), grid.device)
+        info[VALID] = placed((reach > 0).repeat(rows), grid.device)
+        info[ANCHOR] = grid.stacked_index_of(placed(anchors.repeat(rows), grid.device))
         return as_index(storage, slots), info
 
     def __repr__(self) -> str:

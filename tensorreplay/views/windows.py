@@ -16,17 +16,16 @@ from tensorreplay.errors import LimitError, SchemaError
 from tensorreplay.indexes.arrays import namespace, placed
 from tensorreplay.indexes.boundaries import MissingKeyError
 from tensorreplay.indexes.episodes import EpisodeIndex
-from tensorreplay.schema import Path, as_key, as_path, show_key
+from tensorreplay.samplers.base import Info
+from tensorreplay.schema import NestedKey, Path, as_key, as_path, show_key
 from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages import Storage
 from tensorreplay.storages.labels import DONE, END_NAMES, IS_INIT, STEPS, StandIn
 from tensorreplay.storages.lookup import Lookup
 from tensorreplay.storages.picking import Keys, Picker, listed_paths
-from tensorreplay.views.base import EpisodeView, Neighbours, View, rows_on_lanes
-from tensorreplay.views.hindsight import Hindsight
+from tensorreplay.views.base import EpisodeView, Neighbours, rows_on_lanes
 from tensorreplay.views.n_step import NStep
-from tensorreplay.views.names import overlaps
-from tensorreplay.views.units import Info
+from tensorreplay.views.names import overlaps, spellings
 
 _TOLERANCE = 1e-4
 """How many seconds an offset may lie beside a step, as in LeRobot."""
@@ -79,8 +78,8 @@ class Windows(EpisodeView):
         seconds: bool = False,
         fps: float | None = None,
         strict: bool = True,
-        done_key: Any = DONE,
-        traj_key: Any = None,
+        done_key: NestedKey = DONE,
+        traj_key: NestedKey | None = None,
         fragmented: bool | None = None,
     ) -> None:
         if not isinstance(offsets, Mapping) or not offsets:
@@ -89,7 +88,7 @@ class Windows(EpisodeView):
             raise ValueError("fps is only for offsets in seconds: pass seconds=True with it")
         self.offsets = {as_key(key): _checked(key, each, seconds) for key, each in offsets.items()}
         self.seconds, self.fps, self.strict = seconds, None if fps is None else _rate(fps), strict
-        self.own_keys = tuple(path for key in self.offsets for path in _spellings(key))
+        self.own_keys = tuple(path for key in self.offsets for path in spellings(key))
         _refuse_overlaps(map(as_path, self.offsets))
         if self.fps is not None:
             self._in_steps(self.fps)
@@ -107,15 +106,18 @@ class Windows(EpisodeView):
     @property
     def stand_ins(self) -> Mapping[Any, StandIn]:
         """A member that lacks a key has nothing but padding there."""
-        return {pad_path(path): True for path in self.own_keys}
+        return dict.fromkeys(self.flags_of_keys().values(), True)
+
+    def flags_of_keys(self) -> Mapping[Path, Path]:
+        return {path: pad_path(path) for path in self.own_keys}
 
     def join_buffer(self, parts: Neighbours) -> None:
-        at = [view is self for view in parts.views].index(True)
-        for view in parts.views[at + 1 :]:
-            if isinstance(view, NStep | Hindsight):
+        earlier, later = self._views_around(parts)
+        for view in later:
+            if view.reads_stored:
                 raise ValueError(f"list {type(view).__name__} before Windows")
-        for view in parts.views[:at]:
-            for key, own in product(_touched_by(view), self.own_keys):
+        for view in earlier:
+            for key, own in product(view.touched_keys(), self.own_keys):
                 if overlaps(as_path(key), own):
                     raise ValueError(
                         f"Windows reads {show_key(own)} as it is stored, which would undo the work "
@@ -156,7 +158,7 @@ class Windows(EpisodeView):
             raise ValueError("offsets in seconds need fps=, as these rows have no frame rate")
         found = []
         for key, offsets in self._in_steps(_rate(fps)).items():
-            paths = [p for p in _spellings(key) if any(leaf[: len(p)] == p for leaf in stored)]
+            paths = [p for p in spellings(key) if any(leaf[: len(p)] == p for leaf in stored)]
             if self.strict and not paths:
                 raise MissingKeyError(
                     f"Windows finds no {show_key(as_path(key))}. The stored keys are "
@@ -168,8 +170,7 @@ class Windows(EpisodeView):
 
     def _plan(self, wanted: Keys | None, storage: Storage) -> list[Group]:
         stored = listed_paths(storage)
-        parts = self._neighbours(storage)
-        views = () if parts is None else parts.views
+        parts, views = self._neighbours(storage), self._views_with(storage)
         late = [as_path(key) for view in views if isinstance(view, NStep) for key in view.next_keys]
         groups: dict[tuple[tuple[int, ...], bool], dict[Path, list[Path]]] = {}
         for path, offsets in self._found(stored, storage).items():
@@ -189,8 +190,8 @@ class Windows(EpisodeView):
         ]
 
     def _reach(self, storage: Storage) -> tuple[int, int]:
-        parts, back, ahead = self._neighbours(storage), 0, 0
-        taken = [view.widest for view in (parts.views if parts else ()) if isinstance(view, NStep)]
+        back = ahead = 0
+        taken = [view.widest for view in self._views_with(storage) if isinstance(view, NStep)]
         for group in self.groups(storage):
             back = max(back, -int(group.offsets.min()))
             ahead = max(ahead, int(group.offsets.max()) + (max(taken) - 1 if group.late else 0))
@@ -223,11 +224,6 @@ def pad_path(path: Path) -> Path:
     return (*path[:-1], f"{path[-1]}_is_pad")
 
 
-def _spellings(key: Any) -> list[Path]:
-    nested = [tuple(key.split("."))] if isinstance(key, str) and "." in key else []
-    return [as_path(key), *nested]
-
-
 def _refuse_overlaps(paths: Iterable[Path]) -> None:
     for one, other in combinations(paths, 2):
         if overlaps(one, other):
@@ -240,7 +236,7 @@ def _rate(fps: float) -> float:
     return float(fps)
 
 
-def _checked(key: Any, offsets: Iterable[float], seconds: bool) -> list[float]:
+def _checked(key: NestedKey, offsets: Iterable[float], seconds: bool) -> list[float]:
     name = show_key(as_path(key))
     if isinstance(offsets, str) or not isinstance(offsets, Iterable):
         raise TypeError(f"{name} needs a list of offsets, such as range(4), got {offsets!r}")
@@ -252,12 +248,6 @@ def _checked(key: Any, offsets: Iterable[float], seconds: bool) -> list[float]:
     if not np.isfinite(values).all():
         raise ValueError(f"{name} has an offset that is not finite")
     return list(values.tolist())
-
-
-def _touched_by(view: View) -> Iterable[Any]:
-    if isinstance(view, Hindsight):
-        return view.goal_key, ("next", *as_path(view.goal_key)), view.reward_key
-    return *view.own_keys, *(view.needed_keys() or ())
 
 
 def _place(holder: TensorDictBase, path: Path, value: Any, padding: torch.Tensor) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
 
 from tensorreplay.checkpoint import Persistent
+from tensorreplay.errors import warn
 from tensorreplay.indexes.consumption import ConsumptionIndex
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.schema.private_api import get_entry, is_tensordict
@@ -45,10 +46,12 @@ class Writer(Persistent, ABC):
     _rng: torch.Generator | None = None
     _caches = ("_written",)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls, *args, **kwargs)
-        Writer._bind(self)
-        return self
+    if not TYPE_CHECKING:  # Checkers go by the constructors.
+
+        def __new__(cls, *args, **kwargs):
+            self = super().__new__(cls, *args, **kwargs)
+            Writer._bind(self)
+            return self
 
     def __init__(self, compilable: bool = False) -> None:
         self._compilable = compilable
@@ -98,8 +101,17 @@ class Writer(Persistent, ABC):
         """Write to the slots of used-up rows first, or refuse to."""
         if consumption is not None:
             raise TypeError(
-                "a ConsumingSampler needs a round-robin writer, whose write_at refills used slots; "
-                f"got a {type(self).__name__}"
+                "a ConsumingSampler requires a writer with a callable write_at, as round-robin "
+                f"ones have, to refill used slots; got a {type(self).__name__}"
+            )
+
+    def check_order(self, sampler: str) -> None:
+        """Warn if the slices that this sampler draws would not be consecutive steps."""
+        if not self.keeps_order:
+            warn(
+                f"a {sampler} takes adjacent slots for consecutive steps, which a "
+                f"{type(self).__name__} does not keep, so its slices will join unrelated steps. "
+                "Use a RoundRobinWriter, or store each trajectory as one row and draw rows."
             )
 
     def check_writable(self) -> None:
@@ -113,6 +125,8 @@ class Writer(Persistent, ABC):
         """Return how often each slot has been overwritten: -1 if unwritten or not tracked."""
         storage = self._storage
         index = index if isinstance(index, tuple) else torch.as_tensor(index)
+        if storage is None:
+            return torch.full_like(torch.as_tensor(index[0] if type(index) is tuple else index), -1)
         if storage.ndim > 1 and not isinstance(index, tuple) and index.ndim < 2:
             index = (index, *(torch.zeros_like(index),) * (storage.ndim - 1))
         with storage.mutex:

@@ -23,7 +23,7 @@ from tensorreplay.indexes.scores import (
 from tensorreplay.interrupts import atomic, poll
 from tensorreplay.kernels import score_kernels
 from tensorreplay.kernels.scores import is_wide
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema import NestedKey, Path, as_path, show_key
 from tensorreplay.transaction import Pending
 from tensorreplay.writers.base import REJECTED
 from tensorreplay.writers.max_value import TensorDictMaxValueWriter
@@ -146,15 +146,15 @@ class DiversityWriter(TensorDictMaxValueWriter):
 
     def __init__(
         self,
-        rank_key: Any,
-        state_key: Any,
+        rank_key: NestedKey,
+        state_key: NestedKey,
         *,
         cutoff: float = 0.0,
         distance: float | Distance = 1.0,
         replace_neighbours: bool = False,
         final_step: bool = False,
         reduction: str = "sum",
-        mask_key: Any = None,
+        mask_key: NestedKey | None = None,
     ) -> None:
         super().__init__(rank_key, reduction, mask_key=mask_key)
         if math.isnan(cutoff):

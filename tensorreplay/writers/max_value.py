@@ -10,7 +10,7 @@ import numpy as np
 from tensorreplay.arena import Part
 from tensorreplay.checks import is_overridden
 from tensorreplay.indexes.scores import Reader, ScoreIndex, all_rows, given_rows
-from tensorreplay.schema import show_key
+from tensorreplay.schema import NestedKey, as_key, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.transaction import Pending, unchecked
 from tensorreplay.writers.base import REJECTED, SelectiveWriter, only_slot
@@ -32,12 +32,17 @@ class TensorDictMaxValueWriter(SelectiveWriter):
     """
 
     def __init__(
-        self, rank_key: Any = None, reduction: str = "sum", *, mask_key: Any = None, **kwargs: Any
+        self,
+        rank_key: NestedKey | None = None,
+        reduction: str = "sum",
+        *,
+        mask_key: NestedKey | None = None,
+        compilable: bool = False,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(compilable)
         key = ("next", "reward") if rank_key is None else rank_key
         self._scores = ScoreIndex(key, reduction, mask_key)
-        self._rank_key, self._reduction = self._scores.key, reduction
+        self._rank_key, self._reduction = as_key(key), reduction
         self._custom_slots = is_overridden(self, "get_insert_index")
 
     def _parts(self) -> dict[str, Part]:
@@ -83,7 +88,7 @@ class TensorDictMaxValueWriter(SelectiveWriter):
     def _rank(self, readers: list[Reader]) -> np.ndarray:
         scores = self._scores.scores_of(readers)
         if any(map(math.isnan, scores.tolist())):
-            raise ValueError(f"the rank {show_key(self._rank_key)} is NaN")
+            raise ValueError(f"the rank {show_key(self._scores.key)} is NaN")
         return scores
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class RoundRobinWriter(Writer):
     follows_ring = True
     _vacancies: ConsumptionIndex | None = None
     """With a consuming sampler, what knows the slots to fill before those at the cursor."""
+    _early_cursor = 0
+    """The cursor, until there is a storage to hold it."""
 
     def __init__(self, compilable: bool = False, *, track_generations: bool = False) -> None:
         super().__init__(compilable)
@@ -44,18 +47,40 @@ class RoundRobinWriter(Writer):
     def _cursor(self) -> int:
         """The next position along the storage's first dimension."""
         storage = self._storage
-        return 0 if storage is None else storage.journal.header[CURSOR] // storage.grid.width
+        if storage is None:
+            return self._early_cursor
+        return storage.journal.header[CURSOR] // storage.grid.width
 
     @_cursor.setter
     def _cursor(self, value: int) -> None:
         storage = self._storage
-        if storage is not None:
+        if storage is None:
+            self._early_cursor = int(value)
+        else:
             position = int(value) * storage.grid.width
             if not 0 <= position < storage.max_size:
                 raise IndexError(f"cursor {value} is out of range for {storage.grid.shape[0]} rows")
             storage.journal.header[CURSOR] = min(position, len(storage))
 
+    def register_storage(self, storage: Storage) -> None:
+        super().register_storage(storage)
+        if self._early_cursor:
+            self._cursor = vars(self).pop("_early_cursor")
+
+    def _saved_state(self) -> int | None:
+        return self._early_cursor or None
+
+    def _load_state(self, state: Any, on_failure: Callable[[Callable[[], Any]], None]) -> None:
+        on_failure(functools.partial(setattr, self, "_cursor", self._cursor))
+        self._cursor = state
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        super()._empty(empty_write_count)
+        self._early_cursor = 0
+
     def refill_from(self, consumption: ConsumptionIndex | None) -> None:
+        if not callable(self.write_at):
+            super().refill_from(consumption)
         self._vacancies = consumption
 
     def add(self, data: Any) -> Any:

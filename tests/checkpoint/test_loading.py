@@ -155,13 +155,12 @@ def test_each_part_saves_and_loads_alone(tmp_path):
     assert other.write_count == 11
 
 
+@pytest.mark.parametrize("order", [("storage", "sampler"), ("sampler", "storage")])
 @pytest.mark.parametrize("name", ["mix_in", "consuming"])
-def test_a_sampler_that_needs_its_rows_first(name):
+def test_a_sampler_loads_before_or_after_its_rows(name, order):
     rb, other = kinds.KINDS[name].used(), kinds.KINDS[name].make()
-    with pytest.raises(CheckpointError, match="load the storage first"):
-        other.sampler.load_state_dict(rb.sampler.state_dict())
-    other.storage.load_state_dict(rb.storage.state_dict())
-    other.sampler.load_state_dict(rb.sampler.state_dict())
+    for part in order:
+        getattr(other, part).load_state_dict(getattr(rb, part).state_dict())
     assert kinds.KINDS[name].play(other, 5, 7) == kinds.KINDS[name].play(rb, 5, 7)
 
 

@@ -197,8 +197,7 @@ def _work(count: int) -> tuple[Array, Array]:
 
 
 class PriorityTree(contract.PriorityTree):
-    def __init__(self, *arrays: Any) -> None:
-        super().__init__(*arrays)
+    def _prepare(self) -> None:
         self._writes: tuple[Any, Array] = (None, _NO_GENERATIONS)
         self._work = _work(_SCRATCH)
         self._arrays = (
