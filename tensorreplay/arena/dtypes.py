@@ -13,7 +13,9 @@ from tensorreplay.errors import SchemaError
 
 LOW_ADDRESS = 1 << 40
 """A freed tensor's address is just its offset, so those below this are looked into."""
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+INTEGER_OF = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""By their width in bytes, the integers that every kernel of torch takes."""
+_SIGNED = {each: INTEGER_OF[each.itemsize] for each in (torch.uint16, torch.uint32, torch.uint64)}
 _ALREADY = contextlib.nullcontext()
 
 
@@ -26,7 +28,7 @@ def carrier(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
     try:
         return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype, dtype
     except TypeError:
-        return carrier({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize])
+        return carrier(INTEGER_OF[dtype.itemsize])
 
 
 def has_float64(device: torch.device) -> bool:
@@ -52,6 +54,12 @@ def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 def from_numbers(array: np.ndarray) -> torch.Tensor:
     """Return a tensor over an array. Torch knows only one of NumPy's two types of uint64."""
     return torch.from_numpy(array.view(array.dtype.str))
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """Return an array in the byte order, and of the type of uint64, that torch knows."""
+    dtype = array.dtype.newbyteorder("=").str
+    return array.astype(dtype, copy=False).view(dtype)
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:

@@ -234,10 +234,7 @@ class Files(Memory):
         if self._folder is None or not os.path.exists(os.path.join(self._folder, file)):
             return _needs_no_settling
         path = self.path(name)
-        spare, ours = (
-            path.with_name(f"{secrets.token_hex(8)}{leftovers.SUFFIX}"),
-            path in self._paths,
-        )
+        spare, ours = path.with_name(secrets.token_hex(8) + leftovers.SUFFIX), path in self._paths
         try:
             path.rename(spare)
         except PermissionError:  # On Windows a mapped file stays put, so the next gets the name.

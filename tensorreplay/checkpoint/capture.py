@@ -107,7 +107,7 @@ class Capture:
         self.records = [self._record(path, part) for path, part in reversed(parts)][::-1]
         for live in live_arrays(parts, referred):
             record = self.records[self._numbers[id(live.part)]]
-            replaced = "hooked" in record and live.name.startswith("rows[")
+            replaced = "hooked" in record and live.name.startswith(journal.COLUMN_PREFIX)
             if not ("hooked" in record and live.name.startswith(text.PREFIX)):
                 record["arrays"][live.name] = self._array(live, replaced)
         for (_, part), record in zip(parts, self.records, strict=True):

@@ -22,8 +22,8 @@ ABOUT, VIDEO = "about", "video"
 """The notes with a storage's facts, and with the files that its rows refer to."""
 ADDED = "added"
 """The note with the keys that a patch added, and that written rows may therefore lack."""
-RAGGED = "ragged["
-"""How the names of the arrays with a ragged key's elements begin."""
+COLUMN_PREFIX, RAGGED = "rows[", "ragged["
+"""How the names of the leaves' arrays begin, and of those with a ragged key's elements."""
 T = TypeVar("T")
 _SCAN = 1 << 20
 _SLACK = 1 << 16

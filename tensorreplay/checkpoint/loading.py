@@ -22,7 +22,7 @@ from tensorreplay.checkpoint.members import Which
 from tensorreplay.checkpoint.reading import MANIFEST, PathLike, opened
 from tensorreplay.checkpoint.references import REFERENCE, resolved
 from tensorreplay.checkpoint.restore import Wishes, decode_rows, open_storage, restore
-from tensorreplay.checks import row_count
+from tensorreplay.checks import Count, row_count
 from tensorreplay.registry import FOREIGN_LOADERS
 
 Folders = PathLike | Iterable[PathLike] | Mapping[Any, PathLike]
@@ -72,7 +72,7 @@ def load(
     /,
     *,
     mmap: bool = False,
-    max_size: int | None = None,
+    max_size: Count | None = None,
     device: torch.device | str | None = None,
     scratch_dir: PathLike | None = None,
     types: Iterable[type] = (),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorreplay import interrupts
 from tensorreplay.arena import Part
@@ -31,8 +32,18 @@ from tensorreplay.checkpoint.saving import save
 from tensorreplay.checkpoint.settings import Keep
 
 
+class _Alias:
+    """Another name for a method, which follows a subclass's override and shows its signature."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, part: object, kind: type) -> object:
+        return getattr(kind if part is None else part, self._name)
+
+
 class Persistent(Part):
-    """A part that users can save and load."""
+    """A part that users can save and load. `save` and `dump` are `dumps`, and `load` is `loads`."""
 
     def dumps(
         self,
@@ -42,7 +53,7 @@ class Persistent(Part):
         allow_pickle: bool = False,
         full: bool = False,
         self_contained: bool | None = None,
-    ) -> Any:
+    ) -> Future[None] | Any:
         """Save to a folder, atomically. Saving there again writes only what has changed.
 
         With `background`, returns a `concurrent.futures.Future` at once, and saves the state as
@@ -85,17 +96,12 @@ class Persistent(Part):
             with interrupts.deferred, opened(path) as image:
                 _load(self, image, types, allow_pickle, member, wishes)
 
-    def save(self, *args: Any, **kwargs: Any) -> Any:
-        """The same as `dumps`."""
-        return self.dumps(*args, **kwargs)
-
-    def dump(self, *args: Any, **kwargs: Any) -> Any:
-        """The same as `dumps`."""
-        return self.dumps(*args, **kwargs)
-
-    def load(self, *args: Any, **kwargs: Any) -> None:
-        """The same as `loads`."""
-        return self.loads(*args, **kwargs)
+    if TYPE_CHECKING:
+        save = dumps
+        dump = dumps
+        load = loads
+    else:
+        save, dump, load = _Alias("dumps"), _Alias("dumps"), _Alias("loads")
 
     def state_dict(
         self, *, allow_pickle: bool = False, self_contained: bool | None = None

@@ -85,7 +85,7 @@ def restore(root: Any, image: Image, trust: Trust, wishes: Wishes = _USUAL) -> N
                     decode_rows(image, saved)
             for saved, record in enumerate(image.parts):
                 if any(name.startswith(journal.RAGGED) for name in record["arrays"]):
-                    check_spans(image, saved)
+                    open_storage(image, saved, Trust({}, lenient=True)).check_rows()
         wait_for_saves(list(root._walk()))
         with standing_still(root) as parts:
             with blaming(image.origin):
@@ -152,13 +152,6 @@ def decode_rows(image: Image, number: int) -> None:
             f"decoded ({error}). Release 0.1.0 spoiled a compressed storage that it had loaded, "
             "so only a checkpoint from before the first such load is whole."
         ) from error
-
-
-def check_spans(image: Image, number: int) -> None:
-    """Refuse a saved storage whose ragged rows overlap, or lie outside their room."""
-    storage = open_storage(image, number, Trust({}, lenient=True))
-    with blaming(image.origin):
-        storage.check_rows()
 
 
 class _Load:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorreplay.checkpoint.checkpointers import (
     Compacting,
     TensorStorageCheckpointer,
 )
+from tensorreplay.errors import warn
 
+Key = str | Sequence[Any]
 _DONE_KEYS = ("done", "truncated", "terminated")
 _NO_HDF5 = (
     "{} writes no HDF5 file: one cannot be checksummed, patched and replaced as a part of a "
@@ -21,11 +22,11 @@ _NO_HDF5 = (
 class _StepHook(Compacting):
     def __init__(
         self,
-        done_key: Any,
-        shift_key: Any,
-        is_full_key: Any,
-        done_keys: Iterable[Any],
-        reward_keys: Iterable[Any],
+        done_key: Key,
+        shift_key: Key,
+        is_full_key: Key,
+        done_keys: Iterable[Key],
+        reward_keys: Iterable[Key],
     ) -> None:
         # Rows are compared, so the result is the same whichever keys mark ends and positions.
         self.done_key, self.shift_key, self.is_full_key = done_key, shift_key, is_full_key
@@ -51,11 +52,11 @@ class TED2Flat(_StepHook):
 
     def __init__(
         self,
-        done_key: Any = ("next", "done"),
-        shift_key: Any = "shift",
-        is_full_key: Any = "is_full",
-        done_keys: Iterable[Any] = _DONE_KEYS,
-        reward_keys: Iterable[Any] = ("reward",),
+        done_key: Key = ("next", "done"),
+        shift_key: Key = "shift",
+        is_full_key: Key = "is_full",
+        done_keys: Iterable[Key] = _DONE_KEYS,
+        reward_keys: Iterable[Key] = ("reward",),
     ) -> None:
         super().__init__(done_key, shift_key, is_full_key, done_keys, reward_keys)
 
@@ -68,11 +69,11 @@ class Flat2TED(_StepHook):
 
     def __init__(
         self,
-        done_key: Any = "done",
-        shift_key: Any = "shift",
-        is_full_key: Any = "is_full",
-        done_keys: Iterable[Any] = _DONE_KEYS,
-        reward_keys: Iterable[Any] = ("reward",),
+        done_key: Key = "done",
+        shift_key: Key = "shift",
+        is_full_key: Key = "is_full",
+        done_keys: Iterable[Key] = _DONE_KEYS,
+        reward_keys: Iterable[Key] = ("reward",),
     ) -> None:
         super().__init__(done_key, shift_key, is_full_key, done_keys, reward_keys)
 
@@ -108,7 +109,7 @@ class FlatStorageCheckpointer(TensorStorageCheckpointer):
     """
 
     def __init__(
-        self, done_keys: Iterable[Any] | None = None, reward_keys: Iterable[Any] | None = None
+        self, done_keys: Iterable[Key] | None = None, reward_keys: Iterable[Key] | None = None
     ) -> None:
         given = {"done_keys": done_keys, "reward_keys": reward_keys}
         self.register_save_hook(TED2Flat(**{k: v for k, v in given.items() if v is not None}))
@@ -133,16 +134,20 @@ class H5StorageCheckpointer(NestedStorageCheckpointer):
         self,
         *,
         checkpoint_file: str = "checkpoint.h5",
-        done_keys: Iterable[Any] | None = None,
-        reward_keys: Iterable[Any] | None = None,
-        h5_kwargs: Any = None,
-        **kwargs: Any,
+        done_keys: Iterable[Key] | None = None,
+        reward_keys: Iterable[Key] | None = None,
+        h5_kwargs: Mapping[str, Any] | None = None,
+        done_key: Key = ("next", "done"),
+        shift_key: Key = "shift",
+        is_full_key: Key = "is_full",
     ) -> None:
-        if checkpoint_file != "checkpoint.h5" or h5_kwargs or kwargs:
+        if checkpoint_file != "checkpoint.h5" or h5_kwargs:
             raise NotImplementedError(_NO_HDF5.format(type(self).__name__))
-        warnings.warn(_NO_HDF5.format(type(self).__name__), stacklevel=2)
-        self.checkpoint_file, self.kwargs = checkpoint_file, kwargs
+        warn(_NO_HDF5.format(type(self).__name__))
         super().__init__(done_keys, reward_keys)
+        self.checkpoint_file, self.kwargs = checkpoint_file, dict(h5_kwargs or {})
+        (hook,) = self._save_hooks
+        hook.done_key, hook.shift_key, hook.is_full_key = done_key, shift_key, is_full_key
 
 
 class H5Split(TED2Flat):

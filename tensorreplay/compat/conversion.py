@@ -7,11 +7,11 @@ A program may get a part from an import that it did not change, or from TorchRL 
 from __future__ import annotations
 
 import inspect
-import warnings
 import weakref
 from typing import Any
 
 from tensorreplay.compat.registration import THEIRS, twin_of
+from tensorreplay.errors import warn
 from tensorreplay.samplers import Sampler
 from tensorreplay.samplers.slices import SliceSampler
 from tensorreplay.storages import ListStorage, Storage, TensorStorage
@@ -46,10 +46,9 @@ def convert(part: Any) -> Any:
         for name in _PROGRESS:
             if hasattr(part, name):
                 setattr(converted, name, getattr(part, name))
-    warnings.warn(
+    warn(
         f"TorchRL's {kind.__name__} was replaced by tensorreplay's, with the same settings. The "
-        "object that you passed is not kept up to date: reach the new one through the buffer.",
-        stacklevel=2,
+        "object that you passed is not kept up to date: reach the new one through the buffer."
     )
     return converted
 

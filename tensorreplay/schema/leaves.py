@@ -9,6 +9,7 @@ import torch
 from tensordict import UnbatchedTensor
 from tensordict.utils import is_non_tensor
 
+from tensorreplay.arena.dtypes import native
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import tree
 from tensorreplay.schema.ragged import Ragged
@@ -50,9 +51,8 @@ def as_leaf(
         if type(value) is int:
             raise SchemaError(f"{show_key(path)}: {value} does not fit in 64 bits")
         return _objects(value, lead, path) if listed else array.astype(object)
-    native = np.dtype(array.dtype.str).newbyteorder("=")
     try:
-        tensor = from_numpy(array.astype(native, copy=False).view(native))
+        tensor = from_numpy(native(array))
     except TypeError:
         raise SchemaError(f"{show_key(path)}: torch has no dtype for {array.dtype}") from None
     if known is not None:

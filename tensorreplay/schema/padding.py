@@ -10,7 +10,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
 
 from tensorreplay.arena.dtypes import from_numbers, indexable
-from tensorreplay.checks import positive_int
+from tensorreplay.checks import Count, positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import jagged
 from tensorreplay.schema.batches import jagged_in, join_rows, stack_alike
@@ -29,8 +29,8 @@ def padded(
     fill: Any = 0,
     *,
     side: Literal["left", "right"] = "right",
-    length: int | Mapping[Any, int] | None = None,
-    multiple_of: int = 1,
+    length: Count | Mapping[Any, Count] | None = None,
+    multiple_of: Count = 1,
 ) -> Any:
     """Return a batch whose jagged leaves are padded, each with a mask under `("present", key)`.
 

@@ -16,15 +16,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tensorreplay.arena.dtypes import LOW_ADDRESS, from_numbers, require_memory
+from tensorreplay.arena.dtypes import INTEGER_OF, LOW_ADDRESS, from_numbers, require_memory
 from tensorreplay.schema.private_api import copy_all
 
 MAX_BLOCK = 1 << 28
 """More bytes than this go tensor by tensor, and wait: torch never gives page-locked memory back."""
 _THREADED = 1 << 20
 """From this many bytes on, torch's threads copy faster than one `memmove`."""
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-COMMON = {*_SAME_WIDTH.values(), torch.bool, torch.half, torch.bfloat16, torch.float, torch.double}
+COMMON = {*INTEGER_OF.values(), torch.bool, torch.half, torch.bfloat16, torch.float, torch.double}
 """The dtypes that torch can index and copy in bulk, wherever it has them."""
 
 Forms = tuple[tuple[torch.dtype, torch.Size], ...]
@@ -202,4 +201,4 @@ def copy_alike(
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """View a tensor of a rare dtype as integers, which every kernel of torch takes."""
     dtype = tensor.dtype
-    return tensor if dtype in COMMON else tensor.view(_SAME_WIDTH.get(dtype.itemsize, dtype))
+    return tensor if dtype in COMMON else tensor.view(INTEGER_OF.get(dtype.itemsize, dtype))

@@ -13,11 +13,12 @@ from tensordict import TensorDictBase
 from tensorreplay.arena import CPU, Arena, Role
 from tensorreplay.arena.dtypes import for_keeps, require_memory
 from tensorreplay.arena.text import TextColumn, drop_tables
+from tensorreplay.checkpoint.journal import column_name
 from tensorreplay.errors import SchemaError
 from tensorreplay.schema import Schema, show_key
 from tensorreplay.schema.flatten import flatten, leading_shape
 from tensorreplay.schema.private_api import is_zero_tensor
-from tensorreplay.storages.columns import Layout, column_name
+from tensorreplay.storages.columns import Layout
 
 _address = torch.Tensor.data_ptr
 

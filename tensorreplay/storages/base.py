@@ -6,29 +6,28 @@ import functools
 import json
 import math
 import os
-import pickle
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tensorreplay.arena import CPU, Files, Part, origins
+from tensorreplay.arena import CPU, Files, Part
 from tensorreplay.arena.locks import Lent, Lock, Mutex
-from tensorreplay.arena.memory import Ram
-from tensorreplay.arena.part import Arguments, share
+from tensorreplay.arena.part import Arguments
 from tensorreplay.arena.shared import OnDeviceError, Shared
 from tensorreplay.arena.space import Space
 from tensorreplay.checkpoint import CheckpointError, PersistentStorage
-from tensorreplay.checkpoint.journal import ABOUT, ARRAYS, LOG, OWN, marks_in
-from tensorreplay.checks import is_ours, is_overridden, row_count
+from tensorreplay.checkpoint.checkpointers import StorageCheckpointerBase
+from tensorreplay.checkpoint.journal import ABOUT, OWN
+from tensorreplay.checks import Count, is_ours, is_overridden, row_count
 from tensorreplay.errors import CapacityError, UnshareableError, warn
 from tensorreplay.interrupts import atomic, interruptible
-from tensorreplay.journal import CLOCK, CURSOR, LAST, LENGTH, Journal
+from tensorreplay.journal import CURSOR, LAST, LENGTH, Journal
 from tensorreplay.schema import Leaf, Path, show_key
 from tensorreplay.schema.batches import take_rows
 from tensorreplay.schema.flatten import leading_shape
@@ -36,6 +35,7 @@ from tensorreplay.storages import forks, indexing, labels, lending
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.dataset import StorageDataset
 from tensorreplay.storages.indexing import Grid
+from tensorreplay.storages.subclasses import Capacity, Derived, journalled, last_step
 from tensorreplay.storages.undo import Undo
 from tensorreplay.transaction import Pending, unchecked
 
@@ -56,51 +56,10 @@ class Listener(Protocol):
         """Move the buffer's other parts to the shared memory that its storage is now in."""
 
 
-class _Capacity:
-    """`max_size`, which is read as any attribute is, and only changes where no row is at risk."""
-
-    def __set__(self, storage: Storage, size: int) -> None:
-        known = vars(storage).get("max_size", size)
-        if size != known:
-            size = row_count("max_size", size)
-            with storage.mutex:
-                storage.check_capacity(size)
-        vars(storage)["max_size"] = size
-        vars(storage).pop("grid", None)
-
-
-class _Derived:
-    """One of TorchRL's attributes: it follows from the writes, unless a subclass keeps its own."""
-
-    def __init__(self, read: Callable[[Storage], Any]) -> None:
-        self._read = read
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, storage: Storage | None, owner: type | None = None) -> Any:
-        if storage is None:
-            return self
-        return vars(storage)[self._name] if self._name in vars(storage) else self._read(storage)
-
-    def __set__(self, storage: Storage, value: Any) -> None:
-        if self._name == "_len" and not is_overridden(storage, "__len__"):
-            storage.set_length(value)
-        elif self._name == "_lock" or is_overridden(storage, "__len__", "set"):
-            vars(storage)[self._name] = value
-        else:
-            raise AttributeError(f"{self._name} follows from the writes, and cannot be set")
-
-
 def _listed(value: object) -> object:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"about holds JSON values and arrays, got {type(value).__name__}")
-
-
-def _last_step(storage: Storage) -> int | None:
-    last = storage.journal.header[LAST]
-    return (last - 1) // storage.grid.width if last else None
 
 
 class Storage(PersistentStorage, ABC):
@@ -122,7 +81,7 @@ class Storage(PersistentStorage, ABC):
     """
 
     ndim = 1
-    max_size: int = _Capacity()  # type: ignore[assignment]
+    max_size: int = Capacity()  # type: ignore[assignment]
     mutex: Lock
     """The lock over this storage, and over every part of the buffers on it."""
     journal: Journal
@@ -150,17 +109,8 @@ class Storage(PersistentStorage, ABC):
     """The process that shared these rows without being asked to, and so may take them back."""
     _since_fork: forks.Writer | None = None
     _caches: ClassVar[tuple[str, ...]] = (
-        *(
-            "mutex",
-            "journal",
-            "grid",
-            "mapped_from",
-            "mapped_rows",
-            "_header",
-            "_undo",
-            "_custom_set",
-        ),
-        *("_listeners", "_outsiders", "_eager", "_deferred", "_lender", "_since_fork"),
+        *("mutex", "journal", "grid", "mapped_from", "mapped_rows", "_header", "_undo", "_lender"),
+        *("_custom_set", "_listeners", "_outsiders", "_eager", "_deferred", "_since_fork"),
     )
     _renamed: ClassVar[dict[str, str]] = {"_labelled": "shows_index", "_optional": "optional_keys"}
     _listeners: list[weakref.ref[Listener]]
@@ -169,18 +119,27 @@ class Storage(PersistentStorage, ABC):
     """Whether anyone has to be told of writes, as they do not read the journal."""
     _deferred: list[Callable[[], object]]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls, *args, **kwargs)
-        vars(self).update(mutex=Mutex(), _listeners=[], _outsiders=[], _eager=False, _deferred=[])
-        Storage._bind(self)
-        return self
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            self = super().__new__(cls, *args, **kwargs)
+            vars(self).update(
+                mutex=Mutex(), _listeners=[], _outsiders=[], _eager=False, _deferred=[]
+            )
+            Storage._bind(self)
+            return self
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "set" in vars(cls) and not is_ours(cls):
-            cls.set = _journalled(cls.set)  # type: ignore[method-assign]
+            cls.set = journalled(cls.set)  # type: ignore[method-assign]
 
-    def __init__(self, max_size: int, checkpointer: Any = None, compilable: bool = False) -> None:
+    def __init__(
+        self,
+        max_size: Count,
+        checkpointer: StorageCheckpointerBase | None = None,
+        compilable: bool = False,
+    ) -> None:
         vars(self)["max_size"] = self._first_size = row_count("max_size", max_size)
         self.checkpointer = checkpointer
         self._compilable = compilable
@@ -204,9 +163,7 @@ class Storage(PersistentStorage, ABC):
         first, width = vars(self).get("_first_size", self.max_size), self.grid.width
         if self.max_size in (first, -(-first // width) * width):
             return args, kwargs
-        place = int(
-            bool(args) and args[0] is None
-        )  # That of a `TensorStorage` comes after its data.
+        place = 1 if args and args[0] is None else 0  # A `TensorStorage`'s data comes first.
         if len(args) <= place:
             return args, {**kwargs, "max_size": self.max_size}
         if isinstance(args[place], int | float | np.integer):
@@ -236,7 +193,7 @@ class Storage(PersistentStorage, ABC):
                 self._deferred = [functools.partial(_warn_of_copy, OnDeviceError(device))]
             if self._since_fork is not None and self.journal.size:
                 if not isinstance(self.mutex, forks.Borrowed):
-                    self.mutex = forks.Borrowed(self._since_fork, self._leave_files)
+                    self.mutex = forks.Borrowed(self._since_fork, self)
                 self._deferred = [forks.refuse_write]  # Which keeps writes off their short cuts.
         elif not self.is_shared:
             if self.shared_init:
@@ -253,19 +210,6 @@ class Storage(PersistentStorage, ABC):
         elif self._since_fork is None or self._since_fork:
             self._since_fork = forks.Writer()
             self._deferred.append(self._since_fork)
-
-    def _leave_files(self) -> None:
-        """In a forked child, keep all that reading may change out of the parent's files."""
-        self._arena.memory = Ram()
-        lending.copy_out(self._arena, self._bookkeeping())
-        self._arena.changed()
-        self._bind()
-
-    def _bookkeeping(self) -> list[str]:
-        """Return the names of the arrays that may change while the rows do not."""
-        arena = self._arena
-        own = {*ARRAYS, LOG, *marks_in(arena.specs), *arena.counted}
-        return [name for name in arena.specs if name in own]
 
     @abstractmethod
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> Any:
@@ -440,6 +384,11 @@ class Storage(PersistentStorage, ABC):
 
     def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
         """Prepare what `set` does."""
+        if self._custom_set:
+            return Storage._prepare_set(self, cursor, data, set_cursor)
+        return self._prepare_set(cursor, data, set_cursor)
+
+    def _prepare_set(self, cursor: Any, data: Any, set_cursor: bool) -> Pending[None]:
         options = {} if set_cursor else {"set_cursor": False}
         return unchecked(lambda: self.set(cursor, data, **options))
 
@@ -461,6 +410,10 @@ class Storage(PersistentStorage, ABC):
         if not slots.size:
             return Pending(lambda: None)
         return self._prepare_keys(values, slots).then(lambda _: self.journal.edit(slots.ravel()))
+
+    def prepare_addition(self, values: dict[Path, Any], index: Any) -> Pending[None]:
+        """Do `prepare_edit`, and let later writes lack the keys that it adds, in every process."""
+        return self.prepare_edit(values, index)
 
     def _prepare_keys(self, values: dict[Path, Any], slots: np.ndarray) -> Pending[None]:
         raise NotImplementedError(f"{type(self).__name__} cannot write single keys")
@@ -508,6 +461,12 @@ class Storage(PersistentStorage, ABC):
             self._header[LAST] = int(slots[-1]) + 1
         if self._eager and len(slots):
             self._announce(slots)
+
+    def _record_ring(self, start: int, count: int) -> tuple[int, int]:
+        self.journal.append(count, self.max_size)
+        if self._eager:
+            self._announce(self.grid.ring(start, count))
+        return start, count
 
     def show_index(self) -> None:
         """Show each row's slot under `index` from now on."""
@@ -617,18 +576,11 @@ class Storage(PersistentStorage, ABC):
             space = self.mutex
             if isinstance(space, Mutex):
                 self.check_shareable()
-                self._check_contents()
+                if isinstance(space, forks.Borrowed):
+                    raise UnshareableError("these rows are the files of this process's parent")
                 if self.mapped_from is None:
                     self.begin_write()
-                for name in self._arena.specs if self.mapped_from is None else self._bookkeeping():
-                    origins.forget(self._arena.arrays[name])
-                self._arena.changing(slice(None))  # Other processes will not say when they write.
-                space = Space(space)
-                try:
-                    with space:
-                        share([self], space)
-                finally:
-                    space.local.delays_forks = not self.is_shared
+                space = lending.move_in(self, space, read_only=self.mapped_from is not None)
                 self._lender = os.getpid()
             if self.shared_init or not lend:
                 self._lender = None
@@ -636,16 +588,6 @@ class Storage(PersistentStorage, ABC):
                 listener.join_storage()
         assert isinstance(space, Space)
         return space
-
-    def _check_contents(self) -> None:
-        if isinstance(self.mutex, forks.Borrowed):
-            raise UnshareableError("these rows are the files of the process that forked this one")
-        try:
-            pickle.dumps(self._arena.notes)
-        except (pickle.PicklingError, AttributeError) as error:
-            raise UnshareableError(
-                f"rows of a class that cannot be pickled cannot be shared: {error}"
-            ) from error
 
     def share_if_possible(self) -> None:
         """Lend this storage if it can be shared, and otherwise leave it as it is."""
@@ -659,14 +601,8 @@ class Storage(PersistentStorage, ABC):
         with space.local, atomic:
             if space.depth:  # A caller goes on with what it has read under the lock.
                 return False
-            with space:
-                parts = [part for part in space.members.values() if part is not self._undo]
-                self._arena.note(lending.LEFT, True)
-                for part in parts:
-                    lending.make_private(part._arena)
-            space.members.clear()
-            self.mutex, self._undo, self._arena.undoer = space.local, None, None
-            space.local.delays_forks = True
+            parts = lending.move_out(self, space, self._undo)
+            self.mutex, self._undo = space.local, None
             for part in parts:
                 part._bind()
             for listener in self.listeners:
@@ -675,16 +611,14 @@ class Storage(PersistentStorage, ABC):
 
     # What programs and subclasses that were written for TorchRL use.
 
-    _len = _Derived(len)
-    _len_along_dim0 = _Derived(lambda storage: storage.live_shape()[0])
-    _is_full = _Derived(lambda storage: len(storage) >= storage.max_size)
-    _total_shape = _Derived(lambda storage: torch.Size(storage.grid.shape))
-    _last_cursor_index = _Derived(_last_step)
+    _len = Derived(len)
+    _len_along_dim0 = Derived(lambda storage: storage.live_shape()[0])
+    _is_full = Derived(lambda storage: len(storage) >= storage.max_size)
+    _total_shape = Derived(lambda storage: torch.Size(storage.grid.shape))
+    _last_cursor_index = Derived(last_step)
     # TorchRL has every step of the last write here, and its users take the last of them.
-    _last_cursor = _Derived(
-        lambda it: None if (at := _last_step(it)) is None else torch.tensor([at])
-    )
-    _lock = _Derived(lambda storage: Lent(storage.mutex))
+    _last_cursor = Derived(lambda it: None if (at := last_step(it)) is None else torch.tensor([at]))
+    _lock = Derived(lambda storage: Lent(storage.mutex))
     supports_conditional_update = False
     """Whether a buffer's `update_if_present` can patch these rows."""
 
@@ -745,23 +679,3 @@ def lend_all(root: Part, slow_too: bool = False) -> None:
 
 def _warn_of_copy(error: OnDeviceError) -> None:
     warn(f"A new process gets its own copy of this buffer, and nobody else sees its rows: {error}")
-
-
-def _journalled(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a user's `set`, so that it signals its write even if it never calls ours."""
-
-    @functools.wraps(method)
-    def set(self: Storage, cursor: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.mutex:
-            self.begin_write()
-            clock = self.journal.header[CLOCK]
-            with interruptible():
-                result = method(self, cursor, data, *args, **kwargs)
-            if self.journal.header[CLOCK] == clock:
-                slots = indexing.resolve(cursor, self.live_shape(), self.grid.shape[0]).reshape(-1)
-                kept = indexing.last_of_each(slots)
-                slots = slots if kept is None else slots[kept]
-                self.record_write(slots, kwargs.get("set_cursor", True))
-            return result
-
-    return set

@@ -22,6 +22,7 @@ from tensorreplay.arena.dtypes import (
     to_tensor,
 )
 from tensorreplay.arena.text import CODE, TextColumn
+from tensorreplay.checkpoint.journal import column_name
 from tensorreplay.errors import plain
 from tensorreplay.schema import Path, Schema, as_key, show_key, tree
 from tensorreplay.schema.private_api import Guard, make_guard
@@ -29,7 +30,6 @@ from tensorreplay.schema.transfers import send
 from tensorreplay.schema.tree import Node
 from tensorreplay.storages.indexing import last_of_each
 
-COLUMN_PREFIX = "rows["
 _address = torch.Tensor.data_ptr
 
 
@@ -42,11 +42,6 @@ class Layout(NamedTuple):
     device: torch.device
     shown_device: torch.device | None
     """The `device` of the TensorDicts that are read."""
-
-
-def column_name(path: Path) -> str:
-    """Return the name of a leaf's array in the arena."""
-    return f"{COLUMN_PREFIX}{', '.join(map(repr, path))}]"
 
 
 def missing_arrays(arena: Arena, layout: Layout) -> dict[str, ArraySpec]:
@@ -241,7 +236,7 @@ class Columns:
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
         """Return a copy of one leaf of the rows in `slots`."""
-        column = self.column(path)
+        column = Columns.column(self, path)  # As it is stored.
         return selected(column, slots.cpu() if column.is_cpu else send(slots, column.device))
 
     def describe(self) -> str:

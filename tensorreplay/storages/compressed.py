@@ -15,6 +15,8 @@ from tensordict.utils import is_non_tensor
 
 from tensorreplay.arena.dtypes import carrier, to_array, to_tensor
 from tensorreplay.checkpoint.checkpointers import CompressedListStorageCheckpointer
+from tensorreplay.checkpoint.journal import COMPRESSED
+from tensorreplay.checks import Count
 from tensorreplay.schema.batches import copy_row, map_children
 from tensorreplay.schema.private_api import make_tensordict, one_level, tensorclass_fields
 from tensorreplay.storages import labels
@@ -63,7 +65,7 @@ class CompressedListStorage(ListStorage):
 
     def __init__(
         self,
-        max_size: int,
+        max_size: Count,
         *,
         compression_fn: Callable[[torch.Tensor], Any] | None = None,
         decompression_fn: Callable[[Any, dict[str, Any]], torch.Tensor] | None = None,
@@ -101,7 +103,7 @@ class CompressedListStorage(ListStorage):
 
     @property
     def keeps_rows_as(self) -> str:
-        return "compressed"
+        return COMPRESSED
 
     def decode_rows(self) -> None:
         for slot in range(len(self)):

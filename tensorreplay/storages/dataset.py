@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from tensordict import LazyStackedTensorDict, is_tensor_collection
 from torch.utils.data import Dataset, default_collate, get_worker_info
+
+from tensorreplay.arena.signatures import check_keywords
 
 _LIVE: weakref.WeakValueDictionary[int, ForWorkers] = weakref.WeakValueDictionary()
 
@@ -28,10 +30,13 @@ class Rows(Protocol):
 class ForWorkers:
     """A dataset that shares nothing until a process starts, as a loader may have no workers."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
-        _LIVE[id(self)] = self
-        return self
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            check_keywords(cls, kwargs)
+            self = super().__new__(cls)
+            _LIVE[id(self)] = self
+            return self
 
     def expect_workers(self) -> None:
         """Share what workers need. This runs before each fork."""

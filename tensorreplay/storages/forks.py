@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable
 
+from tensorreplay.arena import Part
 from tensorreplay.arena.locks import Mutex
+from tensorreplay.arena.memory import Ram
+from tensorreplay.storages.lending import bookkeeping, copy_out
 
 _WAY_OUT = "Store only tensors and text, so that it is shared, or use a LazyTensorStorage."
 
@@ -35,18 +37,18 @@ class Writer:
 class Borrowed(Mutex):
     """The lock of a child that reads its parent's files. It refuses once they have changed."""
 
-    __slots__ = ("_settle", "_writer")
+    __slots__ = ("_unsettled", "_writer")
 
-    def __init__(self, writer: Writer, settle: Callable[[], object]) -> None:
+    def __init__(self, writer: Writer, storage: Part) -> None:
         super().__init__()
-        self._writer, self._settle = writer, [settle]
+        self._writer, self._unsettled = writer, [storage]
 
     def __enter__(self) -> None:
         self._check()
         super().__enter__()
         try:
-            while self._settle:  # Not at the fork, as most children never come here.
-                self._settle.pop()()
+            while self._unsettled:  # Not at the fork, as most children never come here.
+                _leave_files(self._unsettled.pop())
         except BaseException:
             super().__exit__()
             raise
@@ -61,6 +63,15 @@ class Borrowed(Mutex):
                 "this memory-mapped storage cannot be shared, and has been written since this "
                 f"process was forked, so its rows here are no longer whole. {_WAY_OUT}"
             )
+
+
+def _leave_files(storage: Part) -> None:
+    """Keep all that reading may change out of the parent's files."""
+    arena = storage._arena
+    arena.memory = Ram()
+    copy_out(arena, bookkeeping(arena))
+    arena.changed()
+    storage._bind()
 
 
 def refuse_write() -> None:

@@ -74,6 +74,25 @@ def is_single(index: Any) -> bool:
     return isinstance(index, INTEGERS) or getattr(index, "ndim", None) == 0
 
 
+def basic(part: Any) -> Any:
+    """Return an index that picks a single position as an int, and an Ellipsis as it is."""
+    if isinstance(part, INTEGERS) and not isinstance(part, bool):
+        return int(part)
+    if getattr(part, "ndim", None) == 0 and as_array(part).dtype.kind != "b":
+        return int(part)
+    return part
+
+
+def gives_view(parts: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
+    """Tell whether an index is all ints and rising slices, and then refuse an int out of range."""
+    if not all(isinstance(part, (int, slice)) for part in parts):
+        return False
+    for part, size in zip(parts, shape, strict=False):
+        if isinstance(part, int) and not -size <= part < size:
+            raise slot_error(part, size)
+    return all(isinstance(part, int) or (part.step or 1) > 0 for part in parts)
+
+
 def as_array(index: Any) -> np.ndarray:
     """Return an index as a NumPy array of integers or booleans."""
     array = index.numpy(force=True) if isinstance(index, torch.Tensor) else np.asarray(index)

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 
+from tensorreplay.arena import CPU
+from tensorreplay.arena.devices import require_device
 from tensorreplay.errors import SchemaError, warn
 from tensorreplay.schema import Leaf, Path, Schema, as_key, show_key
 from tensorreplay.schema.batches import copy_row, fetched
-from tensorreplay.schema.flatten import flatten, require_typed
+from tensorreplay.schema.declared import Declared
+from tensorreplay.schema.flatten import Reading, flatten, require_typed
 from tensorreplay.schema.leaves import as_leaf, as_ragged
 from tensorreplay.schema.ragged import Ragged
 from tensorreplay.schema.transfers import send_all
@@ -73,13 +76,23 @@ class Intake:
         """Check a write of rows of shape `lead`. Those of the keys in `optional` never fail."""
         if (found := self.match(data, lead)) is not None:
             return Write(found[0].leaves(found[1], lead))
+        write = self._check_in_full(data, lead, optional, widen=True)
+        assert write is not None
+        return write
+
+    def _check_in_full(
+        self, data: Any, lead: tuple[int, ...], optional: Collection[Path], widen: bool
+    ) -> Write | None:
+        """Without `widen`, return None for data that brings a new key."""
         target, rows = self.target, _rows_of(data)
         apart = lead and rows and len(rows) == lead[0]
         if apart and (leaves := self._stacked(rows, lead[1:], optional)) is not None:
             return Write(leaves, None if target.columns else target.layout)
         root, given = flatten(data, len(lead), target.skip, target.reading)
-        require_typed(given, target.reading.leaves)
         layout, schema = self._widened(root, optional)
+        if not (widen or schema is target.schema):
+            return None
+        require_typed(given, target.reading.leaves)
         for path, leaf in zip(schema.paths, schema.leaves, strict=True):
             if not (path in given or path in optional or target.has_default(path)):
                 kind = "a non-tensor value" if leaf.dtype is None else leaf.dtype
@@ -162,13 +175,34 @@ class Intake:
         for row in fetched(rows) if target.has_fetched else rows:
             if (found := self.match(row, lead)) is not None:
                 each.append(found[0].leaves(found[1], lead))
-                continue
-            root = flatten(row, len(lead), target.skip, target.reading)[0]
-            if self._widened(root, optional)[1] is not target.schema:
+            elif (write := self._check_in_full(row, lead, optional, widen=False)) is not None:
+                each.append(write.leaves)
+            else:
                 return None
-            each.append(self.check(row, lead, optional).leaves)
         with torch.no_grad():
             return list(map(_stack, zip(*each, strict=True), target.schema.paths))
+
+
+def first_row(
+    data: Any,
+    lead: int,
+    skip: Collection[str],
+    reading: Reading,
+    declared: Declared | None,
+    device: torch.device | str,
+) -> tuple[Node, torch.device]:
+    """Return the description of a row that a first write fixes, and the device, if it is "auto"."""
+    if declared is None or isinstance(device, str):
+        root, found = flatten(data, lead, skip, reading)
+    if isinstance(device, str):
+        tensors = (v.values if type(v) is Ragged else v for v in found.values())
+        device = next((v.device for v in tensors if isinstance(v, torch.Tensor)), CPU)
+    if declared is not None:
+        root = declared.read_as(reading.keyed).root
+    elif reading.leaves:
+        require_typed(found, reading.leaves)
+    require_device(device)
+    return storable(root, device), device
 
 
 def _stack(rows: tuple[Any, ...], path: Path) -> Any:

@@ -12,16 +12,17 @@ import torch
 from tensorreplay.arena import CPU, ArraySpec, Files
 from tensorreplay.arena.memory import ConsolidatedRam, InterleavedRam
 from tensorreplay.arena.shared import Shared
-from tensorreplay.checks import is_overridden
+from tensorreplay.checkpoint.journal import COLUMN_PREFIX, PACKED, column_name
+from tensorreplay.checks import Count, is_overridden
 from tensorreplay.journal import CLEARED, Journal
 from tensorreplay.schema import Path
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.schema.declared import Declared
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.storages.base import Storage
-from tensorreplay.storages.columns import COLUMN_PREFIX, Columns, Layout, column_name
+from tensorreplay.storages.columns import Columns, Layout
 from tensorreplay.storages.labels import RECORDED
-from tensorreplay.storages.packing.options import NOTE, Options, describe, rooms_in
+from tensorreplay.storages.packing.options import NOTE, Keys, Options, describe, rooms_in
 from tensorreplay.storages.packing.packer import PackedColumns, Packer, check_device
 from tensorreplay.storages.tensor import Device, TensorStorage
 
@@ -79,7 +80,7 @@ class LazyTensorStorage(TensorStorage):
 
     def __init__(
         self,
-        max_size: int,
+        max_size: Count,
         *,
         device: Device = "cpu",
         ndim: int = 1,
@@ -87,13 +88,13 @@ class LazyTensorStorage(TensorStorage):
         consolidated: bool = False,
         shared_init: bool = False,
         cleanup_memmap: bool = True,
-        deduplicate: Any = None,
-        compress: Any = None,
+        deduplicate: Keys = None,
+        compress: Keys = None,
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
         interleave: bool = False,
         schema: Any = None,
         defaults: Mapping[Any, Any] | None = None,
-        ragged: Mapping[Any, int] | None = None,
+        ragged: Mapping[Any, Count] | None = None,
     ) -> None:
         note = describe(deduplicate, compress, dtypes, ragged)
         if ragged and ndim != 1:
@@ -145,7 +146,7 @@ class LazyTensorStorage(TensorStorage):
 
     @property
     def keeps_rows_as(self) -> str:
-        return "packed" if self._packs else super().keeps_rows_as
+        return PACKED if self._packs else super().keeps_rows_as
 
     def _make_columns(self) -> Columns:
         if self._packs:
@@ -263,7 +264,7 @@ class LazyMemmapStorage(LazyTensorStorage):
 
     def __init__(
         self,
-        max_size: int,
+        max_size: Count,
         *,
         scratch_dir: str | os.PathLike[str] | None = None,
         device: Device = "cpu",
@@ -272,12 +273,12 @@ class LazyMemmapStorage(LazyTensorStorage):
         compilable: bool = False,
         shared_init: bool = False,
         auto_cleanup: bool | None = None,
-        deduplicate: Any = None,
-        compress: Any = None,
+        deduplicate: Keys = None,
+        compress: Keys = None,
         dtypes: Mapping[Any, torch.dtype | str] | None = None,
         schema: Any = None,
         defaults: Mapping[Any, Any] | None = None,
-        ragged: Mapping[Any, int] | None = None,
+        ragged: Mapping[Any, Count] | None = None,
     ) -> None:
         if device not in ("auto", None) and torch.device(device).type != "cpu":
             raise ValueError(

@@ -1,13 +1,18 @@
-"""Sharing that nobody asked for, which ends as soon as it would make a write fail."""
+"""Move a storage into shared memory, and out again if it was only lent and a write needs that."""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable
 from typing import NoReturn, Protocol, TypeVar
 
-from tensorreplay.arena import Arena
+from tensorreplay.arena import Arena, Part, origins
+from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.memory import Ram
+from tensorreplay.arena.part import share
 from tensorreplay.arena.shared import Shared
+from tensorreplay.arena.space import Space
+from tensorreplay.checkpoint.journal import ARRAYS, LOG, marks_in
 from tensorreplay.errors import CapacityError, UnshareableError
 
 T = TypeVar("T")
@@ -40,14 +45,48 @@ def copy_out(arena: Arena, names: Iterable[str]) -> None:
         new[...] = old
 
 
-def make_private(arena: Arena) -> None:
-    """Undo `Arena.move_to`. Arrays in files stay there."""
-    memory = arena.memory
-    assert isinstance(memory, Shared)
-    copy_out(arena, [name for name in arena.specs if isinstance(memory.places[name][0], int)])
-    arena.memory = memory.files or Ram()
-    arena.notes.pop(LEFT, None)
-    arena.changed()
+def bookkeeping(arena: Arena) -> list[str]:
+    """Return the names of a storage's arrays that may change while its rows do not."""
+    own = {*ARRAYS, LOG, *marks_in(arena.specs), *arena.counted}
+    return [name for name in arena.specs if name in own]
+
+
+def move_in(storage: Part, lock: Mutex, read_only: bool) -> Space:
+    """Move a storage, whose `lock` is held, to a new space. `read_only` rows stay mapped."""
+    arena = storage._arena
+    try:
+        pickle.dumps(arena.notes)
+    except (pickle.PicklingError, AttributeError) as error:
+        raise UnshareableError(
+            f"rows of a class that cannot be pickled cannot be shared: {error}"
+        ) from error
+    for name in bookkeeping(arena) if read_only else arena.specs:
+        origins.forget(arena.arrays[name])
+    arena.changing(slice(None))  # Other processes will not say when they write.
+    space = Space(lock)
+    try:
+        with space:
+            share([storage], space)
+    finally:
+        lock.delays_forks = not arena.is_shared
+    return space
+
+
+def move_out(storage: Part, space: Space, undo: Part | None) -> list[Part]:
+    """Make the parts in a storage's space private, and return them. Arrays in files stay there."""
+    with space:
+        parts = [part for part in space.members.values() if part is not undo]
+        storage._arena.note(LEFT, True)
+        for part in parts:
+            arena, memory = part._arena, part._arena.memory
+            assert isinstance(memory, Shared)
+            copy_out(arena, [name for name in arena.specs if type(memory.places[name][0]) is int])
+            arena.memory = memory.files or Ram()
+            arena.notes.pop(LEFT, None)
+            arena.changed()
+    space.members.clear()
+    storage._arena.undoer, space.local.delays_forks = None, True
+    return parts
 
 
 def refuse_left(*_: object) -> NoReturn:

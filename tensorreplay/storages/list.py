@@ -15,7 +15,8 @@ from tensorreplay.arena.devices import indexed
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.part import Savepoint
 from tensorreplay.checkpoint.checkpointers import ListStorageCheckpointer, StorageCheckpointerBase
-from tensorreplay.checks import is_overridden
+from tensorreplay.checkpoint.journal import OBJECTS
+from tensorreplay.checks import Count, is_overridden
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import interruptible
 from tensorreplay.journal import CURSOR, LENGTH
@@ -55,7 +56,7 @@ class ListStorage(Storage):
 
     def __init__(
         self,
-        max_size: int | None = None,
+        max_size: Count | None = None,
         *,
         compilable: bool = False,
         device: torch.device | str | int | None = None,
@@ -90,7 +91,7 @@ class ListStorage(Storage):
 
     @property
     def keeps_rows_as(self) -> str:
-        return "objects"
+        return OBJECTS
 
     def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
         return self._fetch(self.grid.slots_of(index).numpy(force=True)).tolist()
@@ -106,10 +107,6 @@ class ListStorage(Storage):
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         with self.mutex:
             self._prepare_set(cursor, data, set_cursor).commit()
-
-    def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
-        prepare = super().prepare_set if self._custom_set else self._prepare_set
-        return prepare(cursor, data, set_cursor)
 
     def _prepare_set(self, cursor: Any, data: Any, set_cursor: bool) -> Pending[None]:
         length = len(self)
@@ -145,15 +142,9 @@ class ListStorage(Storage):
             return super().prepare_append(data, batched)
         start, rows = self._header[CURSOR], self._own_rows(data, batched)
         slots = self.grid.ring(start, len(rows))
-
-        def record(_: None) -> tuple[int, int]:
-            if rows:
-                self.journal.append(len(rows), self.max_size)
-                if self._eager:
-                    self._announce(slots)
-            return start, len(rows)
-
-        return self._prepare_rows(slots, rows).then(record)
+        if not rows:
+            return Pending(lambda: (start, 0))
+        return self._prepare_rows(slots, rows).then(lambda _: self._record_ring(start, len(rows)))
 
     def _prepare_rows(self, slots: np.ndarray, rows: list[Any]) -> Pending[None]:
         """Prepare to keep `rows`, which are our own copies."""
@@ -243,7 +234,7 @@ class LazyStackStorage(ListStorage):
 
     def __init__(
         self,
-        max_size: int | None = None,
+        max_size: Count | None = None,
         *,
         compilable: bool = False,
         stack_dim: int = 0,

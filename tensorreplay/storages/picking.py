@@ -15,7 +15,7 @@ from tensordict.utils import is_non_tensor
 from tensorreplay.journal import LENGTH
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.private_api import make_tensordict
-from tensorreplay.schema.tree import Branch, Kind, Node
+from tensorreplay.schema.tree import KEYED, Branch, Kind, Node
 from tensorreplay.storages.base import Storage
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.indexing import Index
@@ -26,7 +26,6 @@ Keys = frozenset[Path]
 Choice: TypeAlias = "dict[Any, Choice | None]"
 """Paths as a tree. None stands for all that is under a key."""
 _MOST_LISTED = 4096
-_NAMED = (Kind.TENSORDICT, Kind.TENSORCLASS, Kind.DICT)
 
 
 def as_keys(keys: Any) -> Keys:
@@ -102,23 +101,23 @@ def listed_paths(storage: Storage) -> list[Path]:
 
 
 def _paths_under(node: Node, path: Path) -> Iterator[Path]:
-    if isinstance(node, Branch) and node.keys and node.kind in (*_NAMED, Kind.LAZY_STACK):
+    if isinstance(node, Branch) and node.keys and node.kind in (*KEYED, Kind.LAZY_STACK):
         for key, child in zip(node.keys, node.children, strict=True):
-            yield from _paths_under(child, (*path, key) if node.kind in _NAMED else path)
+            yield from _paths_under(child, (*path, key) if node.kind in KEYED else path)
     else:
         yield path
 
 
 def _pruned(node: Node, choice: Choice) -> Branch | None:
     """Return what `chosen` would leave of a row's description, or None if it has no keys."""
-    if not isinstance(node, Branch) or node.kind not in (*_NAMED, Kind.LAZY_STACK):
+    if not isinstance(node, Branch) or node.kind not in (*KEYED, Kind.LAZY_STACK):
         return None
     kept: dict[Any, Node] = {}
     for key, child in zip(node.keys, node.children, strict=True):
-        below = choice.get(key, {}) if node.kind in _NAMED else choice
+        below = choice.get(key, {}) if node.kind in KEYED else choice
         if below is None:
             kept[key] = child
-        elif (some := _pruned(child, below)) and (node.kind not in _NAMED or _holds_any(some)):
+        elif (some := _pruned(child, below)) and (node.kind not in KEYED or _holds_any(some)):
             kept[key] = some
     return node._replace(keys=tuple(kept), children=tuple(kept.values()))
 

@@ -13,24 +13,22 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import CPU, ArraySpec
-from tensorreplay.arena.devices import indexed, require_device
+from tensorreplay.arena.devices import indexed
 from tensorreplay.arena.dtypes import for_keeps
 from tensorreplay.arena.locks import Mutex
 from tensorreplay.arena.part import Savepoint
 from tensorreplay.arena.shared import OnDeviceError
 from tensorreplay.checkpoint.journal import ADDED, COLUMNS, PACKED, VIDEO
-from tensorreplay.checks import is_overridden, positive_int
+from tensorreplay.checks import Count, is_overridden, positive_int
 from tensorreplay.errors import SchemaError
 from tensorreplay.interrupts import atomic, raises_at_once
 from tensorreplay.journal import CLOCK, CURSOR, LENGTH, Journal
-from tensorreplay.kernels.contract import slot_error
 from tensorreplay.schema import Leaf, Path
 from tensorreplay.schema.batches import moved_to
 from tensorreplay.schema.declared import Declared
-from tensorreplay.schema.flatten import Reading, flatten, leading_shape, require_typed
+from tensorreplay.schema.flatten import Reading, leading_shape
 from tensorreplay.schema.private_api import set_entry
-from tensorreplay.schema.ragged import Ragged
-from tensorreplay.schema.tree import ANY_RAGGED, storable
+from tensorreplay.schema.tree import ANY_RAGGED
 from tensorreplay.storages import indexing, labels
 from tensorreplay.storages.adopted import Adopted
 from tensorreplay.storages.base import Storage
@@ -40,7 +38,7 @@ from tensorreplay.storages.columns import (
     missing_arrays,
 )
 from tensorreplay.storages.indexing import Grid
-from tensorreplay.storages.intake import Intake, Write
+from tensorreplay.storages.intake import Intake, Write, first_row
 from tensorreplay.storages.lookup import on_device
 from tensorreplay.storages.plans import InputPlan
 from tensorreplay.storages.target import Target
@@ -48,7 +46,7 @@ from tensorreplay.storages.video.columns import VideoColumns, refer
 from tensorreplay.storages.video.decoding import Videos
 from tensorreplay.transaction import Pending
 
-Device = torch.device | str | int
+Device = torch.device | str | int | None
 T = TypeVar("T")
 
 
@@ -83,7 +81,7 @@ class TensorStorage(Storage):
     def __init__(
         self,
         storage: Any,
-        max_size: int | None = None,
+        max_size: Count | None = None,
         *,
         device: Device = "cpu",
         ndim: int = 1,
@@ -210,7 +208,7 @@ class TensorStorage(Storage):
     def _current(self) -> Columns:
         columns = self.current_columns()
         if columns is None:
-            raise RuntimeError("cannot read from a storage that has never been written to")
+            raise indexing.RangeError("cannot read from a storage that has never been written to")
         return columns
 
     @property
@@ -256,21 +254,12 @@ class TensorStorage(Storage):
     def get(self, index: Any) -> Any:
         """Read rows: live views for ints and slices, copies for any other index."""
         with self.mutex:
-            parts = index if isinstance(index, tuple) else (index,)
-            if self._columns is None:
-                raise indexing.RangeError(
-                    "cannot read from a storage that has never been written to"
-                )
             columns, shape = self._current(), self.live_shape()
-            parts = tuple(map(_basic, parts))
+            parts = tuple(map(indexing.basic, index if isinstance(index, tuple) else (index,)))
             if not 0 < len(parts) <= self.ndim or index is None or isinstance(parts[0], str):
                 return self._view((), shape[0])[index]
-            if all(isinstance(part, (int, slice)) for part in parts):
-                for part, size in zip(parts, shape, strict=False):
-                    if isinstance(part, int) and not -size <= part < size:
-                        raise slot_error(part, size)
-                if all(isinstance(part, int) or (part.step or 1) > 0 for part in parts):
-                    return self._view(parts, shape[0])
+            if indexing.gives_view(parts, shape):
+                return self._view(parts, shape[0])
             slots = indexing.resolve(parts, shape, shape[0])
             flat = torch.from_numpy(slots.reshape(-1))
             return self.with_index(columns.gather(flat, slots.shape, len(self)), slots)
@@ -311,10 +300,6 @@ class TensorStorage(Storage):
         with self.mutex:
             self._prepare_set(cursor, data, set_cursor).commit()
 
-    def prepare_set(self, cursor: Any, data: Any, set_cursor: bool = True) -> Pending[None]:
-        prepare = super().prepare_set if self._custom_set else self._prepare_set
-        return prepare(cursor, data, set_cursor)
-
     def _prepare_set(self, cursor: Any, data: Any, set_cursor: bool) -> Pending[None]:
         parts, grid = cursor if isinstance(cursor, tuple) else (cursor,), self.grid.shape
         if self._columns is None:
@@ -332,7 +317,9 @@ class TensorStorage(Storage):
             return Pending(lambda: None)
         write, slots = self._check(data, slots.shape, grid), slots.reshape(-1)
         edits = labels.written_back(data, slots, self.journal, grid) if self._skip else None
-        return self._prepare_scatter(write, slots, indexing.last_of_each(slots), set_cursor, edits)
+        kept = indexing.last_of_each(slots)
+        store = functools.partial(self._store_at, slots, kept, set_cursor, edits)
+        return self._reserve(write, slots, kept, False, store)
 
     def prepare_new(self, slots: np.ndarray, data: Any, kept: np.ndarray | None) -> Pending[None]:
         columns = self.current_columns()
@@ -344,17 +331,6 @@ class TensorStorage(Storage):
             store = functools.partial(self._store_at, slots, kept, True, None)
             return self._reserve(write, slots, kept, False, store)
         return super().prepare_new(slots, data, kept)
-
-    def _prepare_scatter(
-        self,
-        write: Write,
-        slots: np.ndarray,
-        kept: np.ndarray | None,
-        set_cursor: bool,
-        edits: np.ndarray | None,
-    ) -> Pending[None]:
-        store = functools.partial(self._store_at, slots, kept, set_cursor, edits)
-        return self._reserve(write, slots, kept, False, store)
 
     def _store_at(
         self,
@@ -473,14 +449,7 @@ class TensorStorage(Storage):
         columns.write_ring(start, count, leaves)
         return self._record_ring(start, count)
 
-    def _record_ring(self, start: int, count: int) -> tuple[int, int]:
-        self.journal.append(count, self.max_size)
-        if self._eager:
-            self._announce(self.grid.ring(start, count))
-        return start, count
-
     def prepare_addition(self, values: dict[Path, Any], index: Any) -> Pending[None]:
-        """Do `prepare_edit`, and let later writes lack the keys that it adds, in every process."""
         return self._prepare_adding(values, values, index)
 
     def prepare_edit(self, values: dict[Path, Any], index: Any) -> Pending[None]:
@@ -522,18 +491,9 @@ class TensorStorage(Storage):
         self.current_columns()
         if self._intake is not None:
             return self._intake.check(data, lead, self.optional_keys)
-        declared, device, keyed = self._declared, self.device, self.shows_index
-        if declared is None or device == "auto":
-            root, found = flatten(data, len(lead), self._skip, Reading(self._untyped(), keyed))
-        if device == "auto":
-            tensors = (v.values if type(v) is Ragged else v for v in found.values())
-            device = next((v.device for v in tensors if isinstance(v, torch.Tensor)), CPU)
-        if declared is not None:
-            root = declared.read_as(keyed).root
-        elif self.ragged:
-            require_typed(found, self._untyped())
-        require_device(device)
-        intake = self._intake_for(Layout(storable(root, device), grid, device, device), None)
+        reading = Reading(self._untyped(), self.shows_index)
+        root, device = first_row(data, len(lead), self._skip, reading, self._declared, self.device)
+        intake = self._intake_for(Layout(root, grid, device, device), None)
         return intake.check(data, lead, self.optional_keys if self._declared else ())
 
     def known_leaves(self) -> Mapping[Path, Leaf]:
@@ -629,12 +589,3 @@ class TensorStorage(Storage):
         keys = self._columns.describe() if self._columns is not None else "unallocated"
         head = super().__repr__()[:-1]
         return f"{head}, device={self.device}, rows={keys})"
-
-
-def _basic(part: Any) -> Any:
-    """Return an index that picks a single position as an int, and an Ellipsis as it is."""
-    if isinstance(part, indexing.INTEGERS) and not isinstance(part, bool):
-        return int(part)
-    if getattr(part, "ndim", None) == 0 and indexing.as_array(part).dtype.kind != "b":
-        return int(part)
-    return part

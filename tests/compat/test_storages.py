@@ -78,7 +78,7 @@ def test_allocating_ahead(lib, ndim, shape):
     storage = lib.LazyMemmapStorage(6, ndim=ndim)
     storage._init(steps(3))
     assert (storage.initialized, len(storage), storage._storage.shape) == (True, 0, shape)
-    lib.ReplayBuffer(storage=storage).add(steps(3))
+    storage.set(0, steps(3))
     assert storage[0]["x"].tolist() == [0, 1, 2]
 
 

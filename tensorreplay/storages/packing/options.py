@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from tensorreplay.storages.packing.codecs import CODECS, DEFAULT_CODEC
 
 NOTE = "packing"
 """The arena's note that holds what `describe` returned."""
+Keys = str | Collection[Any] | bool | None
+"""A key, a list of keys, or a dict from keys to their options."""
 
 
 class Overlap(NamedTuple):

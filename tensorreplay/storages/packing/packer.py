@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tensorreplay.arena import CPU, Arena, ArraySpec, Role
-from tensorreplay.arena.dtypes import selected, to_array, to_tensor
+from tensorreplay.arena.dtypes import to_array, to_tensor
+from tensorreplay.checkpoint.journal import column_name
 from tensorreplay.errors import SchemaError
 from tensorreplay.journal import LENGTH, Journal
 from tensorreplay.schema import Leaf, Path, Schema, show_key
 from tensorreplay.schema.ragged import Ragged
-from tensorreplay.schema.transfers import send
 from tensorreplay.schema.tree import Node
-from tensorreplay.storages.columns import Columns, Layout, column_name, missing_arrays
+from tensorreplay.storages.columns import Columns, Layout, missing_arrays
 from tensorreplay.storages.packing.codecs import DEFAULT_CODEC, check_narrower, narrowed
 from tensorreplay.storages.packing.group import Group, Links, Staged, missing_key, packed_name
 from tensorreplay.storages.packing.options import NOTE, Options, Overlap
@@ -46,8 +46,7 @@ class Packer:
 
     def __init__(self, arena: Arena, layout: Layout, journal: Journal) -> None:
         self._arena, self._layout, self._journal = arena, layout, journal
-        self._schema = schema = Schema(layout.root)
-        self._places = {path: place for place, path in enumerate(schema.paths)}
+        schema = Schema(layout.root)
         options = Options.from_note(arena.notes[NOTE])
         written = dict(zip(schema.paths, schema.leaves, strict=True))
         _check_options(options, written, layout.device)
@@ -195,29 +194,28 @@ class Packer:
             (stored,) = self._group_of[path].decode([stored])
         return stored.to(self._dtypes[path][0]) if path in self._dtypes else stored
 
-    def build(self, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
-        """Like `Schema.build`, given rows of the columns."""
-        for group in self.groups:
-            places = [self._places[path] for path in group.paths]
-            for place, leaf in zip(places, group.decode([leaves[p] for p in places]), strict=True):
-                leaves[place] = leaf
-        for path, (dtype, _) in self._dtypes.items():
-            if path not in self._rooms:
-                leaves[self._places[path]] = leaves[self._places[path]].to(dtype)
-        if self._rooms:
-            spans = {path: leaves[self._places[path]] for path in self._rooms}
-            for path, leaf in self.room.read(spans, self._read_as).items():
-                leaves[self._places[path]] = leaf
-        return self._schema.build(leaves, lead, device)
+    def builder(self, schema: Schema) -> Callable[..., Any]:
+        """Return `schema.build` for rows of the columns. `schema` may lack some leaves."""
+        places = {path: place for place, path in enumerate(schema.paths)}
+        groups = [
+            (g, at) for g in self.groups if (at := [places[p] for p in g.paths if p in places])
+        ]
+        ragged = {path: places[path] for path in self._rooms if path in places}
+        narrow = [(places[p], d[0]) for p, d in self._dtypes.items() if p in places.keys() - ragged]
 
-    def build_some(
-        self, schema: Schema, leaves: list[Any], lead: tuple[int, ...], device: torch.device | None
-    ) -> Any:
-        """Like `build`, for a `schema` with only some of the leaves."""
-        stored = dict(zip(schema.paths, leaves, strict=True))
-        ragged = self.room.read({p: stored[p] for p in self._rooms if p in stored}, self._read_as)
-        leaves = [ragged[p] if p in ragged else self.unpacked(p, v) for p, v in stored.items()]
-        return schema.build(leaves, lead, device)
+        def build(leaves: list[Any], lead: tuple[int, ...], device: torch.device | None) -> Any:
+            for group, at in groups:
+                for place, leaf in zip(at, group.decode([leaves[n] for n in at]), strict=True):
+                    leaves[place] = leaf
+            for place, dtype in narrow:
+                leaves[place] = leaves[place].to(dtype)
+            if ragged:
+                spans = {path: leaves[place] for path, place in ragged.items()}
+                for path, leaf in self.room.read(spans, self._read_as).items():
+                    leaves[ragged[path]] = leaf
+            return schema.build(leaves, lead, device)
+
+        return build
 
 
 def _bytes(leaf: Leaf) -> int:
@@ -270,12 +268,12 @@ class PackedColumns(Columns):
         if earlier is not None:
             self.packer.inherit(earlier)
         super().__init__(arena, self.packer.name)
-        self._build = self.packer.build
+        self._build = self.packer.builder(self.schema)
         self.form, self.is_flat, self.row_bytes = None, False, self.packer.row_bytes
 
     def pruned(self, root: Node) -> Columns:
         some = super().pruned(root)
-        vars(some)["_build"] = functools.partial(self.packer.build_some, some.schema)
+        vars(some)["_build"] = self.packer.builder(some.schema)
         some.form, some.is_flat = None, False
         return some
 
@@ -326,6 +324,4 @@ class PackedColumns(Columns):
         return super().column(path)
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
-        column = super().column(path)
-        index = slots.cpu() if column.is_cpu else send(slots, column.device)
-        return self.packer.unpacked(path, selected(column, index))
+        return self.packer.unpacked(path, super().take(path, slots))

@@ -129,7 +129,5 @@ class VideoColumns(Columns):
         return super().column(path)
 
     def take(self, path: Path, slots: torch.Tensor) -> torch.Tensor:
-        if path not in self._shapes:
-            return super().take(path, slots)
-        references = super().column(path)
-        return self._frames(path, references[slots.to(references.device)])
+        stored = super().take(path, slots)
+        return self._frames(path, stored) if path in self._shapes else stored
