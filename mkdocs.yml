@@ -70,7 +70,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: ["scripts/api_reference.py:FenceExamples"]
+            extensions: [scripts/api_reference.py]
             docstring_options:
               warnings: false
             filters: ["!^_"]

@@ -1,9 +1,8 @@
-"""MkDocs hook: give every name in `tensorreplay.__all__` its entry in docs/api.md.
+"""MkDocs hook: give every name in `tensorreplay.__all__` its entry in docs/api.md."""
 
-The source is read and not imported, so the site builds without torch.
-"""
-
+import inspect
 import json
+import pkgutil
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +35,33 @@ class FenceExamples(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **kwargs: Any) -> None:
         if obj.docstring:
             obj.docstring.value = EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+
+
+class RealArguments(griffe.Extension):
+    """Show the arguments that `help` does, where a decorator spells out `**options`."""
+
+    def on_function_instance(self, *, func: griffe.Function, **kwargs: Any) -> None:
+        hands_on = any(each.kind is griffe.ParameterKind.var_keyword for each in func.parameters)
+        if not (hands_on and func.decorators and func.runtime and is_named(func)):
+            return
+        real = inspect.signature(pkgutil.resolve_name(func.path)).parameters.values()
+        written = {each.name: each for each in func.parameters}
+        func.parameters = griffe.Parameters(*(written.get(p.name) or as_griffe(p) for p in real))
+
+
+def is_named(func: griffe.Function) -> bool:
+    """Tell whether a function's path leads to it. An overload's leads to the implementation."""
+    other = {"overload", "classmethod", "contextmanager"}
+    return not any(each.callable_path.rpartition(".")[2] in other for each in func.decorators)
+
+
+def as_griffe(parameter: inspect.Parameter) -> griffe.Parameter:
+    return griffe.Parameter(
+        parameter.name,
+        annotation=None if parameter.annotation is parameter.empty else str(parameter.annotation),
+        kind=griffe.ParameterKind[parameter.kind.name.lower()],
+        default=None if parameter.default is parameter.empty else repr(parameter.default),
+    )
 
 
 def on_page_markdown(markdown: str, **kwargs: Any) -> str:
