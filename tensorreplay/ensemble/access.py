@@ -1,19 +1,56 @@
-"""An ensemble's `[]`: its members, and their rows."""
+"""An ensemble's `[]`: its members and their rows, and a sample's rows by member."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from tensorreplay.ensemble import labels
+from tensorreplay.ensemble import dense, labels
 from tensorreplay.ensemble.members import Member, Roster
 from tensorreplay.ensemble.parts import select
 from tensorreplay.ensemble.reading import EnsemblePort
 from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.schema.batches import copy_row, take_rows
 from tensorreplay.storages import indexing
+
+
+def read(port: EnsemblePort, index: Any, of_places: Callable[[list[int]], Any]) -> Any:
+    """Do an ensemble's `[]`. `of_places` makes the ensemble of several members."""
+    if isinstance(index, TensorDictBase):
+        return read_again(port, labels.address_of(index))
+    index, *rest = index if isinstance(index, tuple) else (index,)
+    if rest and rank(index) > 1:
+        ids, slots = indexing.as_array(index), indexing.as_array(rest[0])
+        if len(rest) > 1 or slots.shape[: ids.ndim] != ids.shape:
+            raise IndexError(f"member ids of shape {ids.shape} do not pair with {slots.shape}")
+        return read_again(port, labels.Address(ids, slots, None))
+    members, chosen = port.roster.members, chosen_members(port.roster, index)
+    if isinstance(chosen, int):
+        return members[chosen].buffer[tuple(rest)] if rest else members[chosen].buffer
+    if not rest:
+        return port.buffer if chosen is None else of_places(chosen)
+    rows, places = rest[0] if len(rest) == 1 else tuple(rest), chosen or range(len(members))
+    return port.assembly.joined([stored_rows(members[at], rows) for at in places], True)
+
+
+def split(roster: Roster, sample: TensorDictBase, stacked: bool) -> dict[str | int, Any]:
+    """Return each member's rows of a sample, which is `stacked` or flat."""
+    grouped: dict[str | int, list[Any]] = {}
+    for piece, _ in labels.pieces(sample, None):
+        ids = labels.address_of(piece).ids
+        dims = min(ids.ndim, 2 if stacked and piece is sample else 1)
+        rows = piece.reshape(-1, *piece.batch_size[dims:])
+        ids = ids.reshape(len(rows), -1)
+        if not ((ids == ids[:, :1]) | (ids < 0)).all():
+            rows, ids = rows.reshape(-1), ids.reshape(-1, 1)
+        for number, positions in group_rows(ids[:, 0]):
+            grouped.setdefault(roster.label_of(number), []).append(dense.unpadded(rows[positions]))
+    lazy = isinstance(sample, LazyStackedTensorDict)
+    return {label: dense.join(own, "union") if lazy else own[0] for label, own in grouped.items()}
 
 
 def chosen_members(roster: Roster, index: Any) -> int | list[int] | None:
@@ -23,10 +60,8 @@ def chosen_members(roster: Roster, index: Any) -> int | list[int] | None:
         return place_of(index)
     if isinstance(index, list) and any(isinstance(each, str) for each in index):
         return list(map(place_of, index))
-    if isinstance(index, slice) or index is ... or indexing.as_array(index).dtype.kind == "b":
-        return select(index, count)
-    ids = indexing.as_array(index)
-    if ids.ndim > 1 or not ids.size:
+    ids = None if isinstance(index, slice) or index is ... else indexing.as_array(index)
+    if ids is None or ids.dtype.kind == "b" or ids.ndim > 1 or not ids.size:
         return select(index, count)
     return list(map(place_of, ids.tolist())) if ids.ndim else place_of(int(ids))
 

@@ -3,41 +3,57 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Unpack, cast, overload
 from urllib.parse import quote
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import TensorDictBase
 
 from tensorreplay.arena import ArraySpec, Part
 from tensorreplay.arena.locks import Held
 from tensorreplay.arena.part import Arguments
+from tensorreplay.arena.signatures import takes_options
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.buffers.conditional import ConditionalUpdateResult
+from tensorreplay.buffers.options import Batch, Int
 from tensorreplay.buffers.parts import SAMPLED_ROWS, BufferParts, Collate
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.buffers.write_back import Values
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import access, curation, labels, scales, write_back, writing
-from tensorreplay.ensemble import dense as padding
 from tensorreplay.ensemble.adapters import Adapter
 from tensorreplay.ensemble.contract import Padding, checked_fill
-from tensorreplay.ensemble.members import ID, PARTS, ROWS, Member, Roster, as_member
+from tensorreplay.ensemble.dense import KEYS
+from tensorreplay.ensemble.members import (
+    ID,
+    Member,
+    Roster,
+    as_member,
+    options_of,
+    seated,
+)
+from tensorreplay.ensemble.options import (
+    AnyBuffer,
+    EnsembleOptions,
+    MixOptions,
+    Sampled,
+    Shares,
+    SubsetOptions,
+)
 from tensorreplay.ensemble.parts import UNROUTED, StorageEnsemble, WriterEnsemble, members_of
 from tensorreplay.ensemble.priorities import update_priorities
 from tensorreplay.ensemble.reading import EnsemblePort, EnsembleReads, Request
 from tensorreplay.ensemble.sampler import SamplerEnsemble, checked_labels
-from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.ensemble.writing import routed_rows, write_routed
 from tensorreplay.errors import warn
 from tensorreplay.interrupts import atomic
 from tensorreplay.schema import Path, as_key
 from tensorreplay.schema.batches import pinned
-from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import DONE
 from tensorreplay.views.names import by_name
 from tensorreplay.views.normalize import Normalize
@@ -57,7 +73,7 @@ REFUSED = (
 """The methods of a buffer that are about its own rows, of which an ensemble has none."""
 
 
-class ReplayBufferEnsemble(ReplayBuffer):
+class ReplayBufferEnsemble(ReplayBuffer[Batch]):
     """One batch from several buffers, which may differ in keys and shapes.
 
     Give either the member buffers, or `storages`, `samplers` and `writers`. Rows pass through
@@ -106,27 +122,15 @@ class ReplayBufferEnsemble(ReplayBuffer):
     _widths: Mapping[str, int] = MappingProxyType({})
     _caches = ("_padded_keys",)
 
+    @takes_options(SamplerEnsemble.__init__, ReplayBuffer.__init__)
     def __init__(
         self,
-        *rbs: ReplayBuffer,
+        *rbs: ReplayBuffer[Batch] | Sampled,
         storages: StorageEnsemble | None = None,
         samplers: SamplerEnsemble | None = None,
         writers: WriterEnsemble | None = None,
-        transform: Transform | None = None,
         transforms: Sequence[Transform | None] | None = None,
-        batch_size: int | None = None,
-        collate_fn: Collate | None = None,
         collate_fns: Sequence[Collate | None] | None = None,
-        p: Any = None,
-        sample_from_all: bool = False,
-        num_buffer_sampled: int | None = None,
-        mix: str = "parts",
-        temperature: float = 1.0,
-        schedule: Any = None,
-        on_short: str = "raise",
-        min_rows: int = 1,
-        comparable_weights: bool | str | None = None,
-        names: Sequence[str | None] | None = None,
         lazy: bool = False,
         dense: bool | str = False,
         fill: Mapping[Any, Any] | None = None,
@@ -135,22 +139,10 @@ class ReplayBufferEnsemble(ReplayBuffer):
         routing_key: Any = None,
         routing_dim: int | None = None,
         priority_key: Any = None,
-        generator: torch.Generator | None = None,
-        shared: bool = False,
-        **kwargs: Any,
+        **options: Unpack[EnsembleOptions],
     ) -> None:
-        mixing: dict[str, Any] = {
-            "p": p,
-            "sample_from_all": sample_from_all,
-            "num_buffer_sampled": num_buffer_sampled,
-            "mix": mix,
-            "temperature": temperature,
-            "schedule": schedule,
-            "on_short": on_short,
-            "min_rows": min_rows,
-            "comparable_weights": comparable_weights,
-            "names": names,
-        }
+        kwargs: dict[str, Any] = dict(options)
+        mixing = {name: kwargs.pop(name) for name in options if name in MixOptions.__annotations__}
         if rbs and not (storages is None and samplers is None and writers is None):
             raise RuntimeError("give either buffers, or storages, samplers and writers, not both")
         if samplers is not None and (given := _given(mixing)):
@@ -164,14 +156,18 @@ class ReplayBufferEnsemble(ReplayBuffer):
                 raise ValueError(f"an ensemble has no rows of its own: give {name} to its members")
         if kwargs.get("rate_limiter") is not None:
             raise ValueError("an ensemble cannot be rate-limited: its members are written apart")
-        if storages is not None:
-            rbs = _members_from(storages, samplers, writers)
-        rbs = members_of(ReplayBuffer, list(map(as_member, rbs)))
+        rbs = rbs if storages is None else _members_from(storages, samplers, writers)
+        buffers, collate_fn = (
+            members_of(ReplayBuffer, [*map(as_member, rbs)]),
+            kwargs.get("collate_fn"),
+        )
         if samplers is None:
-            samplers = SamplerEnsemble(*(rb.sampler for rb in rbs), **mixing)
+            samplers = SamplerEnsemble(*(rb.sampler for rb in buffers), **mixing)
         if storages is None:
-            own = [rb.transform for rb in rbs]
-            storages = StorageEnsemble(*(rb.storage for rb in rbs), transforms=own)
+            own = [rb.transform for rb in buffers]
+            storages = StorageEnsemble(*(rb.storage for rb in buffers), transforms=own)
+        if writers is None:
+            writers = WriterEnsemble(*(rb.writer for rb in buffers))
         widths = by_name("pad_to", pad_to).items()
         self._widths = {name: positive_int(f"pad_to[{name!r}]", width) for name, width in widths}
         dense = dense or bool(self._widths)
@@ -181,22 +177,12 @@ class ReplayBufferEnsemble(ReplayBuffer):
             raise ValueError("fill is for dense batches: pass dense=True, or a mix that is flat")
         self.routing_key, self.routing_dim = as_key(routing_key), routing_dim
         self.priority_key = as_key(priority_key)
-        members = _seated(rbs, samplers.arguments()["names"], transforms, collate_fns, adapters)
-        self._seat(members, [(number, 0, 0) for number in range(len(rbs))])
-        self._arena.counters("next_id", 1)[0] = len(rbs)
+        members = seated(buffers, samplers.arguments()["names"], transforms, collate_fns, adapters)
+        self._seat(members, [(number, 0, 0) for number in range(len(members))])
+        self._arena.counters("next_id", 1)[0] = len(members)
         if kwargs.pop("count_draws", False):
             self.count_draws = True
-        super().__init__(
-            storage=storages,
-            sampler=samplers,
-            writer=WriterEnsemble(*(rb.writer for rb in rbs)) if writers is None else writers,
-            transform=transform,
-            batch_size=batch_size,
-            collate_fn=collate_fn,
-            generator=generator,
-            shared=shared,
-            **kwargs,
-        )
+        super().__init__(storage=storages, sampler=samplers, writer=writers, **kwargs)
         declared = (each.adapter for each in members if each.adapter)
         unused = any(each.statistics or each.exempt for each in declared)
         if unused and not any(isinstance(view, Normalize) for view in self._views):
@@ -237,6 +223,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         roster = Roster(self._members, self._arena, parts.views, bool(self._widths))
         sampler = self._sampler
         sampler.member_labels = labels = [member.label for member in self._members]
+        self._writer.member_ids = [member.id for member in self._members]
         storages, samplers, writers, _, transforms = zip(
             *(p.parts[:5] for p in roster.ports), strict=True
         )
@@ -281,7 +268,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def _recipe(self) -> Arguments:
         kwargs = {key: value for key, value in super()._recipe()[1].items() if key not in _REMADE}
-        kwargs.update(_member_options(self._members))
+        kwargs.update(options_of(self._members))
         if type(self._sampler) is SamplerEnsemble:
             return self._rbs, {**kwargs, **self._sampler.arguments()}
         parts = {"storages": self._storage, "samplers": self._sampler, "writers": self._writer}
@@ -313,9 +300,9 @@ class ReplayBufferEnsemble(ReplayBuffer):
         return tuple(member.buffer for member in self._members)
 
     @property
-    def members(self) -> dict[str | int, ReplayBuffer]:
+    def members(self) -> dict[str | int, AnyBuffer]:
         """The members in order, each under its name, or under its id if it has none."""
-        return {member.label: member.buffer for member in self._roster.members}
+        return {member.label: cast(AnyBuffer, member.buffer) for member in self._roster.members}
 
     def id_of(self, member: str | int) -> int:
         """Return the number that stands for a member in `buffer_ids`."""
@@ -323,7 +310,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def add_member(
         self,
-        buffer: ReplayBuffer,
+        buffer: ReplayBuffer | Sampled,
         *,
         name: str | None = None,
         weight: float | None = None,
@@ -340,7 +327,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
         if any(part is self for _, part in buffer._walk()):
             raise ValueError("an ensemble cannot be a member of itself")
         with self._storage.mutex, atomic:
-            member = _member(buffer, name, transform, collate_fn, adapter)
+            (member,) = seated([buffer], [name], [transform], [collate_fn], [adapter])
             member.id = roster.next_id[0]
             members = [*self._members, member]
             checked_labels([each.name for each in members], len(members))
@@ -388,28 +375,22 @@ class ReplayBufferEnsemble(ReplayBuffer):
         if not (self._own_port.parts.counts[SAMPLED_ROWS] or self._sampler._first_settings):
             self._sampler.note_settings()
 
+    @overload
+    def __getitem__(self, index: Int | str) -> AnyBuffer: ...
+
+    @overload
+    def __getitem__(self, index: slice | list[int] | list[str]) -> ReplayBufferEnsemble[Batch]: ...
+
+    @overload
+    def __getitem__(self, index: Any) -> Any: ...
+
     def __getitem__(self, index: Any) -> Any:
         """Return a member by id or name, an ensemble of several, or with two indices their rows.
 
         One-dimensional `rb[ids, index]` reads `index` from each of `ids`, as stored. A sample's
         `index` entry, or its [parts, rows] metadata, reads the rows as the sample showed them.
         """
-        port, members = self._own_port, self._members
-        if isinstance(index, TensorDictBase):
-            return access.read_again(port, labels.address_of(index))
-        index, *rest = index if isinstance(index, tuple) else (index,)
-        if rest and access.rank(index) > 1:
-            ids, slots = indexing.as_array(index), indexing.as_array(rest[0])
-            if len(rest) > 1 or slots.shape[: ids.ndim] != ids.shape:
-                raise IndexError(f"member ids of shape {ids.shape} do not pair with {slots.shape}")
-            return access.read_again(port, labels.Address(ids, slots, None))
-        chosen = access.chosen_members(port.roster, index)
-        if isinstance(chosen, int):
-            return members[chosen].buffer[tuple(rest)] if rest else members[chosen].buffer
-        if not rest:
-            return self if chosen is None else self._of_places(chosen)
-        rows, places = rest[0] if len(rest) == 1 else tuple(rest), chosen or range(len(members))
-        return port.assembly.joined([access.stored_rows(members[at], rows) for at in places], True)
+        return access.read(self._own_port, index, self._of_places)
 
     def set_rng(self, generator: torch.Generator | None) -> None:
         super().set_rng(generator)
@@ -463,16 +444,8 @@ class ReplayBufferEnsemble(ReplayBuffer):
         It works as a member's own method does. A patch that one member refuses changes none.
         """
         with self._storage.mutex:
-            return writing.update_if_present(
-                self._roster,
-                index,
-                generation,
-                patch,
-                version_key,
-                version,
-                require_newer,
-                add_keys,
-            )
+            rule = version_key, version, require_newer, add_keys
+            return writing.update_if_present(self._roster, index, generation, patch, *rule)
 
     def end_streams(
         self,
@@ -534,10 +507,10 @@ class ReplayBufferEnsemble(ReplayBuffer):
         return self._sampler.p
 
     @p.setter
-    def p(self, value: Any) -> None:
+    def p(self, value: Shares | None) -> None:
         self._sampler.p = value
 
-    def sample_parts(self, batch_size: int | None = None) -> dict[str | int, Any]:
+    def sample_parts(self, batch_size: Int | None = None) -> dict[str | int, Batch]:
         """Draw a batch, and return each drawn member's rows on their own, with nothing padded.
 
         The ensemble's `transform` runs on each. `update_priority` takes one part, or all.
@@ -556,21 +529,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def split(self, sample: TensorDictBase) -> dict[str | int, TensorDictBase]:
         """Return each member's rows of a sample, less the keys and the padding that it lacks."""
-        grouped: dict[str | int, list[Any]] = {}
-        for piece, _ in labels.pieces(sample, None):
-            ids = labels.address_of(piece).ids
-            dims = min(ids.ndim, 1 if self._sampler.mix != "parts" or piece is not sample else 2)
-            rows = piece.reshape(-1, *piece.batch_size[dims:])
-            ids = ids.reshape(len(rows), -1)
-            if not ((ids == ids[:, :1]) | (ids < 0)).all():
-                rows, ids = rows.reshape(-1), ids.reshape(-1, 1)
-            for number, positions in group_rows(ids[:, 0]):
-                own = padding.unpadded(rows[positions])
-                grouped.setdefault(self._roster.label_of(number), []).append(own)
-        lazy = isinstance(sample, LazyStackedTensorDict)
-        return {
-            label: padding.join(own, "union") if lazy else own[0] for label, own in grouped.items()
-        }
+        return access.split(self._roster, sample, self._sampler.mix == "parts")
 
     def normalize(self, key: Any, value: torch.Tensor, member: str | int) -> torch.Tensor:
         """Return a member's values of one key, such as a live observation, as a batch has them.
@@ -604,25 +563,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def member_stats(self) -> dict[str | int, dict[str, int | float]]:
         """Return each member's size and counters, and the `share` of a batch that it can expect."""
-        found: dict[str | int, dict[str, int | float]] = {}
-        lines = self._roster.lines
-        with Held([self._storage]):
-            members, sources = self._members, self._sampler.sources_over(self._storage)
-            shares = self._sampler.mixer.shares(sources, self._batch_size or sources.unit())
-            for place, member in enumerate(members):
-                mass = sources.mass(place)
-                found[member.label] = {
-                    "id": member.id,
-                    "share": float(shares[place]),
-                    "times_drawn": lines[place, PARTS],
-                    "rows_sampled": lines[place, ROWS],
-                    "dropped_updates": member.buffer.dropped_updates,
-                    **({} if mass is None else {"priority_mass": mass.total}),
-                }
-        for member in members:  # Unlocked, as a member's prefetcher is locked before its storage.
-            own = member.buffer.stats()
-            found[member.label] |= {key: own[key] for key in ("size", "capacity", "write_count")}
-        return found
+        return curation.member_stats(self._own_port)
 
     @property
     def count_draws(self) -> bool:
@@ -640,11 +581,11 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
     def evaluation_sample(
         self,
-        batch_size: int | None = None,
+        batch_size: Int | None = None,
         return_info: bool = False,
         *,
         generator: torch.Generator | None = None,
-        p: Any = None,
+        p: Shares | None = None,
     ) -> Any:
         """Return a batch without moving any schedule, epoch, counter or training random stream.
 
@@ -664,32 +605,34 @@ class ReplayBufferEnsemble(ReplayBuffer):
         """
         return curation.remove(self._own_port, index)
 
-    def subset(self, where: Any, **options: Any) -> ReplayBufferEnsemble:
+    @takes_options(__init__)
+    def subset(self, where: Any, **options: Unpack[SubsetOptions]) -> ReplayBufferEnsemble[Batch]:
         """Return an ensemble like this one, of a subset of each member.
 
         `where` is one predicate, or a dict from members to what their own `subset` takes. A member
         that it leaves out stays whole. `options` replace the ensemble's arguments, and with a
         `sampler` each subset gets one like it.
         """
-        own = curation.for_members(options)
-        return self._of_buffers(curation.subsets(self._roster, where, own), options)
+        rest, own = curation.divided(options)
+        return self._of_buffers(curation.subsets(self._roster, where, own), rest)
 
-    def split_episodes(
+    @takes_options(__init__)
+    def split_episodes(  # type: ignore[override]
         self,
         fractions: Sequence[float],
         *,
         seed: int = 0,
         end_key: Any = DONE,
         traj_key: Any = None,
-        **options: Any,
-    ) -> list[ReplayBuffer]:
+        **options: Unpack[SubsetOptions],
+    ) -> list[ReplayBufferEnsemble[Batch]]:
         """Split every member, and return an ensemble like this one for each side."""
-        sides, own = [], curation.for_members(options)
+        sides, (rest, own) = [], curation.divided(options)
         for member in self._roster.members:
             with member.blamed():
                 split = member.buffer.split_episodes
                 sides.append(split(fractions, seed=seed, end_key=end_key, traj_key=traj_key, **own))
-        return [self._of_buffers(buffers, options) for buffers in zip(*sides, strict=True)]
+        return [self._of_buffers(buffers, rest) for buffers in zip(*sides, strict=True)]
 
     def _of_buffers(
         self, buffers: Sequence[ReplayBuffer], options: dict[str, Any]
@@ -717,7 +660,7 @@ class ReplayBufferEnsemble(ReplayBuffer):
             "lazy": self._lazy,
             "priority_key": self.priority_key,
             "pad_to": self._widths or None,
-            **_member_options(members),
+            **options_of(members),
             **self._sampler.arguments_for(list(places)),
         }
         if options.get("mix", self._sampler.mix) != self._sampler.mix:
@@ -752,27 +695,18 @@ class ReplayBufferEnsemble(ReplayBuffer):
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
+    @functools.wraps(getattr(ReplayBuffer, name), assigned=("__name__",), updated=())
     def refuse(self: ReplayBufferEnsemble, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             f"an ensemble has no rows of its own: call {name} on each member, as in rb[i].{name}"
         )
 
-    refuse.__name__, refuse.__doc__ = name, "Refuse: call this on a member."
+    refuse.__doc__ = "Refuse: call this on a member."
     return refuse
 
 
 for _name in REFUSED:
     setattr(ReplayBufferEnsemble, _name, _refusal(_name))
-
-
-def _member_options(members: Sequence[Member]) -> dict[str, Any]:
-    given: dict[str, list[Any]] = {
-        "transforms": [member.transform or None for member in members],
-        "collate_fns": [member.collate_fn for member in members],
-    }
-    options = {key: values if any(values) else None for key, values in given.items()}
-    adapters = [member.adapter for member in members]
-    return options | ({"adapters": adapters} if any(adapters) else {})
 
 
 def _given(mixing: dict[str, Any]) -> list[str]:
@@ -786,35 +720,13 @@ def _given(mixing: dict[str, Any]) -> list[str]:
 
 
 def _checked_layout(lazy: bool, dense: Any, mix: str, collate_fn: Any) -> tuple[bool, str | None]:
-    if dense not in (False, True, None, *padding.KEYS):
-        raise ValueError(f"dense must be True, False or one of {list(padding.KEYS)}, got {dense!r}")
+    if dense not in (False, True, None, *KEYS):
+        raise ValueError(f"dense must be True, False or one of {list(KEYS)}, got {dense!r}")
     if lazy and (dense or mix != "parts"):
         raise ValueError("lazy=True needs mix='parts' and no dense; or use sample_parts()")
     if collate_fn is not None and (lazy or dense):
         raise ValueError("a collate_fn joins the parts itself, so lazy and dense cannot be given")
     return bool(lazy), "union" if dense is True else dense or None
-
-
-def _seated(
-    rbs: Sequence[ReplayBuffer], names: Any, transforms: Any, collate_fns: Any, adapters: Any
-) -> list[Member]:
-    lists = {"transforms": transforms, "collate_fns": collate_fns, "adapters": adapters}
-    for name, given in lists.items():
-        if given is not None and len(given) != len(rbs):
-            raise ValueError(f"got {len(given)} {name} for {len(rbs)} members")
-    return list(map(_member, rbs, names, *(given or [None] * len(rbs) for given in lists.values())))
-
-
-def _member(
-    buffer: ReplayBuffer,
-    name: str | None,
-    transform: Transform | None,
-    collate_fn: Collate | None,
-    adapter: Adapter | None,
-) -> Member:
-    if not isinstance(adapter, Adapter | None):
-        raise TypeError(f"expected an Adapter or None for each member, got {adapter!r}")
-    return Member(buffer, name, Transforms(transform), collate_fn, adapter=adapter)
 
 
 def _members_from(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,9 +19,10 @@ from tensorreplay.buffers.selection import named_slots, sampled_slots
 from tensorreplay.buffers.subsets import fresh_like
 from tensorreplay.buffers.watching import Figures
 from tensorreplay.ensemble import labels
-from tensorreplay.ensemble.members import Member, Roster
+from tensorreplay.ensemble.members import PARTS, ROWS, Member, Roster
 from tensorreplay.ensemble.priorities import is_parts
 from tensorreplay.ensemble.sampler import SamplerEnsemble
+from tensorreplay.ensemble.weights import Sources
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.storages.labels import GENERATION
@@ -57,13 +58,12 @@ def _named(roster: Roster, rows: Any) -> Iterator[tuple[Member, np.ndarray]]:
                         yield member, named_slots(member.port.parts, own)
 
 
-def for_members(options: dict[str, Any]) -> dict[str, Any]:
-    """Take out the option of a subset that is for its members: each gets a `sampler` like it."""
-    if (given := options.pop("sampler", None)) is None:
-        return {}
-    return {
-        "sampler": functools.partial(fresh_like, given) if isinstance(given, Sampler) else given
-    }
+def divided(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a subset's options for the ensemble, and for its members, which get the `sampler`."""
+    rest = dict(options)
+    given = rest.pop("sampler", None)
+    given = functools.partial(fresh_like, given) if isinstance(given, Sampler) else given
+    return rest, {} if given is None else {"sampler": given}
 
 
 def subsets(roster: Roster, where: Any, options: dict[str, Any]) -> list[ReplayBuffer]:
@@ -82,6 +82,35 @@ def subsets(roster: Roster, where: Any, options: dict[str, Any]) -> list[ReplayB
     return found
 
 
+def member_stats(port: Port) -> dict[str | int, dict[str, int | float]]:
+    """Return each member's counters, by its label."""
+    found: dict[str | int, dict[str, int | float]] = {}
+    members, lines = port.roster.members, port.roster.lines
+    with Held([port.parts.storage]):
+        sources, shares = _shares(port)
+        for place, member in enumerate(members):
+            mass = sources.mass(place)
+            found[member.label] = {
+                "id": member.id,
+                "share": shares[place],
+                "times_drawn": lines[place, PARTS],
+                "rows_sampled": lines[place, ROWS],
+                "dropped_updates": member.buffer.dropped_updates,
+                **({} if mass is None else {"priority_mass": mass.total}),
+            }
+    for member in members:  # Unlocked, as a member's prefetcher is locked before its storage.
+        own = member.buffer.stats()
+        found[member.label] |= {key: own[key] for key in ("size", "capacity", "write_count")}
+    return found
+
+
+def _shares(port: Port) -> tuple[Sources, list[float]]:
+    """Return an ensemble's sources, and the part of a batch that each can expect."""
+    sampler = cast(SamplerEnsemble, port.parts.sampler)
+    sources = sampler.sources_over(port.parts.storage)
+    return sources, sampler.mixer.shares(sources, port.buffer.batch_size or sources.unit()).tolist()
+
+
 def diagnostics(port: Port) -> dict[str, int | float]:
     """Return the figures of the whole, and under `members/<label>/` those of each member."""
     with Held([port.parts.storage]):
@@ -93,8 +122,7 @@ def _figures(port: Port) -> tuple[Figures, dict[str, int | float]]:
     if not isinstance(sampler, SamplerEnsemble):
         figures = port.parts.figures()
         return figures, figures.flat()
-    sources = sampler.sources_over(port.parts.storage)
-    shares = sampler.mixer.shares(sources, port.buffer.batch_size or sources.unit()).tolist()
+    shares = _shares(port)[1]
     own = [_figures(each) for each in roster.ports]
     rows = collections.Counter[int]()
     for ids, counts in sampler.recent:

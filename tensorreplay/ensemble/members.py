@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorreplay import registry
 from tensorreplay.arena import Arena
 from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.parts import Collate
 from tensorreplay.buffers.port import Port
-from tensorreplay.buffers.transforms import Transforms
+from tensorreplay.buffers.transforms import Transform, Transforms
 from tensorreplay.ensemble.adapters import Adapter, Fit
 from tensorreplay.errors import SchemaError
 from tensorreplay.views import View
@@ -43,7 +44,7 @@ class Member:
     buffer: ReplayBuffer
     name: str | None
     transform: Transforms
-    collate_fn: Callable[[Any], Any] | None
+    collate_fn: Collate | None
     id: int = 0
     """What samples call it. It stays when other members leave, and is never used again."""
     views: tuple[View, ...] = ()
@@ -85,6 +86,39 @@ class Member:
     def blamed(self, given: Any = None) -> Blame:
         """Return a context that does so for any error, and that gives `given`."""
         return Blame(self, given)
+
+
+def seated(
+    buffers: Sequence[ReplayBuffer],
+    names: Sequence[str | None],
+    transforms: Sequence[Transform | None] | None,
+    collate_fns: Sequence[Collate | None] | None,
+    adapters: Sequence[Adapter | None] | None,
+) -> list[Member]:
+    """Return a seat for each buffer, from an ensemble's arguments of these names."""
+    lists = {"transforms": transforms, "collate_fns": collate_fns, "adapters": adapters}
+    for option, given in lists.items():
+        if given is not None and len(given) != len(buffers):
+            raise ValueError(f"got {len(given)} {option} for {len(buffers)} members")
+    for adapter in adapters or ():
+        if not isinstance(adapter, Adapter | None):
+            raise TypeError(f"expected an Adapter or None for each member, got {adapter!r}")
+    none = [None] * len(buffers)
+    lines = zip(
+        buffers, names, transforms or none, collate_fns or none, adapters or none, strict=True
+    )
+    return [Member(rb, name, Transforms(t), fn, adapter=a) for rb, name, t, fn, a in lines]
+
+
+def options_of(members: Sequence[Member]) -> dict[str, Any]:
+    """Undo `seated`."""
+    given: dict[str, list[Any]] = {
+        "transforms": [member.transform or None for member in members],
+        "collate_fns": [member.collate_fn for member in members],
+    }
+    options = {key: values if any(values) else None for key, values in given.items()}
+    adapters = [member.adapter for member in members]
+    return options | ({"adapters": adapters} if any(adapters) else {})
 
 
 class Blame:

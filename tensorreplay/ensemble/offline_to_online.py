@@ -4,27 +4,50 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay import registry
 from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.options import Int, StorageLike
 from tensorreplay.buffers.parts import known_to_any
 from tensorreplay.buffers.transforms import Transform
+from tensorreplay.checkpoint.reading import PathLike
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import ReplayBufferEnsemble
 from tensorreplay.ensemble.mixes import Exact
+from tensorreplay.ensemble.options import Sampled
 from tensorreplay.ensemble.weights import Sources
 from tensorreplay.samplers.base import traits_of
 from tensorreplay.schema.flatten import as_tensordict
-from tensorreplay.storages import LazyTensorStorage, Storage
+from tensorreplay.storages import LazyTensorStorage
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.views import View
 
 Buffer = TypeVar("Buffer")
+Dataset: TypeAlias = Sampled | PathLike
+
+
+class OnlineOptions(TypedDict, total=False):
+    """The arguments of `OfflineToOnlineReplayBuffer`, less those for reading a dataset."""
+
+    online_storage: StorageLike | None
+    online_capacity: Int | None
+    offline_fraction: float
+    batch_size: Int | None
+    transform: Transform | None
+    online_buffer: ReplayBuffer | None
+    dense: bool | str
+    fill: Mapping[Any, Any] | None
+    views: Sequence[View]
+    count_draws: bool
+
+
+class StrayArgumentError(TypeError, ValueError):
+    """An argument that nothing takes: a type error, and a ValueError as in TorchRL."""
 
 
 class OfflineShare(Exact):
@@ -41,7 +64,7 @@ class OfflineShare(Exact):
         return [offline, count - offline], None
 
 
-class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
+class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble[TensorDict]):
     """An exact mixture of a fixed dataset, "offline", and a growing buffer, "online".
 
     A batch is flat: `round(offline_fraction * batch_size)` offline rows, then the online ones.
@@ -65,14 +88,20 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
 
     _caches = ("_first_fraction",)
 
+    @overload
+    def __init__(self, offline_dataset: Dataset, **options: Unpack[OnlineOptions]) -> None: ...
+
+    @overload
+    def __init__(self, offline_dataset: PathLike, **dataset_kwargs: Any) -> None: ...
+
     def __init__(
         self,
-        offline_dataset: Any,
+        offline_dataset: Dataset,
         *,
-        online_storage: Storage | None = None,
-        online_capacity: int | None = None,
+        online_storage: StorageLike | None = None,
+        online_capacity: Int | None = None,
         offline_fraction: float = 0.5,
-        batch_size: int | None = None,
+        batch_size: Int | None = None,
         transform: Transform | None = None,
         online_buffer: ReplayBuffer | None = None,
         dense: bool | str = False,
@@ -81,6 +110,12 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
         count_draws: bool = False,
         **dataset_kwargs: Any,
     ) -> None:
+        if dataset_kwargs and not isinstance(offline_dataset, str | os.PathLike):
+            raise StrayArgumentError(
+                f"{type(self).__name__}() got an unexpected keyword argument "
+                f"{next(iter(dataset_kwargs))!r}: dataset_kwargs are only forwarded when "
+                "offline_dataset is a string or a path"
+            )
         online = {
             "online_storage": online_storage,
             "online_capacity": online_capacity,
@@ -203,7 +238,7 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
         """Forget the online rows."""
         self.online_buffer.empty(empty_write_count)
 
-    def _size_of(self, batch_size: int | None) -> int:
+    def _size_of(self, batch_size: Int | None) -> int:
         if batch_size is None and self._batch_size is None:
             raise ValueError("batch_size must be provided, to the constructor or to sample()")
         return super()._size_of(batch_size)
@@ -223,7 +258,7 @@ class OfflineToOnlineReplayBuffer(ReplayBufferEnsemble):
 
 
 def prefill_replay_buffer(
-    rb: Buffer, dataset: Any, n_samples: int | None = None, chunk_size: int = 1000
+    rb: Buffer, dataset: Dataset, n_samples: Int | None = None, chunk_size: Int = 1000
 ) -> Buffer:
     """Copy a dataset, or at most `n_samples` of its rows, into `rb`, and return `rb`.
 
@@ -236,18 +271,16 @@ def prefill_replay_buffer(
     >>> prefill_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(9)), dataset)[:]
     tensor([0, 1, 2])
     """
-    chunk_size, dataset = positive_int("chunk_size", chunk_size), _opened(dataset, {})
-    total = (
-        int(dataset.stats()["size"]) if isinstance(dataset, ReplayBufferEnsemble) else len(dataset)
-    )
+    size, source = positive_int("chunk_size", chunk_size), _opened(dataset, {})
+    total = int(source.stats()["size"]) if isinstance(source, ReplayBufferEnsemble) else len(source)
     if n_samples is not None:
-        total = min(total, n_samples and positive_int("n_samples", n_samples))
+        total = min(total, positive_int("n_samples", n_samples) if n_samples else 0)
     target: Any = rb.online_buffer if isinstance(rb, OfflineToOnlineReplayBuffer) else rb
-    lanes = isinstance(dataset, ReplayBuffer) and dataset.storage.ndim > 1
+    lanes = isinstance(source, ReplayBuffer) and source.storage.ndim > 1
     if lanes and isinstance(target, ReplayBuffer) and target.storage.ndim > 1:
-        chunks = _time_steps(dataset, total, chunk_size, target.dim_extend)
+        chunks = _time_steps(source, total, size, target.dim_extend)
     else:
-        chunks = _chunks(dataset, total, chunk_size)
+        chunks = _chunks(source, total, size)
     for rows in chunks:
         target.extend(rows.exclude(*RESERVED) if isinstance(rows, TensorDictBase) else rows)
     return rb
@@ -306,11 +339,5 @@ def _chunks(dataset: Any, total: int, size: int) -> Iterator[Any]:
 
 def _opened(dataset: Any, options: dict[str, Any]) -> Any:
     """Return the buffer that `dataset` is or names."""
-    if not isinstance(dataset, (str, os.PathLike)):
-        if options:
-            raise ValueError(
-                f"dataset_kwargs ({', '.join(options)}) are only forwarded when offline_dataset "
-                "is a string or a path"
-            )
-        return dataset
-    return registry.open_dataset(os.fspath(dataset), **options)
+    named = isinstance(dataset, str | os.PathLike)
+    return registry.open_dataset(os.fspath(dataset), **options) if named else dataset

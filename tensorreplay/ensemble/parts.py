@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from tensorreplay.arena import Part
 from tensorreplay.arena.part import Arguments
 from tensorreplay.buffers.transforms import Transform
+from tensorreplay.checkpoint.checkpointers import StorageEnsembleCheckpointer
+from tensorreplay.ensemble import labels
+from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import Storage, indexing
+from tensorreplay.storages.labels import INDEX
 from tensorreplay.writers import Writer
 
 UNROUTED = (
-    "an ensemble is written through its members: use rb[i].extend(data), or give the ensemble a "
-    "routing_key or a routing_dim for add() and extend()"
+    "an ensemble's own writes are disabled: write through its members, as in rb[i].extend(data), "
+    "or give it a routing_key or a routing_dim for add() and extend()"
 )
 
 
@@ -46,6 +51,11 @@ def select(index: Any, count: int) -> int | list[int] | None:
     return chosen.tolist()
 
 
+def _width(storage: Storage) -> int:
+    """Return the most coordinates that the index of a row has."""
+    return max(map(_width, storage.member_storages), default=storage.ndim)
+
+
 class StorageEnsemble(Storage):
     """Several storages, each with an optional transform for reads. Its length counts them.
 
@@ -53,6 +63,8 @@ class StorageEnsemble(Storage):
     >>> len(storages), len(storages[1])
     (2, 5)
     """
+
+    _default_checkpointer = StorageEnsembleCheckpointer
 
     def __init__(
         self, *storages: Storage, transforms: Sequence[Transform | None] | None = None
@@ -119,6 +131,10 @@ class StorageEnsemble(Storage):
 
     extend = add
 
+    def as_dataset(self) -> NoReturn:
+        """Refuse, as its rows have no order in common."""
+        raise NotImplementedError("a StorageEnsemble is no flat dataset: read its member storages")
+
     def __getitem__(self, index: Any) -> Any:
         index, *rows = index if isinstance(index, tuple) else (index,)
         chosen = select(index, len(self))
@@ -149,6 +165,9 @@ class WriterEnsemble(Writer):
     ImmutableDatasetWriter()
     """
 
+    member_ids: Sequence[int] = ()
+    """What samples call the members, if not by their places."""
+
     def __init__(self, *writers: Writer) -> None:
         super().__init__()
         self._writers: tuple[Writer, ...] = members_of(Writer, writers)
@@ -165,6 +184,43 @@ class WriterEnsemble(Writer):
         """Be made of these writers from now on."""
         self._writers = tuple(writers)
         self._arguments = (self._writers, {})
+
+    def register_storage(self, storage: Storage) -> None:
+        """Give each writer that has no storage yet its own of a `StorageEnsemble`."""
+        if not isinstance(storage, StorageEnsemble):
+            raise TypeError(f"expected a StorageEnsemble, got {type(storage).__name__}")
+        if len(storage) != len(self):
+            raise ValueError(f"got {len(self)} writers for {len(storage)} storages")
+        for writer, own in zip(self._writers, storage.member_storages, strict=True):
+            if writer._slot_owner() is None:
+                writer.register_storage(own)
+        self._storage = storage
+
+    def generations_of(self, index: Any) -> torch.Tensor:
+        """Return the generations of the rows at a sample's `index`, or at a routed write's."""
+        address = labels.address_of(index)
+        ids, slots, inner = labels.flat(address)
+        pairs = zip(self._writers, self._storage.member_storages, strict=True)
+        members = dict(zip(self.member_ids or range(len(self)), pairs, strict=True))
+        wide, found = _width(self._storage) > 1, np.empty_like(slots)
+        found = found[..., 0] if wide else found
+        for number, rows in group_rows(ids):
+            if number not in members:
+                raise ValueError(f"member ids must lie in {list(members)}, got {number}")
+            writer, storage = members[number]
+            own: Any = slots[rows]
+            if isinstance(writer, WriterEnsemble) and inner is not None:
+                own = own[..., 0] if wide and _width(storage) == 1 else own
+                path = {labels.BUFFER_IDS: inner[rows, 0], labels.INNER_IDS: inner[rows, 1:]}
+                own = {INDEX: own, **path}
+            elif wide:
+                own = torch.from_numpy(own).unbind(-1)[: storage.ndim]
+            found[rows] = writer.generations_of(own).numpy(force=True)
+        return torch.from_numpy(found.reshape((*address.ids.shape, *found.shape[1:])))
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        for writer in self._writers:
+            writer._empty(empty_write_count)
 
     @property
     def tracks_generations(self) -> bool:  # type: ignore[override]

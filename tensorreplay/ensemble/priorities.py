@@ -16,7 +16,7 @@ from tensorreplay.buffers.write_back import row_shape
 from tensorreplay.ensemble import labels
 from tensorreplay.ensemble.labels import Address
 from tensorreplay.ensemble.members import Member, Roster
-from tensorreplay.errors import PriorityError
+from tensorreplay.errors import PriorityError, warn
 from tensorreplay.indexes import updates
 from tensorreplay.kernels import contract
 from tensorreplay.schema.private_api import get_entry
@@ -25,10 +25,14 @@ from tensorreplay.storages.labels import GENERATION, INDEX
 from tensorreplay.transaction import Pending, Step, carry_out
 
 _USUAL_KEY = "td_error"
+_BARE = (torch.Tensor, np.ndarray, np.integer, int)
 
 
 def update_priorities(roster: Roster, index: Any, priority: Any, key: Any) -> None:
     """Do an ensemble's `update_priority`, under its lock. `key` is its own priority key, if any."""
+    if not roster.needs.weights and isinstance(index, _BARE):
+        warn("update_priority() has no effect, as no member of the ensemble has priorities.")
+        return
     steps, storages, orphans = [], [], 0
     pieces = _pieces(index, priority)
     if labels.is_on_device(index if priority is None else priority):

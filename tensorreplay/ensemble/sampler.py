@@ -14,9 +14,11 @@ from tensordict import TensorDict
 
 from tensorreplay.arena import Part, RandomStream
 from tensorreplay.arena.locks import Held
+from tensorreplay.buffers.options import Int
 from tensorreplay.buffers.watching import RECENT
 from tensorreplay.checks import positive_int
 from tensorreplay.ensemble import mixes
+from tensorreplay.ensemble.options import Schedule, Shares
 from tensorreplay.ensemble.parts import StorageEnsemble, members_of, select
 from tensorreplay.ensemble.weights import EQUAL, Label, Sources, Weights
 from tensorreplay.samplers import Sampler
@@ -61,14 +63,14 @@ class SamplerEnsemble(Sampler):
     def __init__(
         self,
         *samplers: Sampler,
-        p: Any = None,
+        p: Shares | None = None,
         sample_from_all: bool = False,
-        num_buffer_sampled: int | None = None,
+        num_buffer_sampled: Int | None = None,
         mix: str = "parts",
         temperature: float = 1.0,
-        schedule: Any = None,
+        schedule: Schedule | None = None,
         on_short: str = "raise",
-        min_rows: int = 1,
+        min_rows: Int = 1,
         comparable_weights: bool | str | None = None,
         names: Sequence[str | None] | None = None,
     ) -> None:
@@ -162,6 +164,12 @@ class SamplerEnsemble(Sampler):
         return DrawTraits(epochs=self.mix == "epoch", shuffles=self.mix == "epoch")
 
     @property
+    def requires_shared_state(self) -> bool:  # type: ignore[override]
+        """Whether a draw changes what later ones give: in a member, in the mix or in a schedule."""
+        own = self.mix != "parts" or self.member_weights.scheduled
+        return own or any(sampler.requires_shared_state for sampler in self._samplers)
+
+    @property
     def draws_by_priority(self) -> bool:
         return self.mix == "priority"
 
@@ -201,7 +209,7 @@ class SamplerEnsemble(Sampler):
         return self._part_count or len(self._samplers)
 
     @num_buffer_sampled.setter
-    def num_buffer_sampled(self, value: int | None) -> None:
+    def num_buffer_sampled(self, value: Int | None) -> None:
         if self.sample_from_all and value not in (None, len(self)):
             raise ValueError(
                 f"sample_from_all takes all {len(self)} members, but num_buffer_sampled is {value}"
@@ -219,7 +227,7 @@ class SamplerEnsemble(Sampler):
             return torch.tensor(weights.shares(), dtype=torch.float32)
 
     @p.setter
-    def p(self, value: Any) -> None:
+    def p(self, value: Shares | None) -> None:
         if value is not None:
             self.refuse_weights("p")
         with self._locked():
@@ -237,7 +245,7 @@ class SamplerEnsemble(Sampler):
         with self._locked():
             self.member_weights.temperature = value
 
-    def set_schedule(self, schedule: Any) -> None:
+    def set_schedule(self, schedule: Schedule) -> None:
         """Follow (step, weights) pairs, in a line from each to the next. A step is one batch."""
         self.refuse_weights("schedule")
         with self._locked():
@@ -274,6 +282,8 @@ class SamplerEnsemble(Sampler):
 
     def _empty(self) -> None:
         self.mixer.restart()
+        for sampler in self._samplers:
+            sampler._empty()
 
     def sources_over(self, storage: Storage) -> Sources:
         """Return the members' samplers paired with the storages in `storage`."""

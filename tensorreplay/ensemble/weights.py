@@ -136,6 +136,11 @@ class Weights(Part):
         return self._state[_KIND] <= FIXED and len(self._steps) == 1
 
     @property
+    def scheduled(self) -> bool:
+        """Whether they change from step to step."""
+        return len(self._steps) > 1
+
+    @property
     def rule(self) -> str | None:
         """The name of the rule that the weights follow, if they do."""
         return next((name for name, kind in _NAMED.items() if kind == self.kind), None)

@@ -21,6 +21,9 @@ from tensorreplay.ensemble.labels import BUFFER_IDS, INNER_IDS
 from tensorreplay.ensemble.members import Member, Needs, Roster
 from tensorreplay.ensemble.parts import UNROUTED
 from tensorreplay.ensemble.splitting import group_rows
+from tensorreplay.episodes.ending import end_episodes
+from tensorreplay.indexes.boundaries import one_per_row
+from tensorreplay.interrupts import atomic
 from tensorreplay.journal import CURSOR
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema import Path, as_path
@@ -268,26 +271,30 @@ def end_streams(
             raise RuntimeError(
                 "end_streams requires one-dimensional tensor storages and round-robin writers"
             )
-        _check_sampler(buffer.sampler, end)
+        _check_sampler(buffer.sampler, storage, end)
         if len(storage):
             last = torch.tensor([(storage.journal.header[CURSOR] - 1) % len(storage)])
             flags = _flags(storage.get(last), end, terminated, truncated)
             edits.append(Step(functools.partial(storage.prepare_edit, flags, last), id(storage)))
-    carry_out(edits)
+    with atomic:
+        carry_out(edits)
+        end_episodes([buffer.storage for buffer in buffers])  # For samplers that go by ids.
 
 
-def _check_sampler(sampler: Sampler, end: Path) -> None:
-    """Refuse a slice sampler that would not see the flag."""
+def _check_sampler(sampler: Sampler, storage: Storage, end: Path) -> None:
+    """Refuse a slice sampler that goes by another flag, or by ids that differ."""
     if not sampler.draw_traits.slices:
         return
     ends = getattr(sampler, "end_keys", None) or [getattr(sampler, "end_key", None)]
     if end not in [as_path(key) for key in ends]:
         raise RuntimeError(f"end_streams requires slice samplers whose end_key is {end}")
-    if getattr(sampler, "traj_key", None) is not None:
-        raise RuntimeError(
-            "end_streams requires slice samplers that go by their end_key, not by a traj_key: "
-            "a restarted producer may use its trajectory ids again"
-        )
+    if (key := getattr(sampler, "given_traj_key", None)) is not None and len(storage):
+        ids = one_per_row(storage, as_path(key))(np.arange(len(storage)))
+        if (ids != ids[0]).any():
+            raise RuntimeError(
+                "with a traj_key, end_streams needs the same trajectory id in all of a member's "
+                "rows: a restarted producer may use its ids again"
+            )
 
 
 def _flags(row: Any, end: Path, terminated: Path | None, truncated: Path | None) -> dict[Path, Any]:

@@ -27,7 +27,7 @@ from tensorreplay.multi_agent.streams import Unfinished
 from tensorreplay.multi_agent.writes import JOINT, Write
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.storages.base import share_all
-from tensorreplay.storages.labels import NEXT
+from tensorreplay.storages.labels import INDEX, NEXT
 from tensorreplay.storages.picking import as_keys
 from tensorreplay.transaction import Pending, Step, carry_out
 
@@ -258,8 +258,7 @@ class MultiAgentReplayBuffer(Persistent):
         if self._lockstep or policy is not None:
             self[JOINT if policy is None else policy].update_priority(sample, errors)
             return
-        if "index" in sample.keys() and "index" not in self._buffers:  # noqa: SIM118
-            raise TypeError("this is the batch of one policy: name it with policy=")
+        self._require_all(sample)
         if isinstance(errors, (torch.Tensor, np.ndarray, list, float)):
             raise TypeError("errors must map policies to their errors")
         names = (sample if errors is None else errors).keys()
@@ -283,8 +282,7 @@ class MultiAgentReplayBuffer(Persistent):
         """
         if self._lockstep or policy is not None:
             return self[JOINT if policy is None else policy].update(sample, values)
-        if "index" in sample.keys() and "index" not in self._buffers:  # noqa: SIM118
-            raise TypeError("this is the batch of one policy: name it with policy=")
+        self._require_all(sample)
         given: dict[str, dict[Any, torch.Tensor]] = {}
         for path, value in write_back.tensors_in(values):
             given.setdefault(path[0], {})[path[1:]] = value
@@ -301,6 +299,10 @@ class MultiAgentReplayBuffer(Persistent):
             name: write_back.result_of(updated.reshape(shares[name].shape))
             for name, updated in zip(given, found, strict=True)
         }
+
+    def _require_all(self, sample: Any) -> None:
+        if INDEX in sample.keys() and INDEX not in self._buffers:  # noqa: SIM118
+            raise TypeError("this is the batch of one policy: name it with policy=")
 
     def stats(self) -> dict[str, dict[str, int | float | bool]]:
         """Return each buffer's `stats`, by policy, or in lockstep under "joint"."""

@@ -5,28 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import torch
 
 from tensorreplay.arena.dtypes import has_float64
+from tensorreplay.arena.signatures import takes_options
 from tensorreplay.buffers import TensorDictReplayBuffer
+from tensorreplay.buffers.options import BufferOptions
 from tensorreplay.buffers.parts import Rules
 from tensorreplay.checkpoint import CheckpointError
 from tensorreplay.checks import non_negative, positive_int
 from tensorreplay.errors import PriorityError
-from tensorreplay.indexes import updates
 from tensorreplay.indexes.boundaries import holds
-from tensorreplay.indexes.updates import as_values, check_reduction, reduce_masked
+from tensorreplay.indexes.updates import as_values, check_reduction, on_host, reduce_masked
 from tensorreplay.kernels.contract import priority_error
 from tensorreplay.multi_agent.joint import is_nested, items_of
-from tensorreplay.multi_agent.units import LEARNED, MASK, VALID, Unit, owner
+from tensorreplay.multi_agent.units import MASK, Unit, owner
 from tensorreplay.samplers import PrioritizedSampler, Sampler
 from tensorreplay.schema import Path
 from tensorreplay.schema.private_api import get_entry
 from tensorreplay.schema.transfers import send
 from tensorreplay.storages import LazyTensorStorage, Storage, TensorStorage
 from tensorreplay.storages.picking import Keys
+from tensorreplay.views.units import LEARNED, VALID
 
 _ROWS, _STEPS = range(2)
 
@@ -51,14 +53,14 @@ class ErrorRule(NamedTuple):
         lead = tuple(rows.batch_size) if is_nested(rows) else (len(rows["index"]),)
         errors = get_entry(rows, key) if errors is None else errors
         if errors is not None:
-            errors = updates.as_values(errors).abs()
+            errors = as_values(errors).abs()
             if errors.numel() == 1 or errors.shape in (lead, (*lead, 1)):
                 return errors
             found = [(errors, None)]
         else:
             agents = [value for value in items_of(rows).values() if is_nested(value)]
             found = [
-                (updates.as_values(agent.get(key)).abs(), agent.get(MASK, None))
+                (as_values(agent.get(key)).abs(), agent.get(MASK, None))
                 for agent in agents
                 if agent.get(key, None) is not None
             ]
@@ -68,7 +70,7 @@ class ErrorRule(NamedTuple):
         pairs = [self._masked(values, [learned, present], lead) for values, present in found]
         values, mask = (torch.cat(each, 1) for each in zip(*pairs, strict=True))
         if not (values.is_cpu or has_float64(values.device)):
-            values, mask = updates.on_host(values, mask)
+            values, mask = on_host(values, mask)
         values = values.double()
         bad = mask & ~values.isfinite()  # A reduction could hide it.
         if bad.is_cpu and bad.any():
@@ -192,6 +194,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
     _renamed: ClassVar[dict[str, str]] = {"_unit": "row_unit"}
     _storage: TensorStorage
 
+    @takes_options(TensorDictReplayBuffer.__init__)
     def __init__(
         self,
         capacity: int | None = None,
@@ -208,7 +211,8 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         final_beta: float | None = None,
         reduction: str | float | None = None,
         learning_starts: int = 0,
-        **kwargs: Any,
+        priority_key: Any = "td_error",
+        **kwargs: Unpack[BufferOptions],
     ) -> None:
         if (capacity is None) == (kwargs.get("storage") is None):
             raise TypeError("give either a capacity or a storage")
@@ -228,7 +232,7 @@ class PolicyReplayBuffer(TensorDictReplayBuffer):
         self._anneal = anneal_steps is not None and positive_int("anneal_steps", anneal_steps)
         self._final_beta = non_negative("final_beta", 1 if final_beta is None else final_beta)
         self._starts = learning_starts != 0 and positive_int("learning_starts", learning_starts)
-        super().__init__(**kwargs)
+        super().__init__(priority_key=priority_key, **kwargs)
         storage, sampler = self._storage, self._sampler
         if not isinstance(storage, TensorStorage) or storage.ndim != 1:
             raise TypeError("the storage must be a one-dimensional tensor or memmap storage")

@@ -14,9 +14,10 @@ from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.flatten import flatten
 from tensorreplay.schema.private_api import make_tensordict
 from tensorreplay.storages.labels import NEXT, RESERVED
+from tensorreplay.views.units import LEARNED, VALID
 
 MASK = "mask"
-VALID, LEARNED, LENGTH = "validity_mask", "learning_mask", "sequence_length"
+LENGTH = "sequence_length"
 UNITS = ("timesteps", "sequences", "episodes", "fragments")
 
 Leaves = dict[Path, torch.Tensor]

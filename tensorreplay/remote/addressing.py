@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase, is_tensor_collection
 
-from tensorreplay.ensemble.labels import BUFFER_IDS
+from tensorreplay.ensemble.labels import BUFFER_IDS, is_container
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
 from tensorreplay.kernels.contract import priority_error
@@ -115,10 +115,10 @@ def checked(priority: Any) -> torch.Tensor:
 
 def location(index: Any) -> Any:
     """Return the shards and slots in a sample, its info or its `index`, or None for positions."""
-    if not (isinstance(index, Mapping) or is_tensor_collection(index)):
+    if not is_container(index):
         return None
     where = index if get_entry(index, BUFFER_IDS) is not None else get_entry(index, INDEX)
-    if not (isinstance(where, (Mapping, TensorDict)) or is_tensor_collection(where)):
+    if not is_container(where):
         raise KeyError(f"the sample has no {(INDEX, BUFFER_IDS)} key, so its rows cannot be found")
     return where
 
@@ -218,7 +218,7 @@ def _column(data: Any, key: Any, count: int | None, element: int) -> np.ndarray 
         rows = [_column(row, key, None, element) for row in data]
         return None if any(row is None for row in rows) else np.concatenate(rows)  # type: ignore[arg-type]
     for name in as_path(key):
-        if not (isinstance(data, Mapping) or is_tensor_collection(data)):
+        if not is_container(data):
             return None
         data = data.get(name, None)
     if isinstance(data, torch.Tensor):

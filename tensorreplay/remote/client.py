@@ -6,13 +6,16 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self, Unpack
 
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import TensorDict
 
+from tensorreplay.buffers import ReplayBuffer
+from tensorreplay.buffers.options import Int
 from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.remote.host import Description
+from tensorreplay.remote.signatures import SampleOptions, shown_as
 from tensorreplay.samplers import Sampler
 from tensorreplay.schema.private_api import entries, make_tensordict
 from tensorreplay.storages.labels import GENERATION, INDEX
@@ -42,10 +45,10 @@ class Client(ABC):
     def _set(self, name: str, value: Any) -> None: ...
 
     @abstractmethod
-    def _sample(self, batch_size: int | None, return_info: bool, options: Any) -> Any: ...
+    def _sample(self, batch_size: Int | None, return_info: bool, options: Any) -> Any: ...
 
     @abstractmethod
-    def can_sample(self, batch_size: int | None = None) -> bool:
+    def can_sample(self, batch_size: Int | None = None) -> bool:
         """Tell whether `sample` would succeed."""
 
     @abstractmethod
@@ -81,17 +84,22 @@ class Client(ABC):
             raise ValueError("a buffer on Ray is always shared")
         return self
 
+    @shown_as(ReplayBuffer.sample)
     def sample(
         self,
-        batch_size: int | None = None,
+        batch_size: Int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
         cancel_event: Any = None,
-        **options: Any,
+        **given: Unpack[SampleOptions],
     ) -> Any:
         """Return a batch. With `wait`, wait up to `timeout` seconds until there is one."""
+        options: dict[str, Any] = dict(given)
+        if include_info is not None:
+            options["include_info"] = include_info
         if options.pop("out", None) is not None:
             raise ValueError("a batch from an actor arrives in new memory, so it takes no out=")
         if (keys := options.pop("keys", None)) is not None:
@@ -108,12 +116,12 @@ class Client(ABC):
             raise RuntimeError("sampling was cancelled")
         raise TimeoutError(f"the buffer could not be sampled within {timeout} seconds")
 
-    def _sample_if_ready(self, batch_size: int | None, return_info: bool, options: Any) -> Any:
+    def _sample_if_ready(self, batch_size: Int | None, return_info: bool, options: Any) -> Any:
         ready = self.can_sample(batch_size)
         return self._sample(batch_size, return_info, options) if ready else None
 
     def wait_until_sampleable(
-        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+        self, min_items: Int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
         """Wait until a batch of `min_items` can be drawn. False on a timeout or `cancel_event`."""
         return any(self.can_sample(min_items) for _ in attempts(timeout, cancel_event))
@@ -122,10 +130,13 @@ class Client(ABC):
         while (batch := self.next()) is not None:
             yield batch
 
-    def as_dataset(self, **options: Any) -> Any:
+    def as_dataset(self, *, num_batches: int | None = None) -> NoReturn:
+        """Refuse: each worker samples through a client."""
         raise NotImplementedError("a buffer on Ray is not a dataset: give each worker a client()")
 
+    @shown_as(ReplayBuffer.subset)
     def subset(self, *args: Any, **options: Any) -> NoReturn:
+        """Refuse, as the rows are in an actor."""
         raise NotImplementedError(
             "a buffer on Ray has no subsets, as its rows are in an actor: use one buffer for each"
         )
@@ -154,11 +165,6 @@ def attempts(timeout: float | None, cancel_event: Any = None) -> Iterator[None]:
             return
         time.sleep(min(pause, left))
         pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def is_sample(index: Any) -> bool:
-    """Tell a sample, or the info that came with one, from a bare index."""
-    return isinstance(index, Mapping) or is_tensor_collection(index)
 
 
 class _RemotePart:

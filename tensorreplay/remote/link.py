@@ -5,23 +5,26 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import inspect
 import os
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 
+from tensorreplay.arena.signatures import refuse_unknown
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checks import positive_int
 from tensorreplay.rate_limiter import check_timeout
 from tensorreplay.remote import runtime
 from tensorreplay.remote.wire import pack, unpack
 
+Handle = TypeVar("Handle")
 _CLOSING_SECONDS = 10.0
-_OPEN: dict[Owner, list[Any]] = {}
+_OPEN: dict[Owner[Any], list[Any]] = {}
 """Ray frees an actor or an object with its last reference, and counts no handle found by name."""
 
 
@@ -93,7 +96,7 @@ def _actor_class(host: type) -> Any:
     return runtime.import_ray().remote(host)
 
 
-class Owner:
+class Owner(Generic[Handle]):
     """The life cycle of a remote buffer's actors, which clients have no say in."""
 
     _owned: Sequence[Link] = ()
@@ -156,11 +159,11 @@ class Owner:
             raise RuntimeError(f"A closed {type(self).__name__} cannot be restarted.")
         return self
 
-    def client(self) -> Any:
+    def client(self) -> Handle:
         """Return a small, picklable handle that can do all but close the buffer."""
         raise NotImplementedError
 
-    def clients(self, num_clients: int) -> list[Any]:
+    def clients(self, num_clients: int) -> list[Handle]:
         """Return one client for each of `num_clients` workers."""
         return [self.client() for _ in range(positive_int("num_clients", num_clients))]
 
@@ -215,10 +218,16 @@ def _kill(links: Sequence[Link], patience: float, then: Callable[[], None] = lam
             runtime.release()
 
 
-def check_arguments(cls: Any, transport: str, options: Any, kwargs: dict[str, Any]) -> None:
-    """Refuse what cannot run in an actor."""
+def check_arguments(
+    owner: Owner[Any], cls: Any, transport: str, options: Any, kwargs: Mapping[str, Any]
+) -> None:
+    """Refuse what cannot run in an actor, before Ray is started for it."""
     if not (isinstance(cls, type) and issubclass(cls, ReplayBuffer)):
         raise TypeError(f"replay_buffer_cls must be a tensorreplay buffer class, got {cls!r}")
+    known = inspect.signature(cls).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        own = inspect.signature(type(owner)).parameters
+        refuse_unknown(type(owner).__name__, kwargs, {*known, *own})
     if transport not in ("auto", "ray"):
         raise ValueError(
             f"transport must be 'auto' or 'ray', got {transport!r}: batches travel through Ray, "

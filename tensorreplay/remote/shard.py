@@ -16,8 +16,8 @@ from tensordict import TensorDictBase
 from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.checkpoint.restore import rehearsal
+from tensorreplay.ensemble.labels import is_container
 from tensorreplay.remote import runtime
-from tensorreplay.remote.client import is_sample
 from tensorreplay.remote.host import SWAPS, Host
 from tensorreplay.remote.runtime import Call, Edits
 from tensorreplay.samplers import Sampler
@@ -185,7 +185,7 @@ class Shard(Host):
         """Return the keys of episode ids and ends that the sampler was given."""
         sampler = self.buffer.sampler
         ends = getattr(sampler, "end_keys", None) or [getattr(sampler, "end_key", None)]
-        return getattr(sampler, "traj_key", None), [key for key in ends if key is not None]
+        return getattr(sampler, "given_traj_key", None), [key for key in ends if key is not None]
 
     def do_vet(self, data: Any, batched: bool) -> None:
         """Refuse rows that this shard would refuse, on behalf of one that has no schema yet."""
@@ -234,7 +234,7 @@ class Shard(Host):
         return self.do_call(name, [self._shift(arg, -1) for arg in args], kwargs)
 
     def _shift(self, sample: Any, sign: int, key: str = GENERATION) -> Any:
-        if self._life and is_sample(sample) and sample.get(key, None) is not None:
+        if self._life and is_container(sample) and sample.get(key, None) is not None:
             if isinstance(sample, TensorDictBase):
                 sample.unlock_()
             sample[key] = sample[key] + sign * (self._life << _GENERATION_BITS)

@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part, Ram, RandomStream
 from tensorreplay.arena.part import share
@@ -43,6 +43,7 @@ from tensorreplay.storages import LazyTensorStorage, Storage, indexing
 
 EPOCH, CAP, STRANDED, COMMITS, CAPPED, REFRESHED, NON_FINITE = range(7)
 """Positions in a pool's counters. STRANDED is 1 while a slot may be at or past the cap."""
+Planned: TypeAlias = TensorDictBase | Mapping[str, Any]
 _CURRICULUM = types.MappingProxyType({0: 3, 8: 5, 16: 7})
 _SEEDS_AT_ONCE = 256
 _COPIED_AT_ONCE = 256
@@ -211,7 +212,7 @@ class RolloutStateBuffer(Persistent):
             rows = self._rows(np.array(slots) if len(slots) == size else np.resize(slots, size))
             return self._batch(rows, self._ledger.reserve(self._dice, slots, size))
 
-    def commit(self, plan: Any, prediction: Any, *, non_blocking: bool = False) -> None:
+    def commit(self, plan: Planned, prediction: Any, *, non_blocking: bool = False) -> None:
         """Store each row's detached prediction one lead further, and release the plan.
 
         A slot that reaches the cap, is due for refresh, or got a non-finite prediction is
@@ -247,7 +248,7 @@ class RolloutStateBuffer(Persistent):
             counts[NON_FINITE] += broken
             counts[REFRESHED] += len(ending) - capped - broken
 
-    def cancel(self, plan: Any) -> None:
+    def cancel(self, plan: Planned) -> None:
         """Release a plan, and leave its slots as they are."""
         ids, index = _identity(plan)
         with self._storage.mutex:
@@ -390,9 +391,23 @@ class RolloutStateBuffer(Persistent):
     def _folder(self, path: PathLike) -> Path:
         return Path(path) if self.world_size == 1 else Path(path, f"rank{self.rank}")
 
-    def dumps(self, path: PathLike, **options: Any) -> Any:
+    def dumps(
+        self,
+        path: PathLike,
+        *,
+        background: bool = False,
+        allow_pickle: bool = False,
+        full: bool = False,
+        self_contained: bool | None = None,
+    ) -> Any:
         """Save atomically in `path`, or with several ranks in `path/rank<r>`. No rank waits."""
-        return super().dumps(self._folder(path), **options)
+        return super().dumps(
+            self._folder(path),
+            background=background,
+            allow_pickle=allow_pickle,
+            full=full,
+            self_contained=self_contained,
+        )
 
     def loads(  # type: ignore[override]
         self, path: PathLike, *, types: Iterable[type] = (), allow_pickle: bool = False

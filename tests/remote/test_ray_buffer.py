@@ -185,7 +185,7 @@ def test_a_spawned_process_joins_ray_through_its_client(rb):
 
 def test_it_has_every_public_member_of_a_buffer(rb):
     public = {name for name in dir(tr.ReplayBuffer) if not name.startswith("_")}
-    assert public - set(dir(tr.RayReplayBuffer)) <= {"as_remote", "priority_key"}
+    assert public - set(dir(tr.RayReplayBuffer)) <= {"as_remote"}
     assert (rb.storage.max_size, rb.share() is rb, rb.shared, rb.views) == (8, True, True, ())
     rb.extend(rows(0, 3))
     rb.set_("serial", torch.tensor([0, 1, 2]))
@@ -268,3 +268,14 @@ def test_a_missing_ray_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r"tensorreplay\[ray\]"):
         tr.RayReplayBuffer()
+
+
+def test_forwarded_members_chain_and_can_be_set(rb):
+    rb.extend(rows(0, 3))
+    assert rb.set_("serial", torch.tensor([0, 1, 2])) is rb
+    client = rb.client()
+    client.count_draws = True
+    assert rb.count_draws
+    client.count_draws = False
+    with pytest.raises(AttributeError, match="write_count"):
+        client.write_count = 0

@@ -149,6 +149,15 @@ def test_writes_are_spread_and_read_back(using):
         rb[61]
 
 
+def test_episodes_are_ended_in_every_shard(using):
+    rb = using(sampler=tr.SliceSampler(slice_len=2, traj_key="episode"))
+    for first in (0, 10):
+        where = rb.extend({"x": first + torch.arange(4) % 2, "episode": torch.arange(4) // 2})
+        assert where["buffer_ids"].bincount().tolist() == [2, 2]
+        rb.end_episodes()
+    assert (rb.sample(400)["x"].view(-1, 2).diff() == 1).all()
+
+
 def test_a_refused_write_changes_no_shard(using):
     rb = using()
     rb.add(row(0))
