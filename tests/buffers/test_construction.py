@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from itertools import zip_longest
 
 import pytest
 
@@ -30,6 +31,9 @@ MODULES = {
         "RandomSampler",
         "SamplerWithoutReplacement",
         "PrioritizedSampler",
+        "SliceSampler",
+        "SliceSamplerWithoutReplacement",
+        "PrioritizedSliceSampler",
         "SamplerEnsemble",
     ],
     "replay_buffers.writers": [
@@ -63,22 +67,59 @@ def test_import_paths(module, name):
         assert load("tensorreplay", "replay_buffers", name) is getattr(tensorreplay, name)
 
 
+def unmatched(ours, theirs):
+    """Return the arguments of TorchRL's class that ours lacks, or has in another place or default.
+
+    A `**kwargs` of ours stands for none of them. One of theirs stands for those of its bases.
+    """
+    shown, wanted = inspect.signature(ours).parameters, {}
+    for base in theirs.__mro__:
+        if "__init__" in vars(base):
+            own = list(inspect.signature(base.__init__).parameters.values())[1:]
+            by_name = [
+                p.replace(kind=p.KEYWORD_ONLY) if wanted else p for p in own if not is_rest(p)
+            ]
+            wanted = {p.name: p for p in by_name if p.name not in wanted} | wanted
+            if not any(p.kind is p.VAR_KEYWORD for p in own):
+                break
+    found = {name for name in wanted if name not in shown}
+    found |= {name for name, at in zip_longest(positional(wanted), positional(shown)) if name != at}
+    for name, p in wanted.items():
+        if name in shown and p.default is not p.empty and p.default:
+            found |= {name} if shown[name].default != p.default else set()
+    return found - {None}
+
+
+def is_rest(parameter):
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+
+
+def positional(parameters):
+    return [p.name for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+
 @every_name
 def test_torchrls_arguments_are_accepted(module, name):
     pytest.importorskip("torchrl")
-    ours = inspect.signature(load("tensorreplay", module, name).__init__).parameters
-    theirs = inspect.signature(load("torchrl.data", module, name).__init__).parameters
+    found = unmatched(load("tensorreplay", module, name), load("torchrl.data", module, name))
+    # TorchRL's ensemble gives its base these itself, so no caller can.
+    assert found == ({"storage", "sampler", "writer"} if name == "ReplayBufferEnsemble" else set())
 
-    def positional(parameters):
-        return [p.name for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    assert positional(ours)[: len(positional(theirs))] == positional(theirs)
-    takes_more = any(p.kind is p.VAR_KEYWORD for p in ours.values())
-    for p in theirs.values():
-        if p.name in ours and p.default is not p.empty and p.default:
-            assert ours[p.name].default == p.default, p.name
-        elif p.kind is p.KEYWORD_ONLY:
-            assert p.name in ours or takes_more, p.name
+def test_an_argument_is_missed_behind_kwargs_too():
+    class Base:
+        def __init__(self, *, prefetch=None): ...
+
+    class Theirs(Base):
+        def __init__(self, size, device=None, *, eps=1e-8, ndim=1, **kwargs): ...
+
+    def hiding(size, device=None, *, eps=1e-8, **kwargs): ...
+    def shuffled(device, size, *, eps=1e-6, ndim=1, prefetch=None): ...
+    def complete(size, device=None, more=0, *, eps=1e-8, ndim=1, prefetch=None): ...
+
+    assert unmatched(hiding, Theirs) == {"ndim", "prefetch"}
+    assert unmatched(shuffled, Theirs) == {"size", "device", "eps"}
+    assert not unmatched(complete, Theirs)
 
 
 def test_a_spec_class_points_back_to_torchrl():
