@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, cast
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from typing_extensions import TypeVar
 
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.checkpoint.journal import COLUMNS
+from tensorreplay.checks import Count
 from tensorreplay.datasets import sources, torchrl_import
 from tensorreplay.datasets.errors import DatasetError, warn
 from tensorreplay.datasets.lerobot.frames import Choice, Frames
@@ -37,7 +37,12 @@ class Target(Protocol):
     def empty(self) -> object: ...
 
 
-Buffer = TypeVar("Buffer", bound=Target, default=TensorDictReplayBuffer)
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Buffer = TypeVar("Buffer", bound=Target, default=TensorDictReplayBuffer)
+else:
+    Buffer = Target
 
 
 def import_dataset(
@@ -49,12 +54,12 @@ def import_dataset(
     max_episode_steps: int | None = None,
     ends: Literal["auto", "flags", "jumps"] = "auto",
     final_step: Literal["drop", "keep"] | None = None,
-    time_dim: Literal[0, 1] | None = None,
+    time_dim: int | None = None,
     dtype: torch.dtype | None = None,
     progress: bool | None = None,
     layout: Literal["plain", "dreamer", "dreamer3", "rlds", "ogbench", "autoreset"] | None = None,
-    episodes: Iterable[int] | None = None,
-    image_size: int | Sequence[int] | None = None,
+    episodes: Iterable[SupportsIndex] | None = None,
+    image_size: Count | Sequence[Count] | None = None,
     video: Literal["decode", "on_demand"] = "decode",
 ) -> Buffer:
     """Stream a dataset into a buffer, as steps in TorchRL's layout, and return the buffer.

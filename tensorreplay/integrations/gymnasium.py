@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import weakref
-from typing import Any, SupportsFloat, TypeVar, overload
+from typing import Any, SupportsFloat, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers import Autoreset
 
+from tensorreplay.buffers import ReplayBuffer
 from tensorreplay.errors import SchemaError
 from tensorreplay.integrations.steps import Writable, extend_streams
 from tensorreplay.schema.private_api import pytree
@@ -212,7 +213,7 @@ class VectorRecorder(VectorWrapper):
         if not fillers.all():
             index = self._rb.add(step)
             if fillers.any():
-                self._rb.remove(index[torch.from_numpy(fillers)])
+                cast(ReplayBuffer, self._rb).remove(index[torch.from_numpy(fillers)])
 
 
 class _Ids:

@@ -21,7 +21,7 @@ from tensordict import TensorDictBase
 from tensorreplay.arena import CPU
 from tensorreplay.arena.devices import indexed
 from tensorreplay.buffers import TensorDictReplayBuffer
-from tensorreplay.checks import positive_int
+from tensorreplay.checks import Count, positive_int
 from tensorreplay.errors import warn
 from tensorreplay.integrations.sb3_draws import PlainDraws
 from tensorreplay.integrations.sb3_steps import OBSERVATION, Infos, Part, Steps
@@ -118,7 +118,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __init__(
         self,
-        buffer_size: int,
+        buffer_size: Count,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         device: torch.device | str = "auto",

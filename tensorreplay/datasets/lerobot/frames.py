@@ -11,13 +11,13 @@ import math
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, TensorDict
 
-from tensorreplay.checks import positive_int
+from tensorreplay.checks import Count, positive_int
 from tensorreplay.datasets.errors import DatasetError, blaming
 from tensorreplay.datasets.lerobot.folder import Episode, Folder, library
 from tensorreplay.datasets.lerobot.values import as_array, as_images
@@ -41,8 +41,8 @@ _FLAGS = tuple(f"next.{name}" for name in END_NAMES)
 class Choice:
     """The options that only LeRobot folders take. `import_dataset` explains each."""
 
-    episodes: Iterable[int] | None = None
-    image_size: int | Sequence[int] | None = None
+    episodes: Iterable[SupportsIndex] | None = None
+    image_size: Count | Sequence[Count] | None = None
     video: str = "decode"
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from tensorreplay.arena.dtypes import native
 from tensorreplay.arena.limits import free_ram
 from tensorreplay.arena.memory import refuse_past
 from tensorreplay.datasets.errors import DatasetError
@@ -157,9 +158,7 @@ def as_rows(columns: dict[Key, np.ndarray], count: int, floats: torch.dtype | No
         if values.dtype.kind in "USO":
             rows.set(key, tree.to_tensordict(_texts(values), None))
             continue
-        # Through its string, the dtype loses aliases that torch does not know, such as `ulonglong`.
-        native = np.dtype(values.dtype.newbyteorder("=").str)
-        leaf = torch.from_numpy(np.require(values, native, ["C", "W", "A"]).view(native))
+        leaf = torch.from_numpy(np.require(native(values), None, ["C", "W", "A"]))
         rows.set(key, leaf.to(floats) if floats and leaf.is_floating_point() else leaf)
     return rows
 
