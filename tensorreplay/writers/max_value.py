@@ -35,9 +35,9 @@ class TensorDictMaxValueWriter(SelectiveWriter):
         self,
         rank_key: NestedKey | None = None,
         reduction: str = "sum",
+        compilable: bool = False,
         *,
         mask_key: NestedKey | None = None,
-        compilable: bool = False,
     ) -> None:
         super().__init__(compilable)
         key = ("next", "reward") if rank_key is None else rank_key
