@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensorreplay.arena import locks
 from tensorreplay.arena.arena import Arena
 from tensorreplay.arena.shared import Shared
-from tensorreplay.arena.signatures import check_keywords
+from tensorreplay.arena.signatures import Checked
 from tensorreplay.arena.space import Space
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _LIVE: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
 
 
-class _Signature:
-    """Shows `help` and `inspect` a constructor's arguments, which `__new__` would hide."""
-
-    def __get__(self, part: Part | None, kind: type[Part]) -> inspect.Signature | None:
-        if part is not None:
-            return None
-        whole = inspect.signature(kind.__init__)
-        own = kind.__init__ is not object.__init__
-        return whole.replace(parameters=list(whole.parameters.values())[1:] * own)
-
-
-class Part:
+class Part(Checked):
     """An object whose mutable state is all in `_arena`.
 
     Its other attributes are settings, other parts, or caches over the arena. The arena exists
@@ -41,7 +29,6 @@ class Part:
     underscores to stay out of users' way, and run under the lock of the part's storage.
     """
 
-    __signature__ = _Signature()
     _arena: Arena
     _arguments: Arguments
     """What the constructor was called with."""
@@ -59,13 +46,15 @@ class Part:
     """Those that the run began with, if it was resumed with others."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if kwargs:
-            check_keywords(cls, kwargs)
-        self = super().__new__(cls)
+        self = super().__new__(cls, **kwargs)
         self._arena = Arena()
         self._arguments = (args, kwargs)
         _LIVE[id(self)] = self
         return self
+
+    if TYPE_CHECKING:  # Or checkers would let a part without a constructor take anything.
+
+        def __init__(self) -> None: ...
 
     def _parts(self) -> dict[str, Part]:
         """Return the parts that this one is made of, under stable names."""
@@ -109,6 +98,9 @@ class Part:
     def _apply_setting(self, name: str, value: Any) -> None:
         """Take on one of `_given_settings` again."""
         setattr(self, name, value)
+
+    def _complete_from(self, arguments: Mapping[str, Any]) -> None:
+        """After a load, take what the program left open from the saved part's plain arguments."""
 
     def _member_names(self) -> list[str | None] | None:
         """Return the names of its members, if it is an ensemble."""

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from inspect import Parameter
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
@@ -63,3 +63,25 @@ def check_keywords(kind: type[Any], given: Iterable[str]) -> None:
     elif code is not None and not code.co_flags & inspect.CO_VARKEYWORDS:
         known = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
         refuse_unknown(kind.__name__, given, known)
+
+
+class _Signature:
+    """Shows `help` and `inspect` a constructor's arguments, which `__new__` would hide."""
+
+    def __get__(self, instance: object, kind: type[Any]) -> inspect.Signature | None:
+        if instance is not None:
+            return None
+        whole = inspect.signature(kind.__init__)
+        own = kind.__init__ is not object.__init__
+        return whole.replace(parameters=list(whole.parameters.values())[1:] * own)
+
+
+class Checked:
+    """An object whose constructor refuses a mistyped keyword in the name of the called class."""
+
+    __signature__ = _Signature()
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        if kwargs:
+            check_keywords(cls, kwargs)
+        return super().__new__(cls)

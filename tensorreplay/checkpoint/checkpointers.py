@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tensorreplay.arena import Arena, text
+from tensorreplay.arena.signatures import Checked
 from tensorreplay.checkpoint import journal, names
 from tensorreplay.checkpoint.arrays import file_in
 from tensorreplay.checkpoint.encoding import dtype_name
@@ -31,7 +32,7 @@ Hook = Callable[..., Any]
 _CALLED: contextvars.ContextVar[Any] = contextvars.ContextVar("called", default=None)
 
 
-class StorageCheckpointerBase:
+class StorageCheckpointerBase(Checked):
     """Holds a storage's hooks. A subclass's `dumps` and `loads` get a folder of their own.
 
     That folder is a part of the checkpoint, beside the rows, which are saved in any case.
@@ -50,7 +51,7 @@ class StorageCheckpointerBase:
     _load_hooks: tuple[Any, ...] = ()
 
     def __init__(self) -> None:
-        pass
+        """Take no arguments."""
 
     def register_save_hook(self, hook: Hook) -> None:
         """Have `dumps` save `hook(rows, path=folder)` in place of the rows.
@@ -123,7 +124,7 @@ class StorageEnsembleCheckpointer(StorageCheckpointerBase):
     """
 
 
-class Compacting:
+class Compacting(Checked):
     """A hook that is not called. It asks that columns under `next` be saved compactly."""
 
     def __init__(self, spared: Iterable[Any]) -> None:

@@ -111,7 +111,7 @@ class FlatStorageCheckpointer(TensorStorageCheckpointer):
     def __init__(
         self, done_keys: Iterable[Key] | None = None, reward_keys: Iterable[Key] | None = None
     ) -> None:
-        given = {"done_keys": done_keys, "reward_keys": reward_keys}
+        given: dict[str, Any] = {"done_keys": done_keys, "reward_keys": reward_keys}
         self.register_save_hook(TED2Flat(**{k: v for k, v in given.items() if v is not None}))
 
 

@@ -135,7 +135,7 @@ class ForeignBuffer(TensorDictReplayBuffer):
             transform=self._transformed,
             batch_size=original.batch_size,
             dim_extend=original.dim_extend,
-            priority_key=getattr(original, "priority_key", None),
+            priority_key=getattr(original, "priority_key", None),  # type: ignore[arg-type]
         )
 
     def _transformed(self, data: Any) -> Any:

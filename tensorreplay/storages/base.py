@@ -93,6 +93,8 @@ class Storage(PersistentStorage, ABC):
     """Keys that a write may bring or lack without an error or a warning."""
     default_collate: Callable[[Any], Any] | None = None
     """How a buffer without a `collate_fn` turns what `get` returns into a batch."""
+    copies = True
+    """Whether reads are to be copies, even where the stored objects could be handed out."""
     links_rows = False
     """Whether a write is checked against the rows before it, and not only against the schema."""
     reads_slowly = False

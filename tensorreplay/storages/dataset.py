@@ -11,7 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, is_tensor_collection
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from tensorreplay.arena.signatures import check_keywords
+from tensorreplay.arena.signatures import Checked
 
 _LIVE: weakref.WeakValueDictionary[int, ForWorkers] = weakref.WeakValueDictionary()
 
@@ -27,14 +27,13 @@ class Rows(Protocol):
     def share_if_possible(self) -> None: ...
 
 
-class ForWorkers:
+class ForWorkers(Checked):
     """A dataset that shares nothing until a process starts, as a loader may have no workers."""
 
     if not TYPE_CHECKING:
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-            check_keywords(cls, kwargs)
-            self = super().__new__(cls)
+            self = super().__new__(cls, **kwargs)
             _LIVE[id(self)] = self
             return self
 

@@ -1,5 +1,6 @@
 """Storages, their files and their hooks, as programs written for TorchRL use them."""
 
+import inspect
 import os
 import shutil
 import signal
@@ -198,3 +199,12 @@ def test_a_terminated_worker_leaves_its_parents_files(tmp_path):
         assert os.path.exists(storage._storage["x"].filename) and not (tmp_path / "w").exists()
 
     assert in_a_child(tmp_path, job)[0] == 0
+
+
+def test_save_and_load_follow_an_override_and_show_its_arguments():
+    class Noting(tensorreplay.ListStorage):
+        def dumps(self, path, note):
+            return path, note
+
+    assert Noting().save("here", note=1) == Noting().dump("here", 1) == ("here", 1)
+    assert "strict" in inspect.signature(Noting().load).parameters
