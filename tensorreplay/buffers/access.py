@@ -13,7 +13,6 @@ from tensorreplay.buffers.selection import counted_slots, require_drawable
 from tensorreplay.indexes.drawable import Drawable, is_restricted
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.batches import copy_row, pinned, transposed
-from tensorreplay.storages import Storage
 from tensorreplay.storages.indexing import Index, is_single
 
 
@@ -73,32 +72,53 @@ def _read_among(parts: BufferParts, drawable: Drawable, index: Any) -> Any:
         return storage.read_column(as_path(index), torch.from_numpy(drawable.slots()))
     if is_key(index) or _reaches_into_rows(index, storage.ndim):
         return _read_among(parts, drawable, slice(None))[index]
-    if (own := index_among(parts, drawable, index)) is not None:
+    if (own := _index_among(parts, drawable, index)) is not None:
         return _finished(parts, storage[own], False)
     slots = storage.stored_slots(storage_index(index, parts.dim_extend, storage.ndim)[0])
     require_drawable(drawable, slots.reshape(-1), "rb.storage[index] reads any stored row.")
     return _read(parts, index)
 
 
-def index_among(parts: BufferParts, drawable: Drawable, index: Any) -> Index | None:
+def _index_among(parts: BufferParts, drawable: Drawable, index: Any) -> Index | None:
     """Return the storage's index for a slice or a mask of the rows that may be drawn, flat."""
     partial = isinstance(index, slice) and index != slice(None) and parts.storage.ndim > 1
     slots = None if partial else counted_slots(parts, drawable, index)
     return None if slots is None else parts.storage.grid.index_of(torch.from_numpy(slots))
 
 
+def as_column(parts: BufferParts, value: Any) -> Any:
+    """Return the value of `rb[key] = value` in the storage's own layout."""
+    turned = _written_index(parts, slice(None)) is None and getattr(value, "ndim", 0) > 0
+    return transposed(value, parts.dim_extend * turned)
+
+
+def to_overwrite(parts: BufferParts, index: Any, value: Any) -> tuple[Any, Any] | None:
+    """Return the storage's index and rows for `rb[index] = value`, unless transforms drop them."""
+    among = _written_index(parts, index)
+    if parts.transforms.writes and (value := parts.transforms.inv(value)) is None:
+        return None
+    index, swap = storage_index(index, parts.dim_extend, parts.storage.ndim)
+    if among is not None:
+        return among, value
+    if swap == 1 and isinstance(value, TensorDictBase) and value.ndim == 1:
+        steps, lanes, *more = parts.storage.stored_slots(index).shape
+        if len(value) == steps and not more:  # One environment's steps go to each.
+            value = value.expand(lanes, steps)
+    return index, transposed(value, swap)
+
+
 def edit(parts: BufferParts, values: dict[Path, Any], index: Any) -> None:
     """Overwrite some keys of the rows at an index in the storage's own layout."""
     with parts.storage.mutex:
-        among = written_index(parts, index)
+        among = _written_index(parts, index)
         parts.storage.prepare_edit(values, index if among is None else among).commit()
 
 
-def written_index(parts: BufferParts, index: Any) -> Index | None:
-    """Return that for a write, or None if `index` means what it does in any buffer."""
+def _written_index(parts: BufferParts, index: Any) -> Index | None:
+    """Return `_index_among` for a write, or None if `index` means what it does in any buffer."""
     with parts.storage.mutex:
         drawable = parts.sampler.drawable(parts.storage)
-        return None if drawable is None else index_among(parts, drawable, index)
+        return None if drawable is None else _index_among(parts, drawable, index)
 
 
 def _reaches_into_rows(index: Any, ndim: int) -> bool:
@@ -139,14 +159,6 @@ def storage_index(index: Any, dim: int, ndim: int) -> tuple[Any, int]:
     ends = (parts[0], parts[dim])
     kept = not any(map(is_single, ends)) and any(isinstance(end, slice) for end in ends)
     return tuple(parts), sum(not is_single(part) for part in parts[:dim]) if kept else 0
-
-
-def laid_out(rows: Any, swap: int, storage: Storage, index: Any) -> Any:
-    """Swap written rows as `storage_index` says. One environment's steps go to each."""
-    if swap == 1 and isinstance(rows, TensorDictBase) and rows.ndim == 1:
-        steps, lanes, *more = storage.stored_slots(index).shape
-        rows = rows.expand(lanes, steps) if len(rows) == steps and not more else rows
-    return transposed(rows, swap)
 
 
 def is_key(index: Any) -> bool:

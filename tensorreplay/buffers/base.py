@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from multiprocessing.context import get_spawning_popen
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, Unpack, overload
 
 import torch
@@ -20,9 +19,10 @@ from tensorreplay.arena import Part, RandomStream, Role
 from tensorreplay.arena.locks import Lent
 from tensorreplay.arena.part import Arguments
 from tensorreplay.arena.signatures import takes_options
-from tensorreplay.buffers import access, subsets, write_back
+from tensorreplay.buffers import access, subsets, whole, write_back
+from tensorreplay.buffers.compilers import keep_from_compilers
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, check_patch
-from tensorreplay.buffers.dataset import ReplayBufferDataset, exported_rows
+from tensorreplay.buffers.dataset import ReplayBufferDataset
 from tensorreplay.buffers.gate import Event
 from tensorreplay.buffers.options import (
     AnySampler,
@@ -49,35 +49,32 @@ from tensorreplay.buffers.parts import (
 from tensorreplay.buffers.port import Port
 from tensorreplay.buffers.prefetch import Prefetcher
 from tensorreplay.buffers.reads import Sample
-from tensorreplay.buffers.selection import named_slots
+from tensorreplay.buffers.selection import has_keys, named_slots
 from tensorreplay.buffers.transforms import (
     Inverted,
     Transform,
     Transforms,
+    append_saved,
     bare,
     check_shareable,
     load_states,
     saved_states,
 )
-from tensorreplay.buffers.watching import Watch
-from tensorreplay.checkpoint import CheckpointError, Persistent
-from tensorreplay.checkpoint.resizing import resize
+from tensorreplay.buffers.watching import Tallies, Watch
+from tensorreplay.checkpoint import Persistent
 from tensorreplay.checks import is_ours, is_overridden, positive_int, row_count
 from tensorreplay.episodes import ending
 from tensorreplay.episodes.predicates import Predicate
 from tensorreplay.episodes.search import query
-from tensorreplay.episodes.trajectory import Key, Trajectory
+from tensorreplay.episodes.trajectory import Trajectory
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.interrupts import atomic, interruptible
-from tensorreplay.journal import LENGTH
 from tensorreplay.rate_limiter import RateLimiter, check_timeout
 from tensorreplay.samplers import RandomSampler, Sampler
 from tensorreplay.samplers.base import Info
-from tensorreplay.schema import as_path
-from tensorreplay.schema.batches import transposed
+from tensorreplay.schema import NestedKey, as_path
 from tensorreplay.schema.flatten import leading_shape
-from tensorreplay.schema.private_api import untraced
 from tensorreplay.storages import ListStorage, Storage
 from tensorreplay.storages.base import lend_all, share_all, storages_of
 from tensorreplay.storages.labels import DONE
@@ -85,7 +82,6 @@ from tensorreplay.storages.lending import reclaiming
 from tensorreplay.views import View
 from tensorreplay.writers import RoundRobinWriter, Writer
 
-_OPERATORS = ("__len__", "__iter__", "__getitem__", "__setitem__")
 _SWAPPED = {"_storage": "set_storage", "_sampler": "set_sampler", "_writer": "set_writer"}
 _PLANNED = ("_collate_fn", "_dim_extend", "_transform", "_pin_memory", "priority_key")
 
@@ -151,7 +147,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if is_ours(cls):
-            _keep_from_compilers(cls)
+            keep_from_compilers(cls)
 
     def __init__(
         self,
@@ -184,7 +180,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         if transform is not None and transform_factory is not None:
             raise TypeError("transform and transform_factory are mutually exclusive")
         if prefetch and batch_size is None:
-            raise ValueError("prefetch needs a batch_size, given to the buffer's constructor")
+            raise ValueError("with prefetch, the batch-size must be specified: pass batch_size")
         if prefetch and shared:
             raise ValueError(
                 "Cannot share prefetched replay buffers from the start, as in TorchRL: leave out "
@@ -194,14 +190,20 @@ class ReplayBuffer(Persistent, Generic[Batch]):
             raise ValueError(f"dim_extend must not be negative, got {dim_extend}")
         if pin_memory and not torch.accelerator.is_available():
             raise RuntimeError("pin_memory=True needs an accelerator, and torch finds none")
-        if service_backend not in ("direct", None) or service_backend_options:
+        if service_backend not in ("direct", None):
             raise ValueError(f"service_backend must be 'direct' or 'ray', got {service_backend!r}")
-        if transport not in ("auto", "direct", None) or transport_options:
-            raise ValueError("only a remote buffer has a transport other than 'auto' or 'direct'")
+        if transport not in ("auto", "direct", None):
+            raise ValueError("a direct buffer only supports transport='auto' or 'direct'")
+        if service_backend_options or transport_options:
+            raise ValueError(
+                "service_backend_options and transport_options are only valid for a remote buffer"
+            )
+        if consume_after_n_samples is not None:
+            positive_int("consume_after_n_samples", consume_after_n_samples)
         if rate_limiter is not None and not isinstance(rate_limiter, RateLimiter):
             raise TypeError(f"expected a RateLimiter, got {type(rate_limiter).__name__}")
         if prefetch and rate_limiter is not None:
-            raise ValueError("a rate-limited buffer cannot prefetch: that would run ahead of it")
+            raise ValueError("a rate limit does not support prefetching, which would run ahead")
         self._limiter = rate_limiter
         self._draw_counts = DrawCounts() if count_draws else None
         self._consume_after_n_samples = consume_after_n_samples
@@ -501,24 +503,16 @@ class ReplayBuffer(Persistent, Generic[Batch]):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Overwrite rows, or one key of all rows. The length stays."""
-        parts, is_key = self._own_port.parts, access.is_key(index)
-        among = access.written_index(parts, slice(None) if is_key else index)
-        if is_key:
-            laid_out = among is None and getattr(value, "ndim", 0) > 0
-            self.set_(index, transposed(value, self._dim_extend if laid_out else 0))
-            return
-        value = self._transform.inv(value) if self._transform.writes else value
-        if value is not None or not self._transform.writes:
-            index, swap = access.storage_index(index, self._dim_extend, self._storage.ndim)
-            index, swap = (index, swap) if among is None else (among, 0)
-            rows = access.laid_out(value, swap, self._storage, index)
-            reclaiming([self._storage], lambda: self._own_port.writes.overwrite(index, rows))
+        if access.is_key(index):
+            self.set_(index, access.as_column(self._own_port.parts, value))
+        elif (found := access.to_overwrite(self._own_port.parts, index, value)) is not None:
+            reclaiming([self._storage], lambda: self._own_port.writes.overwrite(*found))
 
-    def set_(self, key: Key, value: Any) -> Self:
+    def set_(self, key: NestedKey, value: Any) -> Self:
         """Overwrite one key of all rows, given in the storage's own layout."""
         return self.set_at_(key, value, slice(None))
 
-    def set_at_(self, key: Key, value: Any, index: Any) -> Self:
+    def set_at_(self, key: NestedKey, value: Any, index: Any) -> Self:
         """Overwrite one key of the rows at `index`, given in the storage's own layout."""
         return self._edit({as_path(key): value}, index)
 
@@ -527,7 +521,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         input_dict_or_td: Any,
         clone: bool = False,
         *,
-        keys_to_update: Iterable[Key] | None = None,
+        keys_to_update: Iterable[NestedKey] | None = None,
     ) -> Self:
         """Overwrite some keys of all rows. Values are always copied, whatever `clone` says."""
         data = input_dict_or_td
@@ -561,7 +555,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         index: torch.Tensor,
         generation: torch.Tensor,
         patch: Mapping[Any, torch.Tensor] | TensorDictBase,
-        version_key: Key | None = None,
+        version_key: NestedKey | None = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
         add_keys: bool = False,
@@ -604,7 +598,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         index: torch.Tensor,
         generation: torch.Tensor,
         patch: Mapping[Any, torch.Tensor] | TensorDictBase,
-        version_key: Key | None = None,
+        version_key: NestedKey | None = None,
         version: int | torch.Tensor | None = None,
         require_newer: bool = False,
         add_keys: bool = False,
@@ -613,8 +607,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
 
         The update runs at once, so the future is done on return.
         """
-        if self._closed[0]:
-            raise RuntimeError("A shut down replay buffer cannot accept updates.")
+        self._own_port.gate.refuse_if_closed("accept updates")
         future: Future[ConditionalUpdateResult] = Future()
         try:
             result = self.update_if_present(
@@ -635,17 +628,8 @@ class ReplayBuffer(Persistent, Generic[Batch]):
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget every row, and keep the allocation."""
-        storage = self._storage
         self._own_port.refuse_if_subset("empty")
-        with storage.mutex, atomic:
-            storage.begin_write()  # First, as a read-only storage refuses here.
-            self._writer._empty(empty_write_count=empty_write_count)
-            self._sampler._empty()
-            storage._empty()
-            if self._limiter is not None:
-                self._limiter._empty()
-            if storage.journal.header[LENGTH]:  # A user's `_empty` that does not call ours.
-                storage.journal.clear()
+        whole.empty(self._own_port.parts, empty_write_count)
 
     def resize(self, max_size: Int | float) -> None:
         """Change the capacity. The newest rows stay, oldest first, with their priorities.
@@ -658,18 +642,8 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         >>> rb[:]
         tensor([3, 4, 5])
         """
-        port, size = self._own_port, row_count("max_size", max_size)
-        port.refuse_if_subset("resize")
-        self._writer.check_writable()
-        buffers = [listener.buffer for listener in self._storage.listeners]
-        for buffer in buffers:
-            if (table := buffer.sampler.episode_index) is not None and table.is_fixed:
-                raise ValueError(
-                    "a slice sampler's ends or trajectories are by slot, so rows cannot move"
-                )
-        if not len(self._storage):  # Only a private one can be resized without rows.
-            self._storage.take_back()
-        resize(self._storage, buffers, size, port.parts.in_ring, self._writer)
+        self._own_port.refuse_if_subset("resize")
+        whole.resize(self._own_port.parts, row_count("max_size", max_size))
 
     # Choosing rows.
 
@@ -732,8 +706,8 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         fractions: Sequence[float],
         *,
         seed: int = 0,
-        end_key: Key | None = DONE,
-        traj_key: Key | None = None,
+        end_key: NestedKey = DONE,
+        traj_key: NestedKey | None = None,
         **options: Unpack[SubsetOptions],
     ) -> list[ReplayBuffer[Batch]]:
         """Return subsets that get these fractions of the episodes, stored and to come.
@@ -809,7 +783,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         timeout: float | None = None,
         cancel_event: Event | None = None,
         out: Any = None,
-        keys: Iterable[Key] | None = None,
+        keys: Iterable[NestedKey] | None = None,
     ) -> Batch: ...
     @overload
     def sample(
@@ -822,7 +796,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         timeout: float | None = None,
         cancel_event: Event | None = None,
         out: Any = None,
-        keys: Iterable[Key] | None = None,
+        keys: Iterable[NestedKey] | None = None,
     ) -> tuple[Batch, Info]: ...
     @overload
     def sample(
@@ -835,7 +809,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         timeout: float | None = None,
         cancel_event: Event | None = None,
         out: Any = None,
-        keys: Iterable[Key] | None = None,
+        keys: Iterable[NestedKey] | None = None,
     ) -> Any: ...
     def sample(
         self,
@@ -847,7 +821,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         timeout: float | None = None,
         cancel_event: Event | None = None,
         out: Any = None,
-        keys: Iterable[Key] | None = None,
+        keys: Iterable[NestedKey] | None = None,
     ) -> Any:
         """Return a batch that is the caller's own, and with `return_info` its metadata.
 
@@ -993,16 +967,15 @@ class ReplayBuffer(Persistent, Generic[Batch]):
     def synchronize(self) -> None:
         """Wait for prefetched batches, and raise any error from them or a submitted update."""
         self._queued()
-        error = vars(self).pop("_failed_update", None)
-        if error is not None:
-            raise error
+        if "_failed_update" in vars(self):
+            raise vars(self).pop("_failed_update")
 
     def as_dataset(self, *, num_batches: int | None = None) -> ReplayBufferDataset:
         """Return this buffer's batches as a dataset, for a `DataLoader` with `batch_size=None`."""
         return ReplayBufferDataset(self, num_batches=num_batches)
 
     def query(
-        self, predicate: Predicate | None = None, *, trajectory_key: Key | None = None
+        self, predicate: Predicate | None = None, *, trajectory_key: NestedKey | None = None
     ) -> list[Trajectory]:
         """Return copies of the stored episodes, transformed, that pass `predicate`, oldest first.
 
@@ -1017,16 +990,19 @@ class ReplayBuffer(Persistent, Generic[Batch]):
             return query(self._storage, subset, chain, chain.reads, predicate, trajectory_key)
 
     def export(
-        self, exporter: Any, /, *, trajectory_key: Key | None = None, step_key: Key | None = None
+        self,
+        exporter: Any,
+        /,
+        *,
+        trajectory_key: NestedKey | None = None,
+        step_key: NestedKey | None = None,
     ) -> Any:
         """Return `exporter.to_external(dataset)` of the stored rows, while no write can happen.
 
         Rows are not transformed. With the two keys, they come by episode and then by step.
         """
         with self._storage.mutex:
-            rows = exported_rows(
-                self._storage, self._sampler.drawable(self._storage), trajectory_key, step_key
-            )
+            rows = whole.exported(self._own_port.parts, trajectory_key, step_key)
             with interruptible():
                 return exporter.to_external(rows)
 
@@ -1041,30 +1017,15 @@ class ReplayBuffer(Persistent, Generic[Batch]):
 
     def stats(self) -> dict[str, int | float | bool]:
         """Return sizes and counters for logging. A delayed buffer is not built for this."""
-        pending = self._pending
-        size = stored = written = calls = rows = queued = 0
-        if pending is not None:
-            capacity = getattr(pending["storage"], "max_size", None)
-        else:
-            queued = len(self._own_port.prefetcher or ())
-            with self._storage.mutex:
-                size, stored, capacity = len(self), len(self._storage), self._storage.max_size
-                written = self._writer._write_count
-                counts = self._own_port.parts.counts
-                calls, rows = counts[SAMPLE_CALLS], counts[SAMPLED_ROWS]
-        found: dict[str, int | float | bool] = {
-            "size": size,
-            "storage_size": stored,
-            "sampleable_size": size,
-            "write_count": written,
-            "sample_calls": calls,
-            "samples_returned": rows,
-            "prefetch_queue_size": queued,
-            "initialized": pending is None,
-        }
-        if capacity is not None:
-            found.update(capacity=capacity, utilization=stored / capacity)
-        return found
+        if self._pending is not None:
+            capacity = getattr(self._pending["storage"], "max_size", None)
+            return Tallies().flat(capacity, initialized=False)
+        parts, queued = self._own_port.parts, len(self._own_port.prefetcher or ())
+        with self._storage.mutex:
+            size, stored, written = len(self), len(self._storage), self._writer._write_count
+            calls, rows = parts.counts[SAMPLE_CALLS], parts.counts[SAMPLED_ROWS]
+            tallies = Tallies(size, stored, size, written, calls, rows, queued)
+            return tallies.flat(self._storage.max_size, initialized=True)
 
     @property
     def count_draws(self) -> bool:
@@ -1105,13 +1066,15 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         return 0 if index is None else index.dropped
 
     def update_priority(self, index: Any, priority: Any = None) -> None:
-        """Set priorities, all or none. A buffer without priorities ignores this.
+        """Set priorities, all or none. A buffer without priorities changes nothing.
 
         `index` may be a sample, or the info that came with one. Then updates for rows that have
         been overwritten since are dropped, and `priority` defaults to the sample's priority key.
         """
         priorities = self._own_port.priorities
         if not priorities.active:
+            if priority is not None and not has_keys(index):  # The sampler warns, as in TorchRL.
+                self._sampler.update_priority(index, priority, storage=self._storage)
             return
         bare_index = isinstance(index, torch.Tensor)
         is_sample = not bare_index and (isinstance(index, Mapping) or is_tensor_collection(index))
@@ -1168,13 +1131,18 @@ class ReplayBuffer(Persistent, Generic[Batch]):
 
     def start(self) -> Self:
         """Return the buffer, which needs no starting."""
-        self._own_port.gate.refuse_if_closed()
+        self._own_port.gate.refuse_if_closed("be restarted")
         return self
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """End all sampling and all waiting, in every process. This never waits itself."""
+        """End all sampling and all waiting, in every process. This never waits itself.
+
+        Like `synchronize`, it raises the error of a submitted update.
+        """
         check_timeout(timeout)
         self._closed[0] = 1
+        if "_failed_update" in vars(self):
+            raise vars(self).pop("_failed_update")
 
     def wait_until_sampleable(
         self,
@@ -1226,21 +1194,13 @@ class ReplayBuffer(Persistent, Generic[Batch]):
     @classmethod
     def _remake(cls, args: list[Any], kwargs: dict[str, Any], details: Any) -> Self:
         """Undo `_recipe`. Transforms are given as one, or as a list of them in order."""
-        given, inverted = kwargs.pop("transform", []), details["inverted"]
-        given = list(given) if isinstance(given, (list, tuple, Transforms)) else [given]
+        given = kwargs.pop("transform", [])
         if (rows := kwargs.pop("subset", None)) is None:
             buffer = cls(*args, **kwargs)
         else:
             buffer = cls(*args, **kwargs, delayed_init=True)
             buffer._narrow(rows)
-        for transform in given:
-            invert = inverted[len(buffer.transform) :][:1] == [True]
-            buffer.append_transform(bare(transform) if invert else transform, invert=invert)
-        if len(buffer.transform) != len(inverted):
-            raise CheckpointError(
-                f"the buffer was saved with {len(inverted)} transform(s), and load got "
-                f"{len(buffer.transform)}. Pass them all, in order, as transform=[...]."
-            )
+        append_saved(buffer._transform, given, details["inverted"])
         return buffer
 
     def _chains(self) -> list[Transforms]:
@@ -1265,6 +1225,13 @@ class ReplayBuffer(Persistent, Generic[Batch]):
             self._writer._rng = self._rng
         batches = vars(self).pop("_loaded_batches", ())
         self._queue_batches(batches if exact else ())
+
+    def _complete_from(self, arguments: Mapping[str, Any]) -> None:
+        size = arguments.get("batch_size")
+        if self._batch_size is None and type(size) is int and size > 0:
+            self._batch_size = size
+            if is_ours(type(self)):  # A user's constructor may not take it.
+                self._arguments[1]["batch_size"] = size
 
     def _queued(self) -> tuple[list[Sample], list[list[int]]]:
         return self._own_port.queued() if self._prefetch and self.initialized else ([], [])
@@ -1355,14 +1322,4 @@ def _unchanged(rows: Any) -> Any:
     return rows
 
 
-def _keep_from_compilers(kind: type) -> None:
-    """Keep a class's public methods out of compiled graphs, as kernels cannot be traced."""
-    for name, member in list(vars(kind).items()):
-        if name in _OPERATORS or not name.startswith("_"):
-            if isinstance(member, FunctionType):
-                setattr(kind, name, untraced(member))
-            elif isinstance(member, property) and member.fget is not None:
-                setattr(kind, name, member.getter(untraced(member.fget)))
-
-
-_keep_from_compilers(ReplayBuffer)
+keep_from_compilers(ReplayBuffer)

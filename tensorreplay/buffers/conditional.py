@@ -13,7 +13,9 @@ from tensordict import TensorDictBase
 from tensorreplay.episodes.trajectory import Record
 from tensorreplay.schema import Path, as_path, show_key
 from tensorreplay.schema.batches import take_rows
-from tensorreplay.storages import Storage, TensorStorage, indexing
+from tensorreplay.schema.leaves import as_ragged
+from tensorreplay.schema.tree import ANY_RAGGED
+from tensorreplay.storages import Storage, indexing
 from tensorreplay.storages.labels import RESERVED
 from tensorreplay.transaction import Pending
 
@@ -75,10 +77,7 @@ class Patch(NamedTuple):
             return Pending(lambda: result)
         values = {path: take_rows(value, kept) for path, value in self.values.items()}
         index = storage.grid.index_of(torch.from_numpy(slots[kept]))
-        edit = (
-            storage.prepare_addition if isinstance(storage, TensorStorage) else storage.prepare_edit
-        )
-        return edit(values, index).then(lambda _: result)
+        return storage.prepare_addition(values, index).then(lambda _: result)
 
     def _newest(self, records: np.ndarray, key: Path) -> np.ndarray:
         """Return, for each slot, its last record of the highest version, if that is new enough."""
@@ -153,7 +152,7 @@ def slots_at(storage: Storage, index: Any) -> np.ndarray:
 
 def _as_tensor(storage: Storage, path: Path, value: Any) -> torch.Tensor:
     if path in storage.ragged and isinstance(value, list) and value:
-        return torch.nested.as_nested_tensor(list(map(torch.as_tensor, value)), layout=torch.jagged)
+        return as_ragged(value, path, 1, ANY_RAGGED).as_tensor(path)
     return torch.as_tensor(value)
 
 

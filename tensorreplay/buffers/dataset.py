@@ -1,4 +1,4 @@
-"""A buffer as a torch dataset: its batches for workers and ranks, or its rows for an exporter."""
+"""A buffer's batches as a torch dataset, for workers and ranks."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 import torch.distributed
-from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from tensorreplay.arena import RandomStream
 from tensorreplay.buffers.loaders import Passes, keep_batches_whole, send_local_classes
 from tensorreplay.checks import positive_int
 from tensorreplay.indexes.drawable import Drawable
 from tensorreplay.indexes.draws import DrawCounts
-from tensorreplay.schema import as_path, show_key
 from tensorreplay.storages import Storage
 from tensorreplay.storages.base import lend_all, reads_slowly, storages_of
-from tensorreplay.storages.dataset import ForWorkers, StorageDataset
+from tensorreplay.storages.dataset import ForWorkers
 
 
 class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
@@ -51,7 +50,7 @@ class ReplayBufferDataset(ForWorkers, IterableDataset[Any]):
         if replay_buffer.service_backend != "direct":
             raise NotImplementedError("a buffer on Ray is not a dataset: give workers a client()")
         if not (replay_buffer.batch_size or replay_buffer.sampler.draw_traits.most_rows):
-            raise RuntimeError("a dataset needs a batch_size, given to the buffer's constructor")
+            raise RuntimeError("a dataset requires the batch_size, in the buffer's constructor")
         if num_batches is not None and operator.index(num_batches) < 0:
             raise ValueError(f"num_batches must not be negative, got {num_batches}")
         self._place: tuple[int, int] | None = None
@@ -210,34 +209,3 @@ def _dealt(twin: Any, rank: int, ranks: int, worker: int, workers: int) -> Itera
                 with storage.mutex:
                     sampler.sample(storage, twin.batch_size or sampler.draw_traits.most_rows)
         yield from own
-
-
-def exported_rows(
-    storage: Storage, drawable: Drawable | None, trajectory_key: Any, step_key: Any
-) -> Dataset[Any]:
-    """Return the rows by slot, or with the two keys by episode and then step. Hold the lock."""
-    if (trajectory_key is None) != (step_key is None):
-        raise ValueError("Supply trajectory_key and step_key together.")
-    if not len(storage):
-        return Subset((), [])  # type: ignore[arg-type]
-    dataset = StorageDataset(storage.flatten(), share_memory=False)
-    if trajectory_key is None:
-        return dataset if drawable is None else Subset(dataset, drawable.slots().tolist())
-    ids, steps = _integers(storage, trajectory_key), _integers(storage, step_key)
-    order = steps.argsort(stable=True)
-    if drawable is not None:
-        order = order[torch.from_numpy(drawable.flags)[order]]
-    order = order[ids[order].argsort(stable=True)]
-    if ((ids[order].diff() == 0) & (steps[order].diff() == 0)).any():
-        raise RuntimeError("Found duplicate records: two rows share a trajectory and a step")
-    return Subset(dataset, order.tolist())
-
-
-def _integers(storage: Storage, key: Any) -> torch.Tensor:
-    path = as_path(key)
-    values = storage.read_column(path, torch.arange(len(storage))).cpu()
-    if values.numel() != len(values):
-        raise RuntimeError(f"{show_key(path)}: expected scalars, got {list(values.shape[1:])}")
-    if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
-        raise TypeError(f"{show_key(path)}: expected integers, got {values.dtype}")
-    return values.reshape(-1)

@@ -36,10 +36,10 @@ class Gate:
         """The buffer's port now, which is another once it has been shared or taken back."""
         return self._buffer()._own_port
 
-    def refuse_if_closed(self) -> None:
+    def refuse_if_closed(self, action: str = "be sampled") -> None:
         """Raise once the buffer has been shut down."""
         if self._closed[0]:
-            raise RuntimeError("the replay buffer has been shut down")
+            raise RuntimeError(f"A shut down replay buffer cannot {action}.")
 
     def allows(self, size: int) -> bool:
         """Tell whether a sample would get through. The caller holds the lock."""
@@ -82,7 +82,7 @@ class Gate:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         nap = _SHORTEST_NAP
         while True:
-            self.current_port.gate.refuse_if_closed()
+            self.current_port.gate.refuse_if_closed("become sampleable, or be waited for")
             if cancel is not None and cancel.is_set():
                 return False
             before()

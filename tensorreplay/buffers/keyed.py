@@ -92,9 +92,7 @@ class KeyedReads(Reads):
     def claim(self, size: int, ahead: bool) -> Claim:
         self.check()
         claim = self._reads.claim(size, ahead)
-        if self._exact:
-            return claim
-        return claim._replace(finish=lambda: self.trimmed(claim.finish()))
+        return claim if self._exact else claim._replace(finish=lambda: self.trimmed(claim.finish()))
 
     def sample_into(self, out: Any, size: int) -> Sample | None:
         self.check()

@@ -10,9 +10,9 @@ import torch
 
 from tensorreplay.buffers.parts import Collate
 from tensorreplay.buffers.transforms import Transform
-from tensorreplay.episodes.trajectory import Key
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import Sampler
+from tensorreplay.schema import NestedKey
 from tensorreplay.storages import Storage
 from tensorreplay.views import View
 from tensorreplay.writers import Writer
@@ -110,6 +110,6 @@ class BufferOptions(CommonOptions, SamplerOption, LimiterOption):
 class SubsetOptions(ReadOptions, SamplerOption, total=False):
     """The arguments of a buffer in which a subset may differ from it."""
 
-    priority_key: Key
+    priority_key: NestedKey
     consume_after_n_samples: int | None
     compilable: bool | None

@@ -11,11 +11,10 @@ from tensordict import TensorDict, TensorDictBase
 from tensorreplay.arena.signatures import takes_options
 from tensorreplay.buffers.base import ReplayBuffer
 from tensorreplay.buffers.options import BufferOptions, CommonOptions, LimiterOption, SamplerOption
-from tensorreplay.episodes.trajectory import Key
 from tensorreplay.errors import MAX_ROWS
 from tensorreplay.rate_limiter import RateLimiter
 from tensorreplay.samplers import PrioritizedSampler, Sampler
-from tensorreplay.schema import as_key
+from tensorreplay.schema import NestedKey, as_key
 from tensorreplay.schema.private_api import is_tensordict
 from tensorreplay.views.hindsight import Hindsight, HindsightStrategy
 from tensorreplay.writers import TensorDictRoundRobinWriter
@@ -43,7 +42,9 @@ class TensorDictReplayBuffer(ReplayBuffer[TensorDict]):
     _default_writer = TensorDictRoundRobinWriter
 
     @takes_options(ReplayBuffer.__init__)
-    def __init__(self, *, priority_key: Key = "td_error", **options: Unpack[BufferOptions]) -> None:
+    def __init__(
+        self, *, priority_key: NestedKey = "td_error", **options: Unpack[BufferOptions]
+    ) -> None:
         self.priority_key = as_key(priority_key)
         super().__init__(**options)
 
@@ -54,7 +55,7 @@ class TensorDictReplayBuffer(ReplayBuffer[TensorDict]):
         """Write a batch of rows. With `update_priority=False` their priority key is not used."""
         if not (isinstance(tensordicts, dict) or is_tensordict(tensordicts)):
             raise ValueError(
-                f"{type(self).__name__} only takes TensorDicts and dicts, got "
+                f"{type(self).__name__} only accepts TensorDictBase and dict, got "
                 f"{type(tensordicts).__name__}. Use a ReplayBuffer for other data."
             )
         return super().extend(tensordicts, update_priority=update_priority)
@@ -142,7 +143,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, _WithPriorities)
         *,
         alpha: float,
         beta: float,
-        priority_key: Key = "td_error",
+        priority_key: NestedKey = "td_error",
         eps: float = 1e-8,
         sampler_device: torch.device | str | None = None,
         sync: bool = True,
@@ -171,6 +172,10 @@ class RateLimitedReplayBuffer(ReplayBuffer):
     """
 
     _limiter: RateLimiter
+    if TYPE_CHECKING:
+
+        @property
+        def rate_limiter(self) -> RateLimiter: ...
 
     @takes_options(ReplayBuffer.__init__)
     def __init__(
@@ -233,15 +238,15 @@ class HERReplayBuffer(TensorDictReplayBuffer):
         *,
         her_ratio: float = 0.8,
         strategy: HindsightStrategy | str = "future",
-        goal_key: Key = "desired_goal",
-        achieved_goal_key: Key = "achieved_goal",
-        reward_key: Key = ("next", "reward"),
-        end_key: Key = ("next", "done"),
-        terminated_key: Key | None = None,
-        truncated_key: Key | None = None,
-        traj_key: Key | None = None,
+        goal_key: NestedKey = "desired_goal",
+        achieved_goal_key: NestedKey = "achieved_goal",
+        reward_key: NestedKey = ("next", "reward"),
+        end_key: NestedKey = ("next", "done"),
+        terminated_key: NestedKey | None = None,
+        truncated_key: NestedKey | None = None,
+        traj_key: NestedKey | None = None,
         fragmented: bool | None = None,
-        priority_key: Key = "td_error",
+        priority_key: NestedKey = "td_error",
         **options: Unpack[BufferOptions],
     ) -> None:
         self._hindsight = Hindsight(

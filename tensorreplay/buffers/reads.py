@@ -17,6 +17,7 @@ from tensorreplay.buffers.outputs import Reuse, copy_into
 from tensorreplay.buffers.parts import SAMPLE_CALLS, SAMPLED_ROWS, BufferParts
 from tensorreplay.buffers.prefetch import Claim, Ticks, defer
 from tensorreplay.buffers.selection import require_drawable
+from tensorreplay.checkpoint.journal import OBJECTS
 from tensorreplay.checks import is_ours, is_overridden
 from tensorreplay.indexes.episodes import flat_slots
 from tensorreplay.interrupts import interruptible
@@ -25,7 +26,7 @@ from tensorreplay.samplers.base import DrawTraits, Info, traits_of
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.batches import copy_row, pinned, shallow_copy
 from tensorreplay.schema.private_api import is_tensordict, set_flat_entries, set_nested_entries
-from tensorreplay.storages import ListStorage, Storage, indexing
+from tensorreplay.storages import Storage, indexing
 from tensorreplay.storages.columns import Columns
 from tensorreplay.storages.labels import GENERATION, INDEX, WEIGHT
 from tensorreplay.storages.picking import Picker
@@ -183,8 +184,8 @@ def plan_read(parts: BufferParts) -> Steps:
         )
         lent = parts.collate_fn is not None and storage.default_collate is not None
     else:
-        gather, lent = functools.partial(_user_get, storage), isinstance(storage, ListStorage)
-    if lent and isinstance(storage, ListStorage) and not storage.copies:
+        gather, lent = functools.partial(_user_get, storage), storage.keeps_rows_as == OBJECTS
+    if lent and not storage.copies:
         if parts.labelled or views or parts.transforms.reads:
             locked.append(lambda rows, info: shallow_copy(rows))
     elif lent:  # They are the stored objects themselves.

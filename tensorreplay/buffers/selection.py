@@ -22,12 +22,17 @@ from tensorreplay.storages import Storage, indexing
 from tensorreplay.storages.labels import GENERATION, INDEX
 
 
+def has_keys(data: object) -> bool:
+    """Tell a sample, or its info, from a bare index."""
+    return isinstance(data, Mapping) or is_tensor_collection(data)
+
+
 def named_slots(parts: BufferParts, rows: Any) -> np.ndarray:
     """Return the stored slots of an index, a slice, a mask, or a sample or its info."""
     storage = parts.storage
-    if isinstance(rows, Mapping) or is_tensor_collection(rows):
+    if has_keys(rows):
         index = get_entry(rows, INDEX)
-        if index is None or isinstance(index, Mapping) or is_tensor_collection(index):
+        if index is None or has_keys(index):
             raise KeyError(
                 f"the sample has no {INDEX!r} of this buffer's, so its rows cannot be found. "
                 "An ensemble's sample goes to the ensemble."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -84,11 +84,30 @@ class Transforms:
         self.insert(place + 1, transform)
         self.pop(place)
 
+    def _module(self) -> torch.nn.Module:
+        """Return the transforms that are modules, under the names that a `Compose` gives them."""
+        kind, holder = torch.nn.Module, torch.nn.Module()
+        steps = [step if isinstance(step, kind) else kind() for step in map(bare, self)]
+        holder.transforms = torch.nn.ModuleList(steps)
+        return holder
+
+    def to(self, target: torch.device | torch.dtype | str | int) -> Self:
+        """Move the transforms that are modules to a device, or cast them."""
+        for step in self._module().get_submodule("transforms").children():
+            step.to(target)
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of the transforms that are modules."""
+        return self._module().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Undo `state_dict`."""
+        self._module().load_state_dict(state_dict)
+
     def train(self, mode: bool = True) -> Self:
         """Put the transforms that are modules in training mode, or take them out of it."""
-        for step in map(bare, self):
-            if isinstance(step, torch.nn.Module):
-                step.train(mode)
+        self._module().train(mode)
         return self
 
     def eval(self) -> Self:
@@ -131,6 +150,8 @@ class Transforms:
         for step in self.reads:
             data = _call(step, data)
         return data
+
+    forward = __call__
 
     @property
     def only_move(self) -> bool:
@@ -213,6 +234,18 @@ def _call(function: Transform, data: Any) -> Any:
             return function(data)
         with without_dispatch():
             return function(data)
+
+
+def append_saved(chain: Transforms, given: Any, inverted: list[bool]) -> None:
+    """Append the transforms that a load was given, each in the direction that it was saved in."""
+    for transform in given if isinstance(given, list | tuple | Transforms) else [given]:
+        invert = inverted[len(chain) :][:1] == [True]
+        chain.append(bare(transform) if invert else transform, invert=invert)
+    if len(chain) != len(inverted):
+        raise CheckpointError(
+            f"the buffer was saved with {len(inverted)} transform(s), and load got "
+            f"{len(chain)}. Pass them all, in order, as transform=[...]."
+        )
 
 
 def saved_states(chains: Sequence[Transforms]) -> dict[str, tuple[str, Any]]:

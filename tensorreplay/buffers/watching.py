@@ -1,4 +1,4 @@
-"""What a buffer notes of its draws, and the figures that `diagnostics` makes of that."""
+"""What a buffer notes of its draws, and the figures that `stats` and `diagnostics` show."""
 
 from __future__ import annotations
 
@@ -72,6 +72,25 @@ class Watch:
                     len(ranked) - ranked.searchsorted(stamps.take(slots, mode="wrap"), "right")
                 )
         return np.concatenate(found)
+
+
+class Tallies(NamedTuple):
+    """What `stats` shows, under TorchRL's names."""
+
+    size: int = 0
+    storage_size: int = 0
+    sampleable_size: int = 0
+    write_count: int = 0
+    sample_calls: int = 0
+    samples_returned: int = 0
+    prefetch_queue_size: int = 0
+
+    def flat(self, capacity: int | None, initialized: bool) -> dict[str, int | float | bool]:
+        """Return them with the capacity, if that is known."""
+        found = {**self._asdict(), "initialized": initialized}
+        if capacity is not None:
+            found.update(capacity=capacity, utilization=self.storage_size / capacity)
+        return found
 
 
 class Figures(NamedTuple):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 
 from tensorreplay.buffers.conditional import ConditionalUpdateResult, Patch, slots_at
 from tensorreplay.buffers.metadata import MASKS
 from tensorreplay.buffers.parts import BufferParts
+from tensorreplay.buffers.selection import has_keys
 from tensorreplay.errors import SchemaError
 from tensorreplay.indexes.updates import entries_on_host
 from tensorreplay.schema import Path, as_path, jagged, show_key
@@ -74,7 +75,7 @@ class Returned(NamedTuple):
 
 def tensors_in(values: Values, under: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
     """Yield the leaves of a dict or a TensorDict, detached."""
-    if not _has_keys(values):
+    if not has_keys(values):
         raise TypeError(f"values must be a dict or a TensorDict, got {type(values).__name__}")
     for key, value in values.items():
         path = (*under, *as_path(key))
@@ -90,10 +91,6 @@ def tensors_in(values: Values, under: Path = ()) -> Iterator[tuple[Path, torch.T
                     f"{show_key(path)}: update() writes tensors, got {type(value).__name__}"
                 ) from None
             yield path, tensor
-
-
-def _has_keys(data: object) -> bool:
-    return isinstance(data, Mapping) or is_tensor_collection(data)
 
 
 def in_lines(path: Path, value: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -121,8 +118,8 @@ def _squeezed(shape: Sequence[int]) -> Shape:
 
 def returned_to(storage: Storage, sample: Any, values: Values) -> Returned:
     """Read a sample of one buffer, or its info."""
-    index = get_entry(sample, INDEX) if _has_keys(sample) else None
-    if index is None or _has_keys(index):
+    index = get_entry(sample, INDEX) if has_keys(sample) else None
+    if index is None or has_keys(index):
         raise KeyError(
             f"update() needs a sample, or its info, with an {INDEX!r} of this buffer's. "
             "An ensemble's sample goes to the ensemble."

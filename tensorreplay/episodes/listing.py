@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from tensorreplay.episodes.predicates import check_predicate
-from tensorreplay.episodes.trajectory import Key, Trajectory
+from tensorreplay.episodes.trajectory import Trajectory
 from tensorreplay.indexes.boundaries import Boundaries
 from tensorreplay.indexes.episodes import EpisodeIndex, as_index, shared_table
 from tensorreplay.journal import CLOCK, CURSOR
+from tensorreplay.schema import NestedKey
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import indexing
 from tensorreplay.storages.labels import DONE
@@ -46,8 +47,8 @@ class Episodes:
         self,
         buffer: Any,
         *,
-        end_key: Key | None = DONE,
-        traj_key: Key | None = None,
+        end_key: NestedKey = DONE,
+        traj_key: NestedKey | None = None,
         fragmented: bool | None = None,
     ) -> None:
         if getattr(buffer, "_part_kind", None) != "buffer" or buffer.storage.member_storages:

@@ -12,12 +12,11 @@ import torch
 from tensordict import TensorDictBase
 
 from tensorreplay.episodes.trajectory import (
-    Key,
     Trajectory,
     iter_trajectories,
 )
 from tensorreplay.kernels.scores import WIDE
-from tensorreplay.schema import as_path
+from tensorreplay.schema import NestedKey, as_path
 
 Keys = frozenset[Any] | None
 Predicate = Callable[[Trajectory], object]
@@ -169,7 +168,7 @@ class _Episode:
     def total_reward(self) -> Any:
         return self["reward"].sum()
 
-    def __getitem__(self, key: Key) -> _Column:
+    def __getitem__(self, key: NestedKey) -> _Column:
         def read(episode: Trajectory) -> Any:
             value = episode.get(key)
             if value is None:
@@ -204,7 +203,10 @@ def check_predicate(predicate: Any) -> None:
 
 
 def filter_trajectories(
-    data: TensorDictBase, predicate: Predicate | None = None, *, trajectory_key: Key | None = None
+    data: TensorDictBase,
+    predicate: Predicate | None = None,
+    *,
+    trajectory_key: NestedKey | None = None,
 ) -> list[Trajectory]:
     """Return the episodes of a flat batch that pass `predicate`.
 

@@ -93,7 +93,7 @@ def _read(storage: Storage, slots: np.ndarray) -> Any:
         rows = rows.clone()
     if not is_tensor_collection(rows):
         kind = type(rows[0] if isinstance(rows, list) else rows).__name__
-        raise TypeError(f"query needs a tensordict-backed storage, but this one holds a {kind}")
+        raise TypeError(f"query requires a tensordict-backed storage, but this one holds a {kind}")
     if rows.ndim != 1:
-        raise TypeError("query needs a storage whose rows are single transitions")
+        raise TypeError("query expects single-transition rows, which have no batch size")
     return rows

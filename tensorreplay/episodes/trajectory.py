@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from tensordict import TensorClass, TensorDictBase
 
 from tensorreplay.errors import warn
 from tensorreplay.indexes.boundaries import BARE_IDS, END_FLAGS, Boundaries
-from tensorreplay.schema import Path, as_path, show_key
+from tensorreplay.schema import NestedKey, Path, as_path, show_key
 from tensorreplay.storages.labels import END_NAMES, ENV_IDS, EPISODE_IDS, IS_INIT
 
-Key: TypeAlias = str | Sequence[Any]
-"""A name, or the names on the way to a nested entry."""
 Record: Any = TensorClass["nocast"]
 """The base of tensorclasses that keep their fields as they are given."""
 DEFAULT_DONE_KEYS = (END_NAMES[0], *END_NAMES[:0:-1])
@@ -51,7 +49,7 @@ class Trajectory(Record):
         """The sum of the rewards."""
         return self.reward.sum()
 
-    def get(self, key: Key, default: Any = None) -> Any:
+    def get(self, key: NestedKey, default: Any = None) -> Any:
         """Return the value under `key`, or for a plain name else under `("next", key)`."""
         found = (self.data.get(path, None) for path in places_of(key))
         return next((value for value in found if value is not None), default)
@@ -126,7 +124,7 @@ def boundaries_of(holds: Callable[[Path], bool], trajectory_key: Any) -> Boundar
 
 
 def iter_trajectories(
-    data: TensorDictBase, trajectory_key: Key | None = None
+    data: TensorDictBase, trajectory_key: NestedKey | None = None
 ) -> Iterator[Trajectory]:
     """Yield views of the episodes in a flat batch, split where ids change and on flags.
 

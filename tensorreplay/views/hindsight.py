@@ -298,7 +298,10 @@ class Hindsight(EpisodeView):
         return cast.reshape(stored.shape), edits.result()
 
     def __repr__(self) -> str:
-        return f"Hindsight(strategy={self.strategy.value!r}, her_ratio={self.her_ratio})"
+        return (
+            f"Hindsight(strategy={self.strategy.value!r}, her_ratio={self.her_ratio}, "
+            f"goal_key={self.goal_key!r}, achieved_goal_key={self.achieved_goal_key!r})"
+        )
 
 
 def rows_at(which: np.ndarray) -> slice | torch.Tensor:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchrl.data
 from tensordict import TensorDict
-from torchrl.envs.transforms import Compose, Transform
+from torchrl.envs.transforms import Compose, ObservationNorm, Transform
 
 import tensorreplay as tr
 
@@ -174,3 +174,52 @@ def test_handed_on_options_show_and_are_checked_in_the_callers_name():
             kind(batchsize=3)
     with pytest.raises(TypeError, match=r"^ReplayBuffer.subset\(\) .* mean 'sampler'"):
         tr.ReplayBuffer().subset([], smapler=None)
+
+
+@both
+def test_a_load_gives_a_buffer_without_a_batch_size_the_saved_one(lib, tmp_path):
+    saved, first, second = (
+        lib.ReplayBuffer(storage=lib.LazyTensorStorage(4), batch_size=size)
+        for size in (3, None, None)
+    )
+    saved.extend(TensorDict(x=torch.arange(4), batch_size=[4]))
+    saved.dumps(tmp_path)
+    first.loads(tmp_path)
+    second.load_state_dict(first.state_dict())
+    assert first.sample().shape == second.sample().shape == (3,)
+
+
+@both
+def test_the_transforms_act_as_one_module(lib):
+    first, second = (
+        lib.ReplayBuffer(transform=ObservationNorm(loc, 1.0, ["x"], standard_normal=False))
+        for loc in (2.0, 5.0)
+    )
+    state = first.transform.state_dict()
+    assert state["transforms.0.loc"] == 2
+    second.transform.load_state_dict(state)
+    assert second.transform.forward(TensorDict(x=torch.zeros(1), batch_size=[1]))["x"] == 2
+    assert second.transform.to(torch.float64)[0].loc.dtype is torch.float64
+
+
+@both
+def test_shutdown_raises_a_submitted_updates_error_once(lib):
+    writer = lib.RoundRobinWriter(track_generations=True)
+    rb = lib.ReplayBuffer(storage=lib.LazyTensorStorage(2), writer=writer)
+    index = rb.extend(TensorDict(x=torch.zeros(1), batch_size=[1]))
+    rb.submit_update_if_present(index=index, generation=index, patch={"y": torch.ones(1)})
+    with pytest.raises(KeyError):
+        rb.shutdown()
+    rb.shutdown()
+    with pytest.raises(RuntimeError, match="shut down replay buffer cannot be restarted"):
+        rb.start()
+
+
+@both
+def test_a_uniform_buffer_warns_of_priorities_by_index_only(lib):
+    rb = scored(lib, None)
+    with pytest.warns(UserWarning, match="not prioritized"):
+        rb.update_priority(torch.tensor([0]), torch.ones(1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        rb.update_tensordict_priority(rb.sample(1).set("td_error", torch.ones(1)))
