@@ -282,7 +282,7 @@ def load(change: Change, index: Any, record: Record, spans: Spans | None, apart:
     else:
         start_afresh(change, index)
         if tables and early:
-            _make_room(index, max(saved[name][1].shape[0] for name in tables))
+            _make_room(index, {name: saved[name][1].shape[0] for name in tables})
         elif tables:
             _lay_out(index)
     for name, source in _fitting(arena, saved):
@@ -340,8 +340,8 @@ def _has_room(index: Any, tables: dict[str, ArraySpec], storage: Any) -> bool:
     return alike and bool(rows) and min(rows) >= size
 
 
-def _make_room(index: Any, rows: int) -> None:
-    if not index.make_room(rows):
+def _make_room(index: Any, lengths: dict[str, int]) -> None:
+    if not index.make_room_early(lengths):
         raise CheckpointError(
             "this sampler's state is about a storage's rows. Put the sampler in its buffer, and "
             "load the storage first."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -64,6 +64,10 @@ class Index(Part, ABC):
     def make_room(self, slots: int) -> bool:
         """Allocate the `carried` arrays without a storage, and tell whether that is possible."""
         return False
+
+    def make_room_early(self, lengths: Mapping[str, int]) -> bool:
+        """Do the same for saved arrays of these lengths, which come before their rows."""
+        return self.make_room(max(lengths.values()))
 
     def _meet_rows(self) -> None:
         """Fit a state that came first to the rows that are there now."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -135,11 +137,9 @@ class ConsumptionIndex(Sifted):
         if not (exact or self.awaits_rows):
             self.catch_up()  # Rows that were removed before the load come before later ones.
 
-    def make_room(self, slots: int) -> bool:
-        """Without rows, `slots` is the length of the longest saved array, which is the queue."""
-        if early := self.storage is None or not len(self.storage):
-            self._allocate(slots // 2)
-        return early
+    def make_room_early(self, lengths: Mapping[str, int]) -> bool:
+        self._allocate(lengths.get("queue", 0) // 2)
+        return True
 
     def _allocate(self, size: int) -> None:
         if size > len(self._uses):

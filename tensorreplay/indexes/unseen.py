@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -85,10 +87,9 @@ class UnseenIndex(Sifted):
             ends[_TAIL] += len(slots)
         return True
 
-    def make_room(self, slots: int) -> bool:
-        if early := self.storage is None or not len(self.storage):
-            self._allocate(slots)
-        return early
+    def make_room_early(self, lengths: Mapping[str, int]) -> bool:
+        self._allocate(max(lengths.values()))
+        return True
 
     def _allocate(self, size: int) -> None:
         if len(self._waiting) < size:

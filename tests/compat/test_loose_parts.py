@@ -186,3 +186,14 @@ def test_rows_removed_before_a_resized_load_are_refilled_first(tmp_path):
     other = tr.load(tmp_path, max_size=9)
     other.remove([3])
     assert other.extend(steps(3)).tolist() == [5, 3, 8]
+
+
+@pytest.mark.parametrize("name", ["ConsumingSampler", "FIFOSampler"])
+def test_an_emptied_buffer_loads_whole_or_in_parts(name, tmp_path):
+    rb, sampler = filled(getattr(tr, name)()), getattr(tr, name)()
+    rb.sample(2)
+    rb.empty()
+    rb.dumps(tmp_path)
+    sampler.load_state_dict(rb.sampler.state_dict())
+    tr.load(tmp_path).extend(steps())
+    assert len(filled(sampler).sample(12)) == 8
