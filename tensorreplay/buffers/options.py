@@ -78,11 +78,9 @@ class ReadOptions(TypedDict, total=False):
     count_draws: bool
 
 
-class CommonOptions(ReadOptions, total=False):
-    """The arguments of `ReplayBuffer`, less the two that a preset may choose."""
+class SetupOptions(ReadOptions, total=False):
+    """The arguments of `ReplayBuffer` other than its parts."""
 
-    storage: StorageLike | None
-    writer: WriterLike | None
     transform_factory: Callable[[], Transform] | None
     checkpointer: Any
     consume_after_n_samples: int | None
@@ -93,6 +91,13 @@ class CommonOptions(ReadOptions, total=False):
     service_backend_options: dict[str, Any] | None
     transport: str
     transport_options: dict[str, Any] | None
+
+
+class CommonOptions(SetupOptions, total=False):
+    """The arguments of `ReplayBuffer`, less the two that a preset may choose."""
+
+    storage: StorageLike | None
+    writer: WriterLike | None
 
 
 class SamplerOption(TypedDict, total=False):

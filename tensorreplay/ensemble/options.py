@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorreplay.buffers import ReplayBuffer
-from tensorreplay.buffers.options import Int, LimiterOption, ReadOptions, SamplerOption
+from tensorreplay.buffers.options import Int, LimiterOption, SamplerOption, SetupOptions
 from tensorreplay.buffers.parts import Collate
 from tensorreplay.buffers.transforms import Transform
 from tensorreplay.ensemble.adapters import Adapter
@@ -48,19 +48,8 @@ class MixOptions(TypedDict, total=False):
     names: Sequence[str | None] | None
 
 
-class EnsembleOptions(MixOptions, ReadOptions, LimiterOption, total=False):
+class EnsembleOptions(MixOptions, SetupOptions, LimiterOption):
     """Those, and the arguments of `ReplayBuffer` other than its three parts."""
-
-    transform_factory: Callable[[], Transform] | None
-    checkpointer: Any
-    consume_after_n_samples: int | None
-    shared: bool
-    compilable: bool | None
-    delayed_init: bool | None
-    service_backend: str
-    service_backend_options: dict[str, Any] | None
-    transport: str
-    transport_options: dict[str, Any] | None
 
 
 class SubsetOptions(EnsembleOptions, SamplerOption, total=False):

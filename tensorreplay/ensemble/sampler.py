@@ -34,12 +34,15 @@ def _of_members(name: str) -> property:
             raise AttributeError(f"no member of the ensemble has {name!r}")
         return found
 
+    def read(self: SamplerEnsemble) -> float:
+        return getattr(having(self)[0], name)
+
     def write(self: SamplerEnsemble, value: float) -> None:
         for sampler in having(self):
             setattr(sampler, name, value)
 
     doc = f"The first prioritized member's `{name}`. Setting it sets that of all."
-    return property(lambda self: getattr(having(self)[0], name), write, doc=doc)
+    return property(read, write, doc=doc)
 
 
 class SamplerEnsemble(Sampler):

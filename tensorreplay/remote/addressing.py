@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from tensorreplay.ensemble.labels import BUFFER_IDS, is_container
+from tensorreplay.ensemble.splitting import group_rows
 from tensorreplay.errors import PriorityError
 from tensorreplay.indexes import updates
-from tensorreplay.kernels.contract import priority_error
+from tensorreplay.kernels.contract import check_update
 from tensorreplay.schema import as_path
 from tensorreplay.schema.batches import Rows, join_rows, take_rows
 from tensorreplay.schema.private_api import get_entry, make_tensordict, pytree
@@ -106,10 +108,8 @@ class Places:
 def checked(priority: Any) -> torch.Tensor:
     """Refuse bad priorities here, so that no shard takes its part of them."""
     values = updates.as_values(priority).cpu()
-    array = values.numpy()
-    good = np.isfinite(array) & (array >= 0)
-    if not good.all():
-        raise priority_error(float(array[~good].flat[0]))
+    if values.numel():
+        check_update(sys.float_info.max, 0, values.double().numpy())
     return values
 
 
@@ -191,9 +191,8 @@ class Router:
         shards = ((places + scrambled) % size).astype(np.int64)
         if len(alive) < self._shards:
             shards = np.array([self.next_alive(s, alive) for s in range(self._shards)])[shards]
-        if (shards == shards[0]).all():
-            return {int(shards[0]): None}
-        return {int(shard): np.flatnonzero(shards == shard) for shard in np.unique(shards)}
+        groups: dict[int, Rows | None] = dict(group_rows(shards))
+        return groups if len(groups) > 1 else dict.fromkeys(groups)
 
     def _ids(self, data: Any, count: int | None) -> np.ndarray | None:
         if self._id_key is not None:

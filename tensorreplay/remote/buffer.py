@@ -49,11 +49,12 @@ def _method(member: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[An
 
 def _attribute(name: str) -> Any:
     """Return the property that reads and sets an attribute of the buffer in the actor."""
-    return property(
-        lambda self: self._get(name),
-        lambda self, value: self._set(name, value),
-        doc=f"The `{name}` of the buffer in the actor.",
-    )
+
+    def read(self: RayClient) -> Any:
+        return self._get(name)
+
+    doc = f"The `{name}` of the buffer in the actor."
+    return property(read, lambda self, value: self._set(name, value), doc=doc)
 
 
 class RayClient(Client):

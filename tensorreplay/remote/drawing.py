@@ -11,7 +11,7 @@ from tensorreplay.arena import RandomStream
 from tensorreplay.ensemble.splitting import split_by_mass
 from tensorreplay.remote import addressing
 from tensorreplay.remote.fleet import TRIES, Fleet
-from tensorreplay.remote.shard import Mass
+from tensorreplay.remote.shard import Standing
 from tensorreplay.schema.batches import join_rows
 from tensorreplay.schema.private_api import get_entry, set_entry
 from tensorreplay.storages.labels import INDEX, WEIGHT
@@ -36,10 +36,10 @@ class Drawer:
         self._fleet, self._stream, self._is_tensordict = fleet, stream, is_tensordict
         self.ahead: collections.deque[_Order] = collections.deque()
 
-    def masses(self, size: int) -> dict[int, Mass]:
+    def masses(self, size: int) -> dict[int, Standing]:
         """Ask the shards for their masses."""
         replies = self._fleet.ask_alive("draw", size, 0, 0, False)
-        return {shard: Mass(*mass) for shard, (mass, _) in replies.items()}
+        return {shard: Standing(*mass) for shard, (mass, _) in replies.items()}
 
     def draw(
         self, size: int, with_info: bool, prefetch: int, keys: Keys | None = None
@@ -47,8 +47,8 @@ class Drawer:
         """Return a batch and its info, and leave `prefetch` more orders under way."""
         with_info = with_info or bool(prefetch) or not self._is_tensordict
         order = self.ahead.popleft() if prefetch and self.ahead else None
-        parts: list[tuple[int, Mass, Any, Any]] = []
-        masses: dict[int, Mass] = {}
+        parts: list[tuple[int, Standing, Any, Any]] = []
+        masses: dict[int, Standing] = {}
         missing, failures = None, 0
         while missing != 0:  # Other shards make up for one that has died or been emptied.
             if failures == TRIES:
@@ -60,7 +60,7 @@ class Drawer:
             replies = self._fleet.receive(order.sent)
             failures += len(replies) < len(order.sent)
             for shard, (mass, part) in replies.items():
-                masses[shard] = Mass(*mass)
+                masses[shard] = Standing(*mass)
                 if part is not None:
                     batch, info = part
                     parts.append((shard, masses[shard], batch, info))
@@ -70,15 +70,15 @@ class Drawer:
             self._order_ahead(masses, size, prefetch)
         return self._assemble(parts, masses, with_info)
 
-    def _order_ahead(self, masses: dict[int, Mass], size: int, prefetch: int) -> None:
-        unknown = Mass(next(iter(masses.values())).draws, 0.0)
+    def _order_ahead(self, masses: dict[int, Standing], size: int, prefetch: int) -> None:
+        unknown = Standing(next(iter(masses.values())).draws, 0.0)
         masses = {shard: masses.get(shard, unknown) for shard in self._fleet.alive()}
         while len(self.ahead) < prefetch and any(mass.total for mass in masses.values()):
             self.ahead.append(self._order(masses, size, None, True, True))
 
     def _order(
         self,
-        masses: dict[int, Mass],
+        masses: dict[int, Standing],
         size: int,
         draws: int | None,
         with_info: bool,
@@ -110,7 +110,10 @@ class Drawer:
         return RuntimeError("Cannot sample from an empty storage.")
 
     def _assemble(
-        self, parts: list[tuple[int, Mass, Any, Any]], masses: dict[int, Mass], with_info: bool
+        self,
+        parts: list[tuple[int, Standing, Any, Any]],
+        masses: dict[int, Standing],
+        with_info: bool,
     ) -> tuple[Any, Any]:
         shards, own, rows, infos = zip(*parts, strict=True)
         least = min((mass.least for mass in (*own, *masses.values()) if mass.least), default=0.0)

@@ -31,7 +31,7 @@ _GENERATION_BITS = 40
 _REMEMBERED_WRITES = 256
 
 
-class Mass(NamedTuple):
+class Standing(NamedTuple):
     """A shard's standing in the draw of one batch."""
 
     draws: int
@@ -53,7 +53,7 @@ def check_sampler(sampler: Sampler) -> None:
         )
 
 
-def mass_of(buffer: ReplayBuffer, batch_size: int) -> Mass:
+def standing_of(buffer: ReplayBuffer, batch_size: int) -> Standing:
     """Return the standing of `buffer` in a batch of `batch_size` from all shards."""
     sampler, storage = buffer.sampler, buffer.storage
     length, draws = sampler.split_batch(batch_size)
@@ -61,8 +61,8 @@ def mass_of(buffer: ReplayBuffer, batch_size: int) -> Mass:
         ready = sampler.can_sample(storage, batch_size)
         mass = sampler.priority_mass(storage, length if ready else None)
         if mass is None:
-            return Mass(draws, sampler.population(storage, length) if ready else 0.0)
-    return Mass(draws, mass.total if ready else 0.0, mass.least, mass.beta)
+            return Standing(draws, sampler.population(storage, length) if ready else 0.0)
+    return Standing(draws, mass.total if ready else 0.0, mass.least, mass.beta)
 
 
 def draw_share(buffer: ReplayBuffer, batch_size: int, draws: int, **some: Any) -> tuple[Any, Any]:
@@ -218,7 +218,7 @@ class Shard(Host):
         self, batch_size: int, draws: int, seed: int, with_info: bool, keys: Keys | None = None
     ) -> Any:
         """Return the shard's mass, and unless it has none or `draws` is 0, (batch, info)."""
-        mass = mass_of(self.buffer, batch_size)
+        mass = standing_of(self.buffer, batch_size)
         if not (draws and mass.total):
             return tuple(mass), None
         self.buffer.set_rng(self._generator.manual_seed(seed))

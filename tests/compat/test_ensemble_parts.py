@@ -6,9 +6,9 @@ import pytest
 import torch
 import torchrl.data
 from tensordict import TensorDict
-from torchrl.envs.transforms import Transform
 
 import tensorreplay as tr
+from tests.compat.test_buffers import Hoarder, Tally
 
 both = pytest.mark.parametrize("lib", [tr, torchrl.data], ids=["ours", "theirs"])
 DONE = ("next", "done")
@@ -122,24 +122,6 @@ def test_a_stray_argument_for_a_dataset_is_a_value_error(lib):
     assert lib is not tr or isinstance(caught.value, TypeError)
 
 
-class Unshareable(Transform):
-    requires_shared_write_state = True
-
-
-class Tally(Transform):
-    def __init__(self):
-        super().__init__()
-        self.count = torch.zeros(())
-
-    def share_memory_(self):
-        self.count.share_memory_()
-        return self
-
-    def _inv_call(self, data):
-        self.count += len(data)
-        return data
-
-
 def ensemble(*members, **options):
     return tr.ReplayBufferEnsemble(*members or [member(tr)], routing_key="env", **options)
 
@@ -159,7 +141,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_transforms_state_is_shared_or_refused(way):
     with pytest.raises(RuntimeError, match="share_memory_"):
-        WAYS[way](Unshareable())
+        WAYS[way](Hoarder())
     rb = WAYS[way](tally := Tally())
     worker = multiprocessing.get_context("fork").Process(target=rb.extend, args=(rows(3),))
     worker.start()
