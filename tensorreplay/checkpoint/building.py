@@ -101,7 +101,8 @@ def match(needs: list[Need], given: Mapping[str, Any]) -> dict[tuple[int, str | 
         listed = ", ".join(f"{need.name}= ({need.shown})" for need in missing)
         raise CheckpointError(f"a checkpoint holds no code. Pass yours to load again: {listed}")
     if unused:
-        raise TypeError(f"the checkpoint was not saved with {', '.join(sorted(unused))}")
+        listed = ", ".join(sorted(unused))
+        raise TypeError(f"load() has no such argument: the checkpoint was not saved with {listed}")
     return found
 
 
