@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NoReturn, Unpack, cast, overload
+from typing import Any, NoReturn, Self, Unpack, cast, overload
 from urllib.parse import quote
 
 import numpy as np
@@ -606,7 +606,7 @@ class ReplayBufferEnsemble(ReplayBuffer[Batch]):
         return curation.remove(self._own_port, index)
 
     @takes_options(__init__)
-    def subset(self, where: Any, **options: Unpack[SubsetOptions]) -> ReplayBufferEnsemble[Batch]:
+    def subset(self, where: Any, **options: Unpack[SubsetOptions]) -> Self:
         """Return an ensemble like this one, of a subset of each member.
 
         `where` is one predicate, or a dict from members to what their own `subset` takes. A member
@@ -625,7 +625,7 @@ class ReplayBufferEnsemble(ReplayBuffer[Batch]):
         end_key: Any = DONE,
         traj_key: Any = None,
         **options: Unpack[SubsetOptions],
-    ) -> list[ReplayBufferEnsemble[Batch]]:
+    ) -> list[Self]:
         """Split every member, and return an ensemble like this one for each side."""
         sides, (rest, own) = [], curation.divided(options)
         for member in self._roster.members:
@@ -634,9 +634,7 @@ class ReplayBufferEnsemble(ReplayBuffer[Batch]):
                 sides.append(split(fractions, seed=seed, end_key=end_key, traj_key=traj_key, **own))
         return [self._of_buffers(buffers, rest) for buffers in zip(*sides, strict=True)]
 
-    def _of_buffers(
-        self, buffers: Sequence[ReplayBuffer], options: dict[str, Any]
-    ) -> ReplayBufferEnsemble:
+    def _of_buffers(self, buffers: Sequence[ReplayBuffer], options: dict[str, Any]) -> Any:
         """Return an ensemble like this one, with these in its members' places."""
         kept = {"routing_key": self.routing_key, "routing_dim": self.routing_dim}
         kept |= {"prefetch": self._prefetch, "pin_memory": self._pin_memory}

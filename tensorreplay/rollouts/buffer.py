@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from tensorreplay.arena import Part, Ram, RandomStream
 from tensorreplay.arena.part import share
+from tensorreplay.buffers.options import AnyStorage
 from tensorreplay.checkpoint import CheckpointError, Persistent
 from tensorreplay.checkpoint.encoding import Encoder
 from tensorreplay.checkpoint.errors import blaming, require
@@ -139,10 +140,10 @@ class RolloutStateBuffer(Persistent):
         return {name: getattr(self, f"_{name}") for name in names}
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> AnyStorage:
         """The part that holds the states."""
         self._settle()
-        return self._storage
+        return cast(AnyStorage, self._storage)
 
     def __len__(self) -> int:
         return self._storage.max_size

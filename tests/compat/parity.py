@@ -27,6 +27,10 @@ GAPS = {
     "PrioritizedReplayBuffer(delayed_init)": "defaults to None, which means False unless there "
     "is a transform_factory",
     "TensorDictPrioritizedReplayBuffer(compilable)": "defaults to None, which means False",
+    **{
+        f"ReplayBufferEnsemble({part})": f"it takes `{part}s`; TorchRL's fails on this one too"
+        for part in ("storage", "sampler", "writer")
+    },
     "LazyTensorStorage.get(indices)": "the argument is called index, as in every other storage",
     "issubclass(RayReplayBuffer, ReplayBuffer)": "it is a handle with the same methods, and no "
     "subclass: test service_backend instead",
