@@ -76,6 +76,7 @@ TASKS = {
 def play(env: gym.Env, policy: Policy, seed: int, shake: float = 0) -> tuple[Any, Any, float]:
     """Return an episode's states, actions and return. Shaken ones also show how to recover."""
     (state, _), space = env.reset(seed=seed), env.action_space
+    assert isinstance(space, gym.spaces.Box)
     random, spread = np.random.default_rng(seed), shake * (space.high - space.low)
     states, actions, total = [], [], 0.0
     while True:
@@ -146,7 +147,7 @@ def act(model: Chunker, mix: tr.ReplayBufferEnsemble, name: str, state: np.ndarr
 
 
 def main(arguments: list[str] | None = None) -> dict[str, list[float]]:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description="Train one chunking policy on three tasks.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--updates", type=int, default=4000)
     parser.add_argument("--episodes", type=int, default=100, help="demonstrations of each task")

@@ -67,7 +67,7 @@ def act(buffer: Any, published: nn.Module, learner: Any, epsilon: float, seed: i
             outcome = {"observation": following, "reward": float(reward), "terminated": terminated}
             steps.append(TensorDict(observation=observation, action=action, next=outcome))
             observation = torch.tensor(env.reset()[0] if terminated or truncated else following)
-        batch = torch.stack(steps)
+        batch = TensorDict.stack(steps)
         with torch.no_grad():  # New rows come with their own priorities.
             batch["td_error"] = td_error(network, network, batch).abs()
         buffer.extend(batch)

@@ -22,12 +22,9 @@ BATCH_SIZE = 16
 
 
 def digits() -> TensorDict:
-    dataset = load_digits()
-    return TensorDict(
-        ink=torch.tensor(dataset.images, dtype=torch.float32),
-        label=torch.tensor(dataset.target),
-        batch_size=[len(dataset.target)],
-    )
+    pixels, labels = load_digits(return_X_y=True)
+    ink = torch.tensor(pixels, dtype=torch.float32).reshape(-1, 8, 8)
+    return TensorDict(ink=ink, label=torch.tensor(labels), batch_size=[len(ink)])
 
 
 def photo_patches() -> TensorDict:
@@ -37,7 +34,7 @@ def photo_patches() -> TensorDict:
             for left in range(0, photo.shape[1] - PATCH + 1, PATCH):
                 rgb = photo[top : top + PATCH, left : left + PATCH]
                 patches.append(TensorDict(rgb=rgb, corner=torch.tensor([top, left])))
-    return torch.stack(patches)
+    return TensorDict.stack(patches)
 
 
 def enlarge_digits(batch: TensorDictBase) -> TensorDictBase:

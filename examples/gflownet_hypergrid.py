@@ -46,7 +46,7 @@ class HyperGrid:
         self.dims, self.sink, self.horizon = dims, SIDE**dims, dims * (SIDE - 1) + 1
         self.points = np.indices((SIDE,) * dims).reshape(dims, -1).T.copy()
         offset = np.abs(self.points / (SIDE - 1) - 0.5)
-        self.is_mode = ((offset > 0.3) & (offset < 0.4)).all(1)
+        self.is_mode = np.all((offset > 0.3) & (offset < 0.4), axis=1)
         self.reward = base_reward + 0.5 * (offset > 0.25).all(1) + 2 * self.is_mode
         self.log_reward = np.log(self.reward).astype(np.float32)
 

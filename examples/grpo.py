@@ -42,6 +42,7 @@ class Policy(nn.Module):
             for _ in range(2)
         )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, DIGITS + 1))
+        self.version: torch.Tensor
         self.register_buffer("version", torch.tensor(0))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -156,7 +157,7 @@ def train(generators: int, updates: int, seed: int, start: str = "spawn") -> tup
         consume_after_n_samples=1,
         shared=True,
     )
-    context = multiprocessing.get_context(start)
+    context: Any = multiprocessing.get_context(start)  # The stubs of its base lack `Process`.
     lock, processes = context.Lock(), []
     try:
         for number in range(generators):

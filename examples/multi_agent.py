@@ -77,14 +77,16 @@ class Learner:
     def update(self, buffer: MultiAgentReplayBuffer, mode: str) -> None:
         batch = buffer.sample(BATCH_SIZE)
         if mode == "lockstep":
-            errors = sum(
+            each = [
                 td_error(self.online[policy], self.target[policy], batch[agent])
                 for agent, policy in POLICY_MAP.items()
-            )
+            ]
+            errors = torch.stack(each).sum(0)
             loss = (batch["priority_weight"] * errors.square()).mean()
         else:
             errors = {p: td_error(self.online[p], self.target[p], batch[p]) for p in self.online}
-            loss = sum((batch[p, "priority_weight"] * errors[p].square()).mean() for p in errors)
+            losses = [(batch[p, "priority_weight"] * errors[p].square()).mean() for p in errors]
+            loss = torch.stack(losses).sum()
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()

@@ -143,7 +143,7 @@ def record(folder: Path, seed: int) -> None:
     dataset.dumps(folder)
 
 
-def build_replay(dataset: Path | None, capacity: int) -> list[tr.ReplayBuffer]:
+def build_replay(dataset: Path | None, capacity: int) -> list[tr.ReplayBufferEnsemble]:
     """Return the ensembles for training and for validation, which share rows and no episode."""
     members = {"online": prioritized(capacity)}
     if dataset is not None:
@@ -163,7 +163,7 @@ def build_replay(dataset: Path | None, capacity: int) -> list[tr.ReplayBuffer]:
     return replay.split_episodes([0.9, 0.1], seed=0)
 
 
-def demonstration_error(agent: Agent, replay: tr.ReplayBuffer) -> float:
+def demonstration_error(agent: Agent, replay: tr.ReplayBufferEnsemble) -> float:
     """Return the mean size of the errors, from a draw that leaves training as it was."""
     batch = replay.evaluation_sample(1024, p={"demonstrations": 1})
     weights = batch["priority_weight"] ** (1 / replay.sampler.beta)  # Undoes priorities in full.

@@ -37,6 +37,7 @@ class PrioritizedDQN(DQN):
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         rb, remaining = self.replay_buffer, max(self._current_progress_remaining, 0)
+        assert isinstance(rb, ReplayBuffer)
         rb.buffer.sampler.beta = 1 - (1 - FIRST_BETA) * remaining
         for _ in range(gradient_steps):
             data = rb.sample(batch_size, env=self._vec_normalize_env)

@@ -120,7 +120,7 @@ def report(library, seed, score, whole, in_buffer):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="Train TorchRL's SAC on Pendulum.")
     parser.add_argument("--library", nargs="+", choices=LIBRARIES, default=["tensorreplay"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--frames", type=int, default=8000)
