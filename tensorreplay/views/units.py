@@ -133,6 +133,9 @@ class Transition(SampleUnit):
     tensor([7, 7])
     """
 
+    def __init__(self) -> None:
+        """Take no argument, which a type checker can only tell from a constructor."""
+
     def expand(self, index: Any, info: Info, storage: Storage) -> tuple[Any, Info]:
         return index, info
 
