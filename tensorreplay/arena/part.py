@@ -45,12 +45,14 @@ class Part(Checked):
     _first_settings: Mapping[str, Any] | None = None
     """Those that the run began with, if it was resumed with others."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls, **kwargs)
-        self._arena = Arena()
-        self._arguments = (args, kwargs)
-        _LIVE[id(self)] = self
-        return self
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            self = super().__new__(cls, **kwargs)
+            self._arena = Arena()
+            self._arguments = (args, kwargs)
+            _LIVE[id(self)] = self
+            return self
 
     if TYPE_CHECKING:  # Or checkers would let a part without a constructor take anything.
 

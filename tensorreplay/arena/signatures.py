@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from inspect import Parameter
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 _signature = functools.cache(inspect.signature)
@@ -81,7 +81,9 @@ class Checked:
 
     __signature__ = _Signature()
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        if kwargs:
-            check_keywords(cls, kwargs)
-        return super().__new__(cls)
+    if not TYPE_CHECKING:
+
+        def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+            if kwargs:
+                check_keywords(cls, kwargs)
+            return super().__new__(cls)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorreplay.checkpoint.checkpointers import (
@@ -10,8 +10,8 @@ from tensorreplay.checkpoint.checkpointers import (
     TensorStorageCheckpointer,
 )
 from tensorreplay.errors import warn
+from tensorreplay.schema import NestedKey
 
-Key = str | Sequence[Any]
 _DONE_KEYS = ("done", "truncated", "terminated")
 _NO_HDF5 = (
     "{} writes no HDF5 file: one cannot be checksummed, patched and replaced as a part of a "
@@ -22,11 +22,11 @@ _NO_HDF5 = (
 class _StepHook(Compacting):
     def __init__(
         self,
-        done_key: Key,
-        shift_key: Key,
-        is_full_key: Key,
-        done_keys: Iterable[Key],
-        reward_keys: Iterable[Key],
+        done_key: NestedKey,
+        shift_key: NestedKey,
+        is_full_key: NestedKey,
+        done_keys: Iterable[NestedKey],
+        reward_keys: Iterable[NestedKey],
     ) -> None:
         # Rows are compared, so the result is the same whichever keys mark ends and positions.
         self.done_key, self.shift_key, self.is_full_key = done_key, shift_key, is_full_key
@@ -52,11 +52,11 @@ class TED2Flat(_StepHook):
 
     def __init__(
         self,
-        done_key: Key = ("next", "done"),
-        shift_key: Key = "shift",
-        is_full_key: Key = "is_full",
-        done_keys: Iterable[Key] = _DONE_KEYS,
-        reward_keys: Iterable[Key] = ("reward",),
+        done_key: NestedKey = ("next", "done"),
+        shift_key: NestedKey = "shift",
+        is_full_key: NestedKey = "is_full",
+        done_keys: Iterable[NestedKey] = _DONE_KEYS,
+        reward_keys: Iterable[NestedKey] = ("reward",),
     ) -> None:
         super().__init__(done_key, shift_key, is_full_key, done_keys, reward_keys)
 
@@ -69,11 +69,11 @@ class Flat2TED(_StepHook):
 
     def __init__(
         self,
-        done_key: Key = "done",
-        shift_key: Key = "shift",
-        is_full_key: Key = "is_full",
-        done_keys: Iterable[Key] = _DONE_KEYS,
-        reward_keys: Iterable[Key] = ("reward",),
+        done_key: NestedKey = "done",
+        shift_key: NestedKey = "shift",
+        is_full_key: NestedKey = "is_full",
+        done_keys: Iterable[NestedKey] = _DONE_KEYS,
+        reward_keys: Iterable[NestedKey] = ("reward",),
     ) -> None:
         super().__init__(done_key, shift_key, is_full_key, done_keys, reward_keys)
 
@@ -109,7 +109,9 @@ class FlatStorageCheckpointer(TensorStorageCheckpointer):
     """
 
     def __init__(
-        self, done_keys: Iterable[Key] | None = None, reward_keys: Iterable[Key] | None = None
+        self,
+        done_keys: Iterable[NestedKey] | None = None,
+        reward_keys: Iterable[NestedKey] | None = None,
     ) -> None:
         given: dict[str, Any] = {"done_keys": done_keys, "reward_keys": reward_keys}
         self.register_save_hook(TED2Flat(**{k: v for k, v in given.items() if v is not None}))
@@ -134,12 +136,12 @@ class H5StorageCheckpointer(NestedStorageCheckpointer):
         self,
         *,
         checkpoint_file: str = "checkpoint.h5",
-        done_keys: Iterable[Key] | None = None,
-        reward_keys: Iterable[Key] | None = None,
+        done_keys: Iterable[NestedKey] | None = None,
+        reward_keys: Iterable[NestedKey] | None = None,
         h5_kwargs: Mapping[str, Any] | None = None,
-        done_key: Key = ("next", "done"),
-        shift_key: Key = "shift",
-        is_full_key: Key = "is_full",
+        done_key: NestedKey = ("next", "done"),
+        shift_key: NestedKey = "shift",
+        is_full_key: NestedKey = "is_full",
     ) -> None:
         if checkpoint_file != "checkpoint.h5" or h5_kwargs:
             raise NotImplementedError(_NO_HDF5.format(type(self).__name__))
