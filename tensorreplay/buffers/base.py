@@ -31,6 +31,7 @@ from tensorreplay.buffers.options import (
     Batch,
     ForeignUnit,
     Int,
+    RowIndex,
     SamplerLike,
     StorageLike,
     SubsetOptions,
@@ -72,7 +73,6 @@ from tensorreplay.indexes.draws import DrawCounts
 from tensorreplay.interrupts import atomic, interruptible
 from tensorreplay.rate_limiter import RateLimiter, check_timeout
 from tensorreplay.samplers import RandomSampler, Sampler
-from tensorreplay.samplers.base import Info
 from tensorreplay.schema import NestedKey, as_path
 from tensorreplay.schema.flatten import leading_shape
 from tensorreplay.storages import ListStorage, Storage
@@ -486,7 +486,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         """How many rows have been written through this buffer."""
         return self._writer._write_count
 
-    def add(self, data: Any) -> int:
+    def add(self, data: Any) -> RowIndex:
         """Write one row, and return its index: with `ndim=2`, a tensor of each lane's."""
         return self._own_port.writes.write(data, False)
 
@@ -797,7 +797,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         cancel_event: Event | None = None,
         out: Any = None,
         keys: Iterable[NestedKey] | None = None,
-    ) -> tuple[Batch, Info]: ...
+    ) -> tuple[Batch, Any]: ...
     @overload
     def sample(
         self,
@@ -889,7 +889,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
         return_info: Literal[True] = True,
         *,
         generator: torch.Generator | None = None,
-    ) -> tuple[Batch, Info]: ...
+    ) -> tuple[Batch, Any]: ...
     @overload
     def evaluation_sample(
         self,
