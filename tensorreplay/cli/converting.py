@@ -9,14 +9,13 @@ import tempfile
 from pathlib import Path
 from typing import TypeVar
 
-from tensorreplay import checkpoint
 from tensorreplay.arena import Files
 from tensorreplay.buffers import ReplayBuffer, TensorDictReplayBuffer
 from tensorreplay.cli.source import Source, source_of
 from tensorreplay.datasets import export_minari, torchrl_import
 from tensorreplay.datasets.importing import write
 from tensorreplay.datasets.minari_export import appearing, declare_namespaces, folder_for
-from tensorreplay.datasets.torchrl_dump import open_dump
+from tensorreplay.datasets.torchrl_dump import Dump, open_dump
 from tensorreplay.errors import plain
 from tensorreplay.indexes.drawable import drawable_of
 from tensorreplay.storages import LazyTensorStorage, Storage
@@ -77,19 +76,11 @@ def _to_minari(source: Source, options: argparse.Namespace) -> tuple[Path, int]:
 
 def _one_storage(source: Source, name: str | None, scratch: Path) -> Storage:
     if source.format == "checkpoint":
-        storages = {
-            prefix + path: storage
-            for prefix, folder in source.checkpoints().items()
-            for path, storage in checkpoint.contents(
-                folder, datasets=source.datasets
-            ).storages.items()
-        }
+        each = source.contents(verify=True)
+        storages = {prefix + n: s for prefix, found in each for n, s in found.storages.items()}
         return _chosen(storages, name, source)
     if source.format == "torchrl":
-        dump = _chosen(source.dumps(), name, source)
-        return torchrl_import.build(
-            dump, functools.partial(_on_disk, scratch), progress=source.reading.progress
-        ).storage
+        return _staged(source, scratch, _chosen(source.dumps(), name, source)).storage
     _chosen({"steps": None}, name, source)
     return _staged(source, scratch).storage
 
@@ -102,12 +93,11 @@ def _chosen(choices: dict[str, Chosen], name: str | None, source: Source) -> Cho
     return choices[name]
 
 
-def _staged(source: Source, scratch: Path) -> ReplayBuffer:
+def _staged(source: Source, scratch: Path, member: Dump | None = None) -> ReplayBuffer:
     progress, on_disk = source.reading.progress, functools.partial(_on_disk, scratch)
     if source.format == "torchrl":
-        return torchrl_import.build(
-            open_dump(source.path, source.reading), on_disk, progress=progress
-        )
+        dump = member or open_dump(source.path, source.reading)
+        return torchrl_import.build(dump, on_disk, progress=progress)
     with source.steps() as steps:
         buffer = TensorDictReplayBuffer(storage=on_disk(steps.rows))
         write(steps, buffer, progress)

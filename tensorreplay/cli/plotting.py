@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import textwrap
@@ -15,6 +16,9 @@ from tensorreplay.cli.summary import Summary
 from tensorreplay.datasets.errors import optional_module, warn
 from tensorreplay.errors import plain
 
+Panel = Callable[[Any], None]
+"""Draws on a pair of axes."""
+_library = functools.partial(optional_module, purpose="--plot", extra="plot")
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_ROWS, _MAX_POINTS, _BINS = 16, 2000, 40
 _AS_TEXT = {"text.usetex": False, "text.parse_math": False}
@@ -27,7 +31,7 @@ def check(path: Path) -> None:
         raise ValueError(f"--plot takes a file that ends in {', '.join(_SUFFIXES)}, got {path}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent} for the plot")
-    optional_module("matplotlib", "--plot", "plot")
+    _library("matplotlib")
 
 
 def draw(summaries: list[Summary], title: str, path: Path) -> None:
@@ -43,8 +47,8 @@ def draw(summaries: list[Summary], title: str, path: Path) -> None:
     width = max(3 * bool(strips), *(len(panels) for _, panels in rows))
     heights = [2.8] * len(rows) + [_strip_height(frames, 3.4 * width) for _, frames in strips]
     image = io.BytesIO()
-    with optional_module("matplotlib", "--plot", "plot").rc_context(_AS_TEXT):
-        figure = optional_module("matplotlib.figure", "--plot", "plot").Figure(
+    with _library("matplotlib").rc_context(_AS_TEXT):
+        figure = _library("matplotlib.figure").Figure(
             figsize=(3.4 * width, 0.3 + sum(heights)), layout="constrained"
         )
         figure.suptitle(_label(title))
@@ -55,7 +59,7 @@ def draw(summaries: list[Summary], title: str, path: Path) -> None:
             for column, panel in enumerate(panels):
                 axes = figure.add_subplot(grid[number, column])
                 axes.spines[["top", "right"]].set_visible(False)
-                panel(axes, summary)
+                panel(axes)
                 if len(summaries) > 1 and not column:
                     axes.set_title(_label(summary.facts["name"]), loc="left")
         figure.savefig(image, format=path.suffix[1:].lower(), dpi=110)
@@ -81,37 +85,28 @@ def _strip(axes: Any, name: str, frames: np.ndarray) -> None:
     axes.set_axis_off()
 
 
-def _panels(summary: Summary) -> list[Callable[[Any, Summary], None]]:
-    has_returns = summary.returns is not None and np.isfinite(summary.returns).any()
-    wanted = [
-        (_returns_in_order, has_returns),
-        (_returns, has_returns),
-        (_lengths, summary.lengths is not None),
-        (_priorities, summary.priorities is not None),
-    ]
-    return [panel for panel, has in wanted if has]
+def _panels(summary: Summary) -> list[Panel]:
+    panels: list[Panel] = []
+    if summary.returns is not None and np.isfinite(summary.returns).any():
+        key, finite = summary.facts["returns"]["key"], summary.returns[np.isfinite(summary.returns)]
+        panels.append(functools.partial(_returns_in_order, summary.returns, key))
+        panels.append(functools.partial(_histogram, finite, "return"))
+    if summary.lengths is not None:
+        panels.append(functools.partial(_histogram, summary.lengths, "episode length"))
+    if summary.priorities is not None:
+        panels.append(functools.partial(_priorities, *summary.priorities))
+    return panels
 
 
-def _returns_in_order(axes: Any, summary: Summary) -> None:
-    assert summary.returns is not None
-    episodes = np.flatnonzero(np.isfinite(summary.returns))
+def _returns_in_order(returns: np.ndarray, key: str, axes: Any) -> None:
+    episodes = np.flatnonzero(np.isfinite(returns))
     episodes = episodes[:: math.ceil(len(episodes) / _MAX_POINTS)]
-    axes.plot(episodes, summary.returns[episodes], ".", markersize=3)
+    axes.plot(episodes, returns[episodes], ".", markersize=3)
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
-    axes.set(xlabel="episode", ylabel=f"return ({_label(summary.facts['returns']['key'])})")
+    axes.set(xlabel="episode", ylabel=f"return ({_label(key)})")
 
 
-def _returns(axes: Any, summary: Summary) -> None:
-    assert summary.returns is not None
-    _histogram(axes, summary.returns[np.isfinite(summary.returns)], "return")
-
-
-def _lengths(axes: Any, summary: Summary) -> None:
-    assert summary.lengths is not None
-    _histogram(axes, summary.lengths, "episode length")
-
-
-def _histogram(axes: Any, values: np.ndarray, label: str) -> None:
+def _histogram(values: np.ndarray, label: str, axes: Any) -> None:
     low, high = float(values.min()), float(values.max())
     if (values == values.round()).all() and high < 2**40 and low > -(2**40):
         step = math.ceil((high - low + 1) / _BINS)  # Each bin spans as many whole numbers.
@@ -124,8 +119,6 @@ def _histogram(axes: Any, values: np.ndarray, label: str) -> None:
     axes.set(xlabel=label, ylabel="episodes")
 
 
-def _priorities(axes: Any, summary: Summary) -> None:
-    assert summary.priorities is not None
-    counts, edges = summary.priorities
+def _priorities(counts: np.ndarray, edges: np.ndarray, axes: Any) -> None:
     axes.stairs(counts, np.log10(edges), fill=True)
     axes.set(xlabel="log10 of priority", ylabel="rows")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from tensorreplay import checkpoint
 from tensorreplay.checkpoint.reading import MANIFEST
 from tensorreplay.datasets import sources
 from tensorreplay.datasets.lerobot.frames import Choice, Frames
@@ -45,6 +46,11 @@ class Source(NamedTuple):
     def checkpoints(self) -> dict[str, Path]:
         """Return a checkpoint's folder, or each shard's, by the prefix of its parts' names."""
         return {f"{shard.name}/": shard for shard in _shards(self.path)} or {"": self.path}
+
+    def contents(self, verify: bool) -> Iterator[tuple[str, checkpoint.Contents]]:
+        """Open each of `checkpoints` in turn."""
+        for prefix, folder in self.checkpoints().items():
+            yield prefix, checkpoint.contents(folder, verify=verify, datasets=self.datasets)
 
 
 def source_of(options: argparse.Namespace) -> Source:

@@ -55,8 +55,7 @@ class Store(NamedTuple):
 def stores_in(source: Source, details: dict[str, Any], verify: bool) -> Iterator[Store]:
     """Yield each store while it is open. What only a checkpoint knows goes in `details`."""
     if source.format == "checkpoint":
-        for prefix, folder in source.checkpoints().items():
-            found = checkpoint.contents(folder, verify=verify, datasets=source.datasets)
+        for prefix, found in source.contents(verify):
             yield from _of_checkpoint(prefix, found, details)
     elif source.format == "torchrl":
         for name, dump in source.dumps().items():

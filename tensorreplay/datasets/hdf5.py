@@ -14,7 +14,16 @@ import numpy as np
 
 from tensorreplay.arena.limits import free_ram
 from tensorreplay.datasets.errors import DatasetError, blaming, optional_module
-from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, faulty, show, with_fields
+from tensorreplay.datasets.tables.arrays import (
+    TEXT,
+    Key,
+    Lazy,
+    Table,
+    faulty,
+    show,
+    sliced,
+    with_fields,
+)
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES
 
 _EPISODE = re.compile(r"(?:episode|demo|traj|trajectory|ep)?[-_]?(\d+)", re.IGNORECASE)
@@ -237,12 +246,8 @@ def _lazy(group: Any, key: Key, dataset: Any, origin: str) -> Lazy:
         return faulty(fault)
     dtype = dataset.dtype
     is_text = (dtype.metadata or {}).get("vlen") in (str, bytes)
-    return Lazy(
-        () if dataset.shape is None else (*dataset.shape, *dtype.shape),
-        TEXT if is_text else dtype.base,
-        lambda start, stop: _read(group, key, slice(start, stop), origin),
-        lambda row, start, stop: _read(group, key, (row, slice(start, stop)), origin),
-    )
+    shape = () if dataset.shape is None else (*dataset.shape, *dtype.shape)
+    return sliced(shape, TEXT if is_text else dtype.base, lambda at: _read(group, key, at, origin))
 
 
 def _read(group: Any, key: Key, index: Any, origin: str) -> np.ndarray:

@@ -19,6 +19,7 @@ from tensorreplay.datasets.errors import DatasetError, blaming, optional_module
 from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, show, spans
 from tensorreplay.datasets.tables.episodes import Episodes
 
+_library = functools.partial(optional_module, purpose="reading this Minari dataset", extra="minari")
 DATASET_ID = re.compile(r"(?:[-\w]{2,}(?:/[-\w]+)*/)?[-\w]+-v\d+")
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _TUPLE_ITEM = re.compile(r"^_index_(\d+)$")
@@ -109,7 +110,7 @@ class _Decoded:
         rows = self._stored.read(name, self._keys[key], start, stop)
         if key not in self._images:
             return rows
-        image = optional_module("PIL.Image", "reading JPEG observations", "minari")
+        image = _library("PIL.Image")
         pixels = np.empty((len(rows), *self._shapes[key]), np.uint8)
         with blaming(f"an image of {show(key)} in {name}"):
             for frame, encoded in zip(pixels, rows, strict=True):
@@ -123,8 +124,7 @@ class Folders:
 
     def __init__(self, folder: Path, names: Sequence[str], shapes: dict[Key, tuple[int, ...]]):
         self.names, self._folder, self._shapes = names, folder, shapes
-        self._arrow = optional_module("pyarrow", "reading this Minari dataset", "minari")
-        self._parquet = optional_module("pyarrow.parquet", "reading this Minari dataset", "minari")
+        self._arrow, self._parquet = _library("pyarrow"), _library("pyarrow.parquet")
         self._forms: dict[Key, tuple[tuple[int, ...], np.dtype]] = {}
         self._cursors: dict[Key, _Cursor] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,10 +10,7 @@ import numpy as np
 
 from tensorreplay.datasets.errors import DatasetError, optional_module
 
-
-def library(name: str) -> Any:
-    """Import one of the extra's packages."""
-    return optional_module(name, "writing a Minari dataset", "minari")
+library = functools.partial(optional_module, purpose="writing a Minari dataset", extra="minari")
 
 
 def unbounded(rows: Any, text: Callable[[], Any]) -> Any:

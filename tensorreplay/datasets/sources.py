@@ -24,7 +24,16 @@ from tensorreplay.datasets.layouts import d3rlpy, record
 from tensorreplay.datasets.lerobot.folder import LFS_POINTER, is_lerobot
 from tensorreplay.datasets.lerobot.frames import Choice, Frames
 from tensorreplay.datasets.npz import open_npz
-from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, faulty, show, with_fields
+from tensorreplay.datasets.tables.arrays import (
+    TEXT,
+    Key,
+    Lazy,
+    Table,
+    faulty,
+    show,
+    sliced,
+    with_fields,
+)
 from tensorreplay.datasets.tables.episodes import Episodes, Listed
 from tensorreplay.datasets.tables.roles import Reading
 from tensorreplay.datasets.tables.steps import Steps
@@ -210,12 +219,7 @@ def _lazy(value: Any) -> Lazy:
     held = value if on_disk else _as_array(value)
     objects = held.dtype == object and held.size and not on_disk
     is_text = objects and all(isinstance(item, str) for item in held.flat)
-    return Lazy(
-        held.shape,
-        TEXT if is_text else held.dtype,
-        lambda start, stop: np.asarray(held[start:stop]),
-        lambda row, start, stop: np.asarray(held[row, start:stop]),
-    )
+    return sliced(held.shape, TEXT if is_text else held.dtype, lambda at: np.asarray(held[at]))
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import copy
 import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,17 +33,8 @@ _NOTES = ("_storage_shape", "shift", "is_full")
 _SETTINGS, _DESCRIPTION = "buffer_metadata.json", "storage_metadata.json"
 
 
-class Flat(NamedTuple):
-    """`length` rows. Those of `rows` are in time order, and the first was in slot `shift`."""
-
-    rows: Stored
-    length: int
-    shift: int
-
-
-def is_flat(folder: Path) -> bool:
-    """Tell whether a storage's folder is from the flat or the nested checkpointer."""
-    return all((folder / name).is_dir() for name in _NOTES)
+Flat = tuple[Stored, int, int]
+"""Rows in time order, how many there are, and the slot that the first was in."""
 
 
 def open_folder(folder: Path, length: int, keep: Keep) -> Flat:
@@ -148,7 +139,7 @@ def _unflattened(
         return torch.stack(runs, 1).reshape(stop - start, *shape[1:]) if shape[1:] else runs[0]
 
     row_bytes = 3 * width * sum(array.row_bytes for array in arrays.values())
-    return Flat(Stored(shape, row_bytes, read, None), length, shift % steps)
+    return Stored(shape, row_bytes, read, None), length, shift % steps
 
 
 def _places(key: Key, has_finals: bool) -> list[Key]:
@@ -303,7 +294,7 @@ class Dump:
             return
         if meta["is_pytree"]:
             rows = memmaps.open_pytree(self.folder, meta["metadata"], keep)
-        elif is_flat(self.folder):
+        elif all((self.folder / name).is_dir() for name in _NOTES):
             self._take_flat(open_folder(self.folder, length, keep))
             return
         else:
@@ -312,8 +303,8 @@ class Dump:
 
     def _take_flat(self, flat: Flat | None) -> None:
         if flat is not None:
-            self._take(flat.rows, flat.rows.shape[1:], flat.length)
-            self._shift = flat.shift
+            rows, length, self._shift = flat
+            self._take(rows, rows.shape[1:], length)
 
     def _take(self, rows: Stored, lanes: tuple[int, ...], length: int) -> None:
         self.rows, self.lanes = rows, lanes

@@ -15,7 +15,16 @@ import numpy as np
 
 from tensorreplay.arena.limits import free_ram
 from tensorreplay.datasets.errors import DatasetError, blaming, optional_module, warn
-from tensorreplay.datasets.tables.arrays import TEXT, Key, Lazy, Table, faulty, show, with_fields
+from tensorreplay.datasets.tables.arrays import (
+    TEXT,
+    Key,
+    Lazy,
+    Table,
+    faulty,
+    show,
+    sliced,
+    with_fields,
+)
 from tensorreplay.errors import MAX_DEPTH, MAX_LEAVES
 
 _DESCRIPTIONS = ("zarr.json", ".zgroup", ".zarray")
@@ -116,7 +125,8 @@ def array_of(array: Any) -> Lazy:
     name = f"{array.path} in {array.store}"
     if _is_pickled(array.metadata.to_dict()):
         return _pickled(array.shape)
-    if math.prod(array.shape) * array.dtype.itemsize > free_ram() and _is_hollow(array):
+    declared = math.prod(array.shape) * array.dtype.itemsize
+    if declared > free_ram() and declared > 100_000 * array.nbytes_stored():  # Zarr would fill in.
         return faulty(f"{name} declares the shape {list(array.shape)}, but holds almost nothing")
     is_text = array.dtype.kind == "T"
 
@@ -134,14 +144,4 @@ def array_of(array: Any) -> Lazy:
             check_chunks()
             return np.asarray(array[index], object if is_text else None)
 
-    return Lazy(
-        array.shape,
-        TEXT if is_text else array.dtype,
-        lambda start, stop: read(slice(start, stop)),
-        lambda row, start, stop: read((row, slice(start, stop))),
-    )
-
-
-def _is_hollow(array: Any) -> bool:
-    """Tell whether the files are too few for the array. Zarr fills in chunks that are missing."""
-    return bool(array.nbytes_stored() * 100_000 < array.nbytes)
+    return sliced(array.shape, TEXT if is_text else array.dtype, read)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import math
 import re
@@ -14,6 +15,7 @@ import numpy as np
 
 from tensorreplay.datasets.errors import DatasetError, blaming, optional_module
 
+library = functools.partial(optional_module, purpose="reading a LeRobot dataset", extra="lerobot")
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
@@ -24,11 +26,6 @@ Stats = dict[str, dict[str, Any]]
 def is_lerobot(path: Path) -> bool:
     """Tell whether a folder is a LeRobot dataset."""
     return (path / INFO).exists()
-
-
-def library(name: str) -> Any:
-    """Import one of the extra's packages."""
-    return optional_module(name, "reading a LeRobot dataset", "lerobot")
 
 
 class Clip(NamedTuple):

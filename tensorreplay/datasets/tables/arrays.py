@@ -63,6 +63,11 @@ class Lazy(NamedTuple):
 Table = dict[Key, Lazy]
 
 
+def sliced(shape: tuple[int, ...], dtype: np.dtype, get: Callable[[Any], np.ndarray]) -> Lazy:
+    """Return the array for which `get(index)` is `array[index]`."""
+    return Lazy(shape, dtype, lambda a, b: get(np.s_[a:b]), lambda row, a, b: get(np.s_[row, a:b]))
+
+
 def show(key: Iterable[Any]) -> str:
     """Return a nested key as files and options spell it."""
     return "/".join(map(str, key))
