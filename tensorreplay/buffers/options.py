@@ -29,11 +29,14 @@ if TYPE_CHECKING:
     class AnySampler(Sampler, Any): ...
 
     class AnyWriter(Writer, Any): ...
+
+    class RowIndex(int, Any):
+        """What `add` returns: an int, unless the storage has lanes or the writer refuses."""
 else:
     from typing import TypeVar
 
     Batch = TypeVar("Batch", covariant=True)
-    AnyStorage, AnySampler, AnyWriter = Storage, Sampler, Writer
+    AnyStorage, AnySampler, AnyWriter, RowIndex = Storage, Sampler, Writer, int
 
 
 # TorchRL's parts, each known by one member, as TorchRL may not be installed.
