@@ -40,7 +40,7 @@ def keywords(rb: tr.TensorDictReplayBuffer, rows: TensorDict, env: gymnasium.Env
     tr.SliceSamplerWithoutReplacement(slice_length=4)  # wrong: slice_length
     tr.PrioritizedSliceSampler(10, 1, 1, slice_length=4)  # wrong: slice_length
     tr.PrioritizedMixInSampler(0.5, 10, 1, 1, epsilon=0.1)  # wrong: epsilon
-    tr.RandomSampler(drop_last=True)  # wrong: drop_last
+    tr.FIFOSampler(drop_last=True)  # wrong: drop_last
     tr.TensorDictMaxValueWriter(rankkey="score")  # wrong: rankkey
     tr.NStep(3, 0.9, rewardkey="reward")  # wrong: rewardkey
     tr.StepScheduler(rb, "beta", steps=3)  # wrong: steps
