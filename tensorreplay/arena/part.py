@@ -112,6 +112,14 @@ class Part(Checked):
         """Return a `_saved_state` for members that had these places, or None, when it was saved."""
         return state
 
+    def _unlike(self, saved: Mapping[str, Any]) -> str | None:
+        """Say why a strict load must not go on from a part with these arguments, in JSON."""
+        return None
+
+    def _needs_saved_state(self) -> str | None:
+        """Say why it cannot start afresh after a load that has nothing for it."""
+        return None
+
     def _check_loaded(self) -> None:
         """Refuse what a load has put in the arena. Large arrays may not be filled yet."""
 

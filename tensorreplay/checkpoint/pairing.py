@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from tensorreplay.checkpoint import journal, members, names
-from tensorreplay.checkpoint.capture import arguments_of
 from tensorreplay.checkpoint.errors import CheckpointError
 from tensorreplay.checkpoint.image import Image, Record
 from tensorreplay.registry import SAVED_CLASSES
@@ -35,8 +34,8 @@ def pair(image: Image, root: Any, top: int, strict: bool) -> list[tuple[Any, int
             raise CheckpointError(f"cannot load {_shown(record)} into a {type(part).__name__}")
         if "member0" in record["parts"] or part._member_names() is not None:
             members.arrange(image, number, part, strict)
-        if strict and record["class"] == "Side":
-            _require_same_split(part, record)
+        if strict and (reason := part._unlike(record.get("kwargs", {}))):
+            raise CheckpointError(f"{reason} To go on all the same, pass strict=False.")
         children = part._parts()
         for name, child in record["parts"].items():
             if name in children:
@@ -51,11 +50,8 @@ def pair(image: Image, root: Any, top: int, strict: bool) -> list[tuple[Any, int
             below = [each for _, each in children[name]._walk()]
             if any(map(journal.is_storage, below)):
                 raise CheckpointError(f"the checkpoint has nothing for this buffer's {name!r}")
-            if any(map(_lists_rows, below)):
-                raise CheckpointError(
-                    "the checkpoint does not say which of its rows are in this subset. Load it "
-                    "into the whole buffer, and then choose them."
-                )
+            for reason in filter(None, (each._needs_saved_state() for each in below)):
+                raise CheckpointError(reason)
         pairs[id(part)] = part, number
 
     visit(root, _root_for(image, root, top))
@@ -76,25 +72,6 @@ def _root_for(image: Image, root: Any, number: int) -> int:
             f"{members.labels(saved)}, pass member=."
         )
     return top["parts"][wanted]
-
-
-def _require_same_split(side: Any, record: Record) -> None:
-    """Another split would validate on episodes that the saved run has trained on."""
-    saved, own = (
-        f"{list(kwargs['fractions'])} with seed {kwargs['seed']}"
-        for kwargs in (record["kwargs"], arguments_of(side)[1])
-    )
-    if saved != own:
-        raise CheckpointError(
-            f"the saved run split its episodes as {saved}, and this one as {own}, so episodes "
-            "would change sides. To go on all the same, pass strict=False."
-        )
-
-
-def _lists_rows(part: Any) -> bool:
-    """Tell whether a part is a subset by indices, which a load of new rows would leave empty."""
-    listed = names.nearest_ours(part) == "Chosen" and arguments_of(part)[1].get("where") is None
-    return listed and not journal.storage_of(part).mapped_from
 
 
 def _is_expendable(record: Record) -> bool:

@@ -36,6 +36,14 @@ class Chosen(Drawable):
     def lineage(self) -> str:
         return f"{super().lineage}/chosen"
 
+    def _needs_saved_state(self) -> str | None:
+        if self._where is not None or self.storage.mapped_from:
+            return None
+        return (
+            "the checkpoint does not say which of its rows are in this subset. Load it into the "
+            "whole buffer, and then choose them."
+        )
+
     def choose(self, slots: np.ndarray) -> None:
         """Start with these stored rows."""
         self.make_room(self.storage.journal.size)

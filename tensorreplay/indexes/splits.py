@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -176,6 +176,17 @@ class Side(Drawable):
         """Of the mark. Checkpoints hold it, so the way to work it out must stay."""
         self._dealer = Dealer(self._name, *self._rule)
         """Held here too, so that a copy knows the sides of the episodes that are under way."""
+
+    def _unlike(self, saved: Mapping[str, Any]) -> str | None:
+        """Another split would validate on episodes that the saved run has trained on."""
+        if "fractions" not in saved:
+            return None
+        theirs, own = (
+            f"{list(fractions)} with seed {seed}"
+            for fractions, seed in ((saved["fractions"], saved["seed"]), self._rule[:2])
+        )
+        change = f"the saved run split its episodes as {theirs}, and this one as {own}"
+        return None if theirs == own else f"{change}, so episodes would change sides."
 
     def follow(self, storage: Storage) -> None:
         if self.storage is not None and self.storage is not storage:

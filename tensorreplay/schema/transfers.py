@@ -164,9 +164,9 @@ def fetch_all(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @functools.lru_cache(1024)
-def strides_of(shape: torch.Size) -> tuple[int, ...]:
+def strides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the strides of a contiguous tensor."""
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def is_sendable(tensor: torch.Tensor) -> bool:

@@ -25,6 +25,7 @@ from tensorreplay.kernels.cpu.memory import (
     store_float32,
 )
 from tensorreplay.schema.private_api import undispatched_empty
+from tensorreplay.schema.transfers import strides_of
 
 Allocator = Callable[[], list[torch.Tensor]]
 Shape = tuple[int, ...]
@@ -55,7 +56,7 @@ def allocator(lead: Shape, rows: tuple[tuple[Shape, torch.dtype], ...]) -> Alloc
     empty = undispatched_empty() if small else None
     if empty is None:
         return numpy_allocator(shapes, dtypes)
-    strides = [_strides(shape) for shape in shapes]
+    strides = list(map(strides_of, shapes))
     return lambda: list(map(empty, shapes, strides, dtypes))
 
 
@@ -71,10 +72,6 @@ def numpy_allocator(shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> A
         return leaves
 
     return allocate
-
-
-def _strides(shape: Shape) -> Shape:
-    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @helper(inline=True)
