@@ -50,10 +50,11 @@ def test_the_sparse_comparison_runs_three_seeds_of_each_replay(example, tmp_path
 
 def test_replay_trains_an_emulator_in_the_memory_of_one_step(example, tmp_path):
     plot = tmp_path / "errors.png"
-    out = example("rollout_emulator.py", "--updates", 96, "--seeds", 1, "--plot", plot)
-    lines = re.findall(r"(\S+): (\S+) .* (\S+); peak (\d+) kB", out)
+    flags = "--updates", 96, "--seeds", 1, "--horizon", 10, "--sites", 32, "--plot", plot
+    out = example("rollout_emulator.py", *flags)
+    lines = re.findall(r"(\S+), seed 0: errors (\S+) .*; climate (\S+); peak (\d+) kB", out)
     peaks = {method: int(peak) for method, _, _, peak in lines}
-    assert peaks["one-step"] < peaks["replay"] < peaks["backpropagation"] / 4
-    for _, first, last, _ in lines:
-        assert float(first) < 1.6 and math.isfinite(float(last))  # Standing still has about 2.
+    assert peaks["one-step"] == peaks["noise"] < peaks["replay"] < peaks["backpropagation"] / 4
+    for _, first, climate, _ in lines:
+        assert float(first) < 0.2 and math.isfinite(float(climate))  # Standing still has 0.34.
     assert plot.stat().st_size
