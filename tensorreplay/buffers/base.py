@@ -327,7 +327,7 @@ class ReplayBuffer(Persistent, Generic[Batch]):
     def _share(self, lend: bool) -> None:
         for storage in () if lend else storages_of(self):
             for listener in storage.listeners:
-                for chain in listener.buffer._chains():  # noqa: SLF001
+                for chain in listener.buffer._chains():
                     check_shareable(chain)
         share_all(self, lend)
 

@@ -274,7 +274,7 @@ class Port:
         with space:
             parts: list[Part] = [part for _, part in buffer._walk()]
             share(parts, space)
-            for chain in buffer._chains():  # noqa: SLF001
+            for chain in buffer._chains():
                 chain.share_memory_()
             buffer.shared = True
 

@@ -84,7 +84,7 @@ def to_keep(pairs: Sequence[tuple[Part, Record]], keep: Keep) -> list[Change]:
 def settle(pairs: Sequence[tuple[Part, Record]], kept: Sequence[Change], rebuilt: bool) -> None:
     """Once the parts are loaded, give back the `kept` settings."""
     for part, record in pairs:
-        part._complete_from(record.get("kwargs", {}))  # noqa: SLF001
+        part._complete_from(record.get("kwargs", {}))
         if part._given_settings:
             part._first_settings = {**part._given_settings, **_saved(part, record)}
             if rebuilt:
