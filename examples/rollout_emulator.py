@@ -9,6 +9,7 @@ emulator's own predictions. Backpropagation unrolls as far as replay's cap on le
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -146,7 +147,8 @@ def peak_bytes(training: Training) -> int:
     training.model.zero_grad()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         training.loss().backward()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    recorded: Any = profile  # The profiler's stubs lack an event's size.
+    events = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(np.cumsum(changes).max()) + training.pool_bytes
 
