@@ -303,7 +303,7 @@ class ReadPlan(Reads):
             self._watch.see(index)
         if generations or self.traits.generations or self.parts.writer.tracks_generations:
             if trusted:
-                slots = storage.grid.slots_of(index)
+                slots = storage.grid.drawn_slots(index)
             else:
                 slots = torch.from_numpy(storage.stored_slots(index))
             info[GENERATION] = storage.journal.generations(slots)

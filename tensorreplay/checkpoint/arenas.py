@@ -27,7 +27,7 @@ from tensorreplay.journal import APPENDED, CLOCK, CURSOR
 
 ADMITTED = contextvars.ContextVar("admitted", default=False)
 """Whether the rows being written were let into a deduplicated storage before, in any order."""
-_BACKUP_BYTES = 1 << 26
+_BACKUP_BYTES = 1 << 25
 _ALWAYS_BACKED_UP = 1 << 12
 Spans = list[tuple[int, int]]
 """The starts and stops of runs of saved slots, in the order of their new slots."""

@@ -424,10 +424,7 @@ def flat_slots(storage: Storage, index: Any) -> Array:
 
 def device_slots(storage: Storage, index: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
     """Return the index of one of our samplers, which is in range, as slots beside the rows."""
-    slots, *others = index if isinstance(index, tuple) else (index,)
-    for coordinate, size in zip(others, storage.grid.shape[1:], strict=True):
-        slots = torch.add(coordinate, slots, alpha=size)
-    return send(slots.reshape(-1), storage.grid.device)
+    return send(storage.grid.drawn_slots(index).reshape(-1), storage.grid.device)
 
 
 def as_index(storage: Storage, slots: arrays.Array) -> Any:

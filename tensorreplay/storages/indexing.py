@@ -42,6 +42,9 @@ class Grid:
         """Return slots as an `Index`."""
         if self.ndim == 1:
             return slots
+        if len(self.shape) == 2 and slots.is_cpu and slots.ndim:  # NumPy's calls cost far less.
+            times = (array := slots.numpy()) // self.width
+            return torch.from_numpy(times), torch.from_numpy(array - times * self.width)
         found = []
         for size in reversed(self.shape[1:]):
             found.append(slots % size)
@@ -61,6 +64,15 @@ class Grid:
         slots = index[0]
         for coordinate, size in zip(index[1:], self.shape[1:], strict=True):
             slots = (slots * size + coordinate).masked_fill(coordinate < 0, -1)
+        return slots
+
+    def drawn_slots(self, index: Index) -> torch.Tensor:
+        """Do the same in fewer steps, for an index with no negative coordinate."""
+        if not isinstance(index, tuple):
+            return self.slots_of(index)
+        slots = index[0]
+        for dim in range(1, len(index)):
+            slots = torch.add(index[dim], slots, alpha=self.shape[dim])
         return slots
 
     def ring(self, start: int, count: int) -> np.ndarray:

@@ -165,7 +165,7 @@ class Picker:
         storage, columns = self._storage, self.current_columns()
         if columns is None:
             return self.narrowed(storage.gather_rows(index, label))
-        slots = storage.grid.slots_of(index)
+        slots = storage.grid.drawn_slots(index)
         rows = columns.gather(slots, (slots.numel(),), storage.journal.header[LENGTH])
         return cast(TensorStorage, storage).with_index(rows, slots.clone()) if label else rows
 

@@ -281,7 +281,7 @@ class TensorStorage(Storage):
 
     def gather_rows(self, index: indexing.Index, label: bool = True) -> Any:
         flat = self.ndim == 1 and type(index) is torch.Tensor
-        slots: Any = index if flat else self.grid.slots_of(index)
+        slots: Any = index if flat else self.grid.drawn_slots(index)
         columns = self.current_columns() or self._current()
         rows = columns.gather(slots, (slots.numel(),), self._header[LENGTH])
         return self.with_index(rows, slots.clone()) if label and self._skip else rows
