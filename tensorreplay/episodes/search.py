@@ -20,6 +20,7 @@ from tensorreplay.interrupts import poll
 from tensorreplay.schema import Path, as_path
 from tensorreplay.schema.batches import copy_row
 from tensorreplay.storages import Storage
+from tensorreplay.views.names import overlaps
 
 
 def query(
@@ -79,7 +80,7 @@ def _paths_read_by(predicate: Any, storage: Storage, steps: Sequence[Any]) -> li
         return None
     made = (key for step in steps for key in getattr(step, "out_keys", None) or [()])
     for path in (as_path(key) if key else () for key in made):  # No path stands for any.
-        if any(at[: len(path)] == path[: len(at)] for key in keys for at in places_of(key)):
+        if any(overlaps(at, path) for key in keys for at in places_of(key)):
             return None
     held = [[path for path in places_of(key) if holds(storage, path)] for key in keys]
     return [paths[0] for paths in held] if all(held) else None
